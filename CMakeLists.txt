@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS include/cubinet/core.h version_line REGEX "define CUBINET_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(cubinet VERSION ${version} LANGUAGES C)
+
+set(CUBINET_SMS native CACHE STRING "GPUs to build for: all, native, or a list such as 80;87")
+set(CUBINET_CUBIN_DIR cubins CACHE STRING "Where cubins go, from the source tree's root")
+set(CUBINET_KERNEL_DEFINES "" CACHE STRING "MACRO=VALUE words for every kernel, for experiments")
+option(CUBINET_PTX_PROXY "Embed PTX for targets before sm_90, to check them on a later GPU" OFF)
+option(CUBINET_TESTS "Build the CMocka suites, if CMocka is found" ON)
+option(CUBINET_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
+                    -Wno-missing-field-initializers $<$<BOOL:${CUBINET_WERROR}>:-Werror>)
+
+# Programs find the library beside them, in a build tree that was moved and once installed.
+include(GNUInstallDirs)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+
+find_package(Threads REQUIRED)
+find_path(ZSTD_INCLUDE_DIR zstd.h)
+find_library(ZSTD_STATIC_LIBRARY libzstd.a)
+if(NOT ZSTD_INCLUDE_DIR OR NOT ZSTD_STATIC_LIBRARY)
+  message(FATAL_ERROR "zstd.h and libzstd.a are needed (libzstd-dev); tools/quickstart installs them")
+endif()
+
+include(cmake/kernels.cmake)
+
+add_library(cubinet SHARED
+  loader/api.c loader/compatibility.c loader/context.c loader/device.c loader/driver.c
+  loader/dtype.c loader/environment.c loader/lifetime.c loader/match.c loader/modules.c
+  loader/plan.c loader/sized.c loader/status.c loader/table.c
+  loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_plan.c
+  ${CUBINET_GENERATED_SOURCES})
+add_dependencies(cubinet kernels)
+target_include_directories(cubinet PUBLIC include PRIVATE loader kernels_src ${ZSTD_INCLUDE_DIR})
+target_compile_options(cubinet PRIVATE -fno-math-errno) # square roots need no libm
+target_link_libraries(cubinet PRIVATE ${ZSTD_STATIC_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(cubinet PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/loader/exports.map LINKER:-Bsymbolic-functions)
+set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                      LINK_DEPENDS ${PROJECT_SOURCE_DIR}/loader/exports.map)
+
+#CLI
+
+enable_testing()
+add_subdirectory(tests)
+
+install(TARGETS cubinet cubinet-check)
+install(DIRECTORY include/cubinet TYPE INCLUDE)

@@ -1,0 +1,32 @@
+# Drives Makefile.cubin. Defines the target `kernels`, which produces CUBINET_GENERATED_SOURCES.
+
+find_program(GNU_MAKE NAMES gmake make REQUIRED)
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+set(CUBINET_KERNEL_JOBS ${cores} CACHE STRING "How many kernels to compile at a time")
+
+# Make cannot take paths with spaces. A relative one has none unless the build folder's own does.
+file(RELATIVE_PATH work_dir ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/kernels)
+string(REPLACE ";" "," sms "${CUBINET_SMS}")
+set(make_cubins ${CMAKE_COMMAND} -E env --unset=MAKEFLAGS --unset=MAKELEVEL
+    ${GNU_MAKE} --silent -f Makefile.cubin WORK_DIR=${work_dir} CUBIN_DIR=${CUBINET_CUBIN_DIR})
+
+execute_process(COMMAND ${make_cubins} SMS=${sms} targets
+                WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} RESULT_VARIABLE failed
+                OUTPUT_VARIABLE targets ERROR_VARIABLE complaint OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(failed)
+  message(FATAL_ERROR "CUBINET_SMS: ${complaint}")
+endif()
+message(STATUS "Kernel targets: ${targets}")
+
+string(REPLACE " " ";" target_list ${targets})
+list(TRANSFORM target_list REPLACE ".+" "${PROJECT_BINARY_DIR}/kernels/images_sm\\0.c"
+     OUTPUT_VARIABLE CUBINET_GENERATED_SOURCES)
+list(APPEND CUBINET_GENERATED_SOURCES ${PROJECT_BINARY_DIR}/kernels/table.c)
+
+add_custom_target(kernels
+  COMMAND ${make_cubins} -j${CUBINET_KERNEL_JOBS} embed "SMS=${targets}"
+          PTX_PROXY=$<BOOL:${CUBINET_PTX_PROXY}> "KERNEL_DEFINES=${CUBINET_KERNEL_DEFINES}"
+  BYPRODUCTS ${CUBINET_GENERATED_SOURCES}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  COMMENT "Bringing the cubins for ${targets} up to date"
+  USES_TERMINAL VERBATIM)

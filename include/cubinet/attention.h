@@ -1,0 +1,144 @@
+/* Attention over a paged or contiguous KV cache. docs/attention.md has the formulas and layouts.
+ *
+ * Every pointer except kernel_name is a device pointer. Strides count elements and may not be
+ * negative. A tensor whose strides are all zero is packed in the order that its comment gives.
+ *
+ * Fields marked [reserved] belong to forms of attention that have no kernel yet. A call that sets
+ * one is refused with CUBINET_UNSUPPORTED and the field's name; none is ever ignored. */
+#ifndef CUBINET_ATTENTION_H
+#define CUBINET_ATTENTION_H
+
+#include "cubinet/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  CUBINET_ATTENTION_CAUSAL = 1,          /* no key after the query; always so in decode */
+  CUBINET_ATTENTION_LSE_BASE2 = 2,       /* lse is a base-2 logarithm */
+  CUBINET_ATTENTION_PORTABLE = 4,        /* choose among portable kernels only */
+  CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* [reserved] a request's bits depend on it alone */
+  CUBINET_ATTENTION_LATENT = 16          /* [reserved] V is the first head_dim_v channels of K */
+};
+
+/* How a quantised cache is scaled: a value is its code times its scale. */
+enum {
+  CUBINET_SCALE_PER_TENSOR = 0,  /* scales[1] */
+  CUBINET_SCALE_PER_HEAD = 1,    /* scales[kv_heads] */
+  CUBINET_SCALE_PER_CHANNEL = 2, /* [reserved] scales[kv_heads][head_dim] */
+  CUBINET_SCALE_PER_TOKEN = 3    /* [reserved] paged like the data, by the scale strides */
+};
+
+/* K or V. Channel d of head h of token t of request r lies at
+ *
+ *   data + page * page_stride + (t % page_size) * token_stride + h * head_stride + d
+ *
+ * where page = page_table[r * page_table_stride + t / page_size]. In a contiguous cache, page is r
+ * and t % page_size is t. */
+typedef struct cubinet_cache {
+  const void *data; /* [page_count][page_size][kv_heads][D], or [batch][max_kv_len][kv_heads][D] */
+  int64_t page_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  const int32_t *page_table; /* null in a contiguous cache; V's may be null to share K's */
+  const float *scales;       /* 8-bit caches only; null for a scale of 1 */
+  const float *zero_points;  /* [reserved] int4: [kv_heads][D] */
+  int64_t scale_page_stride; /* [reserved] all three */
+  int64_t scale_token_stride;
+  int64_t scale_head_stride;
+  int64_t scale_mode; /* CUBINET_SCALE_... */
+} cubinet_cache;
+
+/* The start and the strides of q, out, k.data, v.data and workspace must be multiples of 16 bytes.
+ * Other pointers need the alignment of their type. */
+typedef struct cubinet_attention_args {
+  uint32_t size;
+  uint32_t flags; /* CUBINET_ATTENTION_... */
+
+  /* The shape. With the flags and the options in use, it decides the kernel. */
+  cubinet_dtype dtype;     /* of q: CUBINET_FP16 or CUBINET_BF16 */
+  cubinet_dtype kv_dtype;  /* dtype, CUBINET_INT8 or CUBINET_E4M3; 0 for dtype */
+  cubinet_dtype out_dtype; /* 0 or dtype; 8-bit types are [reserved] */
+  int32_t batch;           /* requests; 0 does nothing */
+  int32_t q_heads;
+  int32_t kv_heads; /* divides q_heads; query head h reads KV head h / (q_heads / kv_heads) */
+  int32_t head_dim;
+  int32_t head_dim_v; /* 0 for head_dim */
+  int32_t max_q_len;  /* queries of each request; 0 for 1. More is [reserved] */
+  int32_t max_kv_len; /* bounds kv_lens, in every replay of a graph too */
+  int32_t page_size;  /* tokens; 0 for a contiguous cache */
+  int32_t page_count; /* pages in the pool. A page id outside it is not followed: it reads as 0 */
+
+  const void *q; /* [queries][q_heads][head_dim] */
+  int64_t q_token_stride;
+  int64_t q_head_stride;
+  void *out; /* [queries][q_heads][head_dim_v]; zeros for an empty request */
+  int64_t out_token_stride;
+  int64_t out_head_stride;
+  float *lse; /* optional [queries][q_heads]: log-sum-exp of the scores; -inf if there are none */
+  int64_t lse_token_stride;
+  int64_t lse_head_stride;
+
+  cubinet_cache k;
+  cubinet_cache v;
+  const int32_t *kv_lens;    /* [batch], queries included; clamped to 0..max_kv_len */
+  int64_t page_table_stride; /* of both tables; 0 for max_kv_len / page_size, rounded up */
+
+  /* Scratch memory of the size that cubinet_attention_workspace gives. Its contents never matter.
+   * Calls that may run at the same time each need their own. */
+  void *workspace;
+  uint64_t workspace_bytes;
+
+  const char *kernel_name; /* forces this row of the table; null to let the library choose */
+  int32_t sm_budget;       /* SMs to plan for, under MPS or in a green context; 0 for all */
+  float softmax_scale;     /* 0 for 1 / sqrt(head_dim) */
+
+  /* All that follows is [reserved]. */
+  const int32_t *q_offsets;          /* [batch + 1]: ragged queries, as cumulative counts */
+  int64_t q_count;                   /* the rows of q, with q_offsets */
+  const int32_t *kv_offsets;         /* [batch + 1]: K and V packed end to end, without pages */
+  const int32_t *page_table_rows;    /* [batch]: each request's row of the page table */
+  const int32_t *page_table_offsets; /* [batch + 1]: a CSR page table */
+  const int32_t *first_positions;    /* [batch]: position of the first query */
+  const int32_t *first_keys;         /* [batch]: first visible key, for left padding */
+  int32_t window;                    /* a query sees only its latest `window` keys */
+  int32_t chunk;                     /* a query sees only its own chunk of this many keys */
+  const uint32_t *tree_mask;         /* a row of bits per query: which new keys it sees */
+  int64_t tree_mask_stride;          /* in words */
+  const float *alibi_slopes;         /* [q_heads] */
+  const float *sinks;                /* [q_heads]: one more score, which has no value */
+  float soft_cap;                    /* score = soft_cap * tanh(score / soft_cap) */
+  float out_scale;        /* 8-bit output: clamp((out + shift) * smooth * scale, min, max) */
+  const float *out_shift; /* [q_heads * head_dim_v] */
+  const float *out_smooth;
+  float out_min;
+  float out_max;
+} cubinet_attention_args;
+
+/* Says which kernels a call would launch, or why it has none. It follows no pointer but
+ * kernel_name, and those that a launch requires may still be null. With a `device` it needs no
+ * driver; null stands for the device of the current context, or the only GPU. */
+CUBINET_EXPORT cubinet_status cubinet_attention_match(const cubinet_attention_args *args,
+                                                      const cubinet_device *device,
+                                                      cubinet_plan *plan);
+
+/* The plan's workspace size, which may be 0. It also suffices for every call that differs only by
+ * a smaller batch, max_kv_len or sm_budget. */
+CUBINET_EXPORT cubinet_status cubinet_attention_workspace(const cubinet_attention_args *args,
+                                                          const cubinet_device *device,
+                                                          size_t *bytes);
+
+/* Queues the call on `stream`, a CUstream or cudaStream_t, in that stream's context. The null
+ * stream is the legacy default stream of the current context or, on a thread that has none, of the
+ * context that allocated q. Needs the driver.
+ *
+ * It never allocates device memory, synchronises or reads back, so it can be captured in a graph;
+ * lengths and tables may change between replays. A refused call launches nothing. */
+CUBINET_EXPORT cubinet_status cubinet_attention(const cubinet_attention_args *args, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,22 @@
+// How a kernel presents itself to the table. The cubin compiler defines KERNEL_NAME and
+// KERNEL_SOURCE_DIGEST.
+#pragma once
+
+#include "ptx/types.cuh"
+#include "traits.h"
+
+#define KERNEL_JOIN_TOKENS(a, b) a##b
+#define KERNEL_JOIN(a, b) KERNEL_JOIN_TOKENS(a, b)
+
+// Exports the kernel's KernelTraits, given as a list of initialisers, and its KernelOrigin.
+#define KERNEL_TRAITS(...)                                                                         \
+  extern "C" {                                                                                     \
+  __constant__ KernelTraits KERNEL_JOIN(KERNEL_NAME, _traits) = {__VA_ARGS__};                     \
+  __constant__ KernelOrigin KERNEL_JOIN(KERNEL_NAME, _origin) = {                                  \
+      __CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10, KERNEL_SOURCE_DIGEST};              \
+  }
+
+// Opens the entry point, whose one argument is called `params`.
+#define KERNEL_ENTRY(Params, threads, blocks_per_sm)                                               \
+  extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)                             \
+      KERNEL_NAME(const __grid_constant__ Params params)

@@ -1,0 +1,44 @@
+// A thread's place in its block, and values passed between the lanes of a warp.
+#pragma once
+
+#include "ptx/threads.cuh"
+
+DEVICE int lane_index() { return int(threadIdx.x % kWarpLanes); }
+DEVICE int warp_index() { return int(ptx::assume_uniform(threadIdx.x / kWarpLanes)); }
+
+// Matrix fragments give each quad of four lanes one row, and each lane of it a pair of columns.
+DEVICE int quad_index() { return lane_index() / 4; }
+DEVICE int lane_in_quad() { return lane_index() % 4; }
+
+DEVICE int from_lane(int value, int lane) { return int(ptx::shuffle(u32(value), lane)); }
+
+DEVICE float from_lane(float value, int lane) {
+  return __uint_as_float(ptx::shuffle(__float_as_uint(value), lane));
+}
+
+DEVICE u64 from_lane(u64 value, int lane) {
+  const u32 low = ptx::shuffle(u32(value), lane);
+  return u64(ptx::shuffle(u32(value >> 32), lane)) << 32 | low;
+}
+
+DEVICE float from_partner(float value, int mask) {
+  return __uint_as_float(ptx::shuffle_xor(__float_as_uint(value), mask));
+}
+
+// The maximum over the lanes whose indices differ only in the bits from `first` up to, but not
+// including, `end`. Both are powers of two.
+DEVICE float max_over_lanes(float value, int first, int end) {
+  for (int mask = first; mask < end; mask *= 2)
+    value = fmaxf(value, from_partner(value, mask));
+  return value;
+}
+
+// The sum of this lane's value and those of all lower lanes.
+DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const int lower = from_lane(value, lane_index() - distance);
+    value += lane_index() >= distance ? lower : 0;
+  }
+  return value;
+}

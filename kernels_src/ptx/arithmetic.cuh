@@ -1,0 +1,60 @@
+// Conversions and special functions. A pair is two 16-bit values in one register, the first in
+// the low half.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+DEVICE u32 pack_fp16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE u32 pack_bf16(float first, float second) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
+  u32 pair;
+  asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+DEVICE u32 e4m3_pair_to_fp16(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+#endif
+
+// Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+} // namespace ptx

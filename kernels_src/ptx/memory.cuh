@@ -1,0 +1,77 @@
+// Shared memory, global loads with a cache policy, and asynchronous copies between the two.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+DEVICE char *shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+DEVICE SharedAddress shared_address(const void *pointer) {
+  return SharedAddress(__cvta_generic_to_shared(pointer));
+}
+
+// Loads data that nothing writes while the kernel runs.
+template <class T>
+DEVICE T load_constant(const T *address) {
+  return __ldg(address);
+}
+
+// Loads from L2, for data that an overlapping kernel wrote.
+template <class T>
+DEVICE T load_fresh(const T *address) {
+  return __ldcg(address);
+}
+
+DEVICE void prefetch_l2(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A policy for data that is read once: its lines are the first to leave L2.
+DEVICE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+#ifndef X_HINT
+#define X_HINT 0
+#endif
+// Starts a 16-byte copy. Unless `present`, it writes zeros and does not touch `source`.
+DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 policy) {
+#if X_HINT == 0
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(target),
+               "l"(source), "r"(u32(present)), "l"(policy)
+               : "memory");
+#elif X_HINT == 1
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(target),
+               "l"(source), "r"(u32(present)), "l"(policy)
+               : "memory");
+#elif X_HINT == 2
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(target),
+               "l"(source), "r"(u32(present)), "l"(policy)
+               : "memory");
+#elif X_HINT == 3
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(target),
+               "l"(source), "r"(u32(present)), "l"(policy)
+               : "memory");
+#endif
+}
+
+// Closes a group of the thread's copies; the group may be empty.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the thread's newest kPending groups.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+} // namespace ptx

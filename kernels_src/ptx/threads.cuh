@@ -1,0 +1,42 @@
+// Barriers, votes and shuffles. All 32 lanes of a warp must make each call together.
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+DEVICE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+
+DEVICE u32 ballot(bool vote) {
+  u32 votes;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; }"
+               : "=r"(votes)
+               : "r"(u32(vote)));
+  return votes;
+}
+
+// The value held by lane `source` modulo 32.
+DEVICE u32 shuffle(u32 value, int source) {
+  u32 result;
+  asm volatile("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=r"(result) : "r"(value), "r"(source));
+  return result;
+}
+
+// Returns `value`, which all lanes share. The compiler learns that they do, keeps what follows
+// from it in uniform registers, and drops the code for divergent branches on it.
+DEVICE u32 assume_uniform(u32 value) {
+  u32 result;
+  asm("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(result) : "r"(value));
+  return result;
+}
+
+// The value held by the lane whose index differs from the caller's in the bits of `mask`.
+DEVICE u32 shuffle_xor(u32 value, int mask) {
+  u32 result;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(result) : "r"(value), "r"(mask));
+  return result;
+}
+
+} // namespace ptx

@@ -1,0 +1,20 @@
+/* Finds the context that a call belongs to, and makes it current for as long as the call lasts. */
+#ifndef CUBINET_CONTEXT_H
+#define CUBINET_CONTEXT_H
+
+#include "modules.h"
+
+typedef struct ContextScope {
+  ContextState *state;
+  DriverStream stream;
+  bool pushed;
+} ContextScope;
+
+/* The context is the stream's. For a default stream it is the current one or, if there is none,
+ * that which allocated `memory` (which may be null). */
+cubinet_status enter_context(void *stream, const void *memory, ContextScope *scope);
+
+/* Restores the thread's own context. Returns `status` unless that is CUBINET_OK and this fails. */
+cubinet_status leave_context(const ContextScope *scope, cubinet_status status);
+
+#endif

@@ -1,0 +1,67 @@
+/* Checks that every operator makes of its arguments. Each refusal names the field. They are inline
+ * because a call makes dozens, and almost always passes them. */
+#ifndef CUBINET_OPERANDS_H
+#define CUBINET_OPERANDS_H
+
+#include <inttypes.h>
+#include <stdbool.h>
+
+#include "status.h"
+
+/* Kernels move tensors in pieces of this many bytes. */
+enum { TENSOR_ALIGNMENT = 16 };
+
+static inline cubinet_status check_range(const char *name, int64_t value, int64_t min,
+                                         int64_t max) {
+  if (value >= min && value <= max)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64,
+              name, value, min, max);
+}
+
+static inline cubinet_status check_aligned(const char *name, const void *pointer,
+                                           uintptr_t alignment) {
+  if ((uintptr_t)pointer % alignment == 0)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %p, which is not aligned to %d bytes", name, pointer,
+              (int)alignment);
+}
+
+static inline cubinet_status check_required(const char *name, const void *pointer,
+                                            uintptr_t alignment) {
+  if (pointer == NULL)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "%s is null", name);
+  return check_aligned(name, pointer, alignment);
+}
+
+/* One dimension of a tensor: `extent` rows of `row_elements`, which must not overlap. Its span is
+ * kept under 2^58 elements, so that no sum of offsets in bytes can overflow. */
+typedef struct Axis {
+  int64_t stride;
+  int64_t extent;
+  int64_t row_elements;
+  int64_t multiple; /* of elements; a power of two */
+} Axis;
+
+static inline cubinet_status check_stride(const char *name, Axis axis) {
+  int64_t span = 0;
+  if (axis.stride < 0 || __builtin_mul_overflow(axis.stride, axis.extent + 1, &span) ||
+      span >> 58 != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "%s is %" PRId64 "; it must not be negative, nor span 2^58 elements", name,
+                axis.stride);
+  if (axis.extent <= 1)
+    return CUBINET_OK;
+  if (axis.stride < axis.row_elements)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "%s is %" PRId64 ", less than a row of %" PRId64 " elements; set all of a "
+                "tensor's strides, or none",
+                name, axis.stride, axis.row_elements);
+  if ((axis.stride & (axis.multiple - 1)) != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "%s is %" PRId64 "; it must be a multiple of %" PRId64 " elements (%d bytes)", name,
+                axis.stride, axis.multiple, TENSOR_ALIGNMENT);
+  return CUBINET_OK;
+}
+
+#endif

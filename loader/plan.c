@@ -1,0 +1,67 @@
+#include "plan.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "sized.h"
+
+cubinet_status report_plan(const Plan *plan, cubinet_plan *result) {
+  cubinet_plan report = {.launch_count = plan->launch_count,
+                         .workspace_bytes = plan->workspace_bytes};
+  for (int i = 0; i < plan->launch_count; ++i) {
+    report.launches[i].kernel = row_index(plan->launches[i].row);
+    memcpy(report.launches[i].grid, plan->launches[i].grid, sizeof report.launches[i].grid);
+  }
+  return write_sized(SIZED_TYPE(cubinet_plan, launches), &report, result);
+}
+
+cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes) {
+  if (bytes < plan->workspace_bytes)
+    return FAIL(CUBINET_WORKSPACE_TOO_SMALL, "workspace_bytes is %" PRIu64 ", but this call needs %zu",
+                bytes, plan->workspace_bytes);
+  if (workspace == NULL && plan->workspace_bytes != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "workspace is null, but this call needs %zu bytes of it",
+                plan->workspace_bytes);
+  return CUBINET_OK;
+}
+
+/* Only a call's later kernels start early: overlap with the caller's own is not ours to assume. */
+static cubinet_status start(const Launch *launch, DriverFunction function, bool follows_our_own,
+                            DriverStream stream, void *params) {
+  const unsigned threads = (unsigned)launch->row->threads;
+  const unsigned shared_bytes = (unsigned)launch->row->shared_bytes;
+  const uint32_t *grid = launch->grid;
+  if (!follows_our_own || !(launch->row->features & KERNEL_DEPENDENT_LAUNCH))
+    return DRIVER_CALL(cuLaunchKernel, function, grid[0], grid[1], grid[2], threads, 1, 1,
+                       shared_bytes, stream, &params, NULL);
+  DriverLaunchAttribute early = {DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  const DriverLaunchConfig config = {
+      {grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, &early, 1};
+  return DRIVER_CALL(cuLaunchKernelEx, &config, function, &params, NULL);
+}
+
+cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
+                        size_t params_bytes) {
+  DriverFunction functions[CUBINET_MAX_LAUNCHES] = {0};
+  for (int i = 0; i < plan->launch_count; ++i) {
+    const KernelRow *row = plan->launches[i].row;
+    if ((size_t)row->params_bytes != params_bytes)
+      return FAIL(CUBINET_BAD_IMAGE, "%s takes %d bytes of parameters, but the loader has %zu",
+                  row->name, row->params_bytes, params_bytes);
+    TRY(load_kernel(scope->state, row, &functions[i]));
+  }
+  for (int i = 0; i < plan->launch_count; ++i)
+    TRY(start(&plan->launches[i], functions[i], i > 0, scope->stream, params));
+  return CUBINET_OK;
+}
+
+void log_plan(const Plan *plan, const Phrase *request, const Phrase *reason) {
+  Phrase launches = {0};
+  for (int i = 0; i < plan->launch_count; ++i) {
+    const Launch *launch = &plan->launches[i];
+    phrase_add(&launches, "%s%s on grid %ux%ux%u", i > 0 ? ", then " : "", launch->row->name,
+               launch->grid[0], launch->grid[1], launch->grid[2]);
+  }
+  fprintf(stderr, "cubinet: %s: %s (%s)\n", request->text, launches.text, reason->text);
+}

@@ -1,0 +1,29 @@
+/* The launches that make up one call. An operator fills a plan; this reports it or carries it out. */
+#ifndef CUBINET_PLAN_H
+#define CUBINET_PLAN_H
+
+#include "context.h"
+
+typedef struct Launch {
+  const KernelRow *row;
+  uint32_t grid[3];
+} Launch;
+
+typedef struct Plan {
+  Launch launches[CUBINET_MAX_LAUNCHES];
+  int launch_count;
+  size_t workspace_bytes;
+} Plan;
+
+cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
+
+cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes);
+
+/* Every launch gets the same `params`. All kernels are loaded before the first is launched. */
+cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
+                        size_t params_bytes);
+
+/* For CUBINET_LOG: one line with the request, the launches and the reason for the choice. */
+void log_plan(const Plan *plan, const Phrase *request, const Phrase *reason);
+
+#endif

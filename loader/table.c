@@ -1,0 +1,69 @@
+#include "table.h"
+
+#include <zstd.h>
+#include <zstd_errors.h>
+
+#include "sized.h"
+#include "status.h"
+
+#define MIRRORED(name) ((int)(KERNEL_##name) == (int)(CUBINET_##name))
+_Static_assert(MIRRORED(FP16) && MIRRORED(BF16) && MIRRORED(INT8) && MIRRORED(E4M3), "data types");
+_Static_assert(MIRRORED(PROPERTY_NUMBER) && MIRRORED(PROPERTY_RANGE) && MIRRORED(PROPERTY_DTYPE),
+               "kinds of property");
+_Static_assert((int)KERNEL_PORTABLE == (int)CUBINET_KERNEL_PORTABLE &&
+                   (int)KERNEL_DEPENDENT_LAUNCH == (int)CUBINET_KERNEL_DEPENDENT_LAUNCH,
+               "features");
+
+int32_t cubinet_kernel_count(void) { return kernel_table.row_count; }
+
+cubinet_status row_at(int32_t index, const KernelRow **row) {
+  if (index < 0 || index >= kernel_table.row_count)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "index is %d; the table's rows are 0 to %d", index,
+                kernel_table.row_count - 1);
+  *row = &kernel_table.rows[index];
+  return CUBINET_OK;
+}
+
+cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
+  const KernelRow *row = NULL;
+  TRY(row_at(index, &row));
+  const cubinet_kernel kernel = {
+      .features = (uint32_t)row->features | (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U),
+      .name = row->name,
+      .op = row->group->op,
+      .role = row->group->role,
+      .target = row->group->target.name,
+      .sha256 = row->sha256,
+      .properties = row->properties,
+      .property_count = row->property_count,
+      .threads = row->threads,
+      .shared_bytes = row->shared_bytes,
+      .registers = row->registers,
+      .compiler_version = row->compiler_version,
+      .blocks_per_sm = row->blocks_per_sm,
+      .image_bytes = row->image_bytes,
+      .packed_bytes = row->packed_bytes,
+  };
+  return write_sized(SIZED_TYPE(cubinet_kernel, packed_bytes), &kernel, result);
+}
+
+cubinet_status unpack_image(const KernelRow *row, void *buffer) {
+  const size_t size = ZSTD_decompress(buffer, row->image_bytes, row->packed, row->packed_bytes);
+  if (ZSTD_getErrorCode(size) == ZSTD_error_memory_allocation)
+    return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory to unpack %s", row->name);
+  if (size != row->image_bytes)
+    return FAIL(CUBINET_BAD_IMAGE, "the embedded image of %s is damaged (%s); reinstall cubinet",
+                row->name, ZSTD_isError(size) ? ZSTD_getErrorName(size) : "wrong size");
+  return CUBINET_OK;
+}
+
+cubinet_status cubinet_kernel_image(int32_t index, void *buffer, size_t buffer_bytes) {
+  const KernelRow *row = NULL;
+  TRY(row_at(index, &row));
+  if (buffer == NULL)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "buffer is null");
+  if (buffer_bytes < row->image_bytes)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "buffer_bytes is %zu, but %s takes %zu", buffer_bytes,
+                row->name, row->image_bytes);
+  return unpack_image(row, buffer);
+}

@@ -1,0 +1,62 @@
+/* The kernel table. tools/cubin/table_main.c generates its contents from the cubins. */
+#ifndef CUBINET_TABLE_H
+#define CUBINET_TABLE_H
+
+#include <stdbool.h>
+
+#include "cubinet/core.h"
+#include "traits.h"
+
+/* Strings are arrays, not pointers, to spare dlopen their relocations. */
+typedef struct KernelTarget {
+  char name[8]; /* "90a" */
+  int sm;
+  char suffix; /* 'a' for one architecture, 'f' for a family, or 0 */
+  bool is_ptx;
+} KernelTarget;
+
+/* The adjacent rows of one target, operator and role. Groups of later and more specific targets
+ * come first, which is the order in which matching prefers them. */
+typedef struct KernelGroup {
+  KernelTarget target;
+  char op[16];
+  char role[16];
+  int first_row;
+  int row_count;
+} KernelGroup;
+
+typedef struct KernelRow {
+  const cubinet_property *properties;
+  const KernelGroup *group;
+  const unsigned char *packed; /* a zstd frame with a checksum */
+  size_t packed_bytes;
+  size_t image_bytes;
+  int property_count;
+  int features;
+  int threads;
+  int shared_bytes;
+  int blocks_per_sm;
+  int params_bytes;
+  int registers;
+  int compiler_version;
+  char name[KERNEL_NAME_SIZE];
+  char sha256[KERNEL_DIGEST_CHARS + 1];
+} KernelRow;
+
+typedef struct KernelTable {
+  const KernelRow *rows;
+  int row_count;
+  const KernelGroup *groups;
+  int group_count;
+} KernelTable;
+
+extern const KernelTable kernel_table;
+
+static inline int row_index(const KernelRow *row) { return (int)(row - kernel_table.rows); }
+
+cubinet_status row_at(int32_t index, const KernelRow **row);
+
+/* `buffer` holds the row's image_bytes. */
+cubinet_status unpack_image(const KernelRow *row, void *buffer);
+
+#endif

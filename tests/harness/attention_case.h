@@ -1,0 +1,69 @@
+/* One attention call with random inputs on the GPU, and the check of what it wrote.
+ *
+ * Pages are shuffled. Outputs start as NaN, and so does all input memory that the call has no
+ * right to use: the rest of a page, spare pages, gaps between rows. */
+#ifndef CUBINET_HARNESS_ATTENTION_CASE_H
+#define CUBINET_HARNESS_ATTENTION_CASE_H
+
+#include "harness/buffer.h"
+#include "harness/report.h"
+
+typedef enum CacheLayout {
+  TOKEN_MAJOR, /* [2][pages][P][H][D], the library's default */
+  HEAD_MAJOR,  /* [pages][2][H][P][D] */
+  JOINT_ROWS,  /* [pages][H][P][2 D] */
+  ONE_POOL,    /* [pages][H][P][D], K and V on pages of their own; not for contiguous caches */
+  LAYOUT_COUNT
+} CacheLayout;
+
+typedef enum Scales { PER_TENSOR, PER_HEAD, NO_SCALES } Scales;
+typedef enum LseMode { NATURAL_LSE, BASE2_LSE, NO_LSE } LseMode;
+
+/* Zero is the plain choice for every field after max_kv_len. */
+typedef struct AttentionSpec {
+  const char *kernel_name;
+  cubinet_dtype dtype;
+  cubinet_dtype kv_dtype;
+  int head_dim;
+  int kv_heads;
+  int q_per_kv;
+  int page_size;
+  int batch;
+  const int *lengths;
+  int max_kv_len; /* 0 for the longest request */
+  int sm_budget;
+  CacheLayout layout;
+  Scales scales;
+  LseMode lse;
+  bool padded;         /* q, out, lse and the table have gaps between rows */
+  bool peaked;         /* a few keys take nearly all the weight, so a wrong K shows */
+  bool small_codes;    /* an e4m3 cache lies among its subnormals */
+  int query_exponent;  /* q is scaled by 2 to this power, and softmax_scale by the inverse */
+  bool timed;          /* the cache repeats a block of noise, and has no spare pages */
+  const Buffer *workspace; /* of another case; null to have its own */
+} AttentionSpec;
+
+typedef struct AttentionCase {
+  AttentionSpec spec;
+  cubinet_attention_args args; /* as the call gets them, with defaults left zero */
+  cubinet_attention_args laid; /* the same, with every stride spelled out */
+  cubinet_plan plan;
+  size_t v_offset; /* from K, in elements of the pool */
+  Buffer q, out, lse, pool, tables, lengths, scales, workspace;
+} AttentionCase;
+
+/* False if the library has no kernel for it. Destroy it either way. */
+bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Random *random,
+                           Verdict *verdict);
+void destroy_attention_case(AttentionCase *test);
+
+/* Queues the call on gpu.stream. */
+bool launch_attention_case(const AttentionCase *test, Verdict *verdict);
+
+/* Where a token's row of K or V starts in the pool, in elements. */
+size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head);
+
+/* Compares with the reference every row, or those of `samples` KV heads if that is not 0. */
+bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict);
+
+#endif

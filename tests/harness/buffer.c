@@ -1,0 +1,112 @@
+#include "harness/buffer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "reference/formats.h"
+
+enum {
+  GUARD_BYTES = 1024,
+  PERIOD_BYTES = 1024 * 1021, /* whole rows, but a prime number of KB: pages differ */
+};
+
+static Buffer create(size_t bytes, size_t period, size_t guard) {
+  Buffer buffer = {.bytes = bytes, .period = period, .guard = guard};
+  buffer.host = allocate(period + 2 * guard, 1);
+  memset(buffer.host, POISON, period + 2 * guard);
+  buffer.host += guard;
+  GPU_CALL(cuMemAlloc_v2, &buffer.device, bytes + 2 * guard);
+  if (guard > 0)
+    GPU_CALL(cuMemsetD8_v2, buffer.device, POISON, bytes + 2 * guard);
+  buffer.device += guard;
+  return buffer;
+}
+
+Buffer create_input(size_t bytes) { return create(bytes, bytes, 0); }
+
+Buffer create_output(size_t bytes) { return create(bytes, bytes, GUARD_BYTES); }
+
+Buffer create_repeating(size_t bytes) {
+  return create(bytes, bytes < PERIOD_BYTES ? bytes : PERIOD_BYTES, 0);
+}
+
+void destroy_buffer(Buffer *buffer) {
+  if (buffer->host == NULL)
+    return;
+  GPU_CALL(cuMemFree_v2, buffer->device - buffer->guard);
+  free(buffer->host - buffer->guard);
+  *buffer = (Buffer){0};
+}
+
+void *device_pointer(const Buffer *buffer, size_t offset) {
+  return buffer->host == NULL ? NULL : (void *)(uintptr_t)(buffer->device + offset);
+}
+
+void upload(const Buffer *buffer) {
+  GPU_CALL(cuMemcpyHtoD_v2, buffer->device, buffer->host, buffer->period);
+  for (size_t done = buffer->period; done < buffer->bytes; done *= 2) {
+    const size_t left = buffer->bytes - done;
+    GPU_CALL(cuMemcpyDtoD_v2, buffer->device + done, buffer->device, left < done ? left : done);
+  }
+}
+
+void fill_device(const Buffer *buffer, unsigned char byte) {
+  if (buffer->bytes > 0)
+    GPU_CALL(cuMemsetD8_v2, buffer->device, byte, buffer->bytes);
+}
+
+bool download(const Buffer *buffer) {
+  if (buffer->host == NULL)
+    return true;
+  unsigned char *before = buffer->host - buffer->guard;
+  const unsigned char *after = buffer->host + buffer->bytes;
+  GPU_CALL(cuMemcpyDtoH_v2, before, buffer->device - buffer->guard,
+           buffer->bytes + 2 * buffer->guard);
+  for (size_t i = 0; i < buffer->guard; ++i)
+    if (before[i] != POISON || after[i] != POISON)
+      return false;
+  return true;
+}
+
+static const float *decoded_codes(cubinet_dtype dtype) {
+  static float *tables[CUBINET_E4M3 + 1];
+  if (tables[dtype] == NULL) {
+    const size_t codes = (size_t)1 << 8 * format_bytes(dtype);
+    tables[dtype] = allocate(codes, sizeof(float));
+    for (size_t code = 0; code < codes; ++code)
+      tables[dtype][code] = (float)decode_value(dtype, (uint16_t)code);
+  }
+  return tables[dtype];
+}
+
+void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
+                 double *values) {
+  const float *decoded = decoded_codes(dtype);
+  const size_t size = format_bytes(dtype);
+  for (size_t i = 0, at = first * size % buffer->period; i < count; ++i) {
+    values[i] = decoded[buffer->host[at] | (size == 2 ? buffer->host[at + 1] << 8 : 0)];
+    at = at + size == buffer->period ? 0 : at + size;
+  }
+}
+
+void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *random) {
+  palette->dtype = dtype;
+  /* In opposite pairs: a mean that is not zero would make all long averages alike. */
+  for (size_t i = 0; i < sizeof palette->codes / sizeof *palette->codes; i += 2) {
+    const double value = spread * random_normal(random);
+    palette->codes[i] = encode_value(dtype, value);
+    palette->codes[i + 1] = encode_value(dtype, -value);
+  }
+}
+
+void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
+           Random *random) {
+  const size_t size = format_bytes(palette->dtype);
+  for (size_t i = first; i < first + count; ++i) {
+    const uint16_t code =
+        palette->codes[random_below(random, sizeof palette->codes / sizeof *palette->codes)];
+    buffer->host[i * size] = (unsigned char)code;
+    if (size == 2)
+      buffer->host[i * size + 1] = (unsigned char)(code >> 8);
+  }
+}

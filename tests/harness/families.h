@@ -1,0 +1,26 @@
+/* What each family of kernels gives to cubinet-check. */
+#ifndef CUBINET_HARNESS_FAMILIES_H
+#define CUBINET_HARNESS_FAMILIES_H
+
+#include "cubinet/cubinet.h"
+#include "harness/random.h"
+#include "harness/report.h"
+
+typedef struct BenchOptions {
+  const char *kernel_name; /* null for automatic selection */
+  bool head_major;         /* pages are [heads][tokens], not [tokens][heads] */
+} BenchOptions;
+
+/* Runs a table entry, which the GPU can run, against the reference. */
+void check_decode(int index, Random *random, Verdict *verdict);
+void check_combine(int index, Random *random, Verdict *verdict);
+
+/* The usual cases, ending in null. */
+extern const char *const decode_cases[];
+bool is_decode_case(const char *name);
+
+/* Each checks and times the case that result->name describes. */
+void bench_decode(const BenchOptions *options, Random *random, Result *result);
+void bench_host_time(const BenchOptions *options, Random *random, Result *result);
+
+#endif

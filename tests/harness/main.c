@@ -1,0 +1,147 @@
+/* cubinet-check: runs every entry of the linked library's table, or times the benchmark cases. */
+#include <errno.h>
+#include <fnmatch.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "cli/rows.h"
+#include "harness/families.h"
+#include "harness/gpu.h"
+
+static const char usage[] =
+    "usage: cubinet-check [--filter GLOB]... [--seed N] [--bench] [--json]\n"
+    "\n"
+    "Launches every kernel in the table that the first GPU can run, and compares its results\n"
+    "with an fp64 reference. Fails if one is wrong, or if there is a GPU and nothing ran.\n"
+    "\n"
+    "  --filter GLOB  only the kernels, or benchmark cases, whose names match\n"
+    "  --seed N       repeats a run; by default the seed is new, and is printed\n"
+    "  --json         prints {\"device\": ..., \"results\": [...]}\n"
+    "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
+    "                 A filter may also spell out a case of your own, such as\n"
+    "                 decode/int8/28q4kv/d128/p16/12x3000\n"
+    "  --kernel NAME  with --bench: forces this kernel\n"
+    "  --head-major   with --bench: pages are [heads][tokens], not [tokens][heads]\n";
+
+static const char host_case[] = "host/warm-call";
+
+typedef struct Options {
+  const char **filters;
+  int filter_count;
+  uint64_t seed;
+  bool bench;
+  bool json;
+  BenchOptions timing;
+  Verdict absence; /* a skip, if there is no GPU */
+} Options;
+
+static _Noreturn void misused(const char *problem, const char *word) {
+  if (problem != NULL)
+    fprintf(stderr, "cubinet-check: %s \"%s\"\n", problem, word);
+  fputs("Try cubinet-check --help.\n", stderr);
+  exit(2);
+}
+
+static uint64_t parse_seed(const char *text) {
+  char *end = NULL;
+  errno = 0;
+  const uint64_t seed = strtoull(text, &end, 10);
+  if (*text < '0' || *text > '9' || *end != '\0' || errno != 0)
+    misused("--seed takes a whole number, not", text);
+  return seed;
+}
+
+static void parse_options(int argc, char **argv, Options *options) {
+  static const struct option flags[] = {
+      {"filter", required_argument, NULL, 'f'}, {"seed", required_argument, NULL, 's'},
+      {"kernel", required_argument, NULL, 'k'}, {"bench", no_argument, NULL, 'b'},
+      {"json", no_argument, NULL, 'j'},         {"head-major", no_argument, NULL, 'm'},
+      {"help", no_argument, NULL, 'h'},         {0}};
+  for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
+    if (flag == 'f')
+      options->filters[options->filter_count++] = optarg;
+    if (flag == 's')
+      options->seed = parse_seed(optarg);
+    if (flag == 'k')
+      options->timing.kernel_name = optarg;
+    options->bench |= flag == 'b';
+    options->json |= flag == 'j';
+    options->timing.head_major |= flag == 'm';
+    if (flag == 'h')
+      exit(fputs(usage, stdout) < 0);
+    if (flag == '?')
+      misused(NULL, NULL);
+  }
+  if (optind < argc)
+    misused("unexpected argument", argv[optind]);
+  if (!options->bench && (options->timing.kernel_name != NULL || options->timing.head_major))
+    misused("--kernel and --head-major need", "--bench");
+}
+
+static bool is_selected(const Options *options, const char *name) {
+  for (int i = 0; i < options->filter_count; ++i)
+    if (fnmatch(options->filters[i], name, 0) == 0)
+      return true;
+  return options->filter_count == 0;
+}
+
+static void check_entry(const Options *options, int index) {
+  const cubinet_kernel kernel = kernel_at(index);
+  Result result = {.kernel = kernel.name, .verdict = options->absence};
+  Random random = random_for(options->seed, kernel.name);
+  if (result.verdict.outcome == SKIPPED || cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK)
+    skip(&result.verdict, cubinet_last_error());
+  else if (strcmp(kernel.role, "decode") == 0)
+    check_decode(index, &random, &result.verdict);
+  else if (strcmp(kernel.role, "combine") == 0)
+    check_combine(index, &random, &result.verdict);
+  else
+    fail(&result.verdict, "the harness has no check for the role %s", kernel.role);
+  report(&result);
+}
+
+static void bench_case(const Options *options, const char *name,
+                       void (*bench)(const BenchOptions *, Random *, Result *)) {
+  Result result = {.name = name, .verdict = options->absence};
+  Random random = random_for(options->seed, name);
+  if (result.verdict.outcome != SKIPPED)
+    bench(&options->timing, &random, &result);
+  report(&result);
+}
+
+static bool is_usual_case(const char *name) {
+  for (const char *const *usual = decode_cases; *usual != NULL; ++usual)
+    if (strcmp(*usual, name) == 0)
+      return true;
+  return false;
+}
+
+static void bench_all(const Options *options) {
+  for (const char *const *name = decode_cases; *name != NULL; ++name)
+    if (is_selected(options, *name))
+      bench_case(options, *name, bench_decode);
+  for (int i = 0; i < options->filter_count; ++i)
+    if (is_decode_case(options->filters[i]) && !is_usual_case(options->filters[i]))
+      bench_case(options, options->filters[i], bench_decode);
+  if (is_selected(options, host_case))
+    bench_case(options, host_case, bench_host_time);
+}
+
+int main(int argc, char **argv) {
+  static Options options;
+  options.filters = allocate((size_t)argc, sizeof(char *));
+  options.seed = (uint64_t)time(NULL);
+  parse_options(argc, argv, &options);
+  const bool has_gpu = open_gpu();
+  if (!has_gpu)
+    skip(&options.absence, cubinet_last_error());
+  begin_report(options.json, has_gpu ? gpu.device.name : NULL, options.seed);
+  if (options.bench)
+    bench_all(&options);
+  for (int i = 0; i < cubinet_kernel_count() && !options.bench; ++i)
+    if (is_selected(&options, kernel_at(i).name))
+      check_entry(&options, i);
+  return end_report();
+}

@@ -1,0 +1,14 @@
+/* Number formats, from their definitions. Shares no code with the kernels. */
+#ifndef CUBINET_REFERENCE_FORMATS_H
+#define CUBINET_REFERENCE_FORMATS_H
+
+#include "cubinet/core.h"
+
+size_t format_bytes(cubinet_dtype dtype);
+
+double decode_value(cubinet_dtype dtype, uint16_t code);
+
+/* Rounds a finite value to the nearest code, ties to even, saturating. */
+uint16_t encode_value(cubinet_dtype dtype, double value);
+
+#endif

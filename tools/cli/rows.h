@@ -1,0 +1,25 @@
+/* The kernel table as the command-line programs read it, through the public interface. */
+#ifndef CUBINET_CLI_ROWS_H
+#define CUBINET_CLI_ROWS_H
+
+#include <string.h>
+
+#include "cubinet/cubinet.h"
+
+/* `index` is below cubinet_kernel_count(). */
+static inline cubinet_kernel kernel_at(int index) {
+  cubinet_kernel kernel = {.size = sizeof kernel};
+  cubinet_kernel_query(index, &kernel);
+  return kernel;
+}
+
+/* Null if the kernel has none of that name. */
+static inline const cubinet_property *find_property(const cubinet_kernel *kernel,
+                                                    const char *name) {
+  for (int i = 0; i < kernel->property_count; ++i)
+    if (strcmp(kernel->properties[i].name, name) == 0)
+      return &kernel->properties[i];
+  return NULL;
+}
+
+#endif

@@ -1,0 +1,18 @@
+/* Reads what a cubin, an ELF file, says about its one kernel. */
+#ifndef CUBINET_TOOLS_CUBIN_H
+#define CUBINET_TOOLS_CUBIN_H
+
+#include "support.h"
+#include "traits.h"
+
+typedef struct CubinFacts {
+  KernelTraits traits;
+  KernelOrigin origin;
+  int registers;
+  int stack_bytes; /* local memory of each thread: spills, and arrays indexed at run time */
+} CubinFacts;
+
+/* False if `image` is damaged, or is not the cubin of a kernel called `name`. */
+bool read_cubin(Bytes image, const char *name, CubinFacts *facts);
+
+#endif

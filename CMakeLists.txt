@@ -8,7 +8,8 @@ set(CUBINET_SMS native CACHE STRING "GPUs to build for: all, native, or a list s
 set(CUBINET_CUBIN_DIR cubins CACHE STRING "Where cubins go, from the source tree's root")
 set(CUBINET_KERNEL_DEFINES "" CACHE STRING "MACRO=VALUE words for every kernel, for experiments")
 option(CUBINET_PTX_PROXY "Embed PTX for targets before sm_90, to check them on a later GPU" OFF)
-option(CUBINET_TESTS "Build the CMocka suites, if CMocka is found" ON)
+option(CUBINET_TESTS "Build the simulated driver and the test suites" ON)
+set(CUBINET_SIM_VARIANTS "." CACHE STRING "A regex: the variants that the simulated driver runs")
 option(CUBINET_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -22,7 +23,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_definitions(_GNU_SOURCE)
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion
                     -Wno-missing-field-initializers $<$<BOOL:${CUBINET_WERROR}>:-Werror>)
 
 # Programs find the library beside them, in a build tree that was moved and once installed.

@@ -10,3 +10,15 @@ add_executable(cubinet-check
   harness/main.c harness/attention_bench.c harness/attention_check.c harness/host_bench.c
   harness/timing.c)
 target_link_libraries(cubinet-check PRIVATE harness)
+
+if(NOT CUBINET_TESTS)
+  return()
+endif()
+
+add_library(cubin_tools STATIC ../tools/cubin/cubin.c ../tools/cubin/sha256.c ../tools/cubin/support.c)
+target_include_directories(cubin_tools PUBLIC ../tools ../kernels_src)
+target_link_libraries(cubin_tools PUBLIC m)
+set_target_properties(cubin_tools PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+enable_language(CXX)
+add_subdirectory(sim)

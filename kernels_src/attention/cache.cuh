@@ -34,7 +34,7 @@ DEVICE float cache_scale(const CacheParams &cache, int kv_head) {
 // read, it takes one trip to memory out of the chain length, page id, tile.
 DEVICE void prefetch_page_table(const AttentionParams &params) {
   constexpr u32 kSectorEntries = 8;
-  if (params.k.page_table == nullptr || blockIdx.x != 0 || warp_index() != 0)
+  if (params.k.page_table == nullptr || blockIdx.x != 0 || threadIdx.x >= kWarpLanes)
     return;
   const u32 sector = (blockIdx.z * gridDim.y + blockIdx.y) * kWarpLanes + threadIdx.x;
   const u32 entry = sector / u32(params.batch) * kSectorEntries;
@@ -51,9 +51,10 @@ DEVICE void prefetch_page_table(const AttentionParams &params) {
 template <int kRowBytes, int kStepTokens>
 class TileStream {
 public:
-  DEVICE TileStream(const AttentionParams &params, const Share &share, int kv_head)
+  DEVICE TileStream(const AttentionParams &params, const Share &share, int kv_head, int warp)
       : params_(params), request_(share.request), length_(request_length(params, share.request)),
-        step_token_(share.first_step * kStepTokens), steps_left_(share.steps) {
+        step_token_(share.first_step * kStepTokens), steps_left_(share.steps),
+        warp_token_(warp * kTileTokens) {
     const bool keys = lane_index() < kTileTokens;
     head_ = keys ? u64(params.k.data + kv_head * params.k.head_stride)
                  : u64(params.v.data + kv_head * params.v.head_stride);
@@ -82,7 +83,7 @@ private:
   using Layout = Tile<kRowBytes>;
   static constexpr u32 kNoPage = 0xffffffff;
 
-  DEVICE int tile_token() const { return step_token_ + warp_index() * kTileTokens; }
+  DEVICE int tile_token() const { return step_token_ + warp_token_; }
 
   DEVICE void look_up_page() {
     const int token = tile_token() + lane_index() % kTileTokens;
@@ -116,6 +117,7 @@ private:
   int length_;
   int step_token_;
   int steps_left_;
+  int warp_token_;
 
   u64 head_;
   const int *page_table_;

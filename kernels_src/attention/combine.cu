@@ -78,7 +78,7 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
   const int cells_per_head = params.head_dim_v / 4;
   const int cells = heads.count * cells_per_head;
   const int blocks = pieces.count - 1;
-  const int rank = warp_index() * blocks + int(blockIdx.z) - pieces.first_share - 1;
+  const int rank = find_warp_index() * blocks + int(blockIdx.z) - pieces.first_share - 1;
   const int first_piece = lane_index() / cells_per_warp;
 
   for (int base = rank * cells_per_warp; base < cells; base += kWarps * blocks * cells_per_warp) {

@@ -228,19 +228,19 @@ DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int he
          (channel ^ head / 2 * 8);
 }
 
-DEVICE void publish_column(SharedStorage &shared, int stage, const Softmax &softmax,
+DEVICE void publish_column(SharedStorage &shared, int warp, int stage, const Softmax &softmax,
                            const float (&values)[kFragments][4], float value_scale) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int head = 2 * lane_in_quad() + side;
     if (quad_index() == 0)
-      shared.stats[warp_index()][head] = {softmax.largest[side],
+      shared.stats[warp][head] = {softmax.largest[side],
                                           softmax.sum[side] * Softmax::kUnlift};
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
 #pragma unroll
       for (int upper = 0; upper < 2; ++upper)
-        *published_value(shared, warp_index(), stage, head, value_channel(i, upper)) =
+        *published_value(shared, warp, stage, head, value_channel(i, upper)) =
             values[i][2 * upper + side] * value_scale;
   }
 }
@@ -258,12 +258,12 @@ DEVICE Partial merge_warps(SharedStorage &shared, int stage, int head, int chann
 
 // Merges the warps' sums, and hands `store` each head, channel and Partial of the result.
 template <class Store>
-DEVICE void finish_segment(SharedStorage &shared, int stage, const Accumulator &sums,
+DEVICE void finish_segment(SharedStorage &shared, int warp, int stage, const Accumulator &sums,
                            const HeadGroup &heads, float value_scale, Store store) {
   constexpr int kCellsPerHead = kHeadDim / 4;
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
-    publish_column(shared, stage, sums.softmax[column], sums.values[column], value_scale);
+    publish_column(shared, warp, stage, sums.softmax[column], sums.values[column], value_scale);
     ptx::sync_block();
     const int cells = min(heads.count - column * kColumnHeads, kColumnHeads) * kCellsPerHead;
 #pragma unroll 1
@@ -297,6 +297,7 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     ptx::allow_next_kernel();
   if (X_PREFETCH)
     prefetch_page_table(params);
+  const int warp = find_warp_index();
   const HeadGroup heads = find_head_group(params);
   const float key_scale = kByteCache ? cache_scale(params.k, heads.kv_head) : 1.0f;
   const float value_scale = kByteCache ? cache_scale(params.v, heads.kv_head) : 1.0f;
@@ -305,8 +306,8 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     return;
 
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  const SharedAddress ring = ptx::shared_address(shared.tiles[warp_index()]);
-  TileStream<kRowBytes, kStepTokens> stream(params, share, heads.kv_head);
+  const SharedAddress ring = ptx::shared_address(shared.tiles[warp]);
+  TileStream<kRowBytes, kStepTokens> stream(params, share, heads.kv_head, warp);
   Queries queries;
   load_queries(queries, params, heads, share.request);
   int free_stage = 0;
@@ -321,7 +322,7 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     const int length = request_length(params, request);
     const int all_steps = steps_for_length(params, length);
     const int steps = min(all_steps - first_step, steps_left);
-    prepare_queries(queries, params.score_scale * key_scale * Cache::kWidenedUnit);
+    prepare_queries(queries, params.score_scale * key_scale * Cache::widened_unit());
 
     Accumulator sums;
 #pragma unroll 1
@@ -330,7 +331,7 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
       free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
       ptx::await_copies<kStages - 1>();
       ptx::sync_warp();
-      const int visible_tokens = length - step * kStepTokens - warp_index() * kTileTokens;
+      const int visible_tokens = length - step * kStepTokens - warp * kTileTokens;
       if (visible_tokens > 0)
         attend_tile(sums, ring + free_stage * Layout::kBytes, visible_tokens, queries);
       ptx::sync_warp();
@@ -340,8 +341,8 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     if (steps_left > 0)
       load_queries(queries, params, heads, request + 1);
     const int slot = partial_slot(int(blockIdx.z), first_step == 0);
-    finish_segment(shared, free_stage, sums, heads,
-                   value_scale * (Cache::kWidenedUnit * Softmax::kUnlift),
+    finish_segment(shared, warp, free_stage, sums, heads,
+                   value_scale * (Cache::widened_unit() * Softmax::kUnlift),
                    [&](int head, int channel, const Partial &result) {
                      if (steps == all_steps)
                        store_result(params, request, head, channel, result);

@@ -1,7 +1,7 @@
 // Number formats. Each names the 16-bit `Operand` format in which tensor cores multiply it.
 //
 // An 8-bit format widens without rounding: widen<a, b>(codes) is the operand pair made of bytes a
-// and b of `codes`, divided by kWidenedUnit.
+// and b of `codes`, divided by widened_unit().
 #pragma once
 
 #include "ptx/arithmetic.cuh"
@@ -14,7 +14,7 @@ struct fp16 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_FP16;
   static constexpr int kBytes = 2;
-  static constexpr float kWidenedUnit = 1;
+  static DEVICE float widened_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3c003c00;
 
   static DEVICE u32 pack(float first, float second) { return ptx::pack_fp16(first, second); }
@@ -27,7 +27,7 @@ struct bf16 {
   using Operand = bf16;
   static constexpr int kDtype = KERNEL_BF16;
   static constexpr int kBytes = 2;
-  static constexpr float kWidenedUnit = 1;
+  static DEVICE float widened_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3f803f80;
 
   static DEVICE u32 pack(float first, float second) { return ptx::pack_bf16(first, second); }
@@ -42,7 +42,7 @@ struct int8 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_INT8;
   static constexpr int kBytes = 1;
-  static constexpr float kWidenedUnit = 1;
+  static DEVICE float widened_unit() { return 1; }
 
   // The fp16 bits 0x64uu mean 1024 + uu. With uu = code + 128, subtracting 1152 leaves the code.
   template <int kFirst, int kSecond>
@@ -57,28 +57,22 @@ struct e4m3 {
   static constexpr int kDtype = KERNEL_E4M3;
   static constexpr int kBytes = 1;
 
-#if __CUDA_ARCH__ >= 890
-  static constexpr float kWidenedUnit = 1;
+  static DEVICE float widened_unit() { return ptx::has_e4m3_conversion() ? 1 : 256; }
 
   template <int kFirst, int kSecond>
   static DEVICE u32 widen(u32 codes) {
-    if constexpr (kSecond == kFirst + 1)
+    static_assert(kSecond == kFirst + 1 || kSecond == kFirst + 2);
+    if (!ptx::has_e4m3_conversion()) {
+      // The seven magnitude bits move under fp16's five-bit exponent. Its bias is 8 larger, for
+      // subnormals too. The NaN code reads as 480.
+      const u32 high_bytes = ptx::permute_bytes(codes, 0, 0x0404 | kSecond << 12 | kFirst << 4);
+      return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
+    }
+    if (kSecond == kFirst + 1)
       return ptx::e4m3_pair_to_fp16(u16(codes >> 8 * kFirst));
     // Both interleaved pairs come from the same permutation, which the compiler then shares.
-    static_assert(kSecond == kFirst + 1 || kSecond == kFirst + 2);
     return ptx::e4m3_pair_to_fp16(u16(ptx::permute_bytes(codes, 0, 0x3120) >> 16 * (kFirst & 1)));
   }
-#else
-  // Without a conversion instruction, the seven magnitude bits move under fp16's five-bit
-  // exponent. Its bias is 8 larger, for subnormals too. The NaN code reads as 480.
-  static constexpr float kWidenedUnit = 256;
-
-  template <int kFirst, int kSecond>
-  static DEVICE u32 widen(u32 codes) {
-    const u32 high_bytes = ptx::permute_bytes(codes, 0, 0x0404 | kSecond << 12 | kFirst << 4);
-    return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
-  }
-#endif
 };
 
 } // namespace format

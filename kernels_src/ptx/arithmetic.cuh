@@ -24,13 +24,14 @@ DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
   return pair;
 }
 
-#if __CUDA_ARCH__ >= 890
+DEVICE bool has_e4m3_conversion() { return __CUDA_ARCH__ >= 890; }
+
+// Only where the target has it.
 DEVICE u32 e4m3_pair_to_fp16(u16 codes) {
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
 }
-#endif
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {

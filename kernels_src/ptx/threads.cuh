@@ -24,14 +24,6 @@ DEVICE u32 shuffle(u32 value, int source) {
   return result;
 }
 
-// Returns `value`, which all lanes share. The compiler learns that they do, keeps what follows
-// from it in uniform registers, and drops the code for divergent branches on it.
-DEVICE u32 assume_uniform(u32 value) {
-  u32 result;
-  asm("shfl.sync.idx.b32 %0, %1, 0, 31, -1;" : "=r"(result) : "r"(value));
-  return result;
-}
-
 // The value held by the lane whose index differs from the caller's in the bits of `mask`.
 DEVICE u32 shuffle_xor(u32 value, int mask) {
   u32 result;

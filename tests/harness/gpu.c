@@ -59,6 +59,10 @@ bool open_gpu(void) {
 #define BIND_FUNCTION(name, ...) bind_function(library, #name, &gpu.name);
   DRIVER_FUNCTIONS(BIND_FUNCTION)
   HARNESS_FUNCTIONS(BIND_FUNCTION)
+  gpu.sim = dlsym(library, SIM_CONTROL_SYMBOL);
+  if (gpu.sim == NULL) {
+    TIMING_FUNCTIONS(BIND_FUNCTION)
+  }
   GPU_CALL(cuDeviceGet, &gpu.handle, 0);
   start_context();
   return true;

@@ -5,42 +5,14 @@
 #include <stdbool.h>
 
 #include "cubinet/cubinet.h"
-#include "driver_abi.h"
-
-typedef struct CUgraph_st *DriverGraph;
-typedef struct CUgraphExec_st *DriverGraphExec;
-typedef struct CUevent_st *DriverEvent;
-
-/* clang-format off */
-#define HARNESS_FUNCTIONS(X)                                                                       \
-  X(cuCtxCreate_v2, DriverContext *, unsigned, int)                                                \
-  X(cuCtxDestroy_v2, DriverContext)                                                                \
-  X(cuCtxSetCurrent, DriverContext)                                                                \
-  X(cuDevicePrimaryCtxReset_v2, int)                                                               \
-  X(cuMemAlloc_v2, DriverAddress *, size_t)                                                        \
-  X(cuMemFree_v2, DriverAddress)                                                                   \
-  X(cuMemcpyHtoD_v2, DriverAddress, const void *, size_t)                                          \
-  X(cuMemcpyDtoH_v2, void *, DriverAddress, size_t)                                                \
-  X(cuMemcpyDtoD_v2, DriverAddress, DriverAddress, size_t)                                         \
-  X(cuMemsetD8_v2, DriverAddress, unsigned char, size_t)                                           \
-  X(cuStreamCreate, DriverStream *, unsigned)                                                      \
-  X(cuStreamDestroy_v2, DriverStream)                                                              \
-  X(cuStreamSynchronize, DriverStream)                                                             \
-  X(cuStreamBeginCapture_v2, DriverStream, unsigned)                                               \
-  X(cuStreamEndCapture, DriverStream, DriverGraph *)                                               \
-  X(cuGraphInstantiateWithFlags, DriverGraphExec *, DriverGraph, unsigned long long)               \
-  X(cuGraphLaunch, DriverGraphExec, DriverStream)                                                  \
-  X(cuGraphDestroy, DriverGraph)                                                                   \
-  X(cuGraphExecDestroy, DriverGraphExec)                                                           \
-  X(cuEventCreate, DriverEvent *, unsigned)                                                        \
-  X(cuEventRecord, DriverEvent, DriverStream)                                                      \
-  X(cuEventElapsedTime, float *, DriverEvent, DriverEvent)                                         \
-  X(cuEventDestroy_v2, DriverEvent)
-/* clang-format on */
+#include "harness/gpu_abi.h"
+#include "sim/control.h"
 
 typedef struct Gpu {
   DRIVER_FUNCTIONS(DRIVER_MEMBER)
   HARNESS_FUNCTIONS(DRIVER_MEMBER)
+  TIMING_FUNCTIONS(DRIVER_MEMBER)
+  const SimControl *sim; /* null on a real driver */
   cubinet_device device;
   int handle;
   DriverContext context; /* the primary one */

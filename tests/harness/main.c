@@ -93,6 +93,8 @@ static void check_entry(const Options *options, int index) {
   Random random = random_for(options->seed, kernel.name);
   if (result.verdict.outcome == SKIPPED || cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK)
     skip(&result.verdict, cubinet_last_error());
+  else if (gpu.sim != NULL && !(kernel.features & CUBINET_KERNEL_PORTABLE))
+    skip(&result.verdict, "the simulated driver runs only portable kernels");
   else if (strcmp(kernel.role, "decode") == 0)
     check_decode(index, &random, &result.verdict);
   else if (strcmp(kernel.role, "combine") == 0)
@@ -137,6 +139,8 @@ int main(int argc, char **argv) {
   const bool has_gpu = open_gpu();
   if (!has_gpu)
     skip(&options.absence, cubinet_last_error());
+  if (options.bench && gpu.sim != NULL)
+    skip(&options.absence, "a simulated GPU has no speed");
   begin_report(options.json, has_gpu ? gpu.device.name : NULL, options.seed);
   if (options.bench)
     bench_all(&options);

@@ -1,0 +1,41 @@
+/* The driver functions that tests call, beyond those of the loader. */
+#ifndef CUBINET_HARNESS_GPU_ABI_H
+#define CUBINET_HARNESS_GPU_ABI_H
+
+#include "driver_abi.h"
+
+typedef struct CUgraph_st *DriverGraph;
+typedef struct CUgraphExec_st *DriverGraphExec;
+typedef struct CUevent_st *DriverEvent;
+
+/* clang-format off */
+#define HARNESS_FUNCTIONS(X)                                                                       \
+  X(cuCtxCreate_v2, DriverContext *, unsigned, int)                                                \
+  X(cuCtxDestroy_v2, DriverContext)                                                                \
+  X(cuCtxSetCurrent, DriverContext)                                                                \
+  X(cuDevicePrimaryCtxReset_v2, int)                                                               \
+  X(cuMemAlloc_v2, DriverAddress *, size_t)                                                        \
+  X(cuMemFree_v2, DriverAddress)                                                                   \
+  X(cuMemcpyHtoD_v2, DriverAddress, const void *, size_t)                                          \
+  X(cuMemcpyDtoH_v2, void *, DriverAddress, size_t)                                                \
+  X(cuMemcpyDtoD_v2, DriverAddress, DriverAddress, size_t)                                         \
+  X(cuMemsetD8_v2, DriverAddress, unsigned char, size_t)                                           \
+  X(cuStreamCreate, DriverStream *, unsigned)                                                      \
+  X(cuStreamDestroy_v2, DriverStream)                                                              \
+  X(cuStreamSynchronize, DriverStream)                                                             \
+  X(cuStreamBeginCapture_v2, DriverStream, unsigned)                                               \
+  X(cuStreamEndCapture, DriverStream, DriverGraph *)                                               \
+  X(cuGraphInstantiateWithFlags, DriverGraphExec *, DriverGraph, unsigned long long)               \
+  X(cuGraphLaunch, DriverGraphExec, DriverStream)                                                  \
+  X(cuGraphDestroy, DriverGraph)                                                                   \
+  X(cuGraphExecDestroy, DriverGraphExec)
+
+/* The simulated driver has none of these. */
+#define TIMING_FUNCTIONS(X)                                                                        \
+  X(cuEventCreate, DriverEvent *, unsigned)                                                        \
+  X(cuEventRecord, DriverEvent, DriverStream)                                                      \
+  X(cuEventElapsedTime, float *, DriverEvent, DriverEvent)                                         \
+  X(cuEventDestroy_v2, DriverEvent)
+/* clang-format on */
+
+#endif

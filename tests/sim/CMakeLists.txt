@@ -1,0 +1,43 @@
+# The simulated driver: build/sim/libcuda.so.1, in a folder of its own so that only a library path
+# that names it finds it.
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# This folder's ptx/ comes before that of kernels_src. Kernels pun types as CUDA allows, and fuse
+# only where they say so.
+add_library(sim_engine OBJECT engine/block.cpp engine/fiber.cpp engine/warp_operations.cpp)
+target_include_directories(sim_engine PUBLIC . ${PROJECT_SOURCE_DIR}/kernels_src)
+target_compile_options(sim_engine PUBLIC $<$<COMPILE_LANGUAGE:CXX>:
+  -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
+  -Wno-sign-conversion>)
+
+# Writes the file that compiles a variant for the host, and sets `host_source` to its path.
+function(write_host_source name source macros)
+  list(TRANSFORM macros REPLACE "([^=]+)=(.*)" "#define \\1 \\2")
+  list(JOIN macros "\n" macros)
+  set(host_source ${CMAKE_CURRENT_BINARY_DIR}/variants/${name}.cpp)
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/variant.cpp.in ${host_source} @ONLY)
+  set(host_source ${host_source} PARENT_SCOPE)
+endfunction()
+
+set(host_sources)
+foreach(variant IN LISTS CUBINET_PORTABLE_VARIANTS)
+  string(REPLACE " " ";" words ${variant})
+  list(POP_FRONT words name source)
+  if(name MATCHES "${CUBINET_SIM_VARIANTS}")
+    write_host_source(${name} ${source} "${words}")
+    list(APPEND host_sources ${host_source})
+  endif()
+endforeach()
+set_source_files_properties(${host_sources} PROPERTIES COMPILE_OPTIONS -O2)
+
+add_library(sim_driver MODULE
+  driver/calls.c driver/contexts.c driver/devices.c driver/memory.c driver/modules.c
+  driver/objects.c driver/streams.c ${host_sources})
+target_include_directories(sim_driver PRIVATE .. ${PROJECT_SOURCE_DIR}/loader)
+target_link_libraries(sim_driver PRIVATE sim_engine cubin_tools Threads::Threads)
+target_link_options(sim_driver PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--as-needed)
+set_target_properties(sim_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)

@@ -1,0 +1,41 @@
+/* Runs a kernel's own source on the host. One grid at a time, in the whole process. */
+#ifndef CUBINET_SIM_ENGINE_H
+#define CUBINET_SIM_ENGINE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A variant, compiled once for all targets. */
+typedef struct HostKernel {
+  const char *variant;
+  void (*run)(const void *params);
+  size_t params_bytes;
+  const struct HostKernel *next;
+} HostKernel;
+
+/* Null if the variant was not compiled for the host. */
+const HostKernel *find_host_kernel(const char *variant);
+
+typedef struct Grid {
+  const HostKernel *kernel;
+  const void *params;
+  unsigned blocks[3];
+  unsigned threads;
+  size_t shared_bytes;
+  int target;        /* the capability that the code stands for, such as 86 */
+  bool starts_early; /* by dependent launch */
+  bool (*is_mapped)(const void *address, size_t bytes);
+} Grid;
+
+/* Returns null, or a description of the fault that stopped it. */
+const char *run_grid(const Grid *grid);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

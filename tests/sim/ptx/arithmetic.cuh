@@ -1,0 +1,82 @@
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace sim {
+
+inline float bf16_value(u16 code) { return __uint_as_float(u32(code) << 16); }
+
+// Without a branch or a subnormal operand, so that a loop over it is vectorised and fast.
+inline float fp16_value(u16 code) {
+  const u32 magnitude = code & 0x7fffU;
+  const u32 normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000U : 0x38000000U);
+  const u32 subnormal = __float_as_uint(float(int(magnitude)) * 0x1p-24F);
+  const u32 is_normal = -u32(magnitude >= 0x400);
+  return __uint_as_float((normal & is_normal) | (subnormal & ~is_normal) | (code & 0x8000U) << 16);
+}
+
+inline u32 shift_rounding_to_even(u32 bits, int shift) {
+  return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+inline u32 bf16_code(float value) {
+  return std::isnan(value) ? 0x7fff : shift_rounding_to_even(__float_as_uint(value), 16);
+}
+
+inline u32 fp16_code(float value) {
+  if (std::isnan(value))
+    return 0x7fff;
+  const float magnitude = fabsf(value);
+  const u32 sign = __float_as_uint(value) >> 16 & 0x8000;
+  if (magnitude < 0x1p-14F)
+    return sign | u32(nearbyintf(magnitude * 0x1p24F));
+  return sign | min(shift_rounding_to_even(__float_as_uint(magnitude) - 0x38000000, 13), 0x7c00U);
+}
+
+inline u32 e4m3_as_fp16(u32 code) {
+  return (code & 0x7f) == 0x7f ? 0x7fff
+                               : fp16_code(256 * fp16_value(u16((code & 0x80) << 8 | (code & 0x7f) << 7)));
+}
+
+inline float flush(float value) { return fabsf(value) < 0x1p-126F ? copysignf(0, value) : value; }
+
+} // namespace sim
+
+namespace ptx {
+
+inline u32 pack_fp16(float first, float second) {
+  return sim::fp16_code(first) | sim::fp16_code(second) << 16;
+}
+
+inline u32 pack_bf16(float first, float second) {
+  return sim::bf16_code(first) | sim::bf16_code(second) << 16;
+}
+
+inline u32 subtract_fp16_pairs(u32 a, u32 b) {
+  return pack_fp16(sim::fp16_value(u16(a)) - sim::fp16_value(u16(b)),
+                   sim::fp16_value(u16(a >> 16)) - sim::fp16_value(u16(b >> 16)));
+}
+
+inline bool has_e4m3_conversion() { return sim::grid->target >= 89; }
+
+inline u32 e4m3_pair_to_fp16(u16 codes) {
+  if (!has_e4m3_conversion())
+    sim::fault("sm_%d cannot convert e4m3", sim::grid->target);
+  return sim::e4m3_as_fp16(codes & 0xffU) | sim::e4m3_as_fp16(codes >> 8U) << 16;
+}
+
+inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  if ((selector & 0x8888) != 0)
+    sim::fault("selector 0x%x asks for sign replication, which is not simulated", selector);
+  const u64 bytes = u64(high) << 32 | low;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= u32(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
+inline float exp2(float x) { return sim::flush(exp2f(x)); }
+inline float log2(float x) { return log2f(sim::flush(x)); }
+inline float reciprocal(float x) { return sim::flush(1 / sim::flush(x)); }
+
+} // namespace ptx

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "ptx/types.cuh"
+
+namespace ptx {
+
+inline char *shared_memory() { return sim::shared_at(0, 0); }
+
+inline SharedAddress shared_address(const void *pointer) {
+  return SharedAddress(static_cast<const char *>(pointer) - shared_memory());
+}
+
+template <class T>
+T load_constant(const T *address) {
+  sim::check_global(address, sizeof(T));
+  return *address;
+}
+
+template <class T>
+T load_fresh(const T *address) {
+  sim::check_previous_kernel_awaited();
+  return load_constant(address);
+}
+
+inline void prefetch_l2(const void *address) { sim::check_global(address, 1); }
+
+inline u64 evict_first_policy() { return 0; }
+
+inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/) {
+  if (present && source == 0)
+    sim::fault("copy from a null pointer");
+  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr);
+}
+
+using sim::commit_copies;
+
+template <int kPending>
+void await_copies() {
+  sim::await_copies(kPending);
+}
+
+} // namespace ptx

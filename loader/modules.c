@@ -94,9 +94,6 @@ static cubinet_status load_module(const KernelRow *row, DriverModule *module) {
 static cubinet_status prepare_function(const KernelRow *row, DriverModule module,
                                        DriverFunction *function) {
   TRY(DRIVER_CALL(cuModuleGetFunction, function, module, row->name));
-  if (getenv("X_CARVE"))
-    TRY(DRIVER_CALL(cuFuncSetAttribute, *function,
-                    DRIVER_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, atoi(getenv("X_CARVE"))));
   return DRIVER_CALL(cuFuncSetAttribute, *function,
                      DRIVER_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, row->shared_bytes);
 }

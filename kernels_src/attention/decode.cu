@@ -35,16 +35,10 @@ using Layout = Tile<kRowBytes>;
 #define X_WARPS 4
 #endif
 #ifndef X_STAGES
-#define X_STAGES 3
+#define X_STAGES 2
 #endif
 #ifndef X_BLOCKS
 #define X_BLOCKS 2
-#endif
-#ifndef X_PREFETCH
-#define X_PREFETCH 1
-#endif
-#ifndef X_TRIGGER
-#define X_TRIGGER 0
 #endif
 constexpr int kWarps = kRowBytes > 256 ? X_WARPS / 2 : X_WARPS;
 constexpr int kStages = X_STAGES;
@@ -53,7 +47,7 @@ constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kStepTokens = kWarps * kTileTokens;
 
 struct SharedStorage {
-  char tiles[kWarps][kStages][Layout::kBytes];
+  Ring<kRowBytes, kStages> rings[kWarps];
   float2 stats[kWarps][kColumnHeads]; // largest score, sum of weights
 };
 
@@ -137,7 +131,7 @@ DEVICE SharedAddress slab_address(SharedAddress tile, int first_row, int slab, b
   const int quarter = lane_index() / 8;
   const int lower = by_column ? quarter % 2 : quarter / 2;
   const int right = by_column ? quarter / 2 : quarter % 2;
-  return tile + Layout::offset(8 * lower + lane_index() % 8, right, first_row, 2 * slab);
+  return Layout::address(tile, 8 * lower + lane_index() % 8, right, first_row, 2 * slab);
 }
 
 // Hands `use` the index and the left operand of each 16-channel fragment of K.
@@ -224,7 +218,7 @@ DEVICE void attend_tile(Accumulator &sums, SharedAddress tile, int visible_token
 
 // Where a warp lays one sum for the others. The swizzle spreads a quad's heads over the banks.
 DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int head, int channel) {
-  return reinterpret_cast<float *>(shared.tiles[warp][stage]) + head * kHeadDim +
+  return reinterpret_cast<float *>(shared.rings[warp].tiles[stage]) + head * kHeadDim +
          (channel ^ head / 2 * 8);
 }
 
@@ -293,10 +287,7 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
               })
 
 KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
-  if (X_TRIGGER == 0)
-    ptx::allow_next_kernel();
-  if (X_PREFETCH)
-    prefetch_page_table(params);
+  ptx::allow_next_kernel();
   const int warp = find_warp_index();
   const HeadGroup heads = find_head_group(params);
   const float key_scale = kByteCache ? cache_scale(params.k, heads.kv_head) : 1.0f;
@@ -306,20 +297,20 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     return;
 
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  const SharedAddress ring = ptx::shared_address(shared.tiles[warp]);
-  TileStream<kRowBytes, kStepTokens> stream(params, share, heads.kv_head, warp);
+  RequestReader requests(params, share.request);
+  auto &ring = shared.rings[warp];
+  TileStream<kRowBytes, kStages, kStepTokens> stream(params, ring, share, heads.kv_head, warp);
   Queries queries;
   load_queries(queries, params, heads, share.request);
+  ptx::await_copies<0>();
   int free_stage = 0;
 #pragma unroll 1
   for (; free_stage < kStages - 1; ++free_stage)
-    stream.fetch(ring + free_stage * Layout::kBytes);
-  if (X_TRIGGER == 1)
-    ptx::allow_next_kernel();
+    stream.fetch(free_stage);
 
   int first_step = share.first_step;
   for (int request = share.request, steps_left = share.steps; steps_left > 0; ++request) {
-    const int length = request_length(params, request);
+    const int length = requests.length(request);
     const int all_steps = steps_for_length(params, length);
     const int steps = min(all_steps - first_step, steps_left);
     prepare_queries(queries, params.score_scale * key_scale * Cache::widened_unit());
@@ -327,13 +318,13 @@ KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
     Accumulator sums;
 #pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
-      stream.fetch(ring + free_stage * Layout::kBytes);
+      stream.fetch(free_stage);
       free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
       ptx::await_copies<kStages - 1>();
       ptx::sync_warp();
       const int visible_tokens = length - step * kStepTokens - warp * kTileTokens;
       if (visible_tokens > 0)
-        attend_tile(sums, ring + free_stage * Layout::kBytes, visible_tokens, queries);
+        attend_tile(sums, ptx::shared_address(ring.tiles[free_stage]), visible_tokens, queries);
       ptx::sync_warp();
     }
 

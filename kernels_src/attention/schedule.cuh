@@ -37,6 +37,29 @@ DEVICE int request_steps(const AttentionParams &params, int request) {
   return steps_for_length(params, request_length(params, request));
 }
 
+// Reads requests in rising order, 32 at a time: a load made later would wait behind the tiles in
+// flight. All lanes call it together.
+class RequestReader {
+public:
+  DEVICE RequestReader(const AttentionParams &params, int first) : params_(params) { read(first); }
+
+  DEVICE int length(int request) {
+    if (request - first_ >= kWarpLanes)
+      read(request);
+    return from_lane(own_length_, request - first_);
+  }
+
+private:
+  DEVICE void read(int first) {
+    first_ = first;
+    own_length_ = request_length(params_, min(first + lane_index(), params_.batch - 1));
+  }
+
+  const AttentionParams &params_;
+  int first_;
+  int own_length_;
+};
+
 struct Share {
   int request;    // where the share starts
   int first_step; // within that request

@@ -26,10 +26,6 @@ DEVICE T load_fresh(const T *address) {
   return __ldcg(address);
 }
 
-DEVICE void prefetch_l2(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A policy for data that is read once: its lines are the first to leave L2.
 DEVICE u64 evict_first_policy() {
   u64 policy;
@@ -37,32 +33,20 @@ DEVICE u64 evict_first_policy() {
   return policy;
 }
 
-#ifndef X_HINT
-#define X_HINT 0
-#endif
 // Starts a 16-byte copy. Unless `present`, it writes zeros and does not touch `source`.
+//
+// `target` must not be a sum with a term that the whole warp shares. From sm_90 on, CUDA 13.0 turns
+// that into an illegal instruction when there is a policy; the cubin compiler refuses the result.
 DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 policy) {
-#if X_HINT == 0
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-               "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(target),
-               "l"(source), "r"(u32(present)), "l"(policy)
+               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }"
+               :
+               : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
                : "memory");
-#elif X_HINT == 1
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }" ::"r"(target),
-               "l"(source), "r"(u32(present)), "l"(policy)
-               : "memory");
-#elif X_HINT == 2
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-               "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"(target),
-               "l"(source), "r"(u32(present)), "l"(policy)
-               : "memory");
-#elif X_HINT == 3
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-               "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(target),
-               "l"(source), "r"(u32(present)), "l"(policy)
-               : "memory");
-#endif
+}
+
+DEVICE void copy_word_async(SharedAddress target, const int *source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 // Closes a group of the thread's copies; the group may be empty.

@@ -20,6 +20,7 @@ typedef struct Job {
   const char *name;
   const char *cubin_path;
   const char *ptx_path; /* null unless PTX is wanted too */
+  long capability;
   long allowed_stack_bytes;
   Sources sources;
   const char *options[MAX_OPTIONS];
@@ -46,6 +47,7 @@ static void digest_inputs(Job *job) {
 static void describe_job(Job *job, char **words, int count, bool with_ptx) {
   static const char allowance[] = "ALLOWED_STACK_BYTES=";
   job->name = words[3];
+  job->capability = strtol(words[4], NULL, 10);
   job->cubin_path = format_text("%s/%s.cubin", words[2], job->name);
   if (with_ptx)
     job->ptx_path = format_text("%s/%s.ptx", words[2], job->name);
@@ -93,6 +95,8 @@ static void compile(const Job *job) {
     die("%s spills %d bytes a thread; remove the spill, or declare it by adding "
         "ALLOWED_STACK_BYTES=%d to the variant",
         job->name, facts.stack_bytes, facts.stack_bytes);
+  if (job->capability >= 90 && has_miscompiled_copy(compiled.cubin, job->name))
+    die("ptxas miscompiled an asynchronous copy in %s; see copy_async in ptx/memory.cuh", job->name);
 
   if (job->ptx_path != NULL) {
     char *text = format_text("// Source digest %s\n%s", job->digest, compiled.ptx.data);

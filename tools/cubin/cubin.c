@@ -109,3 +109,18 @@ bool read_cubin(Bytes image, const char *name, CubinFacts *facts) {
          read_variable(image, name, "traits", &facts->traits, sizeof facts->traits) &&
          read_variable(image, name, "origin", &facts->origin, sizeof facts->origin);
 }
+
+/* Such a copy names uniform register 0, which the compiler never allocates. */
+bool has_miscompiled_copy(Bytes image, const char *name) {
+  enum { OPCODE_MASK = 0xfff, COPY_WITH_UNIFORM_TARGET = 0xdae, UNIFORM_REGISTER_MASK = 0x3f };
+  char *section = format_text(".text.%s", name);
+  Bytes code = {0};
+  (void)section_named(image, section, &code);
+  free(section);
+  uint64_t instruction[2];
+  for (size_t at = 0; copy_out(code, at, instruction, sizeof instruction); at += sizeof instruction)
+    if ((instruction[0] & OPCODE_MASK) == COPY_WITH_UNIFORM_TARGET &&
+        (instruction[1] & UNIFORM_REGISTER_MASK) == 0)
+      return true;
+  return false;
+}

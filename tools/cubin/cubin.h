@@ -15,4 +15,8 @@ typedef struct CubinFacts {
 /* False if `image` is damaged, or is not the cubin of a kernel called `name`. */
 bool read_cubin(Bytes image, const char *name, CubinFacts *facts);
 
+/* Whether the code, for sm_90 or later, has an asynchronous copy that ptxas is known to miscompile:
+ * one with a cache policy and a uniform register in its target address. */
+bool has_miscompiled_copy(Bytes image, const char *name);
+
 #endif

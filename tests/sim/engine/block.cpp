@@ -19,12 +19,11 @@ namespace {
 
 constexpr unsigned kMostThreads = 1024;
 constexpr unsigned kMostCopies = 256; // in flight, for one thread
-constexpr size_t kCopyBytes = 16;
 constexpr int kNanByte = 0xff;
 
 struct Copy {
   const void *source;
-  uint32_t target;
+  uint32_t target, bytes;
   unsigned group;
 };
 
@@ -160,27 +159,27 @@ void check_global(const void *address, size_t bytes) {
     fault("read of %zu bytes at %p, outside every allocation", bytes, address);
 }
 
-void start_copy(uint32_t target, const void *source) {
+void start_copy(uint32_t target, const void *source, uint32_t bytes) {
   Progress &progress = own_thread().progress;
   if (progress.started_copies - progress.landed_copies == kMostCopies)
     fault("more than %u copies are in flight", kMostCopies);
   if (source != nullptr)
-    check_global(source, kCopyBytes);
-  memset(shared_at(target, kCopyBytes), kNanByte, kCopyBytes);
-  own_thread().copies[progress.started_copies++ % kMostCopies] = {source, target,
+    check_global(source, bytes);
+  memset(shared_at(target, bytes), kNanByte, bytes);
+  own_thread().copies[progress.started_copies++ % kMostCopies] = {source, target, bytes,
                                                                   progress.open_group};
 }
 
 void commit_copies() { ++own_thread().progress.open_group; }
 
 void await_copies(unsigned pending_groups) {
-  static const char zeros[kCopyBytes] = {};
+  static const char zeros[16] = {};
   Progress &progress = own_thread().progress;
   for (; progress.landed_copies != progress.started_copies; ++progress.landed_copies) {
     const Copy &copy = own_thread().copies[progress.landed_copies % kMostCopies];
     if (copy.group + pending_groups >= progress.open_group)
       break;
-    memcpy(shared + copy.target, copy.source != nullptr ? copy.source : zeros, kCopyBytes);
+    memcpy(shared + copy.target, copy.source != nullptr ? copy.source : zeros, copy.bytes);
   }
 }
 

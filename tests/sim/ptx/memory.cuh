@@ -22,14 +22,16 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
-inline void prefetch_l2(const void *address) { sim::check_global(address, 1); }
-
 inline u64 evict_first_policy() { return 0; }
 
 inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/) {
   if (present && source == 0)
     sim::fault("copy from a null pointer");
-  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr);
+  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr, 16);
+}
+
+inline void copy_word_async(SharedAddress target, const int *source) {
+  sim::start_copy(target, source, sizeof *source);
 }
 
 using sim::commit_copies;

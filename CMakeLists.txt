@@ -56,10 +56,17 @@ target_link_options(cubinet PRIVATE
 set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/loader/exports.map)
 
-#CLI
+add_executable(cubinet-cli
+  tools/cli/doctor.c tools/cli/extract.c tools/cli/json.c tools/cli/list.c tools/cli/main.c
+  tools/cli/match.c tools/cli/options.c tools/cli/spellings.c)
+target_link_libraries(cubinet-cli PRIVATE cubinet)
+set_target_properties(cubinet-cli PROPERTIES OUTPUT_NAME cubinet)
 
-enable_testing()
+add_executable(decode-step examples/decode_step.c)
+target_include_directories(decode-step PRIVATE include)
+target_link_libraries(decode-step PRIVATE m ${CMAKE_DL_LIBS})
+
 add_subdirectory(tests)
 
-install(TARGETS cubinet cubinet-check)
+install(TARGETS cubinet cubinet-cli cubinet-check)
 install(DIRECTORY include/cubinet TYPE INCLUDE)

@@ -2,6 +2,7 @@
 #ifndef CUBINET_CLI_ROWS_H
 #define CUBINET_CLI_ROWS_H
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "cubinet/cubinet.h"
@@ -11,6 +12,11 @@ static inline cubinet_kernel kernel_at(int index) {
   cubinet_kernel kernel = {.size = sizeof kernel};
   cubinet_kernel_query(index, &kernel);
   return kernel;
+}
+
+/* 90 for the target "90a". */
+static inline int kernel_capability(const cubinet_kernel *kernel) {
+  return (int)strtol(kernel->target, NULL, 10);
 }
 
 /* Null if the kernel has none of that name. */

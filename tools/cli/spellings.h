@@ -1,0 +1,22 @@
+/* The ways in which people write numbers, capabilities and formats. Case never matters, nor does
+ * the choice between - and _. */
+#ifndef CUBINET_CLI_SPELLINGS_H
+#define CUBINET_CLI_SPELLINGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct Spelling {
+  bool (*parse)(const char *normalised, int *value);
+  const char *expected;
+} Spelling;
+
+extern const Spelling counts, positives, capabilities;
+extern const Spelling dtypes, cache_dtypes, activation_dtypes, weight_formats;
+
+/* Lower case, with - for _. `result` holds length + 1 bytes. */
+void normalise(const char *text, size_t length, char *result);
+
+bool parse_value(const Spelling *spelling, const char *text, int *value);
+
+#endif

@@ -41,16 +41,22 @@ endif()
 
 include(cmake/kernels.cmake)
 
-add_library(cubinet SHARED
+# The tests link these objects too, to see inside.
+add_library(loader OBJECT
   loader/api.c loader/compatibility.c loader/context.c loader/device.c loader/driver.c
   loader/dtype.c loader/environment.c loader/lifetime.c loader/match.c loader/modules.c
   loader/plan.c loader/sized.c loader/status.c loader/table.c
   loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_plan.c
   ${CUBINET_GENERATED_SOURCES})
-add_dependencies(cubinet kernels)
-target_include_directories(cubinet PUBLIC include PRIVATE loader kernels_src ${ZSTD_INCLUDE_DIR})
-target_compile_options(cubinet PRIVATE -fno-math-errno) # square roots need no libm
-target_link_libraries(cubinet PRIVATE ${ZSTD_STATIC_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+add_dependencies(loader kernels)
+set_target_properties(loader PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(loader PUBLIC include loader kernels_src PRIVATE ${ZSTD_INCLUDE_DIR})
+target_compile_options(loader PRIVATE -fno-math-errno) # square roots need no libm
+target_link_libraries(loader PUBLIC ${ZSTD_STATIC_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(cubinet SHARED)
+target_include_directories(cubinet PUBLIC include)
+target_link_libraries(cubinet PRIVATE loader)
 target_link_options(cubinet PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/loader/exports.map LINKER:-Bsymbolic-functions)
 set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0

@@ -18,8 +18,8 @@ if(failed)
 endif()
 message(STATUS "Kernel targets: ${targets}")
 
-string(REPLACE " " ";" target_list ${targets})
-list(TRANSFORM target_list REPLACE ".+" "${PROJECT_BINARY_DIR}/kernels/images_sm\\0.c"
+string(REPLACE " " ";" CUBINET_TARGETS ${targets})
+list(TRANSFORM CUBINET_TARGETS REPLACE ".+" "${PROJECT_BINARY_DIR}/kernels/images_sm\\0.c"
      OUTPUT_VARIABLE CUBINET_GENERATED_SOURCES)
 list(APPEND CUBINET_GENERATED_SOURCES ${PROJECT_BINARY_DIR}/kernels/table.c)
 

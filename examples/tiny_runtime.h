@@ -38,7 +38,8 @@ static void start_runtime(void) {
   CALL_DRIVER("cuInit", (unsigned), 0);
   CALL_DRIVER("cuDevicePrimaryCtxRetain", (void **, int), &context, 0);
   CALL_DRIVER("cuCtxSetCurrent", (void *), context);
-  CALL_DRIVER("cuDeviceGetName", (char *, int, int), runtime.device_name, sizeof runtime.device_name, 0);
+  CALL_DRIVER("cuDeviceGetName", (char *, int, int), runtime.device_name,
+              sizeof runtime.device_name, 0);
   runtime.is_simulated = strncmp(runtime.device_name, "Simulated", 9) == 0;
 }
 
@@ -56,7 +57,9 @@ static void *device_memory(size_t bytes) {
   return block;
 }
 
-static void synchronise(void) { CALL_DRIVER("cuStreamSynchronize", (void *), NULL); }
+static void synchronise(void) {
+  CALL_DRIVER("cuStreamSynchronize", (void *), NULL);
+}
 
 static void *to_device(const void *data, size_t bytes) {
   void *block = device_memory(bytes);

@@ -3,7 +3,9 @@
 
 #include "status.h"
 
-const char *cubinet_version(void) { return CUBINET_VERSION; }
+const char *cubinet_version(void) {
+  return CUBINET_VERSION;
+}
 
 const cubinet_api *cubinet_get_api(uint32_t api_version) {
   static const cubinet_api api = {

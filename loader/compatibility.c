@@ -39,8 +39,9 @@ cubinet_status cubinet_kernel_runs_on(int32_t index, const cubinet_device *their
 
 cubinet_status refuse_gpu(int sm) {
   if (sm < OLDEST_SM)
-    return FAIL(CUBINET_UNSUPPORTED_DEVICE, "no kernel runs on sm_%d: cubinet needs a GPU of sm_%d (Ampere) or later", sm,
-              OLDEST_SM);
+    return FAIL(CUBINET_UNSUPPORTED_DEVICE,
+                "no kernel runs on sm_%d: cubinet needs a GPU of sm_%d (Ampere) or later", sm,
+                OLDEST_SM);
   Phrase built = {0};
   const char *previous = "";
   for (int i = kernel_table.group_count - 1; i >= 0; --i) {
@@ -49,8 +50,9 @@ cubinet_status refuse_gpu(int sm) {
       phrase_add(&built, "%ssm_%s", *previous != '\0' ? ", " : "", name);
     previous = name;
   }
-  return FAIL(CUBINET_UNSUPPORTED_DEVICE, "no kernel of this build runs on sm_%d: it holds %s. Rebuild with -DCUBINET_SMS=%d", sm,
-            built.text, sm);
+  return FAIL(CUBINET_UNSUPPORTED_DEVICE,
+              "no kernel of this build runs on sm_%d: it holds %s. Rebuild with -DCUBINET_SMS=%d",
+              sm, built.text, sm);
 }
 
 int resident_blocks(const KernelRow *row, const cubinet_device *device) {

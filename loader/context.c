@@ -34,6 +34,5 @@ cubinet_status leave_context(const ContextScope *scope, cubinet_status status) {
   if (!scope->pushed)
     return status;
   DriverContext popped = NULL;
-  const DriverResult result = driver.cuCtxPopCurrent_v2(&popped);
-  return status != CUBINET_OK ? status : driver_status("cuCtxPopCurrent", result);
+  return DRIVER_UNDO(status, cuCtxPopCurrent_v2, &popped);
 }

@@ -28,4 +28,14 @@ static inline cubinet_status driver_status(const char *function, DriverResult re
 /* Calls the driver, and turns a failure into a status and a message. */
 #define DRIVER_CALL(function, ...) driver_status(#function, driver.function(__VA_ARGS__))
 
+/* For a call that gives something back. Nobody else could, so a failure gets a second try. Yields
+ * `status` unless that is CUBINET_OK and the first try failed. */
+#define DRIVER_UNDO(status, function, argument)                                                    \
+  __extension__({                                                                                  \
+    const DriverResult undone = driver.function(argument);                                         \
+    if (undone != DRIVER_SUCCESS)                                                                  \
+      driver.function(argument);                                                                   \
+    (status) != CUBINET_OK ? (status) : driver_status(#function, undone);                          \
+  })
+
 #endif

@@ -23,7 +23,8 @@ typedef struct CUstream_st *DriverStream;
   X(ERROR_NO_BINARY_FOR_GPU, 209)                                                                  \
   X(ERROR_INVALID_PTX, 218)                                                                        \
   X(ERROR_UNSUPPORTED_PTX_VERSION, 222)                                                            \
-  X(ERROR_INVALID_SOURCE, 300)
+  X(ERROR_INVALID_SOURCE, 300)                                                                     \
+  X(ERROR_CONTEXT_IS_DESTROYED, 709)
 
 /* X(name, value): DRIVER_name here is CU_name in cuda.h. */
 #define DRIVER_CONSTANTS(X)                                                                        \

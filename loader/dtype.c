@@ -17,6 +17,10 @@ static const Dtype *describe(cubinet_dtype dtype) {
   return &dtypes[(size_t)dtype < sizeof dtypes / sizeof *dtypes ? dtype : 0];
 }
 
-int dtype_bits(cubinet_dtype dtype) { return describe(dtype)->bits; }
+int dtype_bits(cubinet_dtype dtype) {
+  return describe(dtype)->bits;
+}
 
-const char *cubinet_dtype_name(cubinet_dtype dtype) { return describe(dtype)->name; }
+const char *cubinet_dtype_name(cubinet_dtype dtype) {
+  return describe(dtype)->name;
+}

@@ -63,8 +63,7 @@ static cubinet_status unload_in_primary(int ordinal) {
   DriverContext primary = NULL;
   TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, &primary, handle));
   const cubinet_status status = unload_in(primary);
-  const DriverResult released = driver.cuDevicePrimaryCtxRelease_v2(handle);
-  return status != CUBINET_OK ? status : driver_status("cuDevicePrimaryCtxRelease", released);
+  return DRIVER_UNDO(status, cuDevicePrimaryCtxRelease_v2, handle);
 }
 
 /* The driver cannot say whether some other context still exists, and the handle of one that does
@@ -75,9 +74,11 @@ cubinet_status cubinet_shutdown(void) {
   DriverContext current = NULL;
   unsigned long long id = 0;
   TRY(DRIVER_CALL(cuCtxGetCurrent, &current));
-  const bool current_is_alive = current != NULL && driver.cuCtxGetId(current, &id) == DRIVER_SUCCESS;
-  if (current_is_alive)
+  const DriverResult found = current != NULL ? driver.cuCtxGetId(current, &id) : DRIVER_SUCCESS;
+  if (current != NULL && found != DRIVER_ERROR_CONTEXT_IS_DESTROYED) {
+    TRY(driver_status("cuCtxGetId", found));
     TRY(unload_kernels(current));
+  }
   int count = 0;
   TRY(DRIVER_CALL(cuDeviceGetCount, &count));
   for (int ordinal = 0; ordinal < count; ++ordinal)

@@ -59,7 +59,9 @@ cubinet_status find_context_state(DriverContext context, ContextState **state) {
   return status;
 }
 
-const cubinet_device *context_device(const ContextState *state) { return &state->device; }
+const cubinet_device *context_device(const ContextState *state) {
+  return &state->device;
+}
 
 static cubinet_status load_image(const KernelRow *row, const void *image, DriverModule *module) {
   const DriverResult result = driver.cuModuleLoadData(module, image);
@@ -69,12 +71,12 @@ static cubinet_status load_image(const KernelRow *row, const void *image, Driver
   case DRIVER_ERROR_INVALID_PTX:
   case DRIVER_ERROR_UNSUPPORTED_PTX_VERSION:
   case DRIVER_ERROR_INVALID_SOURCE:
-    return FAIL(CUBINET_BAD_IMAGE,
-                "the driver refused %s with %s. It was compiled by CUDA %d.%d and the driver "
-                "serves CUDA %d.%d: update the driver, or build cubinet with an NVRTC that it serves",
-                row->name, driver_error_name(result), row->compiler_version / 1000,
-                row->compiler_version % 1000 / 10, driver.version / 1000,
-                driver.version % 1000 / 10);
+    return FAIL(
+        CUBINET_BAD_IMAGE,
+        "the driver refused %s with %s. It was compiled by CUDA %d.%d and the driver "
+        "serves CUDA %d.%d: update the driver, or build cubinet with an NVRTC that it serves",
+        row->name, driver_error_name(result), row->compiler_version / 1000,
+        row->compiler_version % 1000 / 10, driver.version / 1000, driver.version % 1000 / 10);
   default:
     return driver_status("cuModuleLoadData", result);
   }
@@ -103,10 +105,8 @@ static cubinet_status add_kernel(LoadedKernel *kernel, const KernelRow *row,
   DriverModule module = NULL;
   TRY(load_module(row, &module));
   const cubinet_status status = prepare_function(row, module, function);
-  if (status != CUBINET_OK) {
-    driver.cuModuleUnload(module);
-    return status;
-  }
+  if (status != CUBINET_OK)
+    return DRIVER_UNDO(status, cuModuleUnload, module);
   kernel->module = module;
   atomic_store(&kernel->function, *function);
   return CUBINET_OK;
@@ -137,7 +137,9 @@ cubinet_status unload_kernels(DriverContext context) {
   return CUBINET_OK;
 }
 
-bool has_context_states(void) { return atomic_load(&states) != NULL; }
+bool has_context_states(void) {
+  return atomic_load(&states) != NULL;
+}
 
 void forget_context_states(void) {
   for (ContextState *state = atomic_exchange(&states, NULL), *next; state != NULL; state = next) {

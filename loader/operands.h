@@ -15,8 +15,8 @@ static inline cubinet_status check_range(const char *name, int64_t value, int64_
                                          int64_t max) {
   if (value >= min && value <= max)
     return CUBINET_OK;
-  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64,
-              name, value, min, max);
+  return FAIL(CUBINET_INVALID_ARGUMENT,
+              "%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, name, value, min, max);
 }
 
 static inline cubinet_status check_aligned(const char *name, const void *pointer,

@@ -18,8 +18,9 @@ cubinet_status report_plan(const Plan *plan, cubinet_plan *result) {
 
 cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes) {
   if (bytes < plan->workspace_bytes)
-    return FAIL(CUBINET_WORKSPACE_TOO_SMALL, "workspace_bytes is %" PRIu64 ", but this call needs %zu",
-                bytes, plan->workspace_bytes);
+    return FAIL(CUBINET_WORKSPACE_TOO_SMALL,
+                "workspace_bytes is %" PRIu64 ", but this call needs %zu", bytes,
+                plan->workspace_bytes);
   if (workspace == NULL && plan->workspace_bytes != 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "workspace is null, but this call needs %zu bytes of it",
                 plan->workspace_bytes);

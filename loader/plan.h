@@ -1,4 +1,5 @@
-/* The launches that make up one call. An operator fills a plan; this reports it or carries it out. */
+/* The launches that make up one call. An operator fills a plan; this reports it or carries it out.
+ */
 #ifndef CUBINET_PLAN_H
 #define CUBINET_PLAN_H
 

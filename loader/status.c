@@ -21,7 +21,9 @@ void phrase_add(Phrase *phrase, const char *format, ...) {
   va_end(values);
 }
 
-const char *cubinet_last_error(void) { return last_error; }
+const char *cubinet_last_error(void) {
+  return last_error;
+}
 
 const char *cubinet_status_name(cubinet_status status) {
   static const char *const names[] = {

@@ -14,7 +14,9 @@ _Static_assert((int)KERNEL_PORTABLE == (int)CUBINET_KERNEL_PORTABLE &&
                    (int)KERNEL_DEPENDENT_LAUNCH == (int)CUBINET_KERNEL_DEPENDENT_LAUNCH,
                "features");
 
-int32_t cubinet_kernel_count(void) { return kernel_table.row_count; }
+int32_t cubinet_kernel_count(void) {
+  return kernel_table.row_count;
+}
 
 cubinet_status row_at(int32_t index, const KernelRow **row) {
   if (index < 0 || index >= kernel_table.row_count)

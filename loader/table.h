@@ -52,7 +52,9 @@ typedef struct KernelTable {
 
 extern const KernelTable kernel_table;
 
-static inline int row_index(const KernelRow *row) { return (int)(row - kernel_table.rows); }
+static inline int row_index(const KernelRow *row) {
+  return (int)(row - kernel_table.rows);
+}
 
 cubinet_status row_at(int32_t index, const KernelRow **row);
 

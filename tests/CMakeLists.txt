@@ -3,13 +3,13 @@
 add_library(harness STATIC
   harness/attention_case.c harness/attention_verify.c harness/buffer.c harness/gpu.c
   harness/report.c reference/attention.c reference/formats.c ../tools/cli/json.c)
-target_include_directories(harness PUBLIC . ../loader ../tools ../kernels_src)
-target_link_libraries(harness PUBLIC cubinet m ${CMAKE_DL_LIBS})
+target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)
+target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
 
 add_executable(cubinet-check
   harness/main.c harness/attention_bench.c harness/attention_check.c harness/host_bench.c
   harness/timing.c)
-target_link_libraries(cubinet-check PRIVATE harness)
+target_link_libraries(cubinet-check PRIVATE harness cubinet)
 
 if(NOT CUBINET_TESTS)
   return()
@@ -20,5 +20,31 @@ target_include_directories(cubin_tools PUBLIC ../tools ../kernels_src)
 target_link_libraries(cubin_tools PUBLIC m)
 set_target_properties(cubin_tools PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
-enable_language(CXX)
-add_subdirectory(sim)
+add_library(scenario_support OBJECT scenarios/base.c scenarios/runner.c)
+target_link_libraries(scenario_support PUBLIC harness)
+
+add_executable(cubinet-scenarios
+  scenarios/main.c scenarios/attention.c scenarios/contexts.c scenarios/process.c)
+target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
+
+add_executable(cubinet-faults scenarios/faults.c)
+target_link_libraries(cubinet-faults PRIVATE scenario_support loader)
+target_link_options(cubinet-faults PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=free)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  add_subdirectory(sim)
+else()
+  unset(CMAKE_CXX_COMPILER CACHE)
+  message(STATUS "No C++ compiler: the simulated driver is left out")
+endif()
+
+find_path(CMOCKA_INCLUDE_DIR cmocka.h)
+find_library(CMOCKA_LIBRARY cmocka)
+if(CMOCKA_INCLUDE_DIR AND CMOCKA_LIBRARY)
+  add_subdirectory(unit)
+else()
+  message(STATUS "No CMocka: the unit tests are left out")
+endif()

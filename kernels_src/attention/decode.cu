@@ -228,8 +228,7 @@ DEVICE void publish_column(SharedStorage &shared, int warp, int stage, const Sof
   for (int side = 0; side < 2; ++side) {
     const int head = 2 * lane_in_quad() + side;
     if (quad_index() == 0)
-      shared.stats[warp][head] = {softmax.largest[side],
-                                          softmax.sum[side] * Softmax::kUnlift};
+      shared.stats[warp][head] = {softmax.largest[side], softmax.sum[side] * Softmax::kUnlift};
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
 #pragma unroll

@@ -110,4 +110,6 @@ DEVICE Share find_share(const AttentionParams &params) {
 
 // Only a share's first and last segments can be less than a whole request, so two slots suffice:
 // one for a request that it continues, and one for a request that it opens and leaves unfinished.
-DEVICE int partial_slot(int share, bool opens_request) { return 2 * share + int(opens_request); }
+DEVICE int partial_slot(int share, bool opens_request) {
+  return 2 * share + int(opens_request);
+}

@@ -7,7 +7,9 @@
 // The maximum before any key is seen. It is finite so that the difference of two is never NaN.
 constexpr float kLowestScore = -3.4028234e38f;
 
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE float minus_infinity() {
+  return __uint_as_float(0xff800000);
+}
 
 // Eight heads' softmax over a stream of 16-token tiles. Scores and values are matrix fragments
 // with heads as columns, so a lane follows two heads: elements 0 and 2, and elements 1 and 3.

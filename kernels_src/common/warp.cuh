@@ -3,17 +3,27 @@
 
 #include "ptx/threads.cuh"
 
-DEVICE int lane_index() { return int(threadIdx.x % kWarpLanes); }
+DEVICE int lane_index() {
+  return int(threadIdx.x % kWarpLanes);
+}
 
 // Call it once, with all lanes. The shuffle shows the compiler that they share the value, so it
 // keeps what follows in uniform registers and drops its code for divergence: up to 50 registers.
-DEVICE int find_warp_index() { return int(ptx::shuffle(threadIdx.x / kWarpLanes, 0)); }
+DEVICE int find_warp_index() {
+  return int(ptx::shuffle(threadIdx.x / kWarpLanes, 0));
+}
 
 // Matrix fragments give each quad of four lanes one row, and each lane of it a pair of columns.
-DEVICE int quad_index() { return lane_index() / 4; }
-DEVICE int lane_in_quad() { return lane_index() % 4; }
+DEVICE int quad_index() {
+  return lane_index() / 4;
+}
+DEVICE int lane_in_quad() {
+  return lane_index() % 4;
+}
 
-DEVICE int from_lane(int value, int lane) { return int(ptx::shuffle(u32(value), lane)); }
+DEVICE int from_lane(int value, int lane) {
+  return int(ptx::shuffle(u32(value), lane));
+}
 
 DEVICE float from_lane(float value, int lane) {
   return __uint_as_float(ptx::shuffle(__float_as_uint(value), lane));

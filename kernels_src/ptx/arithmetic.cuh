@@ -24,7 +24,9 @@ DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
   return pair;
 }
 
-DEVICE bool has_e4m3_conversion() { return __CUDA_ARCH__ >= 890; }
+DEVICE bool has_e4m3_conversion() {
+  return __CUDA_ARCH__ >= 890;
+}
 
 // Only where the target has it.
 DEVICE u32 e4m3_pair_to_fp16(u16 codes) {

@@ -50,7 +50,9 @@ DEVICE void copy_word_async(SharedAddress target, const int *source) {
 }
 
 // Closes a group of the thread's copies; the group may be empty.
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits for all but the thread's newest kPending groups.
 template <int kPending>

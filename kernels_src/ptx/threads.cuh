@@ -5,9 +5,13 @@
 
 namespace ptx {
 
-DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+DEVICE void sync_block() {
+  asm volatile("bar.sync 0;" ::: "memory");
+}
 
-DEVICE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+DEVICE void sync_warp() {
+  asm volatile("bar.warp.sync -1;" ::: "memory");
+}
 
 DEVICE u32 ballot(bool vote) {
   u32 votes;

@@ -26,7 +26,8 @@ static RowParams row_params(const void *data, int64_t token_stride, int64_t head
 }
 
 /* With s = ceil(log2(page_size)), multiplying by ceil(2^(31 + s) / page_size) and shifting divides
- * every token below 2^31 exactly. A reciprocal of zero puts all tokens on a request's first page. */
+ * every token below 2^31 exactly. A reciprocal of zero puts all tokens on a request's first page.
+ */
 static void fill_paging(const cubinet_attention_args *args, AttentionParams *params) {
   if (args->page_size == 0) {
     params->page_count = (unsigned)args->batch;

@@ -75,8 +75,8 @@ static cubinet_status check_scales(const char *prefix, const cubinet_cache *cach
                                    cubinet_dtype kv_dtype) {
   const int64_t mode = cache->scale_mode;
   if (mode < CUBINET_SCALE_PER_TENSOR || mode > CUBINET_SCALE_PER_TOKEN)
-    return FAIL(CUBINET_INVALID_ARGUMENT, "%sscale_mode is %" PRId64 ", which is no CUBINET_SCALE_*",
-                prefix, mode);
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "%sscale_mode is %" PRId64 ", which is no CUBINET_SCALE_*", prefix, mode);
   if (dtype_bits(kv_dtype) == 16 && (cache->scales != NULL || mode != CUBINET_SCALE_PER_TENSOR))
     return FAIL(CUBINET_INVALID_ARGUMENT, "%s%s is set, but a cache of %s has no scales", prefix,
                 cache->scales != NULL ? "scales" : "scale_mode", cubinet_dtype_name(kv_dtype));

@@ -19,7 +19,9 @@ static int x_int(const char *name, int otherwise) {
   return values[i] = getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
-static int ceiling(int count, int size) { return (count - 1) / size + 1; }
+static int ceiling(int count, int size) {
+  return (count - 1) / size + 1;
+}
 
 /* Each block of a KV head reads all its tokens, which costs about as much as 16 more heads. */
 static int decode_cost(const KernelRow *row, const int *demands) {

@@ -12,7 +12,16 @@
 #include "harness/timing.h"
 #include "reference/formats.h"
 
-#define DECODE_CASES(cache) "decode/" cache "/32q8kv/d128/p64/1x1024", "decode/" cache "/32q8kv/d128/p64/1x8192", "decode/" cache "/32q8kv/d128/p64/1x131072", "decode/" cache "/32q8kv/d128/p64/8x4096", "decode/" cache "/32q8kv/d128/p64/32x2048", "decode/" cache "/32q8kv/d128/p64/64x4096", "decode/" cache "/32q8kv/d128/p64/256x1024", "decode/" cache "/64q8kv/d128/p64/1x8192", "decode/" cache "/64q8kv/d128/p64/16x8192", "decode/" cache "/64q8kv/d128/p64/128x2048", "decode/" cache "/8q1kv/d128/p64/32x4096", "decode/" cache "/16q8kv/d256/p64/32x4096", "decode/" cache "/32q8kv/d128/p64/ragged", "decode/" cache "/32q8kv/d128/p16/8x4096", "decode/" cache "/32q8kv/d128/p16/64x4096", "decode/" cache "/32q8kv/d128/p64/mixed", "decode/" cache "/32q8kv/d128/p64/17x4096"
+#define DECODE_CASES(cache)                                                                        \
+  "decode/" cache "/32q8kv/d128/p64/1x1024", "decode/" cache "/32q8kv/d128/p64/1x8192",            \
+      "decode/" cache "/32q8kv/d128/p64/1x131072", "decode/" cache "/32q8kv/d128/p64/8x4096",      \
+      "decode/" cache "/32q8kv/d128/p64/32x2048", "decode/" cache "/32q8kv/d128/p64/64x4096",      \
+      "decode/" cache "/32q8kv/d128/p64/256x1024", "decode/" cache "/64q8kv/d128/p64/1x8192",      \
+      "decode/" cache "/64q8kv/d128/p64/16x8192", "decode/" cache "/64q8kv/d128/p64/128x2048",     \
+      "decode/" cache "/8q1kv/d128/p64/32x4096", "decode/" cache "/16q8kv/d256/p64/32x4096",       \
+      "decode/" cache "/32q8kv/d128/p64/ragged", "decode/" cache "/32q8kv/d128/p16/8x4096",        \
+      "decode/" cache "/32q8kv/d128/p16/64x4096", "decode/" cache "/32q8kv/d128/p64/mixed",        \
+      "decode/" cache "/32q8kv/d128/p64/17x4096"
 
 const char *const decode_cases[] = {DECODE_CASES("bf16"), DECODE_CASES("e4m3"), NULL};
 
@@ -20,8 +29,9 @@ enum { UNEVEN_BATCH = 64, MOST_REQUESTS = 4096, SAMPLED_ROWS = 4 };
 
 /* A serving mix, in units of 64 tokens. */
 static const int mixed_lengths[UNEVEN_BATCH] = {
-    59, 32, 110, 88, 23, 108, 14, 26, 18, 13, 118, 43, 12, 119, 117, 178, 14, 33, 11, 76, 9, 93, 22, 34, 34, 31,
-    26, 40, 88, 72, 53, 41, 13, 96, 38, 37, 33, 22, 38, 46, 8, 2, 44, 57, 5, 24, 9, 15, 62, 18, 8, 27, 33, 86, 4, 4, 63, 92, 8, 21, 14, 11, 3, 66};
+    59, 32, 110, 88, 23, 108, 14, 26, 18, 13, 118, 43, 12, 119, 117, 178, 14, 33, 11, 76, 9,  93,
+    22, 34, 34,  31, 26, 40,  88, 72, 53, 41, 13,  96, 38, 37,  33,  22,  38, 46, 8,  2,  44, 57,
+    5,  24, 9,   15, 62, 18,  8,  27, 33, 86, 4,   4,  63, 92,  8,   21,  14, 11, 3,  66};
 
 typedef struct DecodeShape {
   AttentionSpec spec;
@@ -69,7 +79,8 @@ static bool parse_case(const char *text, DecodeShape *shape) {
       spec->kv_dtype = dtype;
   spec->dtype = spec->kv_dtype == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16;
   int q_heads = 0;
-  if (spec->kv_dtype == 0 || !take_word(&text, "/") || !take_number(&text, 1, 4096, &q_heads, "q") ||
+  if (spec->kv_dtype == 0 || !take_word(&text, "/") ||
+      !take_number(&text, 1, 4096, &q_heads, "q") ||
       !take_number(&text, 1, q_heads, &spec->kv_heads, "kv/d") || q_heads % spec->kv_heads != 0 ||
       !take_number(&text, 1, 1024, &spec->head_dim, "/p") ||
       !take_number(&text, 0, 1 << 20, &spec->page_size, "/"))
@@ -87,7 +98,8 @@ static size_t cache_bytes(const AttentionSpec *spec) {
   size_t tokens = 0;
   for (int i = 0; i < spec->batch; ++i)
     tokens += (size_t)spec->lengths[i];
-  return 2 * tokens * (size_t)spec->kv_heads * (size_t)spec->head_dim * format_bytes(spec->kv_dtype);
+  return 2 * tokens * (size_t)spec->kv_heads * (size_t)spec->head_dim *
+         format_bytes(spec->kv_dtype);
 }
 
 typedef struct Rotation {

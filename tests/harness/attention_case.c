@@ -5,7 +5,7 @@
 
 #include "reference/formats.h"
 
-enum { SPARE_PAGES = 2, GAP = 8 };
+enum { GAP = 8 };
 
 static int pages_of(const AttentionSpec *spec, int length) {
   return (length + spec->page_size - 1) / spec->page_size;
@@ -77,6 +77,8 @@ static void make_tables(AttentionCase *test, Random *random) {
     ids[i] = ids[other];
     ids[other] = i;
   }
+  if (spec->page_order != NULL)
+    memcpy(ids, spec->page_order, (size_t)args->page_count * sizeof *ids);
 
   const int stride = pages_of(spec, args->max_kv_len) + (spec->padded ? 3 : 0);
   const int rows = spec->batch * (spec->layout == ONE_POOL ? 2 : 1);
@@ -100,7 +102,8 @@ size_t cache_row(const AttentionCase *test, bool values, int request, int token,
   int page = request;
   if (args->page_size > 0) {
     const int row = request + (values && test->spec.layout == ONE_POOL ? args->batch : 0);
-    page = ((const int *)test->tables.host)[row * args->page_table_stride + token / args->page_size];
+    page =
+        ((const int *)test->tables.host)[row * args->page_table_stride + token / args->page_size];
     token %= args->page_size;
   }
   return (values ? test->v_offset : 0) +
@@ -150,7 +153,8 @@ static void make_queries(AttentionCase *test, Random *random) {
   mix_palette(&palette, spec->dtype, ldexp(spec->peaked ? 6 : 1, spec->query_exponent), random);
   for (int request = 0; request < spec->batch; ++request)
     for (int head = 0; head < args->q_heads; ++head)
-      paint(&test->q, &palette, (size_t)(request * args->q_token_stride + head * args->q_head_stride),
+      paint(&test->q, &palette,
+            (size_t)(request * args->q_token_stride + head * args->q_head_stride),
             (size_t)spec->head_dim, random);
   upload(&test->q);
   args->q = device_pointer(&test->q, 0);

@@ -8,6 +8,8 @@
 #include "harness/buffer.h"
 #include "harness/report.h"
 
+enum { SPARE_PAGES = 2 };
+
 typedef enum CacheLayout {
   TOKEN_MAJOR, /* [2][pages][P][H][D], the library's default */
   HEAD_MAJOR,  /* [pages][2][H][P][D] */
@@ -35,11 +37,12 @@ typedef struct AttentionSpec {
   CacheLayout layout;
   Scales scales;
   LseMode lse;
-  bool padded;         /* q, out, lse and the table have gaps between rows */
-  bool peaked;         /* a few keys take nearly all the weight, so a wrong K shows */
-  bool small_codes;    /* an e4m3 cache lies among its subnormals */
-  int query_exponent;  /* q is scaled by 2 to this power, and softmax_scale by the inverse */
-  bool timed;          /* the cache repeats a block of noise, and has no spare pages */
+  bool padded;             /* q, out, lse and the table have gaps between rows */
+  bool peaked;             /* a few keys take nearly all the weight, so a wrong K shows */
+  bool small_codes;        /* an e4m3 cache lies among its subnormals */
+  int query_exponent;      /* q is scaled by 2 to this power, and softmax_scale by the inverse */
+  bool timed;              /* the cache repeats a block of noise, and has no spare pages */
+  const int *page_order;   /* every page id, in the order of use; null to shuffle them */
   const Buffer *workspace; /* of another case; null to have its own */
 } AttentionSpec;
 
@@ -62,6 +65,9 @@ bool launch_attention_case(const AttentionCase *test, Verdict *verdict);
 
 /* Where a token's row of K or V starts in the pool, in elements. */
 size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head);
+
+/* Waits for gpu.stream, and gives up if a kernel faulted. */
+void await_attention_case(const AttentionCase *test);
 
 /* Compares with the reference every row, or those of `samples` KV heads if that is not 0. */
 bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict);

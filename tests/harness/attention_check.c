@@ -71,9 +71,22 @@ static void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
  * budget makes long shares that cross requests; a large one cuts at every step. */
 static void check_edges(const Entry *entry) {
   const int step = entry->tile_tokens, heads = entry->tile_heads;
-  const int edges[] = {1,        0,        15,           16,           17,       step - 1,
-                       step,     step + 1, 0,            2 * step - 1, 2 * step, 2 * step + 1,
-                       3 * step, 2,        3 * step + 1, 5 * step - 1};
+  const int edges[] = {1,
+                       0,
+                       15,
+                       16,
+                       17,
+                       step - 1,
+                       step,
+                       step + 1,
+                       0,
+                       2 * step - 1,
+                       2 * step,
+                       2 * step + 1,
+                       3 * step,
+                       2,
+                       3 * step + 1,
+                       5 * step - 1};
   run_case(entry, "full tile of heads",
            (AttentionSpec){LENGTHS(edges), .kv_heads = 2, .q_per_kv = heads, .page_size = 16});
   run_case(entry, "one head fewer",
@@ -85,7 +98,8 @@ static void check_edges(const Entry *entry) {
                            .sm_budget = 5, .layout = ONE_POOL, .padded = true, .peaked = true});
   run_case(entry, "contiguous",
            (AttentionSpec){LENGTHS(edges), .kv_heads = 5, .q_per_kv = 1, .sm_budget = 1,
-                           .layout = HEAD_MAJOR, .scales = PER_HEAD, .lse = NO_LSE, .peaked = true});
+                           .layout = HEAD_MAJOR, .scales = PER_HEAD, .lse = NO_LSE,
+                           .peaked = true});
 
   const int brief[] = {step + 1, 0, 1, step};
   run_case(entry, "short requests",
@@ -109,9 +123,16 @@ static void check_splits(const Entry *entry) {
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
   run_case(entry, "long shares",
-           (AttentionSpec){.batch = 2, .lengths = lengths + 4, .kv_heads = 2, .q_per_kv = 5,
-                           .page_size = 64, .sm_budget = 3, .layout = HEAD_MAJOR,
-                           .scales = PER_HEAD, .padded = true, .peaked = true});
+           (AttentionSpec){.batch = 2,
+                           .lengths = lengths + 4,
+                           .kv_heads = 2,
+                           .q_per_kv = 5,
+                           .page_size = 64,
+                           .sm_budget = 3,
+                           .layout = HEAD_MAJOR,
+                           .scales = PER_HEAD,
+                           .padded = true,
+                           .peaked = true});
 }
 
 /* Enough requests for three levels of the search for a share. */

@@ -8,7 +8,9 @@ enum { LARGEST_HEAD_DIM = 1024 };
 
 static const double kLseTolerance = 1e-2;
 
-static double row_tolerance(cubinet_dtype dtype) { return dtype == CUBINET_BF16 ? 5e-3 : 1e-3; }
+static double row_tolerance(cubinet_dtype dtype) {
+  return dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
+}
 
 static double cache_scale(const AttentionCase *test, bool values, int kv_head) {
   if (test->scales.host == NULL)
@@ -45,7 +47,8 @@ static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, int
   const cubinet_attention_args *args = &test->laid;
   double q[LARGEST_HEAD_DIM], actual[LARGEST_HEAD_DIM], expected[LARGEST_HEAD_DIM];
   read_values(&test->q, args->dtype,
-              (size_t)(request * args->q_token_stride + head * args->q_head_stride), keys->head_dim, q);
+              (size_t)(request * args->q_token_stride + head * args->q_head_stride), keys->head_dim,
+              q);
   read_values(&test->out, args->dtype,
               (size_t)(request * args->out_token_stride + head * args->out_head_stride),
               keys->head_dim, actual);
@@ -61,7 +64,8 @@ static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, int
   if (test->spec.lse == NO_LSE)
     return true;
   const double lse =
-      ((const float *)test->lse.host)[request * args->lse_token_stride + head * args->lse_head_stride];
+      ((const float *)
+           test->lse.host)[request * args->lse_token_stride + head * args->lse_head_stride];
   return lse == expected_lse || fabs(lse - expected_lse) <= kLseTolerance ||
          fail(verdict, "request %d of %zu tokens, head %d: lse is %g for %g", request, keys->length,
               head, lse, expected_lse);
@@ -71,7 +75,8 @@ static bool verify_kv_head(const AttentionCase *test, int request, int kv_head, 
                            Verdict *verdict) {
   double *k = gather_cache(test, false, request, kv_head);
   double *v = gather_cache(test, true, request, kv_head);
-  const ReferenceKeys keys = {k, v, (size_t)test->spec.lengths[request], (size_t)test->spec.head_dim};
+  const ReferenceKeys keys = {k, v, (size_t)test->spec.lengths[request],
+                              (size_t)test->spec.head_dim};
   const int group = test->spec.q_per_kv;
   bool right = true;
   for (int i = 0; i < group && right; ++i)
@@ -105,7 +110,7 @@ static bool verify_extent(const AttentionCase *test, Verdict *verdict) {
               values, sums, rows, test->spec.head_dim);
 }
 
-bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict) {
+void await_attention_case(const AttentionCase *test) {
   const DriverResult result = gpu.cuStreamSynchronize(gpu.stream);
   if (result != DRIVER_SUCCESS) {
     const char *name = "an unknown error";
@@ -113,6 +118,10 @@ bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verd
     give_up("%s faulted with %s; the context is lost",
             test->spec.kernel_name != NULL ? test->spec.kernel_name : "a kernel", name);
   }
+}
+
+bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict) {
+  await_attention_case(test);
   if (!verify_extent(test, verdict))
     return false;
   const int64_t all = (int64_t)test->spec.batch * test->spec.kv_heads;

@@ -22,9 +22,13 @@ static Buffer create(size_t bytes, size_t period, size_t guard) {
   return buffer;
 }
 
-Buffer create_input(size_t bytes) { return create(bytes, bytes, 0); }
+Buffer create_input(size_t bytes) {
+  return create(bytes, bytes, 0);
+}
 
-Buffer create_output(size_t bytes) { return create(bytes, bytes, GUARD_BYTES); }
+Buffer create_output(size_t bytes) {
+  return create(bytes, bytes, GUARD_BYTES);
+}
 
 Buffer create_repeating(size_t bytes) {
   return create(bytes, bytes < PERIOD_BYTES ? bytes : PERIOD_BYTES, 0);
@@ -99,14 +103,23 @@ void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *r
   }
 }
 
+static void set_code(const Buffer *buffer, size_t size, size_t index, uint16_t code) {
+  buffer->host[index * size] = (unsigned char)code;
+  if (size == 2)
+    buffer->host[index * size + 1] = (unsigned char)(code >> 8);
+}
+
+void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
+                double value) {
+  const uint16_t code = encode_value(dtype, value);
+  for (size_t i = first; i < first + count; ++i)
+    set_code(buffer, format_bytes(dtype), i, code);
+}
+
 void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
            Random *random) {
   const size_t size = format_bytes(palette->dtype);
-  for (size_t i = first; i < first + count; ++i) {
-    const uint16_t code =
-        palette->codes[random_below(random, sizeof palette->codes / sizeof *palette->codes)];
-    buffer->host[i * size] = (unsigned char)code;
-    if (size == 2)
-      buffer->host[i * size + 1] = (unsigned char)(code >> 8);
-  }
+  for (size_t i = first; i < first + count; ++i)
+    set_code(buffer, size, i,
+             palette->codes[random_below(random, sizeof palette->codes / sizeof *palette->codes)]);
 }

@@ -44,7 +44,9 @@ typedef struct Palette {
 
 void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *random);
 
-/* Writes elements of the host copy. */
+/* Both write elements of the host copy. */
+void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
+                double value);
 void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
            Random *random);
 

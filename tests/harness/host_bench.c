@@ -37,7 +37,9 @@ static void measure(const AttentionCase *test, Result *result) {
   DriverModule module = NULL;
   DriverFunction function = load_by_hand(launch->kernel, &module);
   /* With a bound of zero tokens and no heads, it reads q and a length, and writes nothing. */
-  AttentionParams params = {.kv_lens = test->args.kv_lens, .batch = 1, .whole_requests = 1,
+  AttentionParams params = {.kv_lens = test->args.kv_lens,
+                            .batch = 1,
+                            .whole_requests = 1,
                             .q.data = (char *)test->args.q};
   void *arguments[] = {&params};
 
@@ -63,9 +65,15 @@ static void measure(const AttentionCase *test, Result *result) {
 }
 
 void bench_host_time(const BenchOptions *options, Random *random, Result *result) {
-  const AttentionSpec spec = {.kernel_name = options->kernel_name, .dtype = CUBINET_BF16,
-                              .kv_dtype = CUBINET_BF16, .head_dim = 128, .kv_heads = 8,
-                              .q_per_kv = 4, .page_size = 16, .batch = 1, .lengths = (int[]){17}};
+  const AttentionSpec spec = {.kernel_name = options->kernel_name,
+                              .dtype = CUBINET_BF16,
+                              .kv_dtype = CUBINET_BF16,
+                              .head_dim = 128,
+                              .kv_heads = 8,
+                              .q_per_kv = 4,
+                              .page_size = 16,
+                              .batch = 1,
+                              .lengths = (int[]){17}};
   AttentionCase test;
   if (create_attention_case(&test, &spec, random, &result->verdict)) {
     measure(&test, result);

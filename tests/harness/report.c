@@ -49,7 +49,9 @@ void begin_report(bool json, const char *device, uint64_t seed) {
   printf(", \"seed\": %" PRIu64 ", \"results\": [", seed);
 }
 
-static int total(void) { return state.counts[PASSED] + state.counts[FAILED] + state.counts[SKIPPED]; }
+static int total(void) {
+  return state.counts[PASSED] + state.counts[FAILED] + state.counts[SKIPPED];
+}
 
 static void print_object(const Result *result) {
   const Verdict *verdict = &result->verdict;

@@ -14,7 +14,9 @@ static FloatFormat float_format(cubinet_dtype dtype) {
   return dtype == CUBINET_BF16 ? (FloatFormat){8, 7, 0x7f7f} : (FloatFormat){4, 3, 0x7e};
 }
 
-static int lowest_exponent(FloatFormat format) { return 2 - (1 << (format.exponent_bits - 1)); }
+static int lowest_exponent(FloatFormat format) {
+  return 2 - (1 << (format.exponent_bits - 1));
+}
 
 static int sign_bit(FloatFormat format) {
   return 1 << (format.exponent_bits + format.fraction_bits);

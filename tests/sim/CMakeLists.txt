@@ -41,3 +41,14 @@ target_link_libraries(sim_driver PRIVATE sim_engine cubin_tools Threads::Threads
 target_link_options(sim_driver PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--as-needed)
 set_target_properties(sim_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)
+
+# cubinet-wrappers runs one probe kernel both here and on a GPU.
+set(probe_images ${PROJECT_BINARY_DIR}/kernels/probe_images.c)
+add_custom_target(probe_cubins
+  COMMAND tests/wrappers/embed-probe ${PROJECT_BINARY_DIR}/kernels ${CUBINET_TARGETS}
+  BYPRODUCTS ${probe_images} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
+add_dependencies(probe_cubins kernels)
+write_host_source(wrapper_probe ../tests/wrappers/probe.cu "")
+add_executable(cubinet-wrappers ../wrappers/main.c ${host_source} ${probe_images})
+add_dependencies(cubinet-wrappers probe_cubins)
+target_link_libraries(cubinet-wrappers PRIVATE sim_engine harness cubinet)

@@ -32,8 +32,13 @@ static void print_targets(bool json) {
 /* Asks for a common request, whose refusal also says what to do. */
 static Diagnosis diagnose(int ordinal, int driver_version) {
   Diagnosis found = {.device.size = sizeof found.device};
-  const cubinet_attention_args request = {.size = sizeof request, .dtype = CUBINET_BF16, .batch = 1,
-                                          .q_heads = 1, .kv_heads = 1, .head_dim = 128, .max_kv_len = 1};
+  const cubinet_attention_args request = {.size = sizeof request,
+                                          .dtype = CUBINET_BF16,
+                                          .batch = 1,
+                                          .q_heads = 1,
+                                          .kv_heads = 1,
+                                          .head_dim = 128,
+                                          .max_kv_len = 1};
   cubinet_plan plan = {.size = sizeof plan};
   if (cubinet_device_query(ordinal, &found.device) != CUBINET_OK ||
       cubinet_attention_match(&request, &found.device, &plan) != CUBINET_OK) {
@@ -42,10 +47,11 @@ static Diagnosis diagnose(int ordinal, int driver_version) {
   }
   const cubinet_kernel kernel = kernel_at(plan.launches[0].kernel);
   if (kernel.compiler_version / 1000 > driver_version / 1000) {
-    snprintf(found.problem, sizeof found.problem,
-             "the kernels need a driver for CUDA %d, and this one serves CUDA %d. Update the driver "
-             "(580 or later for CUDA 13), or rebuild with NVRTC 12.9",
-             kernel.compiler_version / 1000, driver_version / 1000);
+    snprintf(
+        found.problem, sizeof found.problem,
+        "the kernels need a driver for CUDA %d, and this one serves CUDA %d. Update the driver "
+        "(580 or later for CUDA 13), or rebuild with NVRTC 12.9",
+        kernel.compiler_version / 1000, driver_version / 1000);
     return found;
   }
   found.target = kernel.target;

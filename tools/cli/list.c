@@ -72,15 +72,19 @@ void print_kernel_json(const cubinet_kernel *kernel) {
   printf(", \"threads\": %d, \"shared_bytes\": %d, \"registers\": %d, \"cubin_bytes\": %" PRIu64
          ", \"embedded_bytes\": %" PRIu64 ", \"compiler\": \"%d.%d\"",
          kernel->threads, kernel->shared_bytes, kernel->registers, kernel->image_bytes,
-         kernel->packed_bytes, kernel->compiler_version / 1000, kernel->compiler_version % 1000 / 10);
+         kernel->packed_bytes, kernel->compiler_version / 1000,
+         kernel->compiler_version % 1000 / 10);
   print_json_member(", ", "sha256", kernel->sha256);
   putchar('}');
 }
 
 static const struct {
   const char *property, *heading;
-} columns[] = {{"dtype", "DTYPE"},       {"kv_dtype", "CACHE"},       {"head_dim", "HEAD DIM"},
-               {"q_per_kv", "Q PER KV"}, {"page_size", "PAGE SIZE"}};
+} columns[] = {{"dtype", "DTYPE"},
+               {"kv_dtype", "CACHE"},
+               {"head_dim", "HEAD DIM"},
+               {"q_per_kv", "Q PER KV"},
+               {"page_size", "PAGE SIZE"}};
 
 static void print_heading(void) {
   printf("%-48s %-9s %-4s", "NAME", "OP", "SM");

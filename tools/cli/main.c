@@ -19,7 +19,8 @@ static const struct CommandInfo {
      "Exits with 1, and the reason, if no kernel serves it."},
     {"extract", EXTRACT, extract_kernel, "NAME -o FILE", "Writes a kernel's cubin out.",
      "cuobjdump -sass FILE then shows its code."},
-    {"doctor", DOCTOR, run_doctor, "[--json]", "Checks the driver, and which kernels serve each GPU.",
+    {"doctor", DOCTOR, run_doctor, "[--json]",
+     "Checks the driver, and which kernels serve each GPU.",
      "Exits with 1, and advice, if no GPU is served."},
 };
 

@@ -45,7 +45,8 @@ static cubinet_attention_args describe_attention(const Options *options) {
   const int64_t q_heads = (int64_t)kv_heads * value_or(options, FLAG_Q_PER_KV, 4);
   if (q_heads > INT32_MAX)
     misused("--kv-heads times --q-per-kv must be below 2^31");
-  const int dtype = value_or(options, FLAG_DTYPE, kv_dtype == CUBINET_FP16 ? kv_dtype : CUBINET_BF16);
+  const int dtype =
+      value_or(options, FLAG_DTYPE, kv_dtype == CUBINET_FP16 ? kv_dtype : CUBINET_BF16);
   const int head_dim = value_or(options, FLAG_HEAD_DIM, 128);
   return (cubinet_attention_args){
       .size = sizeof(cubinet_attention_args),

@@ -20,34 +20,48 @@ enum { FILTER = LIST | MATCH, EVERY = FILTER | EXTRACT | DOCTOR };
 
 static const FlagInfo flags[FLAG_COUNT] = {
     [FLAG_OP] = {"op", "OP", FILTER, NULL, NULL, "attention or gemm; or a role, such as decode"},
-    [FLAG_SM] = {"sm", "SM", FILTER, &capabilities, NULL, "a compute capability, such as 90, sm_90 or 9.0"},
+    [FLAG_SM] = {"sm", "SM", FILTER, &capabilities, NULL,
+                 "a compute capability, such as 90, sm_90 or 9.0"},
     [FLAG_DTYPE] = {"dtype", "TYPE", FILTER, &dtypes, "dtype", "of the queries: fp16 or bf16"},
-    [FLAG_KV_DTYPE] = {"kv-dtype", "TYPE", FILTER, &cache_dtypes, "kv_dtype", "of the cache: also int8 or e4m3; --dtype by default"},
+    [FLAG_KV_DTYPE] = {"kv-dtype", "TYPE", FILTER, &cache_dtypes, "kv_dtype",
+                       "of the cache: also int8 or e4m3; --dtype by default"},
     [FLAG_HEAD_DIM] = {"head-dim", "N", FILTER, &positives, "head_dim", "channels of Q and K"},
     [FLAG_HEAD_DIM_V] = {"head-dim-v", "N", FILTER, &positives, "head_dim_v", "channels of V"},
-    [FLAG_PAGE_SIZE] = {"page-size", "N", FILTER, &counts, "page_size", "tokens in a page; 0 for a contiguous cache"},
-    [FLAG_Q_PER_KV] = {"q-per-kv", "N", FILTER, &positives, "q_per_kv", "query heads for each KV head"},
+    [FLAG_PAGE_SIZE] = {"page-size", "N", FILTER, &counts, "page_size",
+                        "tokens in a page; 0 for a contiguous cache"},
+    [FLAG_Q_PER_KV] = {"q-per-kv", "N", FILTER, &positives, "q_per_kv",
+                       "query heads for each KV head"},
     [FLAG_Q_LEN] = {"q-len", "N", FILTER, &positives, "q_len", "queries in each request"},
     [FLAG_KV_HEADS] = {"kv-heads", "N", FILTER, &positives, NULL, "KV heads"},
     [FLAG_BATCH] = {"batch", "N", FILTER, &positives, NULL, "requests"},
     [FLAG_CONTEXT] = {"context", "N", FILTER, &positives, NULL, "tokens in the longest request"},
-    [FLAG_WEIGHT] = {"weight", "FORMAT", FILTER, &weight_formats, "weight", "GEMM: int8, int4, fp8-block, nvfp4 or mxfp4"},
-    [FLAG_ACT_DTYPE] = {"act-dtype", "TYPE", FILTER, &activation_dtypes, "act_dtype", "GEMM: of the activations; --dtype by default"},
-    [FLAG_GROUP_SIZE] = {"group-size", "N", FILTER, &counts, "group_size", "GEMM: weights for each scale; 0 for a whole channel"},
+    [FLAG_WEIGHT] = {"weight", "FORMAT", FILTER, &weight_formats, "weight",
+                     "GEMM: int8, int4, fp8-block, nvfp4 or mxfp4"},
+    [FLAG_ACT_DTYPE] = {"act-dtype", "TYPE", FILTER, &activation_dtypes, "act_dtype",
+                        "GEMM: of the activations; --dtype by default"},
+    [FLAG_GROUP_SIZE] = {"group-size", "N", FILTER, &counts, "group_size",
+                         "GEMM: weights for each scale; 0 for a whole channel"},
     [FLAG_M] = {"m", "N", FILTER, &positives, "m", "GEMM: rows of the activations"},
     [FLAG_N] = {"n", "N", FILTER, &positives, "n", "GEMM: output channels"},
     [FLAG_K] = {"k", "N", FILTER, &positives, "k", "GEMM: input channels"},
     [FLAG_PORTABLE] = {"portable", NULL, FILTER, NULL, NULL, "only kernels that every target has"},
-    [FLAG_SM_COUNT] = {"sm-count", "N", MATCH, &positives, NULL, "SMs of the GPU; by default a typical number"},
-    [FLAG_KERNEL] = {"kernel", "NAME", MATCH, NULL, NULL, "asks whether this kernel serves the request"},
-    [FLAG_OUTPUT] = {"output", "FILE", EXTRACT, NULL, NULL, "where to write; also -o, and - for standard output"},
+    [FLAG_SM_COUNT] = {"sm-count", "N", MATCH, &positives, NULL,
+                       "SMs of the GPU; by default a typical number"},
+    [FLAG_KERNEL] = {"kernel", "NAME", MATCH, NULL, NULL,
+                     "asks whether this kernel serves the request"},
+    [FLAG_OUTPUT] = {"output", "FILE", EXTRACT, NULL, NULL,
+                     "where to write; also -o, and - for standard output"},
     [FLAG_JSON] = {"json", NULL, FILTER | DOCTOR, NULL, NULL, "prints JSON"},
     [FLAG_HELP] = {"help", NULL, EVERY, NULL, NULL, "prints this"},
 };
 
-const char *flag_name(Flag flag) { return flags[flag].name; }
+const char *flag_name(Flag flag) {
+  return flags[flag].name;
+}
 
-const char *flag_property(Flag flag) { return flags[flag].property; }
+const char *flag_property(Flag flag) {
+  return flags[flag].property;
+}
 
 void misused(const char *format, ...) {
   va_list values;

@@ -57,7 +57,9 @@ const char *flag_name(Flag flag);
 /* The kernel property that a flag filters by, or null. */
 const char *flag_property(Flag flag);
 
-static inline bool has(const Options *options, Flag flag) { return options->texts[flag] != 0; }
+static inline bool has(const Options *options, Flag flag) {
+  return options->texts[flag] != 0;
+}
 
 static inline int value_or(const Options *options, Flag flag, int usual) {
   return has(options, flag) ? options->values[flag] : usual;

@@ -69,7 +69,8 @@ static bool parse_dtype(const char *text, int *value) {
       [CUBINET_FP16] = " fp16 f16 half float16",
       [CUBINET_BF16] = " bf16 bfloat16",
       [CUBINET_INT8] = " int8 i8 s8",
-      [CUBINET_E4M3] = " e4m3 e4m3fn fp8 float8 fp8-e4m3 fp8e4m3 fp8-e4m3fn float8-e4m3 float8-e4m3fn",
+      [CUBINET_E4M3] =
+          " e4m3 e4m3fn fp8 float8 fp8-e4m3 fp8e4m3 fp8-e4m3fn float8-e4m3 float8-e4m3fn",
       [CUBINET_INT4] = " int4 i4 s4",
   };
   return look_up(entries, sizeof entries / sizeof *entries, skip(text, "torch."), value);

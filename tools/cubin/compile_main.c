@@ -96,7 +96,8 @@ static void compile(const Job *job) {
         "ALLOWED_STACK_BYTES=%d to the variant",
         job->name, facts.stack_bytes, facts.stack_bytes);
   if (job->capability >= 90 && has_miscompiled_copy(compiled.cubin, job->name))
-    die("ptxas miscompiled an asynchronous copy in %s; see copy_async in ptx/memory.cuh", job->name);
+    die("ptxas miscompiled an asynchronous copy in %s; see copy_async in ptx/memory.cuh",
+        job->name);
 
   if (job->ptx_path != NULL) {
     char *text = format_text("// Source digest %s\n%s", job->digest, compiled.ptx.data);

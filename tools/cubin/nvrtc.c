@@ -88,11 +88,11 @@ static Bytes fetch(Program program, const char *size_entry, const char *data_ent
 
 Compiled compile_with_nvrtc(const Sources *sources, const char *const *options, int option_count) {
   Program program = NULL;
-  if (NVRTC_CALL("nvrtcCreateProgram",
-                 (Program *, const char *, const char *, int, const char *const *,
-                  const char *const *),
-                 &program, sources->texts[0], sources->names[0], sources->count - 1,
-                 sources->texts + 1, sources->names + 1) != 0)
+  if (NVRTC_CALL(
+          "nvrtcCreateProgram",
+          (Program *, const char *, const char *, int, const char *const *, const char *const *),
+          &program, sources->texts[0], sources->names[0], sources->count - 1, sources->texts + 1,
+          sources->names + 1) != 0)
     die("nvrtcCreateProgram failed");
   const int result = NVRTC_CALL("nvrtcCompileProgram", (Program, int, const char *const *), program,
                                 option_count, options);

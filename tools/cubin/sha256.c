@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-static uint32_t fraction_bits(double root) { return (uint32_t)ldexp(root - floor(root), 32); }
+static uint32_t fraction_bits(double root) {
+  return (uint32_t)ldexp(root - floor(root), 32);
+}
 
 static bool is_prime(int number) {
   for (int divisor = 2; divisor * divisor <= number; ++divisor)
@@ -26,7 +28,9 @@ void sha256_begin(Sha256 *hash) {
   }
 }
 
-static uint32_t rotate(uint32_t word, int bits) { return word >> bits | word << (32 - bits); }
+static uint32_t rotate(uint32_t word, int bits) {
+  return word >> bits | word << (32 - bits);
+}
 
 static void digest_block(Sha256 *hash) {
   uint32_t words[64] = {0};

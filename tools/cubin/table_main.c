@@ -45,9 +45,13 @@ static void read_row(Row *row, char *line) {
   free(packed.data);
 }
 
-static int capability(const Row *row) { return (int)strtol(row->target, NULL, 10); }
+static int capability(const Row *row) {
+  return (int)strtol(row->target, NULL, 10);
+}
 
-static char suffix(const Row *row) { return row->target[strspn(row->target, "0123456789")]; }
+static char suffix(const Row *row) {
+  return row->target[strspn(row->target, "0123456789")];
+}
 
 /* Higher for a target that makes better use of the GPUs it runs on. */
 static int specificity(const Row *row) {

@@ -53,6 +53,8 @@ static void fail_call(long nth, unsigned result) {
   pthread_mutex_unlock(&lock);
 }
 
-static const char *failed_function(void) { return failed; }
+static const char *failed_function(void) {
+  return failed;
+}
 
 const SimControl cubinet_sim_control = {read_counts, fail_call, failed_function};

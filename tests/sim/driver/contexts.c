@@ -9,9 +9,13 @@ static unsigned long long last_id;
 static _Thread_local Context *stack[DEEPEST_STACK];
 static _Thread_local int depth;
 
-int context_stack_depth(void) { return depth; }
+int context_stack_depth(void) {
+  return depth;
+}
 
-static Context *top(void) { return depth > 0 ? stack[depth - 1] : NULL; }
+static Context *top(void) {
+  return depth > 0 ? stack[depth - 1] : NULL;
+}
 
 static DriverResult check_alive(const Context *context) {
   REQUIRE(context != NULL, INVALID_CONTEXT);

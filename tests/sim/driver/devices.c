@@ -11,7 +11,9 @@ static int device_count;
 static pid_t initialised_in;
 
 /* As with the real driver, a child forked after cuInit can use nothing. */
-bool is_initialised(void) { return initialised_in == getpid(); }
+bool is_initialised(void) {
+  return initialised_in == getpid();
+}
 
 int driver_version(void) {
   const char *text = getenv("CUBINET_SIM_VERSION");
@@ -58,7 +60,8 @@ DriverResult cuInit(unsigned flags) {
   const char *description = getenv("CUBINET_SIM_GPUS");
   REQUIRE(description == NULL || strcmp(description, "none") != 0, NO_DEVICE);
   if (!parse_devices(description != NULL ? description : "90")) {
-    fprintf(stderr, "CUBINET_SIM_GPUS is \"%s\"; it takes a list such as 90,86/4/64\n", description);
+    fprintf(stderr, "CUBINET_SIM_GPUS is \"%s\"; it takes a list such as 90,86/4/64\n",
+            description);
     return DRIVER_ERROR_INVALID_VALUE;
   }
   initialised_in = getpid();

@@ -31,7 +31,9 @@ bool is_mapped(const void *address, size_t bytes) {
   return false;
 }
 
-static void *host(DriverAddress address) { return (void *)(uintptr_t)address; }
+static void *host(DriverAddress address) {
+  return (void *)(uintptr_t)address;
+}
 
 static void release_memory(Object *object) {
   const size_t bytes = ((Memory *)object)->bytes;

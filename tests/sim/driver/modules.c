@@ -114,7 +114,8 @@ DriverResult cuFuncSetAttribute(DriverFunction function, unsigned attribute, int
 
 static bool within_limits(const DriverLaunchConfig *config, const Module *module) {
   const unsigned *grid = config->grid;
-  const unsigned most_threads = module->image.is_ptx ? 1024 : (unsigned)module->image.facts.traits.threads;
+  const unsigned most_threads =
+      module->image.is_ptx ? 1024 : (unsigned)module->image.facts.traits.threads;
   return grid[0] >= 1 && grid[0] <= INT32_MAX && grid[1] >= 1 && grid[1] <= MOST_BLOCKS_YZ &&
          grid[2] >= 1 && grid[2] <= MOST_BLOCKS_YZ && config->block[0] >= 1 &&
          config->block[0] <= most_threads && config->shared_bytes <= module->shared_limit;

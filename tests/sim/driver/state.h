@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "control.h"
+#include "driver/results.h"
 #include "engine/engine.h"
 #include "harness/gpu_abi.h"
 
@@ -14,24 +15,6 @@ DRIVER_FUNCTIONS(DECLARE_FUNCTION)
 HARNESS_FUNCTIONS(DECLARE_FUNCTION)
 extern const SimControl cubinet_sim_control;
 #pragma GCC visibility pop
-
-/* Results that the loader has no name for. */
-#define SIM_RESULTS(X)                                                                             \
-  X(ERROR_INVALID_VALUE, 1)                                                                        \
-  X(ERROR_NOT_INITIALIZED, 3)                                                                      \
-  X(ERROR_NO_DEVICE, 100)                                                                          \
-  X(ERROR_INVALID_DEVICE, 101)                                                                     \
-  X(ERROR_INVALID_CONTEXT, 201)                                                                    \
-  X(ERROR_INVALID_HANDLE, 400)                                                                     \
-  X(ERROR_ILLEGAL_STATE, 401)                                                                      \
-  X(ERROR_NOT_FOUND, 500)                                                                          \
-  X(ERROR_CONTEXT_IS_DESTROYED, 709)                                                               \
-  X(ERROR_LAUNCH_FAILED, 719)                                                                      \
-  X(ERROR_NOT_SUPPORTED, 801)                                                                      \
-  X(ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                                                         \
-  X(ERROR_STREAM_CAPTURE_INVALIDATED, 901)                                                         \
-  X(ERROR_UNKNOWN, 999)
-enum { SIM_RESULTS(DRIVER_ENUMERATOR) };
 
 #define REQUIRE(condition, error)                                                                  \
   do {                                                                                             \
@@ -70,7 +53,7 @@ void end_call(const DriverResult *begun);
 
 /* devices.c */
 
-enum { MOST_DEVICES = 8 };
+enum { MOST_DEVICES = 16 };
 
 typedef struct Device {
   int sm;

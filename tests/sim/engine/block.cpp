@@ -54,9 +54,15 @@ bool backwards;
 char *shared;
 char fault_text[400];
 
-Thread &own_thread() { return threads[thread_index.x]; }
-Warp &own_warp() { return warps[thread_index.x / kLanes]; }
-uint32_t own_bit() { return 1U << thread_index.x % kLanes; }
+Thread &own_thread() {
+  return threads[thread_index.x];
+}
+Warp &own_warp() {
+  return warps[thread_index.x / kLanes];
+}
+uint32_t own_bit() {
+  return 1U << thread_index.x % kLanes;
+}
 
 [[noreturn]] void return_to_host() {
   own_thread().fiber.switch_to(host);
@@ -114,9 +120,9 @@ void run_block() {
 } // namespace
 
 void fault(const char *format, ...) {
-  const int used = snprintf(fault_text, sizeof fault_text, "%.100s, block (%u, %u, %u), thread %u: ",
-                            grid->kernel->variant, block_index.x, block_index.y, block_index.z,
-                            thread_index.x);
+  const int used = snprintf(fault_text, sizeof fault_text,
+                            "%.100s, block (%u, %u, %u), thread %u: ", grid->kernel->variant,
+                            block_index.x, block_index.y, block_index.z, thread_index.x);
   va_list values;
   va_start(values, format);
   vsnprintf(fault_text + used, sizeof fault_text - size_t(used), format, values);
@@ -170,7 +176,9 @@ void start_copy(uint32_t target, const void *source, uint32_t bytes) {
                                                                   progress.open_group};
 }
 
-void commit_copies() { ++own_thread().progress.open_group; }
+void commit_copies() {
+  ++own_thread().progress.open_group;
+}
 
 void await_copies(unsigned pending_groups) {
   static const char zeros[16] = {};
@@ -183,7 +191,9 @@ void await_copies(unsigned pending_groups) {
   }
 }
 
-void await_previous_kernel() { own_thread().progress.awaited_previous_kernel = true; }
+void await_previous_kernel() {
+  own_thread().progress.awaited_previous_kernel = true;
+}
 
 void check_previous_kernel_awaited() {
   if (grid->starts_early && !own_thread().progress.awaited_previous_kernel)

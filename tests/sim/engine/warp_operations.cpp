@@ -122,19 +122,29 @@ struct Multiply {
 
 namespace ptx {
 
-void sync_warp() { together(Sync{}); }
+void sync_warp() {
+  together(Sync{});
+}
 
-u32 ballot(bool vote) { return together(Ballot{vote, 0}).votes; }
+u32 ballot(bool vote) {
+  return together(Ballot{vote, 0}).votes;
+}
 
-u32 shuffle(u32 value, int source) { return together(Shuffle{value, u32(source), 0}).result; }
+u32 shuffle(u32 value, int source) {
+  return together(Shuffle{value, u32(source), 0}).result;
+}
 
-void load_matrices(u32 (&m)[4], SharedAddress row) { together(LoadMatrices<false>{row, m}); }
+void load_matrices(u32 (&m)[4], SharedAddress row) {
+  together(LoadMatrices<false>{row, m});
+}
 
 void load_matrices_transposed(u32 (&m)[4], SharedAddress row) {
   together(LoadMatrices<true>{row, m});
 }
 
-u32 transpose_matrix(u32 matrix) { return together(Transpose{matrix}).pair; }
+u32 transpose_matrix(u32 matrix) {
+  return together(Transpose{matrix}).pair;
+}
 
 void mma_fp16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   together(Multiply<sim::fp16_value>{c, a, b});

@@ -4,7 +4,9 @@
 
 namespace sim {
 
-inline float bf16_value(u16 code) { return __uint_as_float(u32(code) << 16); }
+inline float bf16_value(u16 code) {
+  return __uint_as_float(u32(code) << 16);
+}
 
 // Without a branch or a subnormal operand, so that a loop over it is vectorised and fast.
 inline float fp16_value(u16 code) {
@@ -34,11 +36,14 @@ inline u32 fp16_code(float value) {
 }
 
 inline u32 e4m3_as_fp16(u32 code) {
-  return (code & 0x7f) == 0x7f ? 0x7fff
-                               : fp16_code(256 * fp16_value(u16((code & 0x80) << 8 | (code & 0x7f) << 7)));
+  return (code & 0x7f) == 0x7f
+             ? 0x7fff
+             : fp16_code(256 * fp16_value(u16((code & 0x80) << 8 | (code & 0x7f) << 7)));
 }
 
-inline float flush(float value) { return fabsf(value) < 0x1p-126F ? copysignf(0, value) : value; }
+inline float flush(float value) {
+  return fabsf(value) < 0x1p-126F ? copysignf(0, value) : value;
+}
 
 } // namespace sim
 
@@ -57,7 +62,9 @@ inline u32 subtract_fp16_pairs(u32 a, u32 b) {
                    sim::fp16_value(u16(a >> 16)) - sim::fp16_value(u16(b >> 16)));
 }
 
-inline bool has_e4m3_conversion() { return sim::grid->target >= 89; }
+inline bool has_e4m3_conversion() {
+  return sim::grid->target >= 89;
+}
 
 inline u32 e4m3_pair_to_fp16(u16 codes) {
   if (!has_e4m3_conversion())
@@ -75,8 +82,14 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
-inline float exp2(float x) { return sim::flush(exp2f(x)); }
-inline float log2(float x) { return log2f(sim::flush(x)); }
-inline float reciprocal(float x) { return sim::flush(1 / sim::flush(x)); }
+inline float exp2(float x) {
+  return sim::flush(exp2f(x));
+}
+inline float log2(float x) {
+  return log2f(sim::flush(x));
+}
+inline float reciprocal(float x) {
+  return sim::flush(1 / sim::flush(x));
+}
 
 } // namespace ptx

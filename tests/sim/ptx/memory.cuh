@@ -4,7 +4,9 @@
 
 namespace ptx {
 
-inline char *shared_memory() { return sim::shared_at(0, 0); }
+inline char *shared_memory() {
+  return sim::shared_at(0, 0);
+}
 
 inline SharedAddress shared_address(const void *pointer) {
   return SharedAddress(static_cast<const char *>(pointer) - shared_memory());
@@ -22,7 +24,9 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
-inline u64 evict_first_policy() { return 0; }
+inline u64 evict_first_policy() {
+  return 0;
+}
 
 inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/) {
   if (present && source == 0)

@@ -4,12 +4,16 @@
 
 namespace ptx {
 
-inline void sync_block() { sim::meet_block(); }
+inline void sync_block() {
+  sim::meet_block();
+}
 
 void sync_warp();
 u32 ballot(bool vote);
 u32 shuffle(u32 value, int source);
 
-inline u32 shuffle_xor(u32 value, int mask) { return shuffle(value, int(threadIdx.x) ^ mask); }
+inline u32 shuffle_xor(u32 value, int mask) {
+  return shuffle(value, int(threadIdx.x) ^ mask);
+}
 
 } // namespace ptx

@@ -25,9 +25,15 @@ constexpr int kWarpLanes = sim::kLanes;
 #define __CUDACC_VER_MAJOR__ 0
 #define __CUDACC_VER_MINOR__ 0
 
-inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
-inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline float __uint_as_float(u32 bits) {
+  return __builtin_bit_cast(float, bits);
+}
+inline u32 __float_as_uint(float value) {
+  return __builtin_bit_cast(u32, value);
+}
+inline int __popc(u32 bits) {
+  return __builtin_popcount(bits);
+}
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
 
 static constexpr const sim::Index &threadIdx = sim::thread_index;

@@ -1,0 +1,7 @@
+/* cubinet-scenarios [GLOB...] */
+#include "scenarios/scenario.h"
+
+int main(int argc, char **argv) {
+  const Scenario *const lists[] = {attention_scenarios, context_scenarios, process_scenarios};
+  return run_scenarios(lists, COUNT(lists), argc, argv);
+}

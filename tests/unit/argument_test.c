@@ -1,0 +1,162 @@
+/* Bad arguments get a status, and a message that names the field. */
+#include <dlfcn.h>
+#include <math.h>
+
+#include "unit/unit.h"
+
+static cubinet_status launch(const cubinet_attention_args *args) {
+  return cubinet_attention(args, NULL);
+}
+
+/* Changes one field of `request`. */
+#define assert_field_refused(call, request, field, value, status)                                  \
+  do {                                                                                             \
+    cubinet_attention_args changed = request;                                                      \
+    changed.field = value;                                                                         \
+    assert_refused(call(&changed), status, #field);                                                \
+  } while (0)
+
+#define assert_invalid(call, field, value)                                                         \
+  assert_field_refused(call, usual_request(), field, value, CUBINET_INVALID_ARGUMENT)
+
+#define assert_unsupported(field, value)                                                           \
+  assert_field_refused(match_request, usual_request(), field, value, CUBINET_UNSUPPORTED)
+
+static void *const aligned = (void *)0x1000, *const odd = (void *)0x1002,
+                   *const by_eight = (void *)0x1008;
+
+TEST(shapes_must_make_sense) {
+  assert_invalid(launch, dtype, 0);
+  assert_invalid(launch, dtype, CUBINET_INT8);
+  assert_invalid(launch, kv_dtype, 77);
+  assert_invalid(launch, out_dtype, -1);
+  assert_invalid(launch, batch, -1);
+  assert_invalid(launch, q_heads, 0);
+  assert_invalid(launch, q_heads, 30);
+  assert_invalid(launch, kv_heads, 0);
+  assert_invalid(launch, head_dim, 0);
+  assert_invalid(launch, head_dim_v, -8);
+  assert_invalid(launch, max_kv_len, 0);
+  assert_invalid(launch, page_size, -16);
+  assert_invalid(launch, page_count, 0);
+  assert_invalid(launch, sm_budget, -1);
+  assert_invalid(launch, softmax_scale, NAN);
+  assert_refused(launch(NULL), CUBINET_INVALID_ARGUMENT, "null");
+}
+
+TEST(pointers_must_be_set_and_aligned) {
+  assert_invalid(launch, q, NULL);
+  assert_invalid(launch, out, NULL);
+  assert_invalid(launch, k.data, NULL);
+  assert_invalid(launch, v.data, NULL);
+  assert_invalid(launch, kv_lens, NULL);
+  assert_invalid(launch, k.page_table, NULL);
+  assert_invalid(launch, q, by_eight);
+  assert_invalid(launch, out, by_eight);
+  assert_invalid(launch, k.data, by_eight);
+  assert_invalid(launch, v.data, by_eight);
+  assert_invalid(launch, workspace, by_eight);
+  assert_invalid(launch, lse, odd);
+  assert_invalid(launch, kv_lens, odd);
+  assert_invalid(launch, v.page_table, odd);
+  assert_invalid(launch, page_size, 0);
+}
+
+TEST(strides_must_be_whole_and_aligned) {
+  cubinet_attention_args args = usual_request();
+  args.q_token_stride = args.out_token_stride = 4096;
+  args.q_head_stride = args.out_head_stride = 128;
+  args.k = args.v = (cubinet_cache){.page_stride = 16384, .token_stride = 1024, .head_stride = 128};
+  assert_ok(match_request(&args));
+  assert_field_refused(match_request, args, q_token_stride, 4100, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(match_request, args, out_head_stride, 64, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(match_request, args, k.token_stride, 0, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(match_request, args, v.page_stride, -16384, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(match_request, args, page_table_stride, 255, CUBINET_INVALID_ARGUMENT);
+  args.kv_dtype = CUBINET_E4M3;
+  assert_field_refused(match_request, args, v.head_stride, 136, CUBINET_INVALID_ARGUMENT);
+}
+
+TEST(scales_must_suit_the_cache) {
+  assert_invalid(launch, k.scales, aligned);
+  assert_invalid(launch, v.scale_mode, CUBINET_SCALE_PER_HEAD);
+  cubinet_attention_args args = usual_request();
+  args.kv_dtype = CUBINET_INT8;
+  assert_field_refused(launch, args, k.scale_mode, 4, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, k.scale_mode, CUBINET_SCALE_PER_CHANNEL, CUBINET_UNSUPPORTED);
+  assert_field_refused(launch, args, v.scale_mode, CUBINET_SCALE_PER_TOKEN, CUBINET_UNSUPPORTED);
+  assert_field_refused(launch, args, v.scales, odd, CUBINET_INVALID_ARGUMENT);
+  args.v.scale_mode = CUBINET_SCALE_PER_HEAD;
+  assert_refused(launch(&args), CUBINET_INVALID_ARGUMENT, "v.scales");
+}
+
+TEST(reserved_options_are_refused_by_name) {
+  assert_unsupported(out_dtype, CUBINET_E4M3);
+  assert_unsupported(flags, 1U << 20);
+  assert_unsupported(k.zero_points, aligned);
+  assert_unsupported(v.scale_token_stride, 1);
+  assert_unsupported(q_offsets, aligned);
+  assert_unsupported(tree_mask, aligned);
+  assert_unsupported(out_shift, aligned);
+  cubinet_attention_args args = usual_request();
+  args.flags = CUBINET_ATTENTION_LATENT;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "LATENT");
+  args = usual_request();
+  args.max_q_len = 2;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "q_len 2");
+}
+
+TEST(no_reserved_byte_is_ignored) {
+  for (size_t at = offsetof(cubinet_attention_args, q_offsets); at < sizeof(cubinet_attention_args);
+       ++at) {
+    cubinet_attention_args args = usual_request();
+    ((char *)&args)[at] = 1;
+    assert_int_equal(match_request(&args), CUBINET_UNSUPPORTED);
+  }
+}
+
+TEST(devices_are_checked_too) {
+  const cubinet_attention_args args = usual_request();
+  cubinet_device device = served_device();
+  assert_refused(cubinet_attention_workspace(&args, &device, NULL), CUBINET_INVALID_ARGUMENT,
+                 "bytes");
+  assert_refused(cubinet_attention_match(&args, &device, NULL), CUBINET_INVALID_ARGUMENT,
+                 "cubinet_plan");
+  device.sm_count = 0;
+  assert_refused(match_on(&args, device, &(cubinet_plan){0}), CUBINET_INVALID_ARGUMENT, "sm_count");
+  assert_refused(cubinet_device_model(9, &device), CUBINET_INVALID_ARGUMENT, "sm is 9");
+}
+
+TEST(an_empty_batch_needs_nothing) {
+  const cubinet_attention_args args = {.size = sizeof args,
+                                       .dtype = CUBINET_FP16,
+                                       .q_heads = 1,
+                                       .kv_heads = 1,
+                                       .head_dim = 64,
+                                       .max_kv_len = 1};
+  assert_ok(launch(&args));
+}
+
+TEST(a_missing_driver_is_named) {
+  if (dlopen("libcuda.so.1", RTLD_NOW) != NULL)
+    skip();
+  const cubinet_attention_args args = usual_request();
+  assert_refused(launch(&args), CUBINET_NO_DRIVER, "libcuda.so.1");
+  assert_refused(cubinet_preload(NULL, NULL), CUBINET_NO_DRIVER, "libcuda.so.1");
+  assert_ok(cubinet_shutdown());
+}
+
+int argument_tests(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(shapes_must_make_sense),
+      cmocka_unit_test(pointers_must_be_set_and_aligned),
+      cmocka_unit_test(strides_must_be_whole_and_aligned),
+      cmocka_unit_test(scales_must_suit_the_cache),
+      cmocka_unit_test(reserved_options_are_refused_by_name),
+      cmocka_unit_test(no_reserved_byte_is_ignored),
+      cmocka_unit_test(devices_are_checked_too),
+      cmocka_unit_test(an_empty_batch_needs_nothing),
+      cmocka_unit_test(a_missing_driver_is_named),
+  };
+  return cmocka_run_group_tests_name("arguments", tests, NULL, NULL);
+}

@@ -1,0 +1,61 @@
+/* cubinet-unit */
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "unit/unit.h"
+
+cubinet_device model_of(int sm) {
+  cubinet_device device = {.size = sizeof device};
+  assert_ok(cubinet_device_model(sm, &device));
+  return device;
+}
+
+cubinet_device served_device(void) {
+  const cubinet_kernel kernel = kernel_at(0);
+  return model_of(kernel_capability(&kernel));
+}
+
+cubinet_attention_args usual_request(void) {
+  static _Alignas(16) int32_t nowhere[4];
+  return (cubinet_attention_args){.size = sizeof(cubinet_attention_args),
+                                  .dtype = CUBINET_BF16,
+                                  .batch = 8,
+                                  .q_heads = 32,
+                                  .kv_heads = 8,
+                                  .head_dim = 128,
+                                  .max_kv_len = 4096,
+                                  .page_size = 16,
+                                  .page_count = 2048,
+                                  .q = nowhere,
+                                  .out = nowhere,
+                                  .k = {.data = nowhere, .page_table = nowhere},
+                                  .v.data = nowhere,
+                                  .kv_lens = nowhere,
+                                  .workspace = nowhere};
+}
+
+cubinet_status match_on(const cubinet_attention_args *args, cubinet_device device,
+                        cubinet_plan *plan) {
+  plan->size = sizeof *plan;
+  return cubinet_attention_match(args, &device, plan);
+}
+
+cubinet_status match_request(const cubinet_attention_args *args) {
+  return match_on(args, served_device(), &(cubinet_plan){0});
+}
+
+const char *build_path(const char *relative) {
+  static char path[2 * PATH_MAX];
+  char program[PATH_MAX] = "";
+  assert_true(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+  snprintf(path, sizeof path, "%s/../%s", dirname(program), relative);
+  return path;
+}
+
+int main(void) {
+  const int failures = reference_tests() + table_tests() + match_tests() + argument_tests() +
+                       growth_tests() + property_tests() + cli_tests();
+  return failures > 0;
+}

@@ -1,0 +1,149 @@
+/* Which kernel a request gets, on which GPU, and why not. */
+#include <dlfcn.h>
+#include <stdio.h>
+
+#include "compatibility.h"
+#include "unit/unit.h"
+
+static cubinet_plan plan_for(const cubinet_attention_args *args) {
+  cubinet_plan plan;
+  assert_ok(match_on(args, served_device(), &plan));
+  return plan;
+}
+
+static int chosen(const cubinet_attention_args *args, const char *property) {
+  const cubinet_kernel kernel = kernel_at(plan_for(args).launches[0].kernel);
+  return find_property(&kernel, property)->max;
+}
+
+TEST(targets_run_where_the_driver_allows) {
+  static const KernelTarget targets[] = {{"80", 80},         {"86", 86},         {"87", 87},
+                                         {"89", 89},         {"90a", 90, 'a'},   {"100a", 100, 'a'},
+                                         {"100f", 100, 'f'}, {"103a", 103, 'a'}, {"110f", 110, 'f'},
+                                         {"120f", 120, 'f'}, {"120a", 120, 'a'}};
+  static const struct {
+    int sm;
+    const char *runs;
+  } gpus[] = {{75, ""},          {80, " 80"},         {86, " 80 86"},      {87, " 87"},
+              {89, " 80 86 89"}, {90, " 90a"},        {100, " 100a 100f"}, {103, " 100f 103a"},
+              {110, " 110f"},    {120, " 120f 120a"}, {121, " 120f"},      {130, ""}};
+  for (int i = 0; i < COUNT(gpus); ++i) {
+    char runs[64] = "";
+    for (int j = 0; j < COUNT(targets); ++j)
+      if (target_runs_on(&targets[j], gpus[i].sm))
+        snprintf(runs + strlen(runs), sizeof runs - strlen(runs), " %.7s", targets[j].name);
+    assert_string_equal(runs, gpus[i].runs);
+  }
+}
+
+TEST(each_gpu_gets_its_own_target) {
+  const cubinet_attention_args args = usual_request();
+  for (int i = 0; i < cubinet_kernel_count(); ++i) {
+    const cubinet_kernel kernel = kernel_at(i);
+    cubinet_plan plan;
+    assert_ok(match_on(&args, model_of(kernel_capability(&kernel)), &plan));
+    for (int launch = 0; launch < plan.launch_count; ++launch) {
+      const cubinet_kernel used = kernel_at(plan.launches[launch].kernel);
+      assert_int_equal(kernel_capability(&used), kernel_capability(&kernel));
+    }
+  }
+}
+
+TEST(a_gpu_without_kernels_is_told_what_to_do) {
+  const cubinet_attention_args args = usual_request();
+  cubinet_plan plan;
+  assert_refused(match_on(&args, model_of(70), &plan), CUBINET_UNSUPPORTED_DEVICE, "sm_70");
+  assert_refused(match_on(&args, model_of(130), &plan), CUBINET_UNSUPPORTED_DEVICE,
+                 "-DCUBINET_SMS=130");
+  cubinet_device small = served_device();
+  small.shared_bytes_per_block = 1024;
+  assert_refused(match_on(&args, small, &plan), CUBINET_UNSUPPORTED_DEVICE, "shared memory");
+}
+
+TEST(all_of_xqa_table_is_served) {
+  static const int page_sizes[] = {0, 16, 32, 64, 128};
+  cubinet_attention_args args = usual_request();
+  args.q_heads = 64;
+  for (int row = 0; row < 2 * 3 * 2 * COUNT(page_sizes); ++row) {
+    args.dtype = row % 2 ? CUBINET_BF16 : CUBINET_FP16;
+    args.kv_dtype = (cubinet_dtype[]){args.dtype, CUBINET_INT8, CUBINET_E4M3}[row / 2 % 3];
+    args.head_dim = 128 << row / 6 % 2;
+    args.page_size = page_sizes[row / 12];
+    assert_int_equal(chosen(&args, "dtype"), args.dtype);
+    assert_int_equal(chosen(&args, "kv_dtype"), args.kv_dtype);
+    assert_int_equal(chosen(&args, "head_dim"), args.head_dim);
+  }
+}
+
+TEST(the_tile_follows_the_query_group) {
+  static const int cases[][3] = {{1, 8, 1}, {8, 8, 1}, {9, 16, 1}, {24, 16, 2}, {128, 16, 8}};
+  cubinet_attention_args args = usual_request();
+  for (int i = 0; i < COUNT(cases); ++i) {
+    args.q_heads = args.kv_heads * cases[i][0];
+    assert_int_equal(chosen(&args, "tile_heads"), cases[i][1]);
+    assert_int_equal(plan_for(&args).launches[0].grid[0], cases[i][2]);
+  }
+}
+
+TEST(only_split_requests_are_combined) {
+  cubinet_attention_args args = usual_request();
+  args.batch = 1;
+  assert_int_equal(plan_for(&args).launch_count, 2);
+  const uint32_t shares = plan_for(&args).launches[0].grid[2];
+  args.sm_budget = 8;
+  assert_true(plan_for(&args).launches[0].grid[2] < shares);
+  args.max_kv_len = 32;
+  assert_int_equal(plan_for(&args).launch_count, 1);
+  args.batch = 0;
+  assert_int_equal(plan_for(&args).launch_count, 0);
+}
+
+TEST(refusals_name_the_field_and_what_is_accepted) {
+  cubinet_attention_args args = usual_request();
+  args.head_dim = 7;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 7; accepted: 64, 128, 256");
+  args = usual_request();
+  args.q_heads = 8 * 129;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "q_per_kv 129");
+  assert_contains(cubinet_last_error(), "accepted: 1 to 128");
+  args = usual_request();
+  args.kv_dtype = CUBINET_INT4;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "kv_dtype int4");
+  assert_contains(cubinet_last_error(), "int8, e4m3");
+}
+
+TEST(a_kernel_can_be_forced) {
+  cubinet_attention_args args = usual_request();
+  args.q_heads = 128;
+  const cubinet_plan wide = plan_for(&args);
+  args = usual_request();
+  args.kernel_name = kernel_at(wide.launches[0].kernel).name;
+  assert_int_equal(plan_for(&args).launches[0].kernel, wide.launches[0].kernel);
+  assert_refused(match_on(&args, model_of(75), &(cubinet_plan){0}), CUBINET_UNSUPPORTED_DEVICE,
+                 args.kernel_name);
+  args.head_dim = 256;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 256");
+  args.kernel_name = kernel_at(wide.launches[1].kernel).name;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "combine");
+  args.kernel_name = "100%s";
+  assert_refused(match_request(&args), CUBINET_INVALID_ARGUMENT, "\"100%s\"");
+}
+
+TEST(matching_has_not_opened_the_driver) {
+  assert_null(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD));
+}
+
+int match_tests(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(targets_run_where_the_driver_allows),
+      cmocka_unit_test(each_gpu_gets_its_own_target),
+      cmocka_unit_test(a_gpu_without_kernels_is_told_what_to_do),
+      cmocka_unit_test(all_of_xqa_table_is_served),
+      cmocka_unit_test(the_tile_follows_the_query_group),
+      cmocka_unit_test(only_split_requests_are_combined),
+      cmocka_unit_test(refusals_name_the_field_and_what_is_accepted),
+      cmocka_unit_test(a_kernel_can_be_forced),
+      cmocka_unit_test(matching_has_not_opened_the_driver),
+  };
+  return cmocka_run_group_tests_name("matching", tests, NULL, NULL);
+}

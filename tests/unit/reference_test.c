@@ -1,0 +1,65 @@
+/* The references that everything else is judged by, against values worked out by hand. */
+#include <math.h>
+
+#include "cubin/sha256.h"
+#include "reference/attention.h"
+#include "reference/formats.h"
+#include "unit/unit.h"
+
+TEST(formats_decode_known_codes) {
+  assert_true(decode_value(CUBINET_FP16, 0x3c00) == 1 &&
+              decode_value(CUBINET_FP16, 0xfbff) == -65504);
+  assert_true(decode_value(CUBINET_FP16, 1) == 0x1p-24 &&
+              isinf(decode_value(CUBINET_FP16, 0x7c00)));
+  assert_true(decode_value(CUBINET_BF16, 0xc049) == -3.140625 &&
+              isnan(decode_value(CUBINET_BF16, 0xffff)));
+  assert_true(decode_value(CUBINET_E4M3, 0x7e) == 448 && decode_value(CUBINET_E4M3, 1) == 0x1p-9);
+  assert_true(decode_value(CUBINET_E4M3, 0x78) == 256 && isnan(decode_value(CUBINET_E4M3, 0xff)));
+  assert_true(decode_value(CUBINET_INT8, 0x81) == -127);
+}
+
+TEST(formats_round_to_even_and_saturate) {
+  for (cubinet_dtype dtype = CUBINET_FP16; dtype <= CUBINET_E4M3; ++dtype)
+    for (uint16_t code = 0;
+         isfinite(decode_value(dtype, code + 1)) && decode_value(dtype, code + 1) > 0; ++code) {
+      const double low = decode_value(dtype, code), high = decode_value(dtype, code + 1);
+      assert_int_equal(encode_value(dtype, high), code + 1);
+      assert_int_equal(encode_value(dtype, (low + high) / 2), code + code % 2);
+    }
+  assert_int_equal(encode_value(CUBINET_E4M3, -1e6), 0xfe);
+  assert_int_equal(encode_value(CUBINET_INT8, -1e6), 0x81);
+}
+
+TEST(attention_weighs_by_softmax) {
+  const double q[] = {2, 0}, k[] = {log(3), 5, 0, 7}, v[] = {1, 0, 5, 4};
+  double out[2];
+  const double lse = reference_attention(q, &(ReferenceKeys){k, v, 2, 2}, 0.5, out);
+  assert_true(fabs(out[0] - 2) < 1e-12 && fabs(out[1] - 1) < 1e-12 && fabs(lse - log(4)) < 1e-12);
+  assert_true(reference_attention(q, &(ReferenceKeys){k, v, 0, 2}, 1, out) == -INFINITY);
+  assert_true(out[0] == 0 && out[1] == 0);
+}
+
+TEST(sha256_gives_the_standard_digests) {
+  static const char *const cases[][2] = {
+      {"abc", "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"},
+      {"abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq",
+       "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1"}};
+  for (int i = 0; i < COUNT(cases); ++i) {
+    Sha256 hash;
+    char hex[SHA256_HEX_SIZE];
+    sha256_begin(&hash);
+    sha256_add(&hash, cases[i][0], strlen(cases[i][0]));
+    sha256_end(&hash, hex);
+    assert_string_equal(hex, cases[i][1]);
+  }
+}
+
+int reference_tests(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(formats_decode_known_codes),
+      cmocka_unit_test(formats_round_to_even_and_saturate),
+      cmocka_unit_test(attention_weighs_by_softmax),
+      cmocka_unit_test(sha256_gives_the_standard_digests),
+  };
+  return cmocka_run_group_tests_name("references", tests, NULL, NULL);
+}

@@ -1,0 +1,61 @@
+/* What the CMocka suites share. They need no driver, and hold for a build of any targets. */
+#ifndef CUBINET_UNIT_H
+#define CUBINET_UNIT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "cli/rows.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define TEST(name) static void name(void **state __attribute__((unused)))
+
+#define assert_contains(text, words)                                                               \
+  do {                                                                                             \
+    if (strstr(text, words) == NULL)                                                               \
+      fail_msg("\"%s\" does not contain \"%s\"", text, words);                                     \
+  } while (0)
+
+#define assert_ok(call)                                                                            \
+  do {                                                                                             \
+    if ((call) != CUBINET_OK)                                                                      \
+      fail_msg("%s: %s", #call, cubinet_last_error());                                             \
+  } while (0)
+
+#define assert_refused(call, status, words)                                                        \
+  do {                                                                                             \
+    assert_int_equal(call, status);                                                                \
+    assert_contains(cubinet_last_error(), words);                                                  \
+  } while (0)
+
+cubinet_device model_of(int sm);
+
+/* A GPU that this build serves. */
+cubinet_device served_device(void);
+
+/* A request with a kernel, whose pointers are aligned but lead nowhere. */
+cubinet_attention_args usual_request(void);
+
+cubinet_status match_on(const cubinet_attention_args *args, cubinet_device device,
+                        cubinet_plan *plan);
+
+/* On served_device, dropping the plan. */
+cubinet_status match_request(const cubinet_attention_args *args);
+
+/* A path under the build folder, valid until the next call. */
+const char *build_path(const char *relative);
+
+/* Each returns its number of failures. */
+int argument_tests(void);
+int cli_tests(void);
+int growth_tests(void);
+int match_tests(void);
+int property_tests(void);
+int reference_tests(void);
+int table_tests(void);
+
+#endif

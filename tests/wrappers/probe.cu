@@ -1,0 +1,101 @@
+// Calls every wrapper of kernels_src/ptx on random operands. It is compiled for the GPU and for the
+// host, and the two must agree.
+#include "../tests/wrappers/probe.h"
+#include "common/kernel.cuh"
+#include "ptx/arithmetic.cuh"
+#include "ptx/launch.cuh"
+#include "ptx/matrix.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/threads.cuh"
+
+namespace {
+
+// Random digits and sign, with one of `exponents` exponents from `lowest` on.
+DEVICE float random_float(u32 bits, int lowest, u32 exponents) {
+  return __uint_as_float((bits & 0x807fffff) | (u32(127 + lowest) + (bits >> 23) % exponents)
+                                                   << 23);
+}
+
+DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
+  // The second operands have few digits, so that many lie halfway between two results.
+  out.pack_fp16[0] =
+      ptx::pack_fp16(random_float(in[0], -30, 48), random_float(in[1] & ~0xfffU, -30, 48));
+  out.pack_bf16[0] = ptx::pack_bf16(__uint_as_float(in[0]), __uint_as_float(in[1] & ~0x7fffU));
+  out.subtract_fp16_pairs[0] = ptx::subtract_fp16_pairs(in[0], in[1]);
+  out.e4m3_pair_to_fp16[0] = ptx::has_e4m3_conversion() ? ptx::e4m3_pair_to_fp16(u16(in[0])) : 0;
+  out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0x7777);
+  out.exp2[0] = __float_as_uint(ptx::exp2(random_float(in[0], -4, 13)));
+  out.log2[0] = __float_as_uint(ptx::log2(random_float(in[0] >> 1, -127, 250)));
+  out.reciprocal[0] = __float_as_uint(ptx::reciprocal(random_float(in[0], -127, 160)));
+}
+
+template <bool kBf16>
+DEVICE void probe_product(const u32 *in, u32 mask, u32 bits, u32 (&out)[4]) {
+  u32 a[4], b[2];
+  float c[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    a[i] = (in[i] & mask) | bits;
+    b[i % 2] = (in[4 + i % 2] & mask) | bits;
+    c[i] = random_float(in[6 + i], -2, 4);
+  }
+  if (kBf16)
+    ptx::mma_bf16(c, a, b);
+  else
+    ptx::mma_fp16(c, a, b);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out[i] = __float_as_uint(c[i]);
+}
+
+DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
+  out.ballot[0] = ptx::ballot((in[0] & 1) != 0);
+  out.shuffle[0] = ptx::shuffle(in[0], int(in[1]));
+  out.shuffle_xor[0] = ptx::shuffle_xor(in[0], int(blockIdx.x % kWarpLanes));
+  out.transpose_matrix[0] = ptx::transpose_matrix(in[0]);
+  probe_product<false>(in, 0xbfffbfff, 0, out.mma_fp16);
+  probe_product<true>(in, 0x81ff81ff, 0x3e003e00, out.mma_bf16);
+}
+
+DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
+  out.load_constant[0] = ptx::load_constant(in + 3);
+  out.load_fresh[0] = ptx::load_fresh(in + 5);
+
+  const u32 thread = threadIdx.x;
+  auto *rows = reinterpret_cast<u32 *>(ptx::shared_memory());
+  u32 *words = rows + u64{4} * PROBE_THREADS, *own_row = rows + u64{4} * thread;
+  ptx::copy_async(ptx::shared_address(own_row), u64(in + 8), in[0] % 8 != 0,
+                  ptx::evict_first_policy());
+  ptx::commit_copies();
+  ptx::copy_word_async(ptx::shared_address(words + thread), reinterpret_cast<const int *>(in + 7));
+  ptx::commit_copies();
+  ptx::await_copies<1>();
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out.copy_async[i] = own_row[i];
+  ptx::await_copies<0>();
+  out.copy_word_async[0] = words[thread];
+  ptx::sync_warp();
+  out.sync_warp[0] = words[thread ^ 31];
+  ptx::sync_block();
+  out.sync_block[0] = words[thread ^ 63];
+
+  const SharedAddress row = ptx::shared_address(rows) + in[1] % PROBE_THREADS * 16;
+  ptx::load_matrices(out.load_matrices, row);
+  ptx::load_matrices_transposed(out.load_matrices_transposed, row);
+}
+
+} // namespace
+
+KERNEL_TRAITS("test", "probe", KERNEL_PORTABLE, PROBE_THREADS, PROBE_SHARED_BYTES, 1,
+              sizeof(ProbeParams), {})
+
+KERNEL_ENTRY(ProbeParams, PROBE_THREADS, 1) {
+  ptx::allow_next_kernel();
+  ptx::await_previous_kernel();
+  const u64 thread = blockIdx.x * PROBE_THREADS + threadIdx.x;
+  const u32 *in = params.inputs + thread * PROBE_INPUTS;
+  probe_arithmetic(in, params.results[thread]);
+  probe_warp(in, params.results[thread]);
+  probe_memory(in, params.results[thread]);
+}

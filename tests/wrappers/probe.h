@@ -1,0 +1,31 @@
+/* What probe.cu reads and writes. Valid as C11 and under NVRTC. */
+#ifndef CUBINET_WRAPPERS_PROBE_H
+#define CUBINET_WRAPPERS_PROBE_H
+
+enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_THREADS };
+
+/* X(wrapper, words of result, tolerance). With a tolerance the words are floats, and may differ by
+ * that much of 1 + their size. */
+/* clang-format off */
+#define PROBED_WRAPPERS(X)                                                                         \
+  X(pack_fp16, 1, 0) X(pack_bf16, 1, 0) X(subtract_fp16_pairs, 1, 0) X(e4m3_pair_to_fp16, 1, 0)    \
+  X(permute_bytes, 1, 0) X(exp2, 1, 1e-6) X(log2, 1, 1e-6) X(reciprocal, 1, 1e-6)                  \
+  X(ballot, 1, 0) X(shuffle, 1, 0) X(shuffle_xor, 1, 0) X(transpose_matrix, 1, 0)                  \
+  X(mma_fp16, 4, 1e-5) X(mma_bf16, 4, 1e-5) X(load_constant, 1, 0) X(load_fresh, 1, 0)             \
+  X(copy_async, 4, 0) X(copy_word_async, 1, 0) X(sync_warp, 1, 0) X(sync_block, 1, 0)              \
+  X(load_matrices, 4, 0) X(load_matrices_transposed, 4, 0)
+/* clang-format on */
+
+#define PROBE_MEMBER(wrapper, words, tolerance) unsigned wrapper[words];
+
+/* One thread's results. */
+typedef struct ProbeResults {
+  PROBED_WRAPPERS(PROBE_MEMBER)
+} ProbeResults;
+
+typedef struct ProbeParams {
+  const unsigned *inputs; /* PROBE_INPUTS random words for each thread */
+  ProbeResults *results;
+} ProbeParams;
+
+#endif

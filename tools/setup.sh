@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# Shared by tools/quickstart, tools/test and tools/lint, which source it from the repository's root.
+
+say() { printf '==> %s\n' "$*"; }
+
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# parse_flags USAGE ARGUMENT...: sets `build` to yes or no.
+parse_flags() {
+  local usage=$1 word
+  shift
+  build=yes
+  for word; do
+    case $word in
+    --no-build) build=no ;;
+    -h | --help)
+      printf '%s\n' "$usage"
+      exit 0
+      ;;
+    *)
+      printf 'unknown argument: %s\n%s\n' "$word" "$usage" >&2
+      exit 2
+      ;;
+    esac
+  done
+  [[ $build == yes || -x build/bin/cubinet ]] || die "--no-build needs a build in build/"
+}
+
+has_command() { command -v "$1" >/dev/null; }
+
+has_library() { has_command cc && [[ $(cc -print-file-name="$1") == /* ]]; }
+
+has_package() {
+  case $1 in
+  gcc) has_command cc ;;
+  g++) has_command c++ ;;
+  libc6-dev) has_library crt1.o ;;
+  libzstd-dev) has_library libzstd.a ;;
+  libcmocka-dev) has_library libcmocka.so ;;
+  python3-pip) python3 -m pip --version >/dev/null 2>&1 ;;
+  *) has_command "$1" ;;
+  esac
+}
+
+# install_packages DEBIAN_PACKAGE...: installs those that are missing.
+install_packages() {
+  local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  for package; do
+    has_package "$package" || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  has_command apt-get || die "install these, or your system's equivalents: ${missing[*]}"
+  if ((EUID != 0)); then
+    has_command sudo || die "as root, run: apt-get install ${missing[*]}"
+    apt=(sudo "${apt[@]}")
+  fi
+  say "Installing with apt-get: ${missing[*]}"
+  "${apt[@]}" update || say "Some package lists could not be updated"
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+has_nvrtc() { make --silent -f Makefile.cubin have-nvrtc 2>/dev/null; }
+
+# Cubins from CUDA 13 need driver 580, so an older driver gets CUDA 12.9.
+install_nvrtc() {
+  local driver wheels=(nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96)
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true)
+  if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
+    wheels=(nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79)
+  fi
+  install_packages python3-pip
+  say "Installing NVIDIA's wheels into .deps/: ${wheels[*]}"
+  python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .deps \
+    "${wheels[@]}"
+  has_nvrtc || die "NVRTC does not load; if the variable NVRTC is set, correct or unset it"
+}
+
+# build_project DEBIAN_PACKAGE...: builds into build/, keeping its configuration if it has one.
+build_project() {
+  install_packages gcc g++ libc6-dev make cmake xxd zstd libzstd-dev "$@"
+  say "Building"
+  cmake -S . -B build --log-level=WARNING >/dev/null
+  if ! has_nvrtc && ! cmake --build build --target kernels >/dev/null 2>&1; then
+    install_nvrtc
+    cmake -S . -B build --log-level=WARNING >/dev/null
+  fi
+  cmake --build build --parallel "$(nproc)" | { grep -v '^\[' || true; }
+}
+
+# The capabilities that the build has kernels for, 90 first.
+built_capabilities() {
+  build/bin/cubinet list-kernels --json | sed -n 's/.*"sm": "\([0-9]*\).*/\1/p' | sort -un |
+    sort -s -k1.1,1.1r
+}
+
+has_gpu() { [[ $(build/bin/cubinet doctor --json) == *'"sm_count"'* ]]; }
+
+# simulated CAPABILITY COMMAND...
+simulated() {
+  CUBINET_SIM_GPUS=$1 CUBINET_PORTABLE=1 \
+    LD_LIBRARY_PATH=$PWD/build/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "${@:2}"
+}

@@ -20,10 +20,11 @@ enum { KERNEL_NAME_SIZE = 80, KERNEL_MAX_PROPERTIES = 16, KERNEL_DIGEST_CHARS = 
 
 /* One fact that requests are matched against: the kernel serves values from min to max. */
 typedef struct KernelProperty {
-  char name[20];
+  char name[16];
   int kind;
   int min;
   int max;
+  int multiple; /* a power of two that the value is a multiple of; 0 for any value */
 } KernelProperty;
 
 typedef struct KernelTraits {

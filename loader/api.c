@@ -27,6 +27,7 @@ const cubinet_api *cubinet_get_api(uint32_t api_version) {
       .attention_match = cubinet_attention_match,
       .attention_workspace = cubinet_attention_workspace,
       .attention = cubinet_attention,
+      .attention_validate = cubinet_attention_validate,
   };
   if (api_version >= 1 && api_version <= CUBINET_API_VERSION)
     return &api;

@@ -76,6 +76,8 @@ typedef struct DriverLaunchConfig {
   X(cuCtxPushCurrent_v2, DriverContext)                                                            \
   X(cuCtxPopCurrent_v2, DriverContext *)                                                           \
   X(cuStreamGetCtx, DriverStream, DriverContext *)                                                 \
+  X(cuMemcpyDtoH_v2, void *, DriverAddress, size_t)                                                \
+  X(cuStreamSynchronize, DriverStream)                                                             \
   X(cuPointerGetAttribute, void *, unsigned, DriverAddress)                                        \
   X(cuModuleLoadData, DriverModule *, const void *)                                                \
   X(cuModuleUnload, DriverModule)                                                                  \

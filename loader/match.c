@@ -16,11 +16,15 @@ static bool is_allowed(const KernelRow *row, const KernelQuery *query) {
   return (row->features & KERNEL_PORTABLE) || !(query->portable_only || environment()->portable);
 }
 
+static bool accepts(const cubinet_property *property, int value) {
+  return property->min <= value && value <= property->max &&
+         (property->multiple == 0 || (value & (property->multiple - 1)) == 0);
+}
+
 /* How many of the demands the row meets before the first that it does not. */
 static int demands_met(const KernelRow *row, const KernelQuery *query) {
   int met = 0;
-  while (met < query->demand_count && row->properties[met].min <= query->demands[met] &&
-         query->demands[met] <= row->properties[met].max)
+  while (met < query->demand_count && accepts(&row->properties[met], query->demands[met]))
     ++met;
   return met;
 }
@@ -57,6 +61,8 @@ static void add_accepted(Phrase *phrase, const cubinet_property *property) {
   add_value(phrase, property, property->min);
   if (property->max != property->min)
     phrase_add(phrase, " to %d", property->max);
+  if (property->multiple > 1)
+    phrase_add(phrase, " in steps of %d", property->multiple);
 }
 
 /* Such as "dtype bf16 (with head_dim 128, kv_dtype fp16)". */
@@ -86,7 +92,8 @@ static Phrase list_accepted(const KernelQuery *query, int sm, int unmet) {
       if (!is_candidate(row, query, sm) || demands_met(row, query) != unmet)
         continue;
       const cubinet_property *property = &row->properties[unmet];
-      if (property->max > covered && (next == NULL || property->min < next->min))
+      if (property->max > covered && (next == NULL || property->min < next->min ||
+                                      (property->min == next->min && property->max > next->max)))
         next = property;
     }
     if (next == NULL)

@@ -1,7 +1,7 @@
 # The GPU programs need no test framework, so that they run on any machine with a driver.
 
 add_library(harness STATIC
-  harness/attention_case.c harness/attention_verify.c harness/buffer.c harness/gpu.c
+  harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c harness/gpu.c
   harness/report.c reference/attention.c reference/formats.c ../tools/cli/json.c)
 target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)
 target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
@@ -24,7 +24,8 @@ add_library(scenario_support OBJECT scenarios/base.c scenarios/runner.c)
 target_link_libraries(scenario_support PUBLIC harness)
 
 add_executable(cubinet-scenarios
-  scenarios/main.c scenarios/attention.c scenarios/contexts.c scenarios/process.c)
+  scenarios/main.c scenarios/attention.c scenarios/contexts.c scenarios/options.c
+  scenarios/process.c)
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-faults scenarios/faults.c)

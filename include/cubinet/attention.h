@@ -15,10 +15,10 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_ATTENTION_CAUSAL = 1,          /* no key after the query; always so in decode */
-  CUBINET_ATTENTION_LSE_BASE2 = 2,       /* lse is a base-2 logarithm */
-  CUBINET_ATTENTION_PORTABLE = 4,        /* choose among portable kernels only */
-  CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* [reserved] a request's bits depend on it alone */
+  CUBINET_ATTENTION_CAUSAL = 1,    /* no key after the query; a window or a chunk implies it */
+  CUBINET_ATTENTION_LSE_BASE2 = 2, /* lse is a base-2 logarithm */
+  CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
+  CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
   CUBINET_ATTENTION_LATENT = 16          /* [reserved] V is the first head_dim_v channels of K */
 };
 
@@ -35,7 +35,7 @@ enum {
  *   data + page * page_stride + (t % page_size) * token_stride + h * head_stride + d
  *
  * where page = page_table[r * page_table_stride + t / page_size]. In a contiguous cache, page is r
- * and t % page_size is t. */
+ * and t % page_size is t. page_table_rows, page_table_offsets and kv_offsets change this. */
 typedef struct cubinet_cache {
   const void *data; /* [page_count][page_size][kv_heads][D], or [batch][max_kv_len][kv_heads][D] */
   int64_t page_stride;
@@ -68,7 +68,9 @@ typedef struct cubinet_attention_args {
   int32_t max_q_len;  /* queries of each request; 0 for 1. More is [reserved] */
   int32_t max_kv_len; /* bounds kv_lens, in every replay of a graph too */
   int32_t page_size;  /* tokens; 0 for a contiguous cache */
-  int32_t page_count; /* pages in the pool. A page id outside it is not followed: it reads as 0 */
+  /* Pages in the pool; rows of a contiguous cache with page_table_rows; tokens with kv_offsets.
+   * Nothing outside is ever read: a request that points there gets a finite but wrong result. */
+  int32_t page_count;
 
   const void *q; /* [queries][q_heads][head_dim] */
   int64_t q_token_stride;
@@ -94,24 +96,32 @@ typedef struct cubinet_attention_args {
   int32_t sm_budget;       /* SMs to plan for, under MPS or in a green context; 0 for all */
   float softmax_scale;     /* 0 for 1 / sqrt(head_dim) */
 
+  /* Other ways to find a request's keys; at most one. */
+  const int32_t *page_table_rows; /* [batch]: its row of the page table, or of a contiguous cache */
+  const int32_t *page_table_offsets; /* [batch + 1]: where its entries start in a CSR page table */
+  /* [batch + 1]: where its tokens start in K and V of [tokens][kv_heads][D]. page_size is 0, and
+   * page_stride is unused. kv_lens may be null, for all of those tokens. */
+  const int32_t *kv_offsets;
+  int64_t page_table_size; /* rows of the table with page_table_rows, entries with CSR; else 0 */
+
+  /* Which keys a query sees, and their scores. Null or 0 turns each off. */
+  const int32_t
+      *first_positions;      /* [batch]: of the query, counted from key 0; else the last key's */
+  const int32_t *first_keys; /* [batch]: the first visible key, for left padding */
+  const float *alibi_slopes; /* [q_heads]: adds slope * (key - position) */
+  const float *sinks;        /* [q_heads]: one more score, unscaled, which has no value */
+  int32_t window;            /* only the `window` keys that end at the query's position */
+  int32_t chunk;             /* only the query's own chunk of this many keys */
+  float soft_cap;            /* score = soft_cap * tanh(score / soft_cap), before ALiBi */
+
   /* All that follows is [reserved]. */
-  const int32_t *q_offsets;          /* [batch + 1]: ragged queries, as cumulative counts */
-  int64_t q_count;                   /* the rows of q, with q_offsets */
-  const int32_t *kv_offsets;         /* [batch + 1]: K and V packed end to end, without pages */
-  const int32_t *page_table_rows;    /* [batch]: each request's row of the page table */
-  const int32_t *page_table_offsets; /* [batch + 1]: a CSR page table */
-  const int32_t *first_positions;    /* [batch]: position of the first query */
-  const int32_t *first_keys;         /* [batch]: first visible key, for left padding */
-  int32_t window;                    /* a query sees only its latest `window` keys */
-  int32_t chunk;                     /* a query sees only its own chunk of this many keys */
-  const uint32_t *tree_mask;         /* a row of bits per query: which new keys it sees */
-  int64_t tree_mask_stride;          /* in words */
-  const float *alibi_slopes;         /* [q_heads] */
-  const float *sinks;                /* [q_heads]: one more score, which has no value */
-  float soft_cap;                    /* score = soft_cap * tanh(score / soft_cap) */
   float out_scale;        /* 8-bit output: clamp((out + shift) * smooth * scale, min, max) */
   const float *out_shift; /* [q_heads * head_dim_v] */
   const float *out_smooth;
+  const int32_t *q_offsets;  /* [batch + 1]: ragged queries, as cumulative counts */
+  int64_t q_count;           /* the rows of q, with q_offsets */
+  const uint32_t *tree_mask; /* a row of bits per query: which new keys it sees */
+  int64_t tree_mask_stride;  /* in words */
   float out_min;
   float out_max;
 } cubinet_attention_args;
@@ -136,6 +146,12 @@ CUBINET_EXPORT cubinet_status cubinet_attention_workspace(const cubinet_attentio
  * It never allocates device memory, synchronises or reads back, so it can be captured in a graph;
  * lengths and tables may change between replays. A refused call launches nothing. */
 CUBINET_EXPORT cubinet_status cubinet_attention(const cubinet_attention_args *args, void *stream);
+
+/* For debugging: waits for `stream`, reads back the lengths, offsets and page tables, and names the
+ * first request that points outside what the arguments declare. It launches nothing, and cannot be
+ * captured. Needs the driver. */
+CUBINET_EXPORT cubinet_status cubinet_attention_validate(const cubinet_attention_args *args,
+                                                         void *stream);
 
 #ifdef __cplusplus
 }

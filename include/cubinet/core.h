@@ -83,10 +83,11 @@ enum { CUBINET_PROPERTY_NUMBER = 0, CUBINET_PROPERTY_RANGE = 1, CUBINET_PROPERTY
 
 /* A kernel serves the values from min to max. Unless the kind is a range, they are equal. */
 typedef struct cubinet_property {
-  char name[20];
+  char name[16];
   int32_t kind;
   int32_t min;
   int32_t max;
+  int32_t multiple; /* unless 0, only multiples of this power of two */
 } cubinet_property;
 
 enum {
@@ -154,7 +155,8 @@ CUBINET_EXPORT cubinet_status cubinet_preload(const char *pattern, void *stream)
 /* Unloads the kernels of this thread's current context and of every primary context, and forgets
  * those of other contexts, which die with them. No call may be in progress, no kernel of the
  * library may still run, and no graph that captured one may be launched again. The library can be
- * used again afterwards. A process may exit without this call. */
+ * used again afterwards. A process may exit without this call; a dlclose without it
+ * leaves the kernels loaded until their context ends, and leaks a few KB. */
 CUBINET_EXPORT cubinet_status cubinet_shutdown(void);
 
 #ifdef __cplusplus

@@ -37,6 +37,7 @@ typedef struct cubinet_api {
   cubinet_status (*attention_workspace)(const cubinet_attention_args *args,
                                         const cubinet_device *device, size_t *bytes);
   cubinet_status (*attention)(const cubinet_attention_args *args, void *stream);
+  cubinet_status (*attention_validate)(const cubinet_attention_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

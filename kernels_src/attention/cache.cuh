@@ -27,115 +27,117 @@ private:
   static DEVICE int swizzle(int row) { return kRowBytes == 64 ? row >> 1 & 3 : row & 7; }
 };
 
-DEVICE float cache_scale(const CacheParams &cache, int kv_head) {
-  return cache.scales ? ptx::load_constant(cache.scales + kv_head * cache.scale_head_stride) : 1.0f;
+DEVICE float cache_scale(const ScaleParams &scales, int kv_head) {
+  return scales.data ? ptx::load_constant(scales.data + kv_head * scales.head_stride) : 1.0f;
 }
 
 // One warp's part of shared memory.
 template <int kRowBytes, int kStages>
 struct alignas(128) Ring {
   char tiles[kStages][Tile<kRowBytes>::kBytes];
-  u32 pages[kStages][kWarpLanes]; // for the rows of the tile that will next fill each stage
+  ulonglong2 sources[kWarpLanes / 2]; // of the rows being fetched, those of each lane together
 };
 
 // Walks a warp's tiles of a share, across requests, ahead of the arithmetic. Lane r works out the
-// address of row r, so every page size takes the same path.
+// address of row r, so every page size and layout takes the same path, and a tile may start at any
+// token. Page ids are read one tile early.
 //
-// Loads return in order, so even a cached page id takes as long as the tiles queued before it. Ids
-// are therefore copied like the tiles, a whole ring earlier, and no register waits for one.
-template <int kRowBytes, int kStages, int kStepTokens>
+// No row needs a test of its own. Those past the last key repeat it, and their scores are masked.
+// Channels past the head dim become zeros, and so does a whole tile that has no key, or that has a
+// page outside the pool; none of those is read.
+template <class Format, int kHeadDim, int kStages, int kStepTokens>
 class TileStream {
+  static constexpr int kRowBytes = kHeadDim * Format::kBytes;
+  using Layout = Tile<kRowBytes>;
+  static constexpr int kLanesPerRow = Layout::kRowChunks < 8 ? Layout::kRowChunks : 8;
+  static constexpr int kRowsAtOnce = kWarpLanes / kLanesPerRow;
+  static constexpr int kRowsPerLane = Layout::kRows / kRowsAtOnce;
+
 public:
   DEVICE TileStream(const AttentionParams &params, Ring<kRowBytes, kStages> &ring,
                     const Share &share, int kv_head, int warp)
-      : params_(params), ring_(ring), requests_(params, share.request), request_(share.request),
-        length_(requests_.length(request_)), step_token_(share.first_step * kStepTokens),
-        steps_left_(share.steps), lane_token_(warp * kTileTokens + lane_index() % kTileTokens) {
+      : params_(params), ring_(ring), pieces_(params, share), warp_token_(warp * kTileTokens) {
     const bool keys = lane_index() < kTileTokens;
-    head_ = keys ? u64(params.k.data + kv_head * params.k.head_stride)
-                 : u64(params.v.data + kv_head * params.v.head_stride);
     page_table_ = keys ? params.k.page_table : params.v.page_table;
+    look_up_next();
+    head_ = keys ? u64(params.k.data + u32(kv_head) * u64(params.k.head_stride))
+                 : u64(params.v.data + u32(kv_head) * u64(params.v.head_stride));
     page_stride_ = keys ? params.k.page_stride : params.v.page_stride;
     token_stride_ = keys ? params.k.token_stride : params.v.token_stride;
-#pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage)
-      look_up_next(stage);
-    ptx::commit_copies();
   }
 
-  // Starts the next tile as one group of copies. The group that last filled this stage, or at
-  // first the constructor's, must have been awaited.
+  // Starts the next tile as one group of copies. A warp barrier must separate two calls.
   DEVICE void fetch(int stage) {
-    if (ptx::ballot(tokens_in_page_[0] != kNoToken) != 0)
-      copy_rows(stage);
-    look_up_next(stage);
+    const u32 unreadable = ptx::ballot(token_ >= end_ || page_ >= params_.page_count);
+    const int place = lane_index() % kRowsAtOnce * kRowsPerLane + lane_index() / kRowsAtOnce;
+    reinterpret_cast<u64 *>(ring_.sources)[place] =
+        head_ + page_ * u64(page_stride_) + token_in_page_ * u64(token_stride_);
+    // Loads return in order, so the next id goes first, not to wait for this tile.
+    look_up_next();
+    ptx::sync_warp();
+    copy_rows(ptx::shared_address(ring_.tiles[stage]), unreadable == 0);
     ptx::commit_copies();
   }
 
 private:
-  using Layout = Tile<kRowBytes>;
-  static constexpr u32 kNoToken = 0xffffffff;
-
-  DEVICE void look_up_next(int stage) {
-#pragma unroll
-    for (int i = 0; i + 1 < kStages; ++i)
-      tokens_in_page_[i] = tokens_in_page_[i + 1];
-    tokens_in_page_[kStages - 1] = kNoToken;
-    if (steps_left_ <= 0)
-      return;
-    --steps_left_;
-
-    const int token = step_token_ + lane_token_;
-    const u32 entry = u32(u64(u32(token)) * params_.page_reciprocal >> params_.page_shift);
-    u32 *page = &ring_.pages[stage][lane_index()];
-    if (token < length_) {
-      tokens_in_page_[kStages - 1] = u32(token) - entry * params_.page_size;
-      if (page_table_ != nullptr)
-        ptx::copy_word_async(ptx::shared_address(page),
-                             page_table_ + request_ * params_.page_table_stride + entry);
-      else
-        *page = u32(request_);
+  DEVICE void look_up_next() {
+    token_ += kStepTokens;
+    if (--steps_left_ <= 0) {
+      end_ = 0;
+      if (!pieces_.done()) {
+        const Piece piece = pieces_.next(params_);
+        steps_left_ = piece.steps;
+        token_ = piece.request.begin + piece.first_step * kStepTokens + warp_token_;
+        end_ = piece.request.end;
+        first_entry_ = u64(piece.request.first_entry);
+      }
     }
-
-    step_token_ += kStepTokens;
-    if (step_token_ >= length_ && steps_left_ > 0) {
-      step_token_ = 0;
-      length_ = requests_.length(++request_);
-    }
+    const u32 token = u32(min(token_ + lane_index() % kTileTokens, end_ - 1));
+    const u32 entry = divide(token, params_.page_size);
+    token_in_page_ = token - entry * params_.page_size.value;
+    page_ = u32(first_entry_) + entry;
+    if (token_ < end_ && page_table_ != nullptr)
+      page_ = ptx::load_now(page_table_ + first_entry_ + entry);
   }
 
-  // Rows past the length, or on a page outside the pool, become zeros without being read.
-  DEVICE void copy_rows(int stage) const {
-    constexpr int kLanesPerRow = Layout::kRowChunks < 8 ? Layout::kRowChunks : 8;
-    const u32 page = ring_.pages[stage][lane_index()], token = tokens_in_page_[0];
-    const u64 own_row = token != kNoToken && page < params_.page_count
-                            ? head_ + page * u64(page_stride_) + token * u64(token_stride_)
-                            : 0;
-    const u64 policy = ptx::evict_first_policy();
-    const SharedAddress tile = ptx::shared_address(ring_.tiles[stage]);
+  DEVICE void copy_rows(SharedAddress tile, bool readable) const {
+    constexpr int kChunkChannels = 16 / Format::kBytes;
     const int lane_row = lane_index() / kLanesPerRow, lane_chunk = lane_index() % kLanesPerRow;
+    const u64 policy = ptx::evict_first_policy();
+    // All of them first: the hardware stalls a copy that follows a load from shared memory.
+    ulonglong2 pairs[kRowsPerLane / 2];
 #pragma unroll
-    for (int row = 0; row < Layout::kRows; row += kWarpLanes / kLanesPerRow) {
-      const u64 source = from_lane(own_row, row + lane_row);
+    for (int i = 0; i < kRowsPerLane / 2; ++i)
+      pairs[i] = ring_.sources[lane_row * (kRowsPerLane / 2) + i];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const u64 source = (i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y) + u64(u32(lane_chunk)) * 16;
+      const int row = i * kRowsAtOnce;
+      const int channels = row < kTileTokens ? params_.head_dim : params_.head_dim_v;
 #pragma unroll
       for (int chunk = 0; chunk < Layout::kRowChunks; chunk += kLanesPerRow)
         ptx::copy_async(Layout::address(tile, lane_row, lane_chunk, row, chunk),
-                        source + u64(lane_chunk) * 16 + u64(chunk) * 16, source != 0, policy);
+                        source + u64(chunk) * 16,
+                        readable && (lane_chunk + chunk) * kChunkChannels < channels, policy);
     }
   }
 
   const AttentionParams &params_;
   Ring<kRowBytes, kStages> &ring_;
-  RequestReader requests_;
-  int request_;
-  int length_;
-  int step_token_;
-  int steps_left_;
-  int lane_token_; // within a step
+  PieceWalker pieces_;
+  int warp_token_; // within a step
 
-  u64 head_;
+  // The tile that was last looked up.
+  int steps_left_ = 0; // in its piece
+  int token_ = 0;
+  int end_ = 0;
+  u64 first_entry_ = 0;
+  u32 page_;
+  u32 token_in_page_;
+
+  // Of K in the lower half of the warp, and of V in the upper.
   const int *page_table_;
+  u64 head_;
   i64 page_stride_;
   i64 token_stride_;
-  u32 tokens_in_page_[kStages] = {}; // of this lane's row, for the tiles looked up, oldest first
 };

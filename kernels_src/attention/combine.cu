@@ -1,9 +1,12 @@
 // Finishes the requests that the decode kernel left in pieces.
 //
-// It runs on the decode kernel's grid and derives the same shares from the lengths, so it reads
-// only slots that were just written and the workspace needs no clearing. A request in n pieces is
-// continued by n - 1 shares, whose blocks divide its output among them: however ragged the batch,
-// every block reads about the same number of bytes. There is no shared memory and no barrier.
+// It derives the same pieces from the lengths, so it reads only slots that were just written and
+// the workspace needs no clearing. It runs on the decode kernel's grid: a request in n pieces is
+// continued by n - 1 shares, whose blocks divide its output among them, so however ragged the
+// batch, every block reads about the same number of bytes. In a batch-invariant call, z is instead
+// the request. There is no shared memory and no barrier.
+//
+// From sm_90 on it starts while the decode kernel runs, and works out all it can before it waits.
 #include "attention/output.cuh"
 #include "attention/schedule.cuh"
 #include "common/kernel.cuh"
@@ -12,39 +15,71 @@
 namespace {
 
 #ifndef X_CWARPS
-#define X_CWARPS 8
+#define X_CWARPS 4
 #endif
 constexpr int kWarps = X_CWARPS;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
+constexpr int kRegisters = 56;
 constexpr int kPiecesPerLoad = 4; // that one lane has in flight
 
-// The shares that hold a request.
-struct Pieces {
-  int first_share;
-  int count;
+// The request that this block works on, with `blocks` others.
+struct Task {
+  int index;
+  int lag;
+  int pieces; // fewer than two if there is nothing to do
+  int first_slot;
+  int slot_stride; // piece i > 0 is at later_slots + i * slot_stride
+  int later_slots;
+  int blocks;
+  int rank;
 };
 
-DEVICE Pieces find_pieces(const AttentionParams &params, const Share &share) {
-  const u32 begin = blockIdx.z * u32(share.full_steps) - u32(share.first_step);
-  const u32 last = begin + u32(request_steps(params, share.request)) - 1;
-  const int first_share = int(begin / u32(share.full_steps));
-  return {first_share, int(last / u32(share.full_steps)) - first_share + 1};
+DEVICE Task find_task(const AttentionParams &params) {
+  const int own = int(blockIdx.z);
+  if (params.cut == CUT_BY_LENGTH) {
+    const Request request = read_request(params, own);
+    const int steps = steps_of(params, request), slot = own * params.slots_per_request;
+    return {own, request.lag, ((steps - 1) >> piece_shift(steps)) + 1, slot, 1, slot, 1, 0};
+  }
+  const Share share = find_share(params);
+  if (share.steps <= 0 || share.first_step == 0)
+    return {};
+  const Request request = read_request(params, share.request);
+  const u32 begin = u32(own * share.full_steps - share.first_step);
+  const int first = int(begin / u32(share.full_steps));
+  const int last = int((begin + u32(steps_of(params, request)) - 1) / u32(share.full_steps));
+  return {share.request,
+          request.lag,
+          last - first + 1,
+          share_slot(first, true),
+          2,
+          share_slot(first, false),
+          last - first,
+          own - first - 1};
 }
 
-// Merges pieces `first`, `first + stride` and so on, for four channels of one head.
-DEVICE Partial merge_pieces(const AttentionParams &params, const Pieces &pieces, int first,
-                            int stride, int head, int channel) {
+// Merges pieces `first`, `first + stride` and so on, for four channels of one head. A load past
+// the last piece repeats it and is then ignored, which leaves no branch behind the wait.
+DEVICE Partial merge_pieces(const AttentionParams &params, const Task &task, int first, int stride,
+                            int head, int channel) {
   Partial total;
-  for (int base = first; base < pieces.count; base += kPiecesPerLoad * stride) {
+#pragma unroll 1
+  for (int round = 0; round < task.pieces; round += kPiecesPerLoad * stride) {
+    const auto piece = [&](int i) { return round + first + i * stride; };
+    const auto cell = [&](int i) {
+      const int own = min(piece(i), task.pieces - 1);
+      return PartialCell(params,
+                         own == 0 ? task.first_slot : task.later_slots + own * task.slot_stride,
+                         head, channel);
+    };
+    const PartialCell cells[kPiecesPerLoad] = {cell(0), cell(1), cell(2), cell(3)};
     Partial parts[kPiecesPerLoad + 1] = {total};
     ptx::await_previous_kernel();
 #pragma unroll
     for (int i = 0; i < kPiecesPerLoad; ++i) {
-      const int piece = base + i * stride;
-      const int slot = partial_slot(pieces.first_share + piece, piece == 0);
-      if (piece < pieces.count)
-        parts[i + 1] = PartialCell(params, slot, head, channel).load();
+      parts[i + 1] = cells[i].load();
+      parts[i + 1].base = piece(i) < task.pieces ? parts[i + 1].base : minus_infinity();
     }
     total = merge(parts);
   }
@@ -57,39 +92,35 @@ KERNEL_TRAITS("attention", "combine",
               KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0), kThreads,
               0, kBlocksPerSm, sizeof(AttentionParams), {})
 
-KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
-  // The first share continues nothing. Its blocks still wait, so that the end of this kernel
-  // always means the end of the call.
-  if (blockIdx.z == 0) {
-    ptx::await_previous_kernel();
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  // Some blocks always wait, so that the end of this kernel always means the end of the call.
+  const Task task = find_task(params);
+  if (task.pieces < 2) {
+    if (blockIdx.z == 0)
+      ptx::await_previous_kernel();
     return;
   }
-  const Share share = find_share(params);
-  if (share.steps <= 0 || share.first_step == 0)
-    return;
-  const Pieces pieces = find_pieces(params, share);
   const HeadGroup heads = find_head_group(params);
 
   // A cell is four channels of one head. The more pieces, the more lanes work on each cell.
-  int lanes_per_cell = 1;
-  while (lanes_per_cell < kWarpLanes && lanes_per_cell * kPiecesPerLoad < pieces.count)
-    lanes_per_cell *= 2;
-  const int cells_per_warp = kWarpLanes / lanes_per_cell;
-  const int cells_per_head = params.head_dim_v / 4;
-  const int cells = heads.count * cells_per_head;
-  const int blocks = pieces.count - 1;
-  const int rank = find_warp_index() * blocks + int(blockIdx.z) - pieces.first_share - 1;
-  const int first_piece = lane_index() / cells_per_warp;
+  const int lane_shift = min(32 - __clz((task.pieces - 1) / kPiecesPerLoad), 5);
+  const int cells_per_warp = kWarpLanes >> lane_shift;
+  const u32 cells_per_head = u32(params.head_dim_v) / 4;
+  const int cells = heads.count * int(cells_per_head);
+  const int first_piece = lane_index() >> (5 - lane_shift);
+  const int rank = find_warp_index() * task.blocks + task.rank;
 
-  for (int base = rank * cells_per_warp; base < cells; base += kWarps * blocks * cells_per_warp) {
-    const int cell = base + lane_index() % cells_per_warp;
-    const int head = heads.first + cell / cells_per_head;
-    const int channel = cell % cells_per_head * 4;
-    Partial total;
-    if (cell < cells)
-      total = merge_pieces(params, pieces, first_piece, lanes_per_cell, head, channel);
-    total = merge_over_lanes(total, cells_per_warp);
-    if (cell < cells && first_piece == 0)
-      store_result(params, share.request, head, channel, total);
+#pragma unroll 1
+  for (int base = rank * cells_per_warp; base < cells;
+       base += kWarps * task.blocks * cells_per_warp) {
+    const int own = base + (lane_index() & (cells_per_warp - 1));
+    const u32 cell = u32(min(own, cells - 1));
+    const int head = heads.first + int(cell / cells_per_head);
+    const int channel = int(cell % cells_per_head * 4);
+    const ResultCell result(params, task.index, head, channel);
+    const Partial total = merge_over_lanes(
+        merge_pieces(params, task, first_piece, 1 << lane_shift, head, channel), cells_per_warp);
+    if (own < cells && first_piece == 0)
+      result.store(total, task.lag);
   }
 }

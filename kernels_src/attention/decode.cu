@@ -7,10 +7,14 @@
 //
 // Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics.
 // A ring is private, so the main loop has no block barrier, and it runs on into the next request.
-// At the end of a segment every warp lays its sums in the tile that it has just used up. One
-// barrier publishes them, and a second keeps the ring from refilling that tile while it is read.
+// At the end of a piece every warp lays its sums in the tile that it has just used up. One barrier
+// publishes them, and a second keeps the ring from refilling that tile while it is read.
 //
-// A variant defines QUERY_FORMAT, CACHE_FORMAT, HEAD_DIM and TILE_HEADS.
+// With so few warps on an SM, each instruction takes about three cycles, and both a short call and
+// an 8-bit cache are bound by their number. Even skipping an option costs a miss in the
+// instruction cache, so the body is compiled twice: with has_options known to be off, and on.
+//
+// A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_HEADS and HEAD_DIM, to which it pads.
 #include "attention/cache.cuh"
 #include "attention/output.cuh"
 #include "common/kernel.cuh"
@@ -37,18 +41,33 @@ using Layout = Tile<kRowBytes>;
 #ifndef X_STAGES
 #define X_STAGES 2
 #endif
+#ifndef X_TRIGGER
+#define X_TRIGGER 0
+#endif
+#ifndef X_QFIRST
+#define X_QFIRST kByteCache
+#endif
 #ifndef X_BLOCKS
 #define X_BLOCKS 2
 #endif
-constexpr int kWarps = kRowBytes > 256 ? X_WARPS / 2 : X_WARPS;
+constexpr int kWarps = kRowBytes > 256 ? X_WARPS * 256 / kRowBytes : X_WARPS;
 constexpr int kStages = X_STAGES;
 constexpr int kBlocksPerSm = X_BLOCKS;
 constexpr int kThreads = kWarps * kWarpLanes;
+// Where it can, it leaves the combining kernel room to start early.
+#ifndef X_REGS
+#define X_REGS 144
+#endif
+constexpr int kRegisters = kColumns * kHeadDim <= 128   ? X_REGS
+                           : kColumns * kHeadDim <= 256 ? 200
+                                                        : 255;
+constexpr int kChunkChannels = 16 / Cache::kBytes;
 constexpr int kStepTokens = kWarps * kTileTokens;
 
 struct SharedStorage {
   Ring<kRowBytes, kStages> rings[kWarps];
-  float2 stats[kWarps][kColumnHeads]; // largest score, sum of weights
+  float2 stats[kWarps][kColumnHeads]; // base score, sum of weights
+  float slopes[kWarps][TILE_HEADS];   // of ALiBi, in base 2
 };
 
 static_assert(TILE_HEADS % kColumnHeads == 0 && kHeadDim % 32 == 0);
@@ -69,26 +88,37 @@ struct Accumulator {
 
 // A 16-bit matrix load of 8-bit keys hands each lane four adjacent channels in place of two pairs
 // eight apart. The product does not mind, as long as the queries come in the same order.
+template <bool kPadded>
+DEVICE void load_query_row(u32 (&fragments)[kFragments][2], const char *row, int head_dim) {
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i) {
+    if constexpr (kByteCache) {
+      const auto *own = reinterpret_cast<const uint2 *>(row) + lane_in_quad();
+      const uint2 both = !kPadded || 16 * i < head_dim ? ptx::load_constant(&own[4 * i]) : uint2{};
+      fragments[i][0] = both.x;
+      fragments[i][1] = both.y;
+    } else {
+      const auto *own = reinterpret_cast<const u32 *>(row) + lane_in_quad();
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        fragments[i][half] = !kPadded || 16 * i + 8 * half < head_dim
+                                 ? ptx::load_constant(&own[8 * i + 4 * half])
+                                 : 0;
+    }
+  }
+}
+
 DEVICE void load_queries(Queries &queries, const AttentionParams &params, const HeadGroup &heads,
                          int request) {
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
     // Spare columns repeat the last head, and their results are dropped.
     const int head = heads.first + min(column * kColumnHeads + quad_index(), heads.count - 1);
-    const auto *pairs = reinterpret_cast<const u32 *>(row_address(params.q, request, head));
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      u32(&fragment)[2] = queries.fragments[column][i];
-      if constexpr (kByteCache) {
-        const uint2 both =
-            ptx::load_constant(reinterpret_cast<const uint2 *>(pairs) + 4 * i + lane_in_quad());
-        fragment[0] = both.x;
-        fragment[1] = both.y;
-      } else {
-        fragment[0] = ptx::load_constant(pairs + 8 * i + lane_in_quad());
-        fragment[1] = ptx::load_constant(pairs + 8 * i + 4 + lane_in_quad());
-      }
-    }
+    const char *row = row_address(params.q, request, head);
+    if (params.has_options)
+      load_query_row<true>(queries.fragments[column], row, params.head_dim);
+    else
+      load_query_row<false>(queries.fragments[column], row, kHeadDim);
   }
 }
 
@@ -177,13 +207,7 @@ DEVICE void for_each_value_fragment(SharedAddress tile, Use use) {
   }
 }
 
-// The channel of a value fragment that this lane holds in its upper or lower two elements.
-DEVICE int value_channel(int fragment, int upper) {
-  return 16 * fragment + (kByteCache ? 2 * quad_index() + upper : quad_index() + 8 * upper);
-}
-
-DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, int visible_tokens,
-                       const Queries &queries) {
+DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries) {
   // Two chains of products halve the wait for the last one.
   float products[kColumns][2][4] = {};
   for_each_key_fragment<Cache>(tile, [&](int i, const u32(&keys)[4]) {
@@ -194,17 +218,39 @@ DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, int vis
 #pragma unroll
   for (int column = 0; column < kColumns; ++column)
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float product = products[column][0][i] + products[column][1][i];
-      const bool visible = quad_index() + i / 2 * 8 < visible_tokens;
-      scores[column][i] = visible ? product * queries.scale[column][i % 2] : minus_infinity();
-    }
+    for (int i = 0; i < 4; ++i)
+      scores[column][i] =
+          (products[column][0][i] + products[column][1][i]) * queries.scale[column][i % 2];
 }
 
-DEVICE void attend_tile(Accumulator &sums, SharedAddress tile, int visible_tokens,
-                        const Queries &queries) {
-  float scores[kColumns][4];
-  score_tile(scores, tile, visible_tokens, queries);
+DEVICE bool has_alibi(const AttentionParams &params) {
+  return params.has_options && params.alibi_slopes != nullptr;
+}
+
+// The soft cap, ALiBi and the mask of a last tile. `keys_left` counts from the tile's first row.
+// Distances are taken from the last key, where they are exact; complete_row adds the rest.
+DEVICE void adjust_scores(float (&scores)[kColumns][4], const AttentionParams &params,
+                          const float *slopes, int keys_left) {
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column) {
+    float(&own)[4] = scores[column];
+    if (params.has_options && params.soft_cap != 0)
+#pragma unroll
+      for (float &score : own)
+        score = apply_soft_cap(score, params.soft_cap);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int past_last = quad_index() + i / 2 * 8 + 1 - keys_left;
+      if (has_alibi(params))
+        own[i] = fmaf(slopes[column * kColumnHeads + 2 * lane_in_quad() + i % 2], float(past_last),
+                      own[i]);
+      own[i] = past_last <= 0 ? own[i] : minus_infinity();
+    }
+  }
+}
+
+DEVICE void accumulate_tile(Accumulator &sums, SharedAddress tile,
+                            const float (&scores)[kColumns][4]) {
   u32 weights[kColumns][2];
 #pragma unroll
   for (int column = 0; column < kColumns; ++column)
@@ -216,57 +262,139 @@ DEVICE void attend_tile(Accumulator &sums, SharedAddress tile, int visible_token
   });
 }
 
-// Where a warp lays one sum for the others. The swizzle spreads a quad's heads over the banks.
-DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int head, int channel) {
-  return reinterpret_cast<float *>(shared.rings[warp].tiles[stage]) + head * kHeadDim +
-         (channel ^ head / 2 * 8);
+// Where a warp lays one sum for the others. As in a tile, the channel comes in a part that depends
+// on the lane and a constant one. The swizzle spreads a quad's heads over the banks.
+DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int head,
+                              int lane_channel, int channel) {
+  const int place = head * kHeadDim + (lane_channel ^ head / 2 * 8 ^ (channel & 24));
+  return reinterpret_cast<float *>(shared.rings[warp].tiles[stage]) + place + (channel & ~24);
 }
 
 DEVICE void publish_column(SharedStorage &shared, int warp, int stage, const Softmax &softmax,
-                           const float (&values)[kFragments][4], float value_scale) {
+                           const float (&values)[kFragments][4]) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int head = 2 * lane_in_quad() + side;
     if (quad_index() == 0)
-      shared.stats[warp][head] = {softmax.largest[side], softmax.sum[side] * Softmax::kUnlift};
+      shared.stats[warp][head] = {softmax.base[side], softmax.sum[side]};
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
 #pragma unroll
       for (int upper = 0; upper < 2; ++upper)
-        *published_value(shared, warp, stage, head, value_channel(i, upper)) =
-            values[i][2 * upper + side] * value_scale;
+        *published_value(shared, warp, stage, head, (kByteCache ? 2 : 1) * quad_index(),
+                         16 * i + (kByteCache ? 1 : 8) * upper) = values[i][2 * upper + side];
   }
 }
 
-DEVICE Partial merge_warps(SharedStorage &shared, int stage, int head, int channel) {
+DEVICE Partial merge_warps(SharedStorage &shared, int stage, int head, int channel,
+                           float value_scale) {
   Partial parts[kWarps];
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
     const float2 stats = shared.stats[warp][head];
-    const float *values = published_value(shared, warp, stage, head, channel);
+    const float *values = published_value(shared, warp, stage, head, channel, 0);
     parts[warp] = {stats.x, stats.y, *reinterpret_cast<const float4 *>(values)};
   }
-  return merge(parts);
+  Partial total = merge(parts);
+  const float4 raw = total.values;
+  total.values = {raw.x * value_scale, raw.y * value_scale, raw.z * value_scale,
+                  raw.w * value_scale};
+  return total;
 }
 
-// Merges the warps' sums, and hands `store` each head, channel and Partial of the result.
-template <class Store>
-DEVICE void finish_segment(SharedStorage &shared, int warp, int stage, const Accumulator &sums,
-                           const HeadGroup &heads, float value_scale, Store store) {
-  constexpr int kCellsPerHead = kHeadDim / 4;
+// Merges the warps' sums into the output or, for a part of a request, into the workspace.
+DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, int warp, int stage,
+                         const Accumulator &sums, const Piece &piece, float value_scale) {
+  constexpr u32 kCellsPerHead = kHeadDim / 4;
+  const HeadGroup heads = find_head_group(params);
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
-    publish_column(shared, warp, stage, sums.softmax[column], sums.values[column], value_scale);
+    publish_column(shared, warp, stage, sums.softmax[column], sums.values[column]);
+    const int slot = slot_of(params, piece);
+    const int cells = min(heads.count - column * kColumnHeads, kColumnHeads) * int(kCellsPerHead);
     ptx::sync_block();
-    const int cells = min(heads.count - column * kColumnHeads, kColumnHeads) * kCellsPerHead;
 #pragma unroll 1
     for (int cell = int(threadIdx.x); cell < cells; cell += kThreads) {
-      const int head = cell / kCellsPerHead, channel = cell % kCellsPerHead * 4;
-      store(heads.first + column * kColumnHeads + head, channel,
-            merge_warps(shared, stage, head, channel));
+      const int own_head = int(u32(cell) / kCellsPerHead),
+                channel = int(u32(cell) % kCellsPerHead * 4);
+      const int head = heads.first + column * kColumnHeads + own_head;
+      const Partial total = merge_warps(shared, stage, own_head, channel, value_scale);
+      if (channel >= params.head_dim_v)
+        continue;
+      if (piece.steps == piece.request_steps)
+        ResultCell(params, piece.index, head, channel).store(total, piece.request.lag);
+      else
+        PartialCell(params, slot, head, channel).store(total);
     }
     ptx::sync_block();
   }
+}
+
+DEVICE void attend_share(const AttentionParams &params) {
+  const int warp = find_warp_index();
+  Share share = find_share(params);
+  if (cuts_by_length(params) && share.steps > 0)
+    skip_to_piece(params, share);
+  if (share.steps <= 0)
+    return;
+
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &ring = shared.rings[warp];
+  const HeadGroup heads = find_head_group(params);
+  TileStream<Cache, kHeadDim, kStages, kStepTokens> stream(params, ring, share, heads.kv_head,
+                                                           warp);
+  const float key_scale = kByteCache ? cache_scale(params.k_scales, heads.kv_head) : 1.0f;
+  const float value_scale = kByteCache ? cache_scale(params.v_scales, heads.kv_head) : 1.0f;
+  Queries queries;
+  if (X_QFIRST)
+    load_queries(queries, params, heads, share.request);
+  int free_stage = 0;
+#pragma unroll 1
+  for (; free_stage < kStages - 1; ++free_stage) {
+    stream.fetch(free_stage);
+    ptx::sync_warp();
+  }
+  if (!X_QFIRST)
+    load_queries(queries, params, heads, share.request);
+  if (X_TRIGGER == 1)
+    ptx::allow_next_kernel();
+  if (has_alibi(params) && lane_index() < TILE_HEADS)
+    shared.slopes[warp][lane_index()] =
+        kLog2E *
+        ptx::load_constant(params.alibi_slopes + heads.first + min(lane_index(), heads.count - 1));
+
+  for (PieceWalker pieces(params, share); !pieces.done();) {
+    const Piece piece = pieces.next(params);
+    prepare_queries(queries, params.score_scale * key_scale * Cache::widened_unit());
+    int keys_left = piece.request.end - piece.request.begin - piece.first_step * kStepTokens -
+                    warp * kTileTokens;
+    Accumulator sums;
+    int steps_left = piece.steps;
+#pragma unroll 1
+    do {
+      stream.fetch(free_stage);
+      free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
+      ptx::await_copies<kStages - 1>();
+      ptx::sync_warp();
+      if (keys_left > 0) {
+        const SharedAddress tile = ptx::shared_address(ring.tiles[free_stage]);
+        float scores[kColumns][4];
+        score_tile(scores, tile, queries);
+        if (params.has_options || keys_left < kTileTokens)
+          adjust_scores(scores, params, shared.slopes[warp], keys_left);
+        accumulate_tile(sums, tile, scores);
+      }
+      ptx::sync_warp();
+      keys_left -= kStepTokens;
+    } while (--steps_left > 0);
+
+    if (!pieces.done())
+      load_queries(queries, params, heads, pieces.index());
+    finish_piece(params, shared, warp, free_stage, sums, piece,
+                 value_scale * Cache::widened_unit());
+  }
+  // The zeros of the tiles after the last may still be on their way.
+  ptx::await_copies<0>();
 }
 
 } // namespace
@@ -274,10 +402,10 @@ DEVICE void finish_segment(SharedStorage &shared, int warp, int stage, const Acc
 KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
               sizeof(AttentionParams),
               {
-                  {"head_dim", KERNEL_PROPERTY_NUMBER, kHeadDim, kHeadDim},
                   {"kv_dtype", KERNEL_PROPERTY_DTYPE, Cache::kDtype, Cache::kDtype},
                   {"dtype", KERNEL_PROPERTY_DTYPE, Query::kDtype, Query::kDtype},
-                  {"head_dim_v", KERNEL_PROPERTY_NUMBER, kHeadDim, kHeadDim},
+                  {"head_dim", KERNEL_PROPERTY_RANGE, kChunkChannels, kHeadDim, kChunkChannels},
+                  {"head_dim_v", KERNEL_PROPERTY_RANGE, kChunkChannels, kHeadDim, kChunkChannels},
                   {"q_len", KERNEL_PROPERTY_RANGE, 1, 1},
                   {"q_per_kv", KERNEL_PROPERTY_RANGE, 1, 128},
                   {"page_size", KERNEL_PROPERTY_RANGE, 0, ATTENTION_MAX_INDEX},
@@ -285,60 +413,20 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
                   {"tile_tokens", KERNEL_PROPERTY_NUMBER, kStepTokens, kStepTokens},
               })
 
-KERNEL_ENTRY(AttentionParams, kThreads, kBlocksPerSm) {
-  ptx::allow_next_kernel();
-  const int warp = find_warp_index();
-  const HeadGroup heads = find_head_group(params);
-  const float key_scale = kByteCache ? cache_scale(params.k, heads.kv_head) : 1.0f;
-  const float value_scale = kByteCache ? cache_scale(params.v, heads.kv_head) : 1.0f;
-  const Share share = find_share(params);
-  if (share.steps <= 0)
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  if (X_TRIGGER == 0)
+    ptx::allow_next_kernel();
+#ifdef X_ORDER
+  if (params.has_options != 0) {
+    attend_share(params);
     return;
-
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  RequestReader requests(params, share.request);
-  auto &ring = shared.rings[warp];
-  TileStream<kRowBytes, kStages, kStepTokens> stream(params, ring, share, heads.kv_head, warp);
-  Queries queries;
-  load_queries(queries, params, heads, share.request);
-  ptx::await_copies<0>();
-  int free_stage = 0;
-#pragma unroll 1
-  for (; free_stage < kStages - 1; ++free_stage)
-    stream.fetch(free_stage);
-
-  int first_step = share.first_step;
-  for (int request = share.request, steps_left = share.steps; steps_left > 0; ++request) {
-    const int length = requests.length(request);
-    const int all_steps = steps_for_length(params, length);
-    const int steps = min(all_steps - first_step, steps_left);
-    prepare_queries(queries, params.score_scale * key_scale * Cache::widened_unit());
-
-    Accumulator sums;
-#pragma unroll 1
-    for (int step = first_step; step < first_step + steps; ++step) {
-      stream.fetch(free_stage);
-      free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
-      ptx::await_copies<kStages - 1>();
-      ptx::sync_warp();
-      const int visible_tokens = length - step * kStepTokens - warp * kTileTokens;
-      if (visible_tokens > 0)
-        attend_tile(sums, ptx::shared_address(ring.tiles[free_stage]), visible_tokens, queries);
-      ptx::sync_warp();
-    }
-
-    steps_left -= steps;
-    if (steps_left > 0)
-      load_queries(queries, params, heads, request + 1);
-    const int slot = partial_slot(int(blockIdx.z), first_step == 0);
-    finish_segment(shared, warp, free_stage, sums, heads,
-                   value_scale * (Cache::widened_unit() * Softmax::kUnlift),
-                   [&](int head, int channel, const Partial &result) {
-                     if (steps == all_steps)
-                       store_result(params, request, head, channel, result);
-                     else
-                       PartialCell(params, slot, head, channel).store(result);
-                   });
-    first_step = 0;
+  }
+#endif
+  if (params.has_options == 0) {
+    AttentionParams plain = params;
+    plain.has_options = 0;
+    attend_share(plain);
+  } else {
+    attend_share(params);
   }
 }

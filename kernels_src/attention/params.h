@@ -7,9 +7,9 @@
 
 /* The order in which decode kernels list their properties. */
 enum {
-  ATTENTION_HEAD_DIM,
   ATTENTION_KV_DTYPE,
   ATTENTION_DTYPE,
+  ATTENTION_HEAD_DIM,
   ATTENTION_HEAD_DIM_V,
   ATTENTION_Q_LEN,
   ATTENTION_Q_PER_KV,
@@ -21,16 +21,36 @@ enum {
 /* Token and request indices stay below this, so that rounding them up cannot overflow. */
 enum { ATTENTION_MAX_INDEX = 1 << 30 };
 
+/* Where requests are cut; see schedule.cuh. */
+enum {
+  CUT_AT_SHARES, /* wherever a share ends */
+  CUT_NOWHERE,   /* share r is request r, and nothing is left to combine */
+  CUT_BY_LENGTH  /* into pieces that the request's own length decides: batch-invariant */
+};
+
+/* For CUT_BY_LENGTH, in powers of two: the fewest steps in a piece, and the most pieces. */
+enum { PIECE_STEPS_SHIFT = 3, PIECE_COUNT_SHIFT = 5 };
+
+/* n / value == n * reciprocal >> shift, for every n below 2^31. All zeros gives 0 for every n. */
+typedef struct Divisor {
+  unsigned value;
+  unsigned reciprocal;
+  unsigned shift;
+} Divisor;
+
 /* K or V. */
 typedef struct CacheParams {
   const char *data;
-  const int *page_table; /* null for a contiguous cache, where request r owns page r */
-  const float *scales;   /* null for a scale of 1 */
+  const int *page_table; /* if null, an entry's index is itself the page id */
   long long page_stride;
   long long token_stride;
   long long head_stride;
-  long long scale_head_stride; /* in floats */
 } CacheParams;
+
+typedef struct ScaleParams {
+  const float *data;     /* null for a scale of 1 */
+  long long head_stride; /* in floats */
+} ScaleParams;
 
 /* A tensor with one row for each query token and head. */
 typedef struct RowParams {
@@ -39,41 +59,63 @@ typedef struct RowParams {
   long long head_stride;
 } RowParams;
 
-/* Both kernels run on the grid (blocks per KV head, KV heads, shares); see schedule.cuh. */
+/* The options that decide which keys a request sees, and where its page ids are; see request.h.
+ * Each array has an item for each request, or is null. */
+typedef struct RangeParams {
+  const int *table_rows;
+  const int *table_offsets; /* one more item than requests */
+  const int *positions;
+  const int *first_keys;
+  int table_size; /* bounds table_rows or table_offsets */
+  int lengths_from_offsets;
+  int causal;
+  int window; /* 0 for none */
+  Divisor chunk;
+  int unused;
+} RangeParams;
+
+/* Fields are in the order in which a block needs them, since each new 64 bytes is a cache miss. */
 typedef struct AttentionParams {
   const int *kv_lens;
   int batch;
   int max_kv_len;
-  int step_shift;     /* log2 of the tokens in a step */
-  int whole_requests; /* share r is request r, and nothing is left to combine */
+  int cut;
+  int step_shift;  /* log2 of the tokens in a step */
+  int has_options; /* ranges, CUT_BY_LENGTH, a soft cap, ALiBi, sinks or a padded head_dim */
+  Divisor shares;
 
-  int q_heads;
-  int q_per_kv;
-  int heads_per_block;
-  int head_dim_v;
-
-  /* token / page_size == token * page_reciprocal >> page_shift */
-  unsigned page_size;
-  unsigned page_reciprocal;
-  unsigned page_shift;
-  unsigned page_count;
   long long page_table_stride; /* in entries */
+  Divisor page_size;           /* zeros for a contiguous cache: one page holds the request */
+  unsigned page_count;
   CacheParams k;
   CacheParams v;
+  int head_dim;
+  int head_dim_v;
 
+  int q_per_kv;
+  int heads_per_block;
   RowParams q;
-  RowParams out;
-  RowParams lse;     /* data may be null */
-  float score_scale; /* the softmax scale times log2(e) */
-  float lse_scale;   /* from base 2 to the caller's base */
-  int out_dtype;
-  int unused;
+  ScaleParams k_scales;
+  ScaleParams v_scales;
+  const float *alibi_slopes; /* or null */
+  float score_scale;         /* the softmax scale times log2(e) */
+  float soft_cap;            /* times log2(e); 0 for none */
 
-  /* Results of requests that span several shares; each share has two slots. */
+  /* Results of the pieces of requests. */
   float *partial_values; /* [slots][q_heads][head_dim_v] */
-  float *partial_stats;  /* [slots][q_heads][2]: largest score, sum of weights */
+  float *partial_stats;  /* [slots][q_heads][2]: base score, sum of weights */
+  int q_heads;
+  int slots_per_request; /* for CUT_BY_LENGTH */
+
+  RowParams out;
+  RowParams lse;      /* data may be null */
+  const float *sinks; /* or null */
+  float lse_scale;    /* from base 2 to the caller's base */
+  int out_dtype;
+
+  RangeParams ranges;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 280, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 384, "host and device must agree on the layout");
 
 #endif

@@ -1,14 +1,20 @@
 // Divides a batch among blocks, on the device, from the lengths as they are at run time.
 //
-// A step is a fixed number of one request's tokens; an empty request counts as one step. The steps
-// of all requests, laid end to end, are cut into gridDim.z equal shares. The part of a request
-// that lies in one share is a segment. Blocks with the same z take the same share for different
-// heads, so they read the same pages at about the same time.
+// A step is a fixed number of one request's visible keys; an empty request counts as one step. The
+// steps of all requests, laid end to end, are cut into gridDim.z equal shares. Blocks with the same
+// z take the same share for different heads, so they read the same pages at about the same time.
+//
+// A block works through its share in pieces, each within one request. Usually a piece is all that
+// the share has of that request. In a batch-invariant call a request's length alone decides its
+// pieces, and a share takes those that start in it.
 #pragma once
 
-#include "attention/params.h"
 #include "common/warp.cuh"
 #include "ptx/memory.cuh"
+
+#define SHARED_FUNCTION DEVICE
+#define READ_ITEM(array, index) ptx::load_constant((array) + (index))
+#include "attention/request.h"
 
 // The query heads of one block. They all use the same KV head.
 struct HeadGroup {
@@ -24,41 +30,55 @@ DEVICE HeadGroup find_head_group(const AttentionParams &params) {
           min(params.heads_per_block, params.q_per_kv - skipped)};
 }
 
-// Clamped to the caller's bound, which is all that the page table is known to cover.
-DEVICE int request_length(const AttentionParams &params, int request) {
-  return min(max(ptx::load_constant(params.kv_lens + request), 0), params.max_kv_len);
+DEVICE int stored_length(const AttentionParams &params, int request) {
+  return ptx::load_constant(params.kv_lens + request);
 }
 
-DEVICE int steps_for_length(const AttentionParams &params, int length) {
-  return (max(length - 1, 0) >> params.step_shift) + 1;
+DEVICE Request read_request(const AttentionParams &params, int request) {
+  return describe_request(&params, request, stored_length(params, request));
 }
 
-DEVICE int request_steps(const AttentionParams &params, int request) {
-  return steps_for_length(params, request_length(params, request));
+DEVICE int steps_for(const AttentionParams &params, int keys) {
+  return (max(keys - 1, 0) >> params.step_shift) + 1;
 }
 
-// Reads requests in rising order, 32 at a time: a load made later would wait behind the tiles in
-// flight. All lanes call it together.
-class RequestReader {
-public:
-  DEVICE RequestReader(const AttentionParams &params, int first) : params_(params) { read(first); }
+DEVICE int steps_of(const AttentionParams &params, const Request &request) {
+  return steps_for(params, request.end - request.begin);
+}
 
-  DEVICE int length(int request) {
-    if (request - first_ >= kWarpLanes)
-      read(request);
-    return from_lane(own_length_, request - first_);
+DEVICE bool cuts_by_length(const AttentionParams &params) {
+  return params.has_options && params.cut == CUT_BY_LENGTH;
+}
+
+// For CUT_BY_LENGTH: log2 of the steps in each piece of a request.
+DEVICE int piece_shift(int steps) {
+  return max(32 - __clz(steps - 1) - PIECE_COUNT_SHIFT, int(PIECE_STEPS_SHIFT));
+}
+
+DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
+  int sum = 0;
+  if (params.has_options) {
+#pragma unroll 1
+    for (int request = begin; request < end; ++request)
+      sum += steps_of(params, read_request(params, request));
+    return sum;
   }
-
-private:
-  DEVICE void read(int first) {
-    first_ = first;
-    own_length_ = request_length(params_, min(first + lane_index(), params_.batch - 1));
+  const auto steps = [&](int request) {
+    return steps_for(params, clamped(stored_length(params, request), 0, params.max_kv_len));
+  };
+  if (end - begin <= 1)
+    return begin < end ? steps(begin) : 0;
+    // Four loads at a time, so that they wait for memory together.
+#pragma unroll 1
+  for (int base = begin; base < end; base += 4) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int own = steps(min(base + i, end - 1));
+      sum += base + i < end ? own : 0;
+    }
   }
-
-  const AttentionParams &params_;
-  int first_;
-  int own_length_;
-};
+  return sum;
+}
 
 struct Share {
   int request;    // where the share starts
@@ -67,36 +87,31 @@ struct Share {
   int full_steps; // of every share but the last
 };
 
-// Each warp finds its block's share alone, by a 32-way search over the sums of steps.
+DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
+  const int full = int(divide(u32(total_steps) + params.shares.value - 1, params.shares));
+  const int first = int(blockIdx.z) * full;
+  return {0, first, min(full, total_steps - first), full};
+}
+
+// Each warp finds its block's share alone, by a 32-way search over the sums of steps. A short call
+// spends more time on such instructions than on waiting for memory, hence the short cut.
 DEVICE Share find_share(const AttentionParams &params) {
-  const int index = int(blockIdx.z);
-  if (params.whole_requests) {
-    const int steps = request_steps(params, index);
-    return {index, 0, steps, steps};
+  if (params.cut == CUT_NOWHERE || params.batch == 1) {
+    const int request = params.batch == 1 ? 0 : int(blockIdx.z);
+    const int steps = steps_of(params, read_request(params, request));
+    return params.cut == CUT_NOWHERE ? Share{request, 0, steps, steps} : cut_share(params, steps);
   }
 
   Share share = {};
   int candidates = params.batch;
   do {
-    const int per_lane = (candidates + kWarpLanes - 1) / kWarpLanes;
+    const int per_lane = int((u32(candidates) + kWarpLanes - 1) / kWarpLanes);
     const int begin = lane_index() * per_lane;
-    const int end = min(begin + per_lane, candidates);
-    int own = 0;
-    // Eight loads at a time, so that they wait for memory together.
-    for (int base = begin; base < end; base += 8) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int steps = request_steps(params, share.request + min(base + i, end - 1));
-        own += base + i < end ? steps : 0;
-      }
-    }
+    const int own =
+        sum_steps(params, share.request + begin, share.request + min(begin + per_lane, candidates));
     const int through_own = running_sum(own);
-
     if (share.full_steps == 0) {
-      const int total = from_lane(through_own, kWarpLanes - 1);
-      share.full_steps = int((u32(total) + gridDim.z - 1) / gridDim.z);
-      share.first_step = index * share.full_steps;
-      share.steps = min(share.full_steps, total - share.first_step);
+      share = cut_share(params, from_lane(through_own, kWarpLanes - 1));
       if (share.steps <= 0)
         break;
     }
@@ -108,8 +123,68 @@ DEVICE Share find_share(const AttentionParams &params) {
   return share;
 }
 
-// Only a share's first and last segments can be less than a whole request, so two slots suffice:
-// one for a request that it continues, and one for a request that it opens and leaves unfinished.
-DEVICE int partial_slot(int share, bool opens_request) {
+// For CUT_BY_LENGTH: leaves the rest of a piece that started earlier to the share that started it.
+DEVICE void skip_to_piece(const AttentionParams &params, Share &share) {
+  const int steps = steps_of(params, read_request(params, share.request));
+  const int spare = (1 << piece_shift(steps)) - 1;
+  const int start = min((share.first_step + spare) & ~spare, steps);
+  share.steps -= start - share.first_step;
+  share.request += start == steps;
+  share.first_step = start == steps ? 0 : start;
+}
+
+struct Piece {
+  int index; // of the request
+  Request request;
+  int request_steps;
+  int first_step;
+  int steps;
+};
+
+// Hands out a share's pieces. Loads return in order, so one that is made when it is needed waits
+// for all the tiles in flight; each length is read a piece early.
+class PieceWalker {
+public:
+  DEVICE PieceWalker(const AttentionParams &params, const Share &share)
+      : index_(share.request), step_(share.first_step), steps_left_(share.steps),
+        length_(stored_length(params, share.request)) {}
+
+  DEVICE bool done() const { return steps_left_ <= 0; }
+
+  // The request of the next piece.
+  DEVICE int index() const { return index_; }
+
+  DEVICE Piece next(const AttentionParams &params) {
+    const Request request = describe_request(&params, index_, length_);
+    const int all = steps_of(params, request);
+    const int most = cuts_by_length(params) ? 1 << piece_shift(all) : steps_left_;
+    const Piece piece = {index_, request, all, step_, min(all - step_, most)};
+    steps_left_ -= piece.steps;
+    step_ += piece.steps;
+    if (step_ == all && !done()) {
+      step_ = 0;
+      length_ = stored_length(params, ++index_);
+    }
+    return piece;
+  }
+
+private:
+  int index_;
+  int step_;
+  int steps_left_;
+  int length_;
+};
+
+// Only a share's first and last pieces can be less than a whole request, so two slots suffice: one
+// for a request that it continues, and one for a request that it opens and leaves unfinished.
+DEVICE int share_slot(int share, bool opens_request) {
   return 2 * share + int(opens_request);
+}
+
+// Where in the workspace this block leaves a piece that is not a whole request.
+DEVICE int slot_of(const AttentionParams &params, const Piece &piece) {
+  if (cuts_by_length(params))
+    return piece.index * params.slots_per_request +
+           (piece.first_step >> piece_shift(piece.request_steps));
+  return share_slot(int(blockIdx.z), piece.first_step == 0);
 }

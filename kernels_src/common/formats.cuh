@@ -69,9 +69,9 @@ struct e4m3 {
       return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
     }
     if (kSecond == kFirst + 1)
-      return ptx::e4m3_pair_to_fp16(u16(codes >> 8 * kFirst));
+      return ptx::e4m3_pair_to_fp16<kFirst / 2>(codes);
     // Both interleaved pairs come from the same permutation, which the compiler then shares.
-    return ptx::e4m3_pair_to_fp16(u16(ptx::permute_bytes(codes, 0, 0x3120) >> 16 * (kFirst & 1)));
+    return ptx::e4m3_pair_to_fp16<kFirst % 2>(ptx::permute_bytes(codes, 0, 0x3120));
   }
 };
 

@@ -16,7 +16,8 @@
       __CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10, KERNEL_SOURCE_DIGEST};              \
   }
 
-// Opens the entry point, whose one argument is called `params`.
-#define KERNEL_ENTRY(Params, threads, blocks_per_sm)                                               \
-  extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)                             \
+// Opens the entry point, whose one argument is called `params`. Given more registers than it needs,
+// the compiler fills them with parameters of rare paths, so each kernel states its limit.
+#define KERNEL_ENTRY(Params, registers)                                                            \
+  extern "C" __global__ void __maxnreg__(registers)                                                \
       KERNEL_NAME(const __grid_constant__ Params params)

@@ -29,11 +29,6 @@ DEVICE float from_lane(float value, int lane) {
   return __uint_as_float(ptx::shuffle(__float_as_uint(value), lane));
 }
 
-DEVICE u64 from_lane(u64 value, int lane) {
-  const u32 low = ptx::shuffle(u32(value), lane);
-  return u64(ptx::shuffle(u32(value >> 32), lane)) << 32 | low;
-}
-
 DEVICE float from_partner(float value, int mask) {
   return __uint_as_float(ptx::shuffle_xor(__float_as_uint(value), mask));
 }

@@ -28,10 +28,13 @@ DEVICE bool has_e4m3_conversion() {
   return __CUDA_ARCH__ >= 890;
 }
 
-// Only where the target has it.
-DEVICE u32 e4m3_pair_to_fp16(u16 codes) {
+// Converts one half of `codes`, where the target can. The instruction picks the half for free.
+template <int kHalf>
+DEVICE u32 e4m3_pair_to_fp16(u32 codes) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHalf]));
   return pair;
 }
 

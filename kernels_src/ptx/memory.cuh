@@ -20,6 +20,13 @@ DEVICE T load_constant(const T *address) {
   return __ldg(address);
 }
 
+// Unlike load_constant, it is issued where it stands, and not moved down to its first use.
+DEVICE u32 load_now(const int *address) {
+  u32 value;
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 // Loads from L2, for data that an overlapping kernel wrote.
 template <class T>
 DEVICE T load_fresh(const T *address) {
@@ -43,10 +50,6 @@ DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 polic
                :
                : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
                : "memory");
-}
-
-DEVICE void copy_word_async(SharedAddress target, const int *source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
 // Closes a group of the thread's copies; the group may be empty.

@@ -56,9 +56,41 @@ static cubinet_status resolve_shape(cubinet_attention_args *args) {
   if (args->q_heads % args->kv_heads != 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "q_heads is %d, which is not a multiple of kv_heads, %d",
                 args->q_heads, args->kv_heads);
-  if (!isfinite(args->softmax_scale))
-    return FAIL(CUBINET_INVALID_ARGUMENT, "softmax_scale is %g; it must be finite",
+  return CUBINET_OK;
+}
+
+/* The limits leave room for the change to base 2, and for a reciprocal. */
+static cubinet_status check_scores(const cubinet_attention_args *args) {
+  TRY(check_range("window", args->window, 0, INT32_MAX));
+  TRY(check_range("chunk", args->chunk, 0, INT32_MAX));
+  if (!(fabsf(args->softmax_scale) <= 1e30F))
+    return FAIL(CUBINET_INVALID_ARGUMENT, "softmax_scale is %g; it must be from -1e30 to 1e30",
                 (double)args->softmax_scale);
+  if (args->soft_cap != 0 && !(args->soft_cap >= 1e-30F && args->soft_cap <= 1e30F))
+    return FAIL(CUBINET_INVALID_ARGUMENT, "soft_cap is %g; it must be 0, or from 1e-30 to 1e30",
+                (double)args->soft_cap);
+  return CUBINET_OK;
+}
+
+static cubinet_status check_addressing(const cubinet_attention_args *args) {
+  const bool paged = args->page_size != 0, by_row = args->page_table_rows != NULL;
+  const bool csr = args->page_table_offsets != NULL, packed = args->kv_offsets != NULL;
+  if (by_row + csr + packed > 1)
+    return FAIL(CUBINET_UNSUPPORTED, "%s and %s are both set; accepted: one of them",
+                by_row ? "page_table_rows" : "page_table_offsets",
+                packed ? "kv_offsets" : "page_table_offsets");
+  if (paged ? packed : csr)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "%s is set, but page_size is %d",
+                packed ? "kv_offsets" : "page_table_offsets", args->page_size);
+  if (args->page_table_stride != 0 && (csr || !paged))
+    return FAIL(CUBINET_INVALID_ARGUMENT, "page_table_stride is set, but %s",
+                csr ? "a table with page_table_offsets has no rows" : "page_size is 0");
+  if (paged && (by_row || csr))
+    return check_range("page_table_size", args->page_table_size, 1, INT32_MAX);
+  if (args->page_table_size != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "page_table_size is set, but there is no page table with page_table_rows or "
+                "page_table_offsets");
   return CUBINET_OK;
 }
 
@@ -92,24 +124,12 @@ static cubinet_status check_scales(const char *prefix, const cubinet_cache *cach
 }
 
 static cubinet_status check_reserved(const cubinet_attention_args *args) {
-  if (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT)
-    return refuse_reserved("the flag ", "CUBINET_ATTENTION_BATCH_INVARIANT");
   if (args->flags & CUBINET_ATTENTION_LATENT)
     return refuse_reserved("the flag ", "CUBINET_ATTENTION_LATENT");
   REFUSE_IF_SET("", args, q_offsets);
   REFUSE_IF_SET("", args, q_count);
-  REFUSE_IF_SET("", args, kv_offsets);
-  REFUSE_IF_SET("", args, page_table_rows);
-  REFUSE_IF_SET("", args, page_table_offsets);
-  REFUSE_IF_SET("", args, first_positions);
-  REFUSE_IF_SET("", args, first_keys);
-  REFUSE_IF_SET("", args, window);
-  REFUSE_IF_SET("", args, chunk);
   REFUSE_IF_SET("", args, tree_mask);
   REFUSE_IF_SET("", args, tree_mask_stride);
-  REFUSE_IF_SET("", args, alibi_slopes);
-  REFUSE_IF_SET("", args, sinks);
-  REFUSE_IF_SET("", args, soft_cap);
   REFUSE_IF_SET("", args, out_scale);
   REFUSE_IF_SET("", args, out_shift);
   REFUSE_IF_SET("", args, out_smooth);
@@ -124,6 +144,8 @@ cubinet_status read_attention_args(const cubinet_attention_args *theirs,
   TRY(check_flags(args->flags));
   TRY(resolve_dtypes(args));
   TRY(resolve_shape(args));
+  TRY(check_scores(args));
+  TRY(check_addressing(args));
   TRY(check_reserved(args));
   TRY(check_scales("k.", &args->k, args->kv_dtype));
   TRY(check_scales("v.", &args->v, args->kv_dtype));
@@ -132,7 +154,12 @@ cubinet_status read_attention_args(const cubinet_attention_args *theirs,
   return CUBINET_OK;
 }
 
+static bool declares_pool(const cubinet_attention_args *args) {
+  return args->page_size != 0 || args->page_table_rows != NULL || args->kv_offsets != NULL;
+}
+
 static cubinet_status check_paging(const cubinet_attention_args *args) {
+  TRY(check_range("page_count", args->page_count, declares_pool(args), INT32_MAX));
   if (args->page_size == 0) {
     if (args->v.page_table == NULL)
       return CUBINET_OK;
@@ -141,8 +168,7 @@ static cubinet_status check_paging(const cubinet_attention_args *args) {
                 args->k.page_table != NULL ? "k" : "v");
   }
   TRY(check_required("k.page_table", args->k.page_table, sizeof(int32_t)));
-  TRY(check_aligned("v.page_table", args->v.page_table, sizeof(int32_t)));
-  return check_range("page_count", args->page_count, 1, INT32_MAX);
+  return check_aligned("v.page_table", args->v.page_table, sizeof(int32_t));
 }
 
 static cubinet_status check_scale_pointer(const char *name, const cubinet_cache *cache) {
@@ -156,7 +182,15 @@ cubinet_status check_attention_memory(const cubinet_attention_args *args) {
   TRY(check_required("out", args->out, TENSOR_ALIGNMENT));
   TRY(check_required("k.data", args->k.data, TENSOR_ALIGNMENT));
   TRY(check_required("v.data", args->v.data, TENSOR_ALIGNMENT));
-  TRY(check_required("kv_lens", args->kv_lens, sizeof(int32_t)));
+  TRY((args->kv_offsets != NULL ? check_aligned : check_required)("kv_lens", args->kv_lens,
+                                                                  sizeof(int32_t)));
+  TRY(check_aligned("page_table_rows", args->page_table_rows, sizeof(int32_t)));
+  TRY(check_aligned("page_table_offsets", args->page_table_offsets, sizeof(int32_t)));
+  TRY(check_aligned("kv_offsets", args->kv_offsets, sizeof(int32_t)));
+  TRY(check_aligned("first_positions", args->first_positions, sizeof(int32_t)));
+  TRY(check_aligned("first_keys", args->first_keys, sizeof(int32_t)));
+  TRY(check_aligned("alibi_slopes", args->alibi_slopes, sizeof(float)));
+  TRY(check_aligned("sinks", args->sinks, sizeof(float)));
   TRY(check_aligned("lse", args->lse, sizeof(float)));
   TRY(check_aligned("workspace", args->workspace, TENSOR_ALIGNMENT));
   TRY(check_scale_pointer("k.scales", &args->k));
@@ -183,8 +217,11 @@ static cubinet_status resolve_rows(const cubinet_attention_args *args, const cha
 
 static cubinet_status resolve_cache(const cubinet_attention_args *args, const char *const names[3],
                                     cubinet_cache *cache, int64_t width) {
-  const int64_t pages = args->page_size != 0 ? args->page_count : args->batch;
-  const int64_t tokens = args->page_size != 0 ? args->page_size : args->max_kv_len;
+  const bool packed = args->kv_offsets != NULL;
+  const int64_t pages = packed ? 1 : declares_pool(args) ? args->page_count : args->batch;
+  const int64_t tokens = packed                 ? args->page_count
+                         : args->page_size != 0 ? args->page_size
+                                                : args->max_kv_len;
   if (cache->page_stride == 0 && cache->token_stride == 0 && cache->head_stride == 0) {
     cache->head_stride = width;
     cache->token_stride = width * args->kv_heads;
@@ -197,8 +234,9 @@ static cubinet_status resolve_cache(const cubinet_attention_args *args, const ch
 }
 
 static cubinet_status resolve_page_table(cubinet_attention_args *args) {
-  if (args->page_size == 0)
+  if (args->page_size == 0 || args->page_table_offsets != NULL)
     return CUBINET_OK;
+  const int64_t rows = args->page_table_rows != NULL ? args->page_table_size : args->batch;
   const int32_t entries = (args->max_kv_len - 1) / args->page_size + 1;
   if (args->page_table_stride == 0)
     args->page_table_stride = entries;
@@ -206,7 +244,7 @@ static cubinet_status resolve_page_table(cubinet_attention_args *args) {
     return FAIL(CUBINET_INVALID_ARGUMENT,
                 "page_table_stride is %" PRId64 ", but max_kv_len %d takes %d pages of %d tokens",
                 args->page_table_stride, args->max_kv_len, entries, args->page_size);
-  return check_stride("page_table_stride", (Axis){args->page_table_stride, args->batch, 1, 1});
+  return check_stride("page_table_stride", (Axis){args->page_table_stride, rows, 1, 1});
 }
 
 cubinet_status resolve_attention_strides(cubinet_attention_args *args) {

@@ -19,14 +19,19 @@ static int x_int(const char *name, int otherwise) {
   return values[i] = getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
+enum { MOST_BLOCKS_Z = 65535 };
+
 static int ceiling(int count, int size) {
   return (count - 1) / size + 1;
 }
 
-/* Each block of a KV head reads all its tokens, which costs about as much as 16 more heads. */
+/* Each block of a KV head reads all its tokens, which costs about as much as 16 more heads, and
+ * multiplies its padding too. */
 static int decode_cost(const KernelRow *row, const int *demands) {
   const int tile_heads = row->properties[ATTENTION_TILE_HEADS].max;
-  return ceiling(demands[ATTENTION_Q_PER_KV], tile_heads) * (16 + tile_heads);
+  const int q_per_kv = demands[ATTENTION_Q_PER_KV];
+  const int blocks = q_per_kv <= tile_heads ? 1 : ceiling(q_per_kv, tile_heads);
+  return blocks * (16 + tile_heads) * row->properties[ATTENTION_HEAD_DIM].max;
 }
 
 static cubinet_status choose_decode(const cubinet_attention_args *args,
@@ -61,11 +66,48 @@ static int most_shares(const cubinet_attention_args *args, const cubinet_device 
   return shares > 1 ? shares : 1;
 }
 
-/* The size depends on neither the batch nor the lengths, so one query serves a whole model. */
-static void size_workspace(const cubinet_attention_args *args, int shares, AttentionPlan *result) {
-  const size_t rows = shares > 1 ? 2 * (size_t)shares * (size_t)args->q_heads : 0;
-  result->stats_offset = rows * (size_t)args->head_dim_v * sizeof(float);
-  result->plan.workspace_bytes = result->stats_offset + rows * 2 * sizeof(float);
+static cubinet_status size_workspace(const cubinet_attention_args *args, int64_t slots,
+                                     AttentionPlan *result) {
+  const int64_t rows = slots * args->q_heads;
+  if (rows > INT32_MAX)
+    return FAIL(CUBINET_UNSUPPORTED, "batch %d with q_heads %d needs too large a workspace",
+                args->batch, args->q_heads);
+  result->stats_offset = (size_t)rows * (size_t)args->head_dim_v * sizeof(float);
+  result->plan.workspace_bytes = result->stats_offset + (size_t)rows * 2 * sizeof(float);
+  return CUBINET_OK;
+}
+
+/* The most keys that one request can see. */
+static int visible_bound(const cubinet_attention_args *args) {
+  int keys = args->max_kv_len;
+  if (args->window != 0 && args->window < keys)
+    keys = args->window;
+  return args->chunk != 0 && args->chunk < keys ? args->chunk : keys;
+}
+
+/* Each of these decides the cut and the workspace, and gives the z of the combining kernel's grid,
+ * or 0 if there is no need for it. */
+
+/* The workspace depends on neither the batch nor the lengths, so one query serves a whole model. */
+static cubinet_status cut_at_shares(const cubinet_attention_args *args, int most, int shares,
+                                    AttentionPlan *result, int *combined) {
+  *combined = result->cut == CUT_AT_SHARES && shares > 1 ? shares : 0;
+  return size_workspace(args, most > 1 ? 2 * most : 0, result);
+}
+
+static cubinet_status cut_by_length(const cubinet_attention_args *args, int request_steps,
+                                    AttentionPlan *result, int *combined) {
+  if (args->batch > MOST_BLOCKS_Z)
+    return FAIL(CUBINET_UNSUPPORTED,
+                "no attention kernel serves batch %d with CUBINET_ATTENTION_BATCH_INVARIANT; "
+                "accepted: up to %d",
+                args->batch, MOST_BLOCKS_Z);
+  const int pieces = ceiling(request_steps, 1 << PIECE_STEPS_SHIFT), most = 1 << PIECE_COUNT_SHIFT;
+  if (result->cut != CUT_NOWHERE)
+    result->cut = CUT_BY_LENGTH;
+  result->slots_per_request = pieces == 1 ? 0 : pieces < most ? pieces : most;
+  *combined = pieces > 1 ? args->batch : 0;
+  return size_workspace(args, (int64_t)args->batch * result->slots_per_request, result);
 }
 
 cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
@@ -76,8 +118,9 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
   const int blocks_per_head = ceiling(q_per_kv, decode->properties[ATTENTION_TILE_HEADS].max);
   result->heads_per_block = ceiling(q_per_kv, blocks_per_head);
   result->step_tokens = decode->properties[ATTENTION_TILE_TOKENS].max;
+  result->slots_per_request = 0;
 
-  const int request_steps = ceiling(args->max_kv_len, result->step_tokens);
+  const int request_steps = ceiling(visible_bound(args), result->step_tokens);
   const int64_t steps = (int64_t)args->batch * request_steps;
   if (steps > ATTENTION_MAX_INDEX)
     return FAIL(CUBINET_UNSUPPORTED,
@@ -85,34 +128,36 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
                 args->batch, args->max_kv_len,
                 (long long)ATTENTION_MAX_INDEX * result->step_tokens);
 
-  int shares = most_shares(args, device, decode, blocks_per_head * args->kv_heads);
-  size_workspace(args, shares, result);
-  result->whole_requests = args->batch <= shares && request_steps <= WHOLE_REQUEST_STEPS;
-  if (result->whole_requests)
-    shares = args->batch;
-  else if (steps < shares)
-    shares = (int)steps;
+  const int most = most_shares(args, device, decode, blocks_per_head * args->kv_heads);
+  const bool whole = args->batch <= most && request_steps <= WHOLE_REQUEST_STEPS;
+  const int shares = whole ? args->batch : steps < most ? (int)steps : most;
+  result->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
+  int combined = 0;
+  TRY(args->flags & CUBINET_ATTENTION_BATCH_INVARIANT
+          ? cut_by_length(args, request_steps, result, &combined)
+          : cut_at_shares(args, most, shares, result, &combined));
 
   Plan *plan = &result->plan;
-  plan->launches[0] =
-      (Launch){decode, {(uint32_t)blocks_per_head, (uint32_t)args->kv_heads, (uint32_t)shares}};
-  plan->launch_count = args->batch > 0;
-  if (shares > 1 && !result->whole_requests && !x_int("X_NOCOMBINE", 0)) {
-    plan->launches[plan->launch_count++] = plan->launches[0];
-    TRY(find_helper(decode, "combine", &plan->launches[1].row));
-  }
-  return CUBINET_OK;
+  const uint32_t x = (uint32_t)blocks_per_head, y = (uint32_t)args->kv_heads;
+  plan->launches[0] = (Launch){decode, {x, y, (uint32_t)shares}};
+  plan->launches[1] = (Launch){NULL, {x, y, (uint32_t)combined}};
+  plan->launch_count = (args->batch > 0) + (combined > 0 && !x_int("X_NOCOMBINE", 0));
+  return combined > 0 ? find_helper(decode, "combine", &plan->launches[1].row) : CUBINET_OK;
 }
 
 void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan) {
+  static const char *const cuts[] = {
+      [CUT_AT_SHARES] = "the batch's tokens are cut into equal shares",
+      [CUT_NOWHERE] = "requests are short, so each gets its own blocks",
+      [CUT_BY_LENGTH] = "batch-invariant, so each request is cut by its own length",
+  };
   Phrase request = {0}, reason = {0};
   phrase_add(&request, "attention, %s with a cache of %s, %d/%d heads of %d, pages of %d, %dx%d",
              cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
              args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len);
   phrase_add(&reason, "%s; %s",
              args->kernel_name != NULL ? "forced by kernel_name"
-                                       : "the tile that serves a KV head in the fewest blocks",
-             plan->whole_requests ? "requests are short, so each gets its own blocks"
-                                  : "the batch's tokens are cut into equal shares");
+                                       : "the tile with the fewest blocks and the least padding",
+             cuts[plan->cut]);
   log_plan(&plan->plan, &request, &reason);
 }

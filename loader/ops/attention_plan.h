@@ -10,7 +10,8 @@ typedef struct AttentionPlan {
   Plan plan;
   int heads_per_block;
   int step_tokens;
-  bool whole_requests;
+  int cut; /* CUT_... */
+  int slots_per_request;
   size_t stats_offset; /* in the workspace, which starts with the partial values */
 } AttentionPlan;
 

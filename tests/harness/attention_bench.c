@@ -2,7 +2,8 @@
  *
  *   decode/CACHE/<q heads>q<kv heads>kv/d<head dim>/p<page size>/<batch>x<context>
  *
- * Queries are bf16, unless the cache is fp16. The last part may also be "ragged" or "mixed". */
+ * Queries are bf16, unless the cache is fp16. The last part may also be "ragged" or "mixed".
+ * Options may follow; see parse_options. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -56,17 +57,44 @@ static bool take_number(const char **text, long min, long max, int *number, cons
   return take_word(text, then);
 }
 
+static bool parse_options(const char *text, AttentionSpec *spec) {
+  int cap = 0;
+  while (*text != '\0') {
+    bool valid = true;
+    if (take_word(&text, "/bound"))
+      valid = take_number(&text, 1, 1 << 24, &spec->max_kv_len, "");
+    else if (take_word(&text, "/window"))
+      valid = take_number(&text, 1, 1 << 24, &spec->window, "");
+    else if (take_word(&text, "/cap"))
+      valid = take_number(&text, 1, 1000, &cap, "");
+    else if (take_word(&text, "/sinks"))
+      spec->sinks = true;
+    else if (take_word(&text, "/alibi"))
+      spec->alibi = true;
+    else if (take_word(&text, "/invariant"))
+      spec->invariant = true;
+    else if (take_word(&text, "/offsets"))
+      spec->addressing = BY_OFFSET;
+    else if ((valid = take_word(&text, "/hnd")))
+      spec->layout = HEAD_MAJOR;
+    if (!valid)
+      return false;
+  }
+  spec->soft_cap = (float)cap;
+  return true;
+}
+
 static bool parse_lengths(const char *text, DecodeShape *shape) {
-  const bool ragged = strcmp(text, "ragged") == 0, mixed = strcmp(text, "mixed") == 0;
+  const bool ragged = take_word(&text, "ragged"), mixed = !ragged && take_word(&text, "mixed");
   int context = 512;
   shape->spec.batch = UNEVEN_BATCH;
   if (!ragged && !mixed &&
       !(take_number(&text, 1, MOST_REQUESTS, &shape->spec.batch, "x") &&
-        take_number(&text, 1, 1 << 24, &context, "") && *text == '\0'))
+        take_number(&text, 1, 1 << 24, &context, "")))
     return false;
   for (int i = 0; i < shape->spec.batch; ++i)
     shape->lengths[i] = mixed ? 64 * mixed_lengths[i] : ragged && i == 0 ? 65536 : context;
-  return true;
+  return parse_options(text, &shape->spec);
 }
 
 static bool parse_case(const char *text, DecodeShape *shape) {
@@ -94,10 +122,11 @@ bool is_decode_case(const char *name) {
   return parse_case(name, &shape);
 }
 
+/* Of the visible keys. */
 static size_t cache_bytes(const AttentionSpec *spec) {
   size_t tokens = 0;
   for (int i = 0; i < spec->batch; ++i)
-    tokens += (size_t)spec->lengths[i];
+    tokens += (size_t)(spec->window > 0 && spec->window < spec->lengths[i] ? spec->window : spec->lengths[i]);
   return 2 * tokens * (size_t)spec->kv_heads * (size_t)spec->head_dim *
          format_bytes(spec->kv_dtype);
 }
@@ -124,12 +153,11 @@ static void measure(AttentionCase *copies, int count, size_t bytes, Result *resu
   verify_attention_case(&copies[0], SAMPLED_ROWS, &result->verdict);
 }
 
-void bench_decode(const BenchOptions *options, Random *random, Result *result) {
+void bench_decode(const char *kernel_name, Random *random, Result *result) {
   DecodeShape shape;
   if (!parse_case(result->name, &shape))
     give_up("%s is no decode case", result->name);
-  shape.spec.kernel_name = options->kernel_name;
-  shape.spec.layout = options->head_major ? HEAD_MAJOR : TOKEN_MAJOR;
+  shape.spec.kernel_name = kernel_name;
   const size_t bytes = cache_bytes(&shape.spec);
   const int count = copies_for(bytes);
   AttentionCase *copies = allocate((size_t)count, sizeof *copies);

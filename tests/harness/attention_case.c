@@ -1,20 +1,19 @@
 #include "harness/attention_case.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "reference/formats.h"
 
 enum { GAP = 8 };
 
-static int pages_of(const AttentionSpec *spec, int length) {
-  return (length + spec->page_size - 1) / spec->page_size;
-}
-
-static double code_spread(const AttentionSpec *spec) {
-  if (spec->kv_dtype == CUBINET_E4M3)
-    return spec->small_codes ? 0.01 : 100;
-  return spec->kv_dtype == CUBINET_INT8 ? 40 : 1;
+ReferenceMask request_mask(const AttentionSpec *spec, int request) {
+  return (ReferenceMask){
+      .position = spec->positions != NULL ? spec->positions[request] : spec->lengths[request] - 1,
+      .causal = spec->causal,
+      .first_key = spec->first_keys != NULL ? spec->first_keys[request] : 0,
+      .window = spec->window,
+      .chunk = spec->chunk,
+  };
 }
 
 static void describe_shape(AttentionCase *test) {
@@ -22,125 +21,65 @@ static void describe_shape(AttentionCase *test) {
   cubinet_attention_args *args = &test->laid;
   *args = (cubinet_attention_args){
       .size = sizeof *args,
-      .flags = spec->lse == BASE2_LSE ? CUBINET_ATTENTION_LSE_BASE2 : 0,
+      .flags = (spec->lse == BASE2_LSE ? CUBINET_ATTENTION_LSE_BASE2 : 0U) |
+               (spec->causal ? CUBINET_ATTENTION_CAUSAL : 0U) |
+               (spec->invariant ? CUBINET_ATTENTION_BATCH_INVARIANT : 0U),
       .dtype = spec->dtype,
       .kv_dtype = spec->kv_dtype,
       .batch = spec->batch,
       .q_heads = spec->kv_heads * spec->q_per_kv,
       .kv_heads = spec->kv_heads,
       .head_dim = spec->head_dim,
+      .head_dim_v = spec->head_dim_v,
       .max_kv_len = spec->max_kv_len > 0 ? spec->max_kv_len : 1,
       .page_size = spec->page_size,
-      .page_count = spec->page_size > 0 && !spec->timed ? SPARE_PAGES : 0,
       .kernel_name = spec->kernel_name,
       .sm_budget = spec->sm_budget,
+      .window = spec->window,
+      .chunk = spec->chunk,
+      .soft_cap = spec->soft_cap,
   };
-  for (int request = 0; request < spec->batch; ++request) {
-    const int length = spec->lengths[request];
-    if (length > args->max_kv_len)
-      args->max_kv_len = length;
-    if (spec->page_size > 0)
-      args->page_count += pages_of(spec, length) * (spec->layout == ONE_POOL ? 2 : 1);
-  }
+  for (int request = 0; request < spec->batch; ++request)
+    if (spec->lengths[request] > args->max_kv_len)
+      args->max_kv_len = spec->lengths[request];
   const bool raw_codes = spec->scales == NO_SCALES && format_bytes(spec->kv_dtype) == 1;
   if (spec->query_exponent != 0 || raw_codes)
     args->softmax_scale = (float)(ldexp(1, -spec->query_exponent) / sqrt(spec->head_dim) /
                                   (raw_codes ? code_spread(spec) : 1));
 }
 
-/* Returns the elements in the pool. */
-static size_t lay_out_cache(AttentionCase *test) {
-  cubinet_attention_args *args = &test->laid;
-  const int64_t pages = args->page_size > 0 ? args->page_count : args->batch;
-  const int64_t tokens = args->page_size > 0 ? args->page_size : args->max_kv_len;
-  const int64_t row = args->head_dim, page = tokens * args->kv_heads * row;
-  const int64_t layouts[LAYOUT_COUNT][4] = {
-      [TOKEN_MAJOR] = {page, args->kv_heads * row, row, pages * page},
-      [HEAD_MAJOR] = {2 * page, row, tokens * row, page},
-      [JOINT_ROWS] = {2 * page, 2 * row, 2 * tokens * row, row},
-      [ONE_POOL] = {page, row, tokens * row, 0},
-  };
-  const int64_t *layout = layouts[test->spec.layout];
-  args->k = args->v = (cubinet_cache){
-      .page_stride = layout[0], .token_stride = layout[1], .head_stride = layout[2]};
-  test->v_offset = (size_t)layout[3];
-  return (size_t)(pages * page * (test->spec.layout == ONE_POOL ? 1 : 2));
-}
-
-/* Entries past a request's last page name a page of NaN, or none at all. */
-static void make_tables(AttentionCase *test, Random *random) {
-  const AttentionSpec *spec = &test->spec;
-  cubinet_attention_args *args = &test->laid;
-  int *ids = allocate((size_t)args->page_count, sizeof *ids);
-  for (int i = 0; i < args->page_count; ++i) {
-    const int other = random_below(random, i + 1);
-    ids[i] = ids[other];
-    ids[other] = i;
+/* Null if `items` is. */
+static const int *per_request(const AttentionCase *test, Buffer *buffer, const int *items) {
+  if (items != NULL) {
+    *buffer = create_input(sizeof(int) * (size_t)test->spec.batch);
+    memcpy(buffer->host, items, buffer->bytes);
+    upload(buffer);
   }
-  if (spec->page_order != NULL)
-    memcpy(ids, spec->page_order, (size_t)args->page_count * sizeof *ids);
-
-  const int stride = pages_of(spec, args->max_kv_len) + (spec->padded ? 3 : 0);
-  const int rows = spec->batch * (spec->layout == ONE_POOL ? 2 : 1);
-  const int unused[] = {ids[args->page_count - 1], -1, INT32_MAX};
-  test->tables = create_input(sizeof(int) * (size_t)rows * (size_t)stride);
-  int *entry = (int *)test->tables.host;
-  for (int row = 0, taken = 0; row < rows; ++row)
-    for (int i = 0, pages = pages_of(spec, spec->lengths[row % spec->batch]); i < stride; ++i)
-      *entry++ = i < pages ? ids[taken++] : unused[(row + i) % 3];
-  upload(&test->tables);
-  free(ids);
-
-  args->page_table_stride = stride;
-  args->k.page_table = device_pointer(&test->tables, 0);
-  if (spec->layout == ONE_POOL)
-    args->v.page_table = device_pointer(&test->tables, test->tables.bytes / 2);
+  return device_pointer(buffer, 0);
 }
 
-size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head) {
-  const cubinet_attention_args *args = &test->laid;
-  int page = request;
-  if (args->page_size > 0) {
-    const int row = request + (values && test->spec.layout == ONE_POOL ? args->batch : 0);
-    page =
-        ((const int *)test->tables.host)[row * args->page_table_stride + token / args->page_size];
-    token %= args->page_size;
-  }
-  return (values ? test->v_offset : 0) +
-         (size_t)(page * args->k.page_stride + token * args->k.token_stride +
-                  kv_head * args->k.head_stride);
+/* Slopes from 1/2 down to 1/1024, or sinks that take anything from no weight to nearly all. */
+static const float *per_head(const AttentionCase *test, Buffer *buffer, bool slopes,
+                             Random *random) {
+  *buffer = create_input(sizeof(float) * (size_t)test->laid.q_heads);
+  for (int head = 0; head < test->laid.q_heads; ++head)
+    ((float *)buffer->host)[head] =
+        (float)(slopes ? exp2(-1 - 9 * random_fraction(random)) : 8 * random_fraction(random) - 4);
+  upload(buffer);
+  return device_pointer(buffer, 0);
 }
 
-static void make_cache(AttentionCase *test, size_t elements, Random *random) {
+static void make_options(AttentionCase *test, Random *random) {
   const AttentionSpec *spec = &test->spec;
-  const size_t size = format_bytes(spec->kv_dtype);
-  Palette palette;
-  mix_palette(&palette, spec->kv_dtype, code_spread(spec), random);
-  test->pool = spec->timed ? create_repeating(elements * size) : create_input(elements * size);
-  if (spec->timed)
-    paint(&test->pool, &palette, 0, test->pool.period / size, random);
-  for (int request = 0; request < spec->batch && !spec->timed; ++request)
-    for (int token = 0; token < spec->lengths[request]; ++token)
-      for (int i = 0; i < 2 * spec->kv_heads; ++i)
-        paint(&test->pool, &palette, cache_row(test, i % 2, request, token, i / 2),
-              (size_t)spec->head_dim, random);
-  upload(&test->pool);
-  test->laid.k.data = device_pointer(&test->pool, 0);
-  test->laid.v.data = device_pointer(&test->pool, test->v_offset * size);
-}
-
-/* K's scales, then V's. */
-static void make_scales(AttentionCase *test, Random *random) {
-  const AttentionSpec *spec = &test->spec;
-  const size_t count = spec->scales == PER_HEAD ? (size_t)spec->kv_heads : 1;
-  test->scales = create_input(2 * count * sizeof(float));
-  for (size_t i = 0; i < 2 * count; ++i)
-    ((float *)test->scales.host)[i] = (float)((0.5 + random_fraction(random)) / code_spread(spec));
-  upload(&test->scales);
-  test->laid.k.scales = device_pointer(&test->scales, 0);
-  test->laid.v.scales = device_pointer(&test->scales, count * sizeof(float));
-  test->laid.k.scale_mode = test->laid.v.scale_mode =
-      spec->scales == PER_HEAD ? CUBINET_SCALE_PER_HEAD : CUBINET_SCALE_PER_TENSOR;
+  cubinet_attention_args *args = &test->laid;
+  const bool no_lengths = spec->addressing == BY_OFFSET_ALONE && spec->page_size == 0;
+  args->kv_lens = per_request(test, &test->lengths, no_lengths ? NULL : spec->lengths);
+  args->first_keys = per_request(test, &test->first_keys, spec->first_keys);
+  args->first_positions = per_request(test, &test->positions, spec->positions);
+  if (spec->alibi)
+    args->alibi_slopes = per_head(test, &test->slopes, true, random);
+  if (spec->sinks)
+    args->sinks = per_head(test, &test->sinks, false, random);
 }
 
 static void make_queries(AttentionCase *test, Random *random) {
@@ -158,18 +97,13 @@ static void make_queries(AttentionCase *test, Random *random) {
             (size_t)spec->head_dim, random);
   upload(&test->q);
   args->q = device_pointer(&test->q, 0);
-
-  test->lengths = create_input(sizeof(int) * (size_t)spec->batch);
-  memcpy(test->lengths.host, spec->lengths, test->lengths.bytes);
-  upload(&test->lengths);
-  args->kv_lens = device_pointer(&test->lengths, 0);
 }
 
 /* Padded outputs are also transposed, with heads outermost. */
 static void make_outputs(AttentionCase *test) {
   const AttentionSpec *spec = &test->spec;
   cubinet_attention_args *args = &test->laid;
-  const int64_t row = spec->head_dim + (spec->padded ? 2 * GAP : 0);
+  const int64_t row = spec->head_dim_v + (spec->padded ? 2 * GAP : 0);
   args->lse_token_stride = spec->padded ? 1 : args->q_heads;
   args->lse_head_stride = spec->padded ? spec->batch + 1 : 1;
   args->out_token_stride = args->lse_token_stride * row;
@@ -189,6 +123,8 @@ static void make_outputs(AttentionCase *test) {
 static void leave_defaults_zero(AttentionCase *test) {
   cubinet_attention_args *args = &test->args;
   *args = test->laid;
+  if (args->head_dim_v == args->head_dim)
+    args->head_dim_v = 0;
   if (!test->spec.padded)
     args->q_token_stride = args->q_head_stride = args->out_token_stride = args->out_head_stride =
         args->lse_token_stride = args->lse_head_stride = args->page_table_stride = 0;
@@ -200,15 +136,13 @@ static void leave_defaults_zero(AttentionCase *test) {
 bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Random *random,
                            Verdict *verdict) {
   *test = (AttentionCase){.spec = *spec, .plan.size = sizeof test->plan};
+  if (spec->head_dim_v == 0)
+    test->spec.head_dim_v = spec->head_dim;
   describe_shape(test);
   if (cubinet_attention_match(&test->laid, &gpu.device, &test->plan) != CUBINET_OK)
     return fail(verdict, "%s", cubinet_last_error());
-  const size_t elements = lay_out_cache(test);
-  if (spec->page_size > 0)
-    make_tables(test, random);
-  make_cache(test, elements, random);
-  if (format_bytes(spec->kv_dtype) == 1 && spec->scales != NO_SCALES)
-    make_scales(test, random);
+  make_attention_cache(test, random);
+  make_options(test, random);
   make_queries(test, random);
   make_outputs(test);
   leave_defaults_zero(test);
@@ -216,8 +150,10 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
 }
 
 void destroy_attention_case(AttentionCase *test) {
-  Buffer *const buffers[] = {&test->q,      &test->out,     &test->lse,    &test->pool,
-                             &test->tables, &test->lengths, &test->scales, &test->workspace};
+  Buffer *const buffers[] = {&test->q,      &test->out,        &test->lse,       &test->pool,
+                             &test->tables, &test->lengths,    &test->scales,    &test->workspace,
+                             &test->places, &test->first_keys, &test->positions, &test->slopes,
+                             &test->sinks};
   for (size_t i = 0; i < sizeof buffers / sizeof(Buffer *); ++i)
     destroy_buffer(buffers[i]);
 }

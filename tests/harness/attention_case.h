@@ -1,27 +1,36 @@
 /* One attention call with random inputs on the GPU, and the check of what it wrote.
  *
  * Pages are shuffled. Outputs start as NaN, and so does all input memory that the call has no
- * right to use: the rest of a page, spare pages, gaps between rows. */
+ * right to use: keys that are not visible, the rest of a page, spare pages, gaps between rows. */
 #ifndef CUBINET_HARNESS_ATTENTION_CASE_H
 #define CUBINET_HARNESS_ATTENTION_CASE_H
 
 #include "harness/buffer.h"
 #include "harness/report.h"
+#include "reference/attention.h"
 
 enum { SPARE_PAGES = 2 };
 
 typedef enum CacheLayout {
   TOKEN_MAJOR, /* [2][pages][P][H][D], the library's default */
+  INTERLEAVED, /* [pages][2][P][H][D] */
   HEAD_MAJOR,  /* [pages][2][H][P][D] */
   JOINT_ROWS,  /* [pages][H][P][2 D] */
-  ONE_POOL,    /* [pages][H][P][D], K and V on pages of their own; not for contiguous caches */
+  ONE_POOL,    /* [pages][H][P][D], K and V on pages of their own; only for paged caches */
   LAYOUT_COUNT
 } CacheLayout;
+
+typedef enum Addressing {
+  BY_REQUEST,
+  BY_ROW,         /* page_table_rows */
+  BY_OFFSET,      /* page_table_offsets or, with a page size of 0, kv_offsets */
+  BY_OFFSET_ALONE /* the same, but with no kv_lens beside kv_offsets */
+} Addressing;
 
 typedef enum Scales { PER_TENSOR, PER_HEAD, NO_SCALES } Scales;
 typedef enum LseMode { NATURAL_LSE, BASE2_LSE, NO_LSE } LseMode;
 
-/* Zero is the plain choice for every field after max_kv_len. */
+/* Zero is the plain choice for every field after `lengths`. */
 typedef struct AttentionSpec {
   const char *kernel_name;
   cubinet_dtype dtype;
@@ -31,19 +40,31 @@ typedef struct AttentionSpec {
   int q_per_kv;
   int page_size;
   int batch;
+  int head_dim_v; /* 0 for head_dim */
   const int *lengths;
-  int max_kv_len; /* 0 for the longest request */
-  int sm_budget;
-  CacheLayout layout;
-  Scales scales;
-  LseMode lse;
-  bool padded;             /* q, out, lse and the table have gaps between rows */
-  bool peaked;             /* a few keys take nearly all the weight, so a wrong K shows */
-  bool small_codes;        /* an e4m3 cache lies among its subnormals */
-  int query_exponent;      /* q is scaled by 2 to this power, and softmax_scale by the inverse */
-  bool timed;              /* the cache repeats a block of noise, and has no spare pages */
+
+  const int *first_keys;
+  const int *positions;
   const int *page_order;   /* every page id, in the order of use; null to shuffle them */
   const Buffer *workspace; /* of another case; null to have its own */
+  int max_kv_len;          /* 0 for the longest request */
+  int sm_budget;
+  int window;
+  int chunk;
+  int query_exponent; /* q is scaled by 2 to this power, and softmax_scale by the inverse */
+  float soft_cap;
+  CacheLayout layout;
+  Addressing addressing;
+  Scales scales;
+  LseMode lse;
+  bool causal;
+  bool invariant;
+  bool alibi;
+  bool sinks;
+  bool padded;      /* q, out, lse and the table have gaps between rows */
+  bool peaked;      /* a few keys take nearly all the weight, so a wrong K shows */
+  bool small_codes; /* an e4m3 cache lies among its subnormals */
+  bool timed;       /* the cache repeats a block of noise, and has no spare pages */
 } AttentionSpec;
 
 typedef struct AttentionCase {
@@ -53,6 +74,8 @@ typedef struct AttentionCase {
   cubinet_plan plan;
   size_t v_offset; /* from K, in elements of the pool */
   Buffer q, out, lse, pool, tables, lengths, scales, workspace;
+  Buffer places; /* the rows or offsets, if the addressing has any */
+  Buffer first_keys, positions, slopes, sinks;
 } AttentionCase;
 
 /* False if the library has no kernel for it. Destroy it either way. */
@@ -60,11 +83,23 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
                            Verdict *verdict);
 void destroy_attention_case(AttentionCase *test);
 
+ReferenceMask request_mask(const AttentionSpec *spec, int request);
+
 /* Queues the call on gpu.stream. */
 bool launch_attention_case(const AttentionCase *test, Verdict *verdict);
 
+/* attention_cache.c */
+
+/* The spread of the stored codes; scales bring it to about 1. */
+double code_spread(const AttentionSpec *spec);
+
+/* Makes the pool, its tables and its scales, and describes them in `laid`. */
+void make_attention_cache(AttentionCase *test, Random *random);
+
 /* Where a token's row of K or V starts in the pool, in elements. */
 size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head);
+
+/* attention_verify.c */
 
 /* Waits for gpu.stream, and gives up if a kernel faulted. */
 void await_attention_case(const AttentionCase *test);

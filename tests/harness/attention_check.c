@@ -25,12 +25,13 @@ static int property(const Entry *entry, const char *name) {
 /* Runs the call once more as a graph, captured while all lengths were zero, on a workspace with
  * other contents. The bits must not change. */
 static bool replay_matches(AttentionCase *test, Verdict *verdict) {
-  fill_device(&test->lengths, 0);
+  Buffer *lengths = test->lengths.host != NULL ? &test->lengths : &test->places;
+  fill_device(lengths, 0);
   begin_capture();
   const bool launched = launch_attention_case(test, verdict);
   DriverGraphExec graph = end_capture();
   GPU_CALL(cuGraphLaunch, graph, gpu.stream);
-  upload(&test->lengths);
+  upload(lengths);
   fill_device(&test->out, POISON);
   fill_device(&test->workspace, 0x7e);
   GPU_CALL(cuGraphLaunch, graph, gpu.stream);
@@ -50,18 +51,25 @@ static bool uses_helper(const Entry *entry, const cubinet_plan *plan, Verdict *v
          fail(verdict, "the call did not launch this kernel");
 }
 
+static bool is_valid(const AttentionCase *test, Verdict *verdict) {
+  return cubinet_attention_validate(&test->args, gpu.stream) == CUBINET_OK ||
+         fail(verdict, "%s", cubinet_last_error());
+}
+
 static void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
   if (entry->verdict->outcome == FAILED)
     return;
   spec.kernel_name = entry->kernel.name;
   spec.dtype = property(entry, "dtype");
   spec.kv_dtype = property(entry, "kv_dtype");
-  spec.head_dim = property(entry, "head_dim");
+  if (spec.head_dim == 0)
+    spec.head_dim = property(entry, "head_dim");
   AttentionCase test;
   Verdict verdict = {0};
   if (!(create_attention_case(&test, &spec, entry->random, &verdict) &&
-        uses_helper(entry, &test.plan, &verdict) && launch_attention_case(&test, &verdict) &&
-        verify_attention_case(&test, 0, &verdict) && replay_matches(&test, &verdict)))
+        uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
+        launch_attention_case(&test, &verdict) && verify_attention_case(&test, 0, &verdict) &&
+        replay_matches(&test, &verdict)))
     fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
   entry->verdict->error = fmax(entry->verdict->error, verdict.error);
   destroy_attention_case(&test);
@@ -122,6 +130,15 @@ static void check_splits(const Entry *entry) {
   const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
+  run_case(entry, "batch-invariant",
+           (AttentionSpec){.batch = 3,
+                           .lengths = lengths + 2,
+                           .kv_heads = 1,
+                           .q_per_kv = 3,
+                           .page_size = 32,
+                           .sm_budget = 2,
+                           .invariant = true,
+                           .sinks = true});
   run_case(entry, "long shares",
            (AttentionSpec){.batch = 2,
                            .lengths = lengths + 4,
@@ -135,6 +152,49 @@ static void check_splits(const Entry *entry) {
                            .peaked = true});
 }
 
+/* A head dim one step under the tile's, and the smallest, in K and in V. */
+static void check_head_dims(const Entry *entry) {
+  const cubinet_property *dims = find_property(&entry->kernel, "head_dim");
+  const int lengths[] = {entry->tile_tokens + 3, 7, 5 * entry->tile_tokens};
+  const int pairs[][2] = {{dims->max - dims->multiple, dims->min},
+                          {dims->min, dims->max - dims->multiple},
+                          {dims->max, dims->max / 2 + dims->multiple}};
+  for (int i = 0; i < COUNT(pairs); ++i)
+    run_case(entry, "padded head dims",
+             (AttentionSpec){LENGTHS(lengths), .head_dim = pairs[i][0], .head_dim_v = pairs[i][1],
+                             .kv_heads = 2, .q_per_kv = 4, .page_size = 16, .sm_budget = 2,
+                             .layout = (CacheLayout)(i + 1), .peaked = true});
+}
+
+/* Each option alone, so that no other hides it; check_random combines them. */
+static void check_options(const Entry *entry) {
+  const int step = entry->tile_tokens;
+  const int lengths[] = {5 * step + 9, 0, step, 18, 2 * step + 1};
+  const int keys[] = {step + 5, 3, step, 17, 0}, positions[] = {4 * step, 5, -1, 17, 9 * step};
+  const struct {
+    const char *name;
+    AttentionSpec spec;
+  } options[] = {
+      {"window", {.window = step + 1, .page_size = 16}},
+      {"chunk", {.chunk = 2 * step, .page_size = 7, .addressing = BY_OFFSET}},
+      {"first keys", {.first_keys = keys, .addressing = BY_ROW}},
+      {"causal positions", {.positions = positions, .causal = true, .addressing = BY_OFFSET_ALONE}},
+      {"soft cap", {.soft_cap = 5, .peaked = true, .page_size = 1, .addressing = BY_ROW}},
+      {"wide soft cap", {.soft_cap = 1e6F, .peaked = true, .addressing = BY_OFFSET}},
+      {"ALiBi", {.alibi = true, .positions = positions, .page_size = 16}},
+      {"sinks", {.sinks = true, .page_size = 16, .layout = ONE_POOL, .addressing = BY_OFFSET}},
+  };
+  for (int i = 0; i < COUNT(options); ++i) {
+    AttentionSpec spec = options[i].spec;
+    spec.batch = COUNT(lengths);
+    spec.lengths = lengths;
+    spec.kv_heads = 1;
+    spec.q_per_kv = entry->tile_heads - 2;
+    spec.sm_budget = 2;
+    run_case(entry, options[i].name, spec);
+  }
+}
+
 /* Enough requests for three levels of the search for a share. */
 static void check_large_batch(const Entry *entry) {
   int lengths[1100];
@@ -145,23 +205,47 @@ static void check_large_batch(const Entry *entry) {
                            .sm_budget = 20, .peaked = true});
 }
 
+static bool one_in(Random *random, int count) {
+  return random_below(random, count) == 0;
+}
+
+static int random_head_dim(const Entry *entry) {
+  const cubinet_property *dims = find_property(&entry->kernel, "head_dim");
+  const int steps =
+      one_in(entry->random, 2) ? 0 : random_below(entry->random, dims->max / dims->multiple);
+  return dims->max - steps * dims->multiple;
+}
+
 static void check_random(const Entry *entry) {
-  static const int page_sizes[] = {0, 1, 7, 16, 32, 64, 128, 256, 1056};
+  static const int page_sizes[] = {0, 0, 1, 7, 16, 32, 64, 128, 256, 1056};
   Random *random = entry->random;
-  int lengths[6];
-  for (int i = 0; i < COUNT(lengths); ++i)
-    lengths[i] = random_below(random, entry->tile_tokens << random_below(random, 4));
+  int lengths[6], keys[COUNT(lengths)], positions[COUNT(lengths)];
+  for (int i = 0; i < COUNT(lengths); ++i) {
+    lengths[i] = random_below(random, entry->tile_tokens << random_below(random, 5));
+    keys[i] = random_below(random, lengths[i] + 3);
+    positions[i] = random_below(random, 2 * lengths[i] + 3) - 2;
+  }
   AttentionSpec spec = {.lengths = lengths};
   spec.batch = 1 + random_below(random, COUNT(lengths));
-  spec.kv_heads = 1 + random_below(random, 3);
+  spec.kv_heads = 1 + random_below(random, 2);
   spec.q_per_kv = 1 + random_below(random, 2 * entry->tile_heads + 4);
+  spec.head_dim = random_head_dim(entry);
+  spec.head_dim_v = one_in(random, 3) ? random_head_dim(entry) : 0;
   spec.page_size = page_sizes[random_below(random, COUNT(page_sizes))];
   spec.sm_budget = random_below(random, 12);
   spec.layout = (CacheLayout)random_below(random, spec.page_size > 0 ? LAYOUT_COUNT : ONE_POOL);
+  spec.addressing = (Addressing)random_below(random, 4);
   spec.scales = (Scales)random_below(random, 3);
   spec.lse = (LseMode)random_below(random, 3);
-  spec.padded = random_below(random, 2);
-  spec.peaked = random_below(random, 2);
+  spec.first_keys = one_in(random, 3) ? keys : NULL;
+  spec.positions = one_in(random, 3) ? positions : NULL;
+  spec.window = one_in(random, 3) ? 1 + random_below(random, 6 * entry->tile_tokens) : 0;
+  spec.chunk = one_in(random, 4) ? 1 + random_below(random, 6 * entry->tile_tokens) : 0;
+  spec.soft_cap = one_in(random, 3) ? (float)(1 + random_below(random, 50)) : 0;
+  bool *const switches[] = {&spec.causal, &spec.invariant, &spec.alibi,
+                            &spec.sinks,  &spec.padded,    &spec.peaked};
+  for (int i = 0; i < COUNT(switches); ++i)
+    *switches[i] = one_in(random, 2);
   run_case(entry, "random", spec);
 }
 
@@ -176,8 +260,10 @@ void check_decode(int index, Random *random, Verdict *verdict) {
   const Entry entry = make_entry(index, -1, random, verdict);
   check_edges(&entry);
   check_splits(&entry);
+  check_head_dims(&entry);
+  check_options(&entry);
   check_large_batch(&entry);
-  for (int i = 0; i < 3; ++i)
+  for (int i = 0; i < 6; ++i)
     check_random(&entry);
 }
 

@@ -6,11 +6,6 @@
 #include "harness/random.h"
 #include "harness/report.h"
 
-typedef struct BenchOptions {
-  const char *kernel_name; /* null for automatic selection */
-  bool head_major;         /* pages are [heads][tokens], not [tokens][heads] */
-} BenchOptions;
-
 /* Runs a table entry, which the GPU can run, against the reference. */
 void check_decode(int index, Random *random, Verdict *verdict);
 void check_combine(int index, Random *random, Verdict *verdict);
@@ -19,8 +14,9 @@ void check_combine(int index, Random *random, Verdict *verdict);
 extern const char *const decode_cases[];
 bool is_decode_case(const char *name);
 
-/* Each checks and times the case that result->name describes. */
-void bench_decode(const BenchOptions *options, Random *random, Result *result);
-void bench_host_time(const BenchOptions *options, Random *random, Result *result);
+/* Each checks and times the case that result->name describes. A null kernel_name leaves the
+ * choice to the library. */
+void bench_decode(const char *kernel_name, Random *random, Result *result);
+void bench_host_time(const char *kernel_name, Random *random, Result *result);
 
 #endif

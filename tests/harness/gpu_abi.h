@@ -17,12 +17,10 @@ typedef struct CUevent_st *DriverEvent;
   X(cuMemAlloc_v2, DriverAddress *, size_t)                                                        \
   X(cuMemFree_v2, DriverAddress)                                                                   \
   X(cuMemcpyHtoD_v2, DriverAddress, const void *, size_t)                                          \
-  X(cuMemcpyDtoH_v2, void *, DriverAddress, size_t)                                                \
   X(cuMemcpyDtoD_v2, DriverAddress, DriverAddress, size_t)                                         \
   X(cuMemsetD8_v2, DriverAddress, unsigned char, size_t)                                           \
   X(cuStreamCreate, DriverStream *, unsigned)                                                      \
   X(cuStreamDestroy_v2, DriverStream)                                                              \
-  X(cuStreamSynchronize, DriverStream)                                                             \
   X(cuStreamBeginCapture_v2, DriverStream, unsigned)                                               \
   X(cuStreamEndCapture, DriverStream, DriverGraph *)                                               \
   X(cuGraphInstantiateWithFlags, DriverGraphExec *, DriverGraph, unsigned long long)               \

@@ -39,7 +39,7 @@ static void measure(const AttentionCase *test, Result *result) {
   /* With a bound of zero tokens and no heads, it reads q and a length, and writes nothing. */
   AttentionParams params = {.kv_lens = test->args.kv_lens,
                             .batch = 1,
-                            .whole_requests = 1,
+                            .cut = CUT_NOWHERE,
                             .q.data = (char *)test->args.q};
   void *arguments[] = {&params};
 
@@ -64,8 +64,8 @@ static void measure(const AttentionCase *test, Result *result) {
   result->floor_us = median(drivers, ROUNDS);
 }
 
-void bench_host_time(const BenchOptions *options, Random *random, Result *result) {
-  const AttentionSpec spec = {.kernel_name = options->kernel_name,
+void bench_host_time(const char *kernel_name, Random *random, Result *result) {
+  const AttentionSpec spec = {.kernel_name = kernel_name,
                               .dtype = CUBINET_BF16,
                               .kv_dtype = CUBINET_BF16,
                               .head_dim = 128,

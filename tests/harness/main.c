@@ -21,9 +21,8 @@ static const char usage[] =
     "  --json         prints {\"device\": ..., \"results\": [...]}\n"
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
-    "                 decode/int8/28q4kv/d128/p16/12x3000\n"
-    "  --kernel NAME  with --bench: forces this kernel\n"
-    "  --head-major   with --bench: pages are [heads][tokens], not [tokens][heads]\n";
+    "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
+    "  --kernel NAME  with --bench: forces this kernel\n";
 
 static const char host_case[] = "host/warm-call";
 
@@ -33,7 +32,7 @@ typedef struct Options {
   uint64_t seed;
   bool bench;
   bool json;
-  BenchOptions timing;
+  const char *kernel_name;
   Verdict absence; /* a skip, if there is no GPU */
 } Options;
 
@@ -57,7 +56,7 @@ static void parse_options(int argc, char **argv, Options *options) {
   static const struct option flags[] = {
       {"filter", required_argument, NULL, 'f'}, {"seed", required_argument, NULL, 's'},
       {"kernel", required_argument, NULL, 'k'}, {"bench", no_argument, NULL, 'b'},
-      {"json", no_argument, NULL, 'j'},         {"head-major", no_argument, NULL, 'm'},
+      {"json", no_argument, NULL, 'j'},         
       {"help", no_argument, NULL, 'h'},         {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'f')
@@ -65,10 +64,9 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 's')
       options->seed = parse_seed(optarg);
     if (flag == 'k')
-      options->timing.kernel_name = optarg;
+      options->kernel_name = optarg;
     options->bench |= flag == 'b';
     options->json |= flag == 'j';
-    options->timing.head_major |= flag == 'm';
     if (flag == 'h')
       exit(fputs(usage, stdout) < 0);
     if (flag == '?')
@@ -76,8 +74,8 @@ static void parse_options(int argc, char **argv, Options *options) {
   }
   if (optind < argc)
     misused("unexpected argument", argv[optind]);
-  if (!options->bench && (options->timing.kernel_name != NULL || options->timing.head_major))
-    misused("--kernel and --head-major need", "--bench");
+  if (!options->bench && options->kernel_name != NULL)
+    misused("--kernel needs", "--bench");
 }
 
 static bool is_selected(const Options *options, const char *name) {
@@ -105,11 +103,11 @@ static void check_entry(const Options *options, int index) {
 }
 
 static void bench_case(const Options *options, const char *name,
-                       void (*bench)(const BenchOptions *, Random *, Result *)) {
+                       void (*bench)(const char *, Random *, Result *)) {
   Result result = {.name = name, .verdict = options->absence};
   Random random = random_for(options->seed, name);
   if (result.verdict.outcome != SKIPPED)
-    bench(&options->timing, &random, &result);
+    bench(options->kernel_name, &random, &result);
   report(&result);
 }
 

@@ -2,16 +2,38 @@
 #ifndef CUBINET_REFERENCE_ATTENTION_H
 #define CUBINET_REFERENCE_ATTENTION_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef struct ReferenceKeys {
   const double *k; /* [length][head_dim] */
-  const double *v; /* [length][head_dim] */
-  size_t length;
+  const double *v; /* [length][head_dim_v] */
+  long length;
   size_t head_dim;
+  size_t head_dim_v;
 } ReferenceKeys;
 
-/* Writes head_dim values to `out`, and returns the natural log-sum-exp. */
-double reference_attention(const double *q, const ReferenceKeys *keys, double scale, double *out);
+/* Zero turns off each field after the position. */
+typedef struct ReferenceMask {
+  long position;
+  bool causal;
+  long first_key;
+  long window;
+  long chunk;
+} ReferenceMask;
+
+typedef struct ReferenceQuery {
+  const double *q;
+  double scale;
+  ReferenceMask mask;
+  double soft_cap;
+  double slope;
+  const double *sink; /* or null */
+} ReferenceQuery;
+
+bool reference_sees(const ReferenceMask *mask, long key);
+
+/* Writes head_dim_v values to `out`, and returns the natural log-sum-exp. */
+double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out);
 
 #endif

@@ -14,7 +14,7 @@ static void query_groups(void) {
 }
 
 static void head_dims(void) {
-  static const int dims[] = {64, 128, 256};
+  static const int dims[] = {64, 80, 96, 112, 256, 512};
   AttentionSpec spec = base_spec();
   for (int i = 0; i < COUNT(dims); ++i) {
     spec.head_dim = dims[i];
@@ -64,7 +64,7 @@ static void stale_table_entries(void) {
   destroy_attention_case(&test);
 }
 
-/* A page outside the pool reads as zeros, and a length outside the bound is clamped. */
+/* A page outside the pool is not followed, and a length outside the bound is clamped. */
 static void wild_ids_and_lengths(void) {
   AttentionCase test = make_case(base_spec());
   make_ramp(&test, 0, 1);

@@ -26,11 +26,13 @@ AttentionCase make_case(AttentionSpec spec) {
 void make_ramp(const AttentionCase *test, double start, double step) {
   const AttentionSpec *spec = &test->spec;
   memset(test->q.host, 0, test->q.bytes);
-  for (int request = 0; request < spec->batch; ++request)
+  for (int request = 0; request < spec->batch; ++request) {
+    const ReferenceMask mask = request_mask(spec, request);
     for (int token = 0; token < spec->lengths[request]; ++token)
-      for (int head = 0; head < spec->kv_heads; ++head)
+      for (int head = 0; head < spec->kv_heads && reference_sees(&mask, token); ++head)
         set_values(&test->pool, spec->kv_dtype, cache_row(test, true, request, token, head),
-                   (size_t)spec->head_dim, start + step * token + 32 * head);
+                   (size_t)spec->head_dim_v, start + step * token + 32 * head);
+  }
   upload(&test->q);
   upload(&test->pool);
 }
@@ -43,7 +45,7 @@ void expect_right(const AttentionCase *test) {
 
 void expect_row(const AttentionCase *test, int request, int head, double value) {
   const int64_t row = request * test->laid.out_token_stride + head * test->laid.out_head_stride;
-  for (int channel = 0; channel < test->spec.head_dim; ++channel) {
+  for (int channel = 0; channel < test->spec.head_dim_v; ++channel) {
     double actual = 0;
     read_values(&test->out, test->spec.dtype, (size_t)(row + channel), 1, &actual);
     EXPECT(fabs(actual - value) <= 1e-3 * value);

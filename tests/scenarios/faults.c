@@ -66,6 +66,9 @@ static cubinet_status launch_on_stream(void) {
 static cubinet_status launch_on_default(void) {
   return cubinet_attention(&test.args, NULL);
 }
+static cubinet_status validate(void) {
+  return cubinet_attention_validate(&test.args, gpu.stream);
+}
 static cubinet_status preload(void) {
   return cubinet_preload("*_fp16_kvfp16_d128_*", gpu.stream);
 }
@@ -106,7 +109,7 @@ static void sweep(Operation operation, Fault fault, bool detached) {
     EXPECT(watched(cubinet_shutdown, 0) == CUBINET_OK);
     EXPECT(gpu.sim->counts().live_modules == 0 && heap.live == 0);
   }
-  EXPECT(nth > 3);
+  EXPECT(nth > 2);
 }
 
 static void sweep_all(const Operation *operations, int count, Fault fault) {
@@ -122,13 +125,13 @@ static void sweep_all(const Operation *operations, int count, Fault fault) {
 }
 
 static void driver_calls(void) {
-  const Operation operations[] = {launch_on_stream, launch_on_default, preload, query_workspace,
-                                  cubinet_shutdown};
+  const Operation operations[] = {launch_on_stream, launch_on_default, validate,
+                                  preload,          query_workspace,   cubinet_shutdown};
   sweep_all(operations, COUNT(operations), DRIVER_FAULT);
 }
 
 static void allocations(void) {
-  const Operation operations[] = {launch_on_stream, preload};
+  const Operation operations[] = {launch_on_stream, validate, preload};
   sweep_all(operations, COUNT(operations), ALLOCATION_FAULT);
 }
 

@@ -9,6 +9,13 @@
 
 #include "scenarios/scenario.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#define LEAK_CHECK(action) __lsan_##action()
+#else
+#define LEAK_CHECK(action) (void)0
+#endif
+
 static char scratch[] = "/tmp/cubinet-scenario-XXXXXX";
 static char copy_path[sizeof scratch + 16];
 
@@ -83,7 +90,9 @@ static void reload(void) {
   for (int round = 0; round < 2; ++round) {
     void *handle = NULL;
     fill_device(&test.out, POISON);
+    LEAK_CHECK(disable); /* a dlclose without a shutdown leaks, as documented */
     EXPECT(open_copy(&handle)->attention(&test.args, gpu.stream) == CUBINET_OK);
+    LEAK_CHECK(enable);
     EXPECT(verify_attention_case(&test, 0, verdict));
     expect_row(&test, 0, 0, 8);
     EXPECT(round == 1 || (dlclose(handle) == 0 && !dlopen(copy_path, RTLD_NOW | RTLD_NOLOAD)));

@@ -64,6 +64,7 @@ void expect_untouched(const AttentionCase *test);
 
 bool error_names(const char *words);
 
-extern const Scenario attention_scenarios[], context_scenarios[], process_scenarios[];
+extern const Scenario attention_scenarios[], option_scenarios[], context_scenarios[],
+    process_scenarios[];
 
 #endif

@@ -41,6 +41,10 @@ TEST(shapes_must_make_sense) {
   assert_invalid(launch, page_count, 0);
   assert_invalid(launch, sm_budget, -1);
   assert_invalid(launch, softmax_scale, NAN);
+  assert_invalid(launch, window, -1);
+  assert_invalid(launch, chunk, -1);
+  assert_invalid(launch, soft_cap, -30);
+  assert_invalid(launch, soft_cap, INFINITY);
   assert_refused(launch(NULL), CUBINET_INVALID_ARGUMENT, "null");
 }
 
@@ -59,6 +63,10 @@ TEST(pointers_must_be_set_and_aligned) {
   assert_invalid(launch, lse, odd);
   assert_invalid(launch, kv_lens, odd);
   assert_invalid(launch, v.page_table, odd);
+  assert_invalid(launch, first_keys, odd);
+  assert_invalid(launch, first_positions, odd);
+  assert_invalid(launch, alibi_slopes, odd);
+  assert_invalid(launch, sinks, odd);
   assert_invalid(launch, page_size, 0);
 }
 
@@ -90,6 +98,25 @@ TEST(scales_must_suit_the_cache) {
   assert_refused(launch(&args), CUBINET_INVALID_ARGUMENT, "v.scales");
 }
 
+TEST(there_is_one_way_to_find_keys) {
+  assert_invalid(launch, kv_offsets, aligned);
+  assert_invalid(launch, page_table_size, 8);
+  cubinet_attention_args args = usual_request();
+  args.page_table_offsets = aligned;
+  assert_refused(launch(&args), CUBINET_INVALID_ARGUMENT, "page_table_size");
+  args.page_table_size = 100;
+  assert_ok(match_request(&args));
+  assert_field_refused(launch, args, page_table_rows, aligned, CUBINET_UNSUPPORTED);
+  assert_field_refused(launch, args, page_table_stride, 256, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, page_size, 0, CUBINET_INVALID_ARGUMENT);
+
+  args = usual_request();
+  args.page_size = 0;
+  args.k.page_table = NULL;
+  args.kv_offsets = aligned;
+  assert_field_refused(launch, args, page_count, 0, CUBINET_INVALID_ARGUMENT);
+}
+
 TEST(reserved_options_are_refused_by_name) {
   assert_unsupported(out_dtype, CUBINET_E4M3);
   assert_unsupported(flags, 1U << 20);
@@ -107,7 +134,7 @@ TEST(reserved_options_are_refused_by_name) {
 }
 
 TEST(no_reserved_byte_is_ignored) {
-  for (size_t at = offsetof(cubinet_attention_args, q_offsets); at < sizeof(cubinet_attention_args);
+  for (size_t at = offsetof(cubinet_attention_args, out_scale); at < sizeof(cubinet_attention_args);
        ++at) {
     cubinet_attention_args args = usual_request();
     ((char *)&args)[at] = 1;
@@ -152,6 +179,7 @@ int argument_tests(void) {
       cmocka_unit_test(pointers_must_be_set_and_aligned),
       cmocka_unit_test(strides_must_be_whole_and_aligned),
       cmocka_unit_test(scales_must_suit_the_cache),
+      cmocka_unit_test(there_is_one_way_to_find_keys),
       cmocka_unit_test(reserved_options_are_refused_by_name),
       cmocka_unit_test(no_reserved_byte_is_ignored),
       cmocka_unit_test(devices_are_checked_too),

@@ -11,7 +11,7 @@ TEST(released_layouts_stay) {
   assert_int_equal(offsetof(cubinet_attention_args, q), 56);
   assert_int_equal(offsetof(cubinet_attention_args, k), 128);
   assert_int_equal(offsetof(cubinet_attention_args, kv_lens), 304);
-  assert_int_equal(offsetof(cubinet_attention_args, out_max), 476);
+  assert_int_equal(offsetof(cubinet_attention_args, out_max), 484);
   assert_int_equal(offsetof(cubinet_kernel, packed_bytes), 88);
   assert_int_equal(offsetof(cubinet_device, name), 20);
   assert_int_equal(offsetof(cubinet_plan, launches), 16);

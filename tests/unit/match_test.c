@@ -85,6 +85,27 @@ TEST(the_tile_follows_the_query_group) {
   }
 }
 
+TEST(a_head_dim_gets_the_smallest_tile_that_holds_it) {
+  static const int cases[][3] = {{8, 8, 64},     {80, 80, 128},   {96, 0, 128},
+                                 {64, 128, 128}, {192, 128, 256}, {512, 0, 512}};
+  cubinet_attention_args args = usual_request();
+  for (int i = 0; i < COUNT(cases); ++i) {
+    args.head_dim = cases[i][0];
+    args.head_dim_v = cases[i][1];
+    assert_int_equal(chosen(&args, "head_dim"), cases[i][2]);
+  }
+  args.kv_dtype = CUBINET_E4M3;
+  args.head_dim = 72;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "in steps of 16");
+}
+
+TEST(a_window_bounds_the_plan) {
+  cubinet_attention_args args = usual_request();
+  args.max_kv_len = 131072;
+  args.window = 128;
+  assert_int_equal(plan_for(&args).launch_count, 1);
+}
+
 TEST(only_split_requests_are_combined) {
   cubinet_attention_args args = usual_request();
   args.batch = 1;
@@ -101,7 +122,8 @@ TEST(only_split_requests_are_combined) {
 TEST(refusals_name_the_field_and_what_is_accepted) {
   cubinet_attention_args args = usual_request();
   args.head_dim = 7;
-  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 7; accepted: 64, 128, 256");
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 7");
+  assert_contains(cubinet_last_error(), "accepted: 8 to 512 in steps of 8");
   args = usual_request();
   args.q_heads = 8 * 129;
   assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "q_per_kv 129");
@@ -140,6 +162,8 @@ int match_tests(void) {
       cmocka_unit_test(a_gpu_without_kernels_is_told_what_to_do),
       cmocka_unit_test(all_of_xqa_table_is_served),
       cmocka_unit_test(the_tile_follows_the_query_group),
+      cmocka_unit_test(a_head_dim_gets_the_smallest_tile_that_holds_it),
+      cmocka_unit_test(a_window_bounds_the_plan),
       cmocka_unit_test(only_split_requests_are_combined),
       cmocka_unit_test(refusals_name_the_field_and_what_is_accepted),
       cmocka_unit_test(a_kernel_can_be_forced),

@@ -27,7 +27,8 @@ static int32_t field(int64_t usual) {
 
 static cubinet_attention_args random_request(void) {
   cubinet_attention_args args = usual_request();
-  args.flags = (uint32_t)PICK(0, CUBINET_ATTENTION_PORTABLE, CUBINET_ATTENTION_CAUSAL);
+  args.flags = (uint32_t)PICK(0, CUBINET_ATTENTION_PORTABLE, CUBINET_ATTENTION_CAUSAL,
+                              CUBINET_ATTENTION_BATCH_INVARIANT);
   args.dtype = field(PICK(CUBINET_FP16, CUBINET_BF16));
   args.kv_dtype = field(PICK(0, CUBINET_INT8, CUBINET_E4M3));
   args.batch = field(1 + random_below(&random_source, (int)PICK(2, 64, 100000)));
@@ -35,7 +36,9 @@ static cubinet_attention_args random_request(void) {
   args.kv_heads = field(kv_heads);
   args.q_heads = field(kv_heads * (1 + random_below(&random_source, (int)PICK(8, 20, 130))));
   args.head_dim = field(PICK(64, 128, 256, 512, 8 + 8 * (int64_t)random_below(&random_source, 72)));
-  args.head_dim_v = field(0);
+  args.head_dim_v = field(PICK(0, 0, 0, 64));
+  args.window = field(PICK(0, 0, 128, 4096));
+  args.chunk = field(PICK(0, 0, 8192));
   args.max_kv_len = field(1 + random_below(&random_source, (int)PICK(100, 5000, 2000000)));
   args.page_size = field(PICK(0, 1, 16, 64, 544));
   args.page_count = field(1000);
@@ -57,9 +60,9 @@ static cubinet_device random_device(void) {
 }
 
 static void assert_names_a_field(const char *message) {
-  static const char *const fields[] = {"dtype",     "batch",      "_heads",    "head_dim",
-                                       "q_per_kv",  "max_kv_len", "page_size", "page_count",
-                                       "sm_budget", "_stride",    "on sm_",    "shared memory"};
+  static const char *const fields[] = {
+      "dtype",      "batch",     "_heads",  "head_dim", "q_per_kv",      "max_kv_len", "page_size",
+      "page_count", "sm_budget", "_stride", "on sm_",   "shared memory", "window",     "chunk"};
   for (int i = 0; i < COUNT(fields); ++i)
     if (strstr(message, fields[i]) != NULL)
       return;
@@ -68,13 +71,13 @@ static void assert_names_a_field(const char *message) {
 
 static void assert_serves(const cubinet_kernel *kernel, const char *name, int value) {
   const cubinet_property *property = find_property(kernel, name);
-  assert_in_range(value, property->min, property->max);
+  assert_true(property_accepts(property, value));
 }
 
 static void assert_fits(const cubinet_attention_args *args, const cubinet_device *device,
                         const cubinet_plan *plan) {
   assert_in_range(plan->launch_count, args->batch > 0, CUBINET_MAX_LAUNCHES);
-  assert_in_range(plan->workspace_bytes, plan->launch_count > 1, 1U << 31);
+  assert_in_range(plan->workspace_bytes, plan->launch_count > 1, 1ULL << 43);
   for (int i = 0; i < plan->launch_count; ++i) {
     const cubinet_launch *launch = &plan->launches[i];
     assert_ok(cubinet_kernel_runs_on(launch->kernel, device));

@@ -33,10 +33,32 @@ TEST(formats_round_to_even_and_saturate) {
 TEST(attention_weighs_by_softmax) {
   const double q[] = {2, 0}, k[] = {log(3), 5, 0, 7}, v[] = {1, 0, 5, 4};
   double out[2];
-  const double lse = reference_attention(q, &(ReferenceKeys){k, v, 2, 2}, 0.5, out);
+  const ReferenceQuery query = {q, 0.5};
+  const double lse = reference_attention(&query, &(ReferenceKeys){k, v, 2, 2, 2}, out);
   assert_true(fabs(out[0] - 2) < 1e-12 && fabs(out[1] - 1) < 1e-12 && fabs(lse - log(4)) < 1e-12);
-  assert_true(reference_attention(q, &(ReferenceKeys){k, v, 0, 2}, 1, out) == -INFINITY);
+  assert_true(reference_attention(&query, &(ReferenceKeys){k, v, 0, 2, 2}, out) == -INFINITY);
   assert_true(out[0] == 0 && out[1] == 0);
+}
+
+/* Over eight keys with equal scores, but for the first, and V[t] = t. */
+static void assert_mean(ReferenceQuery query, double first_score, double expected) {
+  const double k[8] = {first_score}, v[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+  double out = 0;
+  query.q = &(double){1};
+  query.scale = 1;
+  reference_attention(&query, &(ReferenceKeys){k, v, 8, 1, 1}, &out);
+  assert_true(fabs(out - expected) < 1e-9);
+}
+
+TEST(attention_options_follow_their_formulas) {
+  assert_mean((ReferenceQuery){.mask = {.position = 2}}, 0, 3.5);
+  assert_mean((ReferenceQuery){.mask = {.position = 2, .causal = true}}, 0, 1);
+  assert_mean((ReferenceQuery){.mask = {.position = 6, .window = 4}}, 0, 4.5);
+  assert_mean((ReferenceQuery){.mask = {.position = 4, .chunk = 3}}, 0, 3.5);
+  assert_mean((ReferenceQuery){.mask = {.position = 7, .first_key = 6}}, 0, 6.5);
+  assert_mean((ReferenceQuery){.sink = &(double){0}}, 0, 28.0 / 9);
+  assert_mean((ReferenceQuery){.mask = {1, true}, .soft_cap = 1}, 100, 1 / (1 + M_E));
+  assert_mean((ReferenceQuery){.mask = {1, true}, .slope = log(3)}, 0, 0.75);
 }
 
 TEST(sha256_gives_the_standard_digests) {
@@ -59,6 +81,7 @@ int reference_tests(void) {
       cmocka_unit_test(formats_decode_known_codes),
       cmocka_unit_test(formats_round_to_even_and_saturate),
       cmocka_unit_test(attention_weighs_by_softmax),
+      cmocka_unit_test(attention_options_follow_their_formulas),
       cmocka_unit_test(sha256_gives_the_standard_digests),
   };
   return cmocka_run_group_tests_name("references", tests, NULL, NULL);

@@ -22,7 +22,9 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
       ptx::pack_fp16(random_float(in[0], -30, 48), random_float(in[1] & ~0xfffU, -30, 48));
   out.pack_bf16[0] = ptx::pack_bf16(__uint_as_float(in[0]), __uint_as_float(in[1] & ~0x7fffU));
   out.subtract_fp16_pairs[0] = ptx::subtract_fp16_pairs(in[0], in[1]);
-  out.e4m3_pair_to_fp16[0] = ptx::has_e4m3_conversion() ? ptx::e4m3_pair_to_fp16(u16(in[0])) : 0;
+  out.e4m3_pair_to_fp16[0] = ptx::has_e4m3_conversion() ? ptx::e4m3_pair_to_fp16<0>(in[0]) ^
+                                                              ptx::e4m3_pair_to_fp16<1>(in[1])
+                                                        : 0;
   out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0x7777);
   out.exp2[0] = __float_as_uint(ptx::exp2(random_float(in[0], -4, 13)));
   out.log2[0] = __float_as_uint(ptx::log2(random_float(in[0] >> 1, -127, 250)));
@@ -59,6 +61,7 @@ DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
 
 DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   out.load_constant[0] = ptx::load_constant(in + 3);
+  out.load_now[0] = ptx::load_now(reinterpret_cast<const int *>(in + 4));
   out.load_fresh[0] = ptx::load_fresh(in + 5);
 
   const u32 thread = threadIdx.x;
@@ -67,14 +70,13 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   ptx::copy_async(ptx::shared_address(own_row), u64(in + 8), in[0] % 8 != 0,
                   ptx::evict_first_policy());
   ptx::commit_copies();
-  ptx::copy_word_async(ptx::shared_address(words + thread), reinterpret_cast<const int *>(in + 7));
   ptx::commit_copies();
   ptx::await_copies<1>();
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     out.copy_async[i] = own_row[i];
   ptx::await_copies<0>();
-  out.copy_word_async[0] = words[thread];
+  words[thread] = in[7];
   ptx::sync_warp();
   out.sync_warp[0] = words[thread ^ 31];
   ptx::sync_block();
@@ -90,7 +92,7 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
 KERNEL_TRAITS("test", "probe", KERNEL_PORTABLE, PROBE_THREADS, PROBE_SHARED_BYTES, 1,
               sizeof(ProbeParams), {})
 
-KERNEL_ENTRY(ProbeParams, PROBE_THREADS, 1) {
+KERNEL_ENTRY(ProbeParams, 64) {
   ptx::allow_next_kernel();
   ptx::await_previous_kernel();
   const u64 thread = blockIdx.x * PROBE_THREADS + threadIdx.x;

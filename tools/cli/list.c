@@ -36,7 +36,7 @@ static bool passes_properties(const cubinet_kernel *kernel, const Options *optio
     if (flag_property(flag) == NULL || !has(options, source) || value == ANY_DTYPE)
       continue;
     const cubinet_property *property = find_property(kernel, flag_property(flag));
-    if (property == NULL ? source == flag : value < property->min || value > property->max)
+    if (property == NULL ? source == flag : !property_accepts(property, value))
       return false;
   }
   return !has(options, FLAG_PORTABLE) || (kernel->features & CUBINET_KERNEL_PORTABLE);
@@ -62,7 +62,8 @@ void print_kernel_json(const cubinet_kernel *kernel) {
     if (property->kind == CUBINET_PROPERTY_DTYPE)
       print_json_member(", ", property->name, cubinet_dtype_name(property->min));
     else if (property->kind == CUBINET_PROPERTY_RANGE)
-      printf(", \"%s\": {\"min\": %d, \"max\": %d}", property->name, property->min, property->max);
+      printf(", \"%s\": {\"min\": %d, \"max\": %d, \"step\": %d}", property->name, property->min,
+             property->max, property->multiple > 1 ? property->multiple : 1);
     else
       printf(", \"%s\": %d", property->name, property->min);
   }

@@ -2,6 +2,7 @@
 #ifndef CUBINET_CLI_ROWS_H
 #define CUBINET_CLI_ROWS_H
 
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,11 @@ static inline const cubinet_property *find_property(const cubinet_kernel *kernel
     if (strcmp(kernel->properties[i].name, name) == 0)
       return &kernel->properties[i];
   return NULL;
+}
+
+static inline bool property_accepts(const cubinet_property *property, int value) {
+  return value >= property->min && value <= property->max &&
+         (property->multiple == 0 || value % property->multiple == 0);
 }
 
 #endif

@@ -100,10 +100,10 @@ static void print_declarations(const Row *row) {
   printf("static const cubinet_property %s_properties[] = {\n", row->name);
   for (int i = 0; i < property_count(traits); ++i) {
     const KernelProperty *property = &traits->properties[i];
-    printf("  {\"%s\", %d, %d, %d},\n", property->name, property->kind, property->min,
-           property->max);
+    printf("  {\"%s\", %d, %d, %d, %d},\n", property->name, property->kind, property->min,
+           property->max, property->multiple);
   }
-  printf("  {\"\", 0, 0, 0}};\n");
+  printf("  {\"\", 0, 0, 0, 0}};\n");
 }
 
 static void print_row(const Row *row, int group) {

@@ -66,10 +66,12 @@ inline bool has_e4m3_conversion() {
   return sim::grid->target >= 89;
 }
 
-inline u32 e4m3_pair_to_fp16(u16 codes) {
+template <int kHalf>
+u32 e4m3_pair_to_fp16(u32 codes) {
   if (!has_e4m3_conversion())
     sim::fault("sm_%d cannot convert e4m3", sim::grid->target);
-  return sim::e4m3_as_fp16(codes & 0xffU) | sim::e4m3_as_fp16(codes >> 8U) << 16;
+  return sim::e4m3_as_fp16(codes >> 16 * kHalf) | sim::e4m3_as_fp16(codes >> (16 * kHalf + 8))
+                                                      << 16;
 }
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {

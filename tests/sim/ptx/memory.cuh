@@ -18,6 +18,10 @@ T load_constant(const T *address) {
   return *address;
 }
 
+inline u32 load_now(const int *address) {
+  return u32(load_constant(address));
+}
+
 template <class T>
 T load_fresh(const T *address) {
   sim::check_previous_kernel_awaited();
@@ -31,11 +35,7 @@ inline u64 evict_first_policy() {
 inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/) {
   if (present && source == 0)
     sim::fault("copy from a null pointer");
-  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr, 16);
-}
-
-inline void copy_word_async(SharedAddress target, const int *source) {
-  sim::start_copy(target, source, sizeof *source);
+  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr);
 }
 
 using sim::commit_copies;

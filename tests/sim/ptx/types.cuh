@@ -21,7 +21,7 @@ constexpr int kWarpLanes = sim::kLanes;
 #define __global__
 #define __constant__
 #define __grid_constant__
-#define __launch_bounds__(threads, blocks)
+#define __maxnreg__(registers)
 #define __CUDACC_VER_MAJOR__ 0
 #define __CUDACC_VER_MINOR__ 0
 
@@ -30,6 +30,9 @@ inline float __uint_as_float(u32 bits) {
 }
 inline u32 __float_as_uint(float value) {
   return __builtin_bit_cast(u32, value);
+}
+inline int __clz(int bits) {
+  return bits == 0 ? 32 : __builtin_clz(u32(bits));
 }
 inline int __popc(u32 bits) {
   return __builtin_popcount(bits);
@@ -42,6 +45,9 @@ static constexpr const sim::Index &gridDim = sim::grid_size;
 
 struct alignas(8) uint2 {
   u32 x, y;
+};
+struct alignas(16) ulonglong2 {
+  u64 x, y;
 };
 struct alignas(8) float2 {
   float x, y;

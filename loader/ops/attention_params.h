@@ -1,0 +1,11 @@
+/* Turns a checked call into the kernels' parameters. */
+#ifndef CUBINET_OPS_ATTENTION_PARAMS_H
+#define CUBINET_OPS_ATTENTION_PARAMS_H
+
+#include "ops/attention_plan.h"
+
+/* The strides of `args` have been resolved. */
+void fill_attention_params(const cubinet_attention_args *args, const AttentionPlan *plan,
+                           AttentionParams *params);
+
+#endif

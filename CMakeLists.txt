@@ -46,7 +46,8 @@ add_library(loader OBJECT
   loader/api.c loader/compatibility.c loader/context.c loader/device.c loader/driver.c
   loader/dtype.c loader/environment.c loader/lifetime.c loader/match.c loader/modules.c
   loader/plan.c loader/sized.c loader/status.c loader/table.c
-  loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_params.c
+  loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_memo.c
+  loader/ops/attention_params.c
   loader/ops/attention_plan.c loader/ops/attention_validate.c
   ${CUBINET_GENERATED_SOURCES})
 add_dependencies(loader kernels)

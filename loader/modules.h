@@ -15,6 +15,9 @@ cubinet_status unload_kernels(DriverContext context);
 
 const cubinet_device *context_device(const ContextState *state);
 
+/* No other context ever has it. */
+unsigned long long context_id(const ContextState *state);
+
 bool has_context_states(void);
 
 /* Frees host memory only, and makes no driver call. */

@@ -140,7 +140,10 @@ static cubinet_status check_reserved(const cubinet_attention_args *args) {
 
 cubinet_status read_attention_args(const cubinet_attention_args *theirs,
                                    cubinet_attention_args *args) {
-  TRY(read_sized(SIZED_TYPE(cubinet_attention_args, out_max), theirs, args));
+  return read_sized(SIZED_TYPE(cubinet_attention_args, out_max), theirs, args);
+}
+
+cubinet_status resolve_attention_args(cubinet_attention_args *args) {
   TRY(check_flags(args->flags));
   TRY(resolve_dtypes(args));
   TRY(resolve_shape(args));
@@ -148,10 +151,7 @@ cubinet_status read_attention_args(const cubinet_attention_args *theirs,
   TRY(check_addressing(args));
   TRY(check_reserved(args));
   TRY(check_scales("k.", &args->k, args->kv_dtype));
-  TRY(check_scales("v.", &args->v, args->kv_dtype));
-  if (args->v.page_table == NULL)
-    args->v.page_table = args->k.page_table;
-  return CUBINET_OK;
+  return check_scales("v.", &args->v, args->kv_dtype);
 }
 
 static bool declares_pool(const cubinet_attention_args *args) {
@@ -161,7 +161,7 @@ static bool declares_pool(const cubinet_attention_args *args) {
 static cubinet_status check_paging(const cubinet_attention_args *args) {
   TRY(check_range("page_count", args->page_count, declares_pool(args), INT32_MAX));
   if (args->page_size == 0) {
-    if (args->v.page_table == NULL)
+    if (args->k.page_table == NULL && args->v.page_table == NULL)
       return CUBINET_OK;
     return FAIL(CUBINET_INVALID_ARGUMENT,
                 "%s.page_table is set, but page_size is 0, which means a contiguous cache",

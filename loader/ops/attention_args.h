@@ -4,11 +4,15 @@
 
 #include "cubinet/attention.h"
 
-/* Copies the caller's struct, and checks its shape and options. */
+/* Copies the caller's struct. */
 cubinet_status read_attention_args(const cubinet_attention_args *theirs,
                                    cubinet_attention_args *args);
 
-/* Checks what only a launch needs: the pointers, and the size of the pool. */
+/* Checks the shape and the options. */
+cubinet_status resolve_attention_args(cubinet_attention_args *args);
+
+/* Checks what only a launch needs: the pointers, and the size of the pool. It relies on no
+ * default. */
 cubinet_status check_attention_memory(const cubinet_attention_args *args);
 
 /* Comes after matching, so that a head dim without a kernel is not blamed on its strides. */

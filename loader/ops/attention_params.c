@@ -19,8 +19,6 @@ static Divisor divisor(int32_t count) {
 /* Packed tokens are pages of one token that need no table. */
 static CacheParams cache_params(const cubinet_cache *cache, int64_t element_bytes, bool packed) {
   return (CacheParams){
-      .data = cache->data,
-      .page_table = cache->page_table,
       .page_stride = (packed ? cache->token_stride : cache->page_stride) * element_bytes,
       .token_stride = cache->token_stride * element_bytes,
       .head_stride = cache->head_stride * element_bytes,
@@ -28,12 +26,12 @@ static CacheParams cache_params(const cubinet_cache *cache, int64_t element_byte
 }
 
 static ScaleParams scale_params(const cubinet_cache *cache) {
-  return (ScaleParams){cache->scales, cache->scale_mode == CUBINET_SCALE_PER_HEAD};
+  return (ScaleParams){NULL, cache->scale_mode == CUBINET_SCALE_PER_HEAD};
 }
 
-static RowParams row_params(const void *data, int64_t token_stride, int64_t head_stride,
+static RowParams row_params(int64_t token_stride, int64_t head_stride,
                             int64_t element_bytes) {
-  return (RowParams){(char *)data, token_stride * element_bytes, head_stride * element_bytes};
+  return (RowParams){NULL, token_stride * element_bytes, head_stride * element_bytes};
 }
 
 static RangeParams range_params(const cubinet_attention_args *args) {
@@ -59,13 +57,30 @@ static bool has_options(const cubinet_attention_args *args, const AttentionPlan 
          args->head_dim != padded_dim;
 }
 
+void bind_attention_memory(const cubinet_attention_args *args, const AttentionPlan *plan,
+                           AttentionParams *params) {
+  params->q.data = (char *)args->q;
+  params->out.data = args->out;
+  params->lse.data = (char *)args->lse;
+  params->k.data = args->k.data;
+  params->v.data = args->v.data;
+  params->k_scales.data = args->k.scales;
+  params->v_scales.data = args->v.scales;
+  params->k.page_table = args->k.page_table;
+  params->v.page_table = args->v.page_table != NULL ? args->v.page_table : args->k.page_table;
+  params->sinks = args->sinks;
+  if (plan->plan.workspace_bytes != 0) {
+    params->partial_values = args->workspace;
+    params->partial_stats = params->partial_values + plan->stats_offset / sizeof(float);
+  }
+}
+
 void fill_attention_params(const cubinet_attention_args *args, const AttentionPlan *plan,
                            AttentionParams *params) {
   const float scale =
       args->softmax_scale != 0 ? args->softmax_scale : 1 / __builtin_sqrtf((float)args->head_dim);
   const int cache_bytes = dtype_bits(args->kv_dtype) / 8;
   const bool packed = args->kv_offsets != NULL, paged = args->page_size != 0;
-  float *partials = plan->plan.workspace_bytes != 0 ? args->workspace : NULL;
   *params = (AttentionParams){
       .kv_lens = args->kv_lens != NULL ? args->kv_lens : args->kv_offsets, /* then it is ignored */
       .batch = args->batch,
@@ -84,21 +99,19 @@ void fill_attention_params(const cubinet_attention_args *args, const AttentionPl
       .head_dim_v = args->head_dim_v,
       .q_per_kv = args->q_heads / args->kv_heads,
       .heads_per_block = plan->heads_per_block,
-      .q = row_params(args->q, args->q_token_stride, args->q_head_stride, 2),
+      .q = row_params(args->q_token_stride, args->q_head_stride, 2),
       .k_scales = scale_params(&args->k),
       .v_scales = scale_params(&args->v),
       .alibi_slopes = args->alibi_slopes,
       .score_scale = scale * kLog2E,
       .soft_cap = args->soft_cap * kLog2E,
-      .partial_values = partials,
-      .partial_stats = partials != NULL ? partials + plan->stats_offset / sizeof(float) : NULL,
       .q_heads = args->q_heads,
       .slots_per_request = plan->slots_per_request,
-      .out = row_params(args->out, args->out_token_stride, args->out_head_stride, 2),
-      .lse = row_params(args->lse, args->lse_token_stride, args->lse_head_stride, sizeof(float)),
-      .sinks = args->sinks,
+      .out = row_params(args->out_token_stride, args->out_head_stride, 2),
+      .lse = row_params(args->lse_token_stride, args->lse_head_stride, sizeof(float)),
       .lse_scale = args->flags & CUBINET_ATTENTION_LSE_BASE2 ? 1 : kLn2,
       .out_dtype = args->out_dtype,
       .ranges = range_params(args),
   };
+  bind_attention_memory(args, plan, params);
 }

@@ -8,4 +8,8 @@
 void fill_attention_params(const cubinet_attention_args *args, const AttentionPlan *plan,
                            AttentionParams *params);
 
+/* The part of that which differs between a model's layers; see attention_memo.h. */
+void bind_attention_memory(const cubinet_attention_args *args, const AttentionPlan *plan,
+                           AttentionParams *params);
+
 #endif

@@ -1,7 +1,8 @@
-/* cubinet_attention_validate: finds what the kernels would clamp or skip without a word. */
+#include "ops/attention_validate.h"
+
 #include <stdlib.h>
 
-#include "ops/attention_call.h"
+#include "driver.h"
 
 #define SHARED_FUNCTION static inline
 #define READ_ITEM(array, index) ((array)[index])
@@ -92,22 +93,14 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
   return CUBINET_OK;
 }
 
-static cubinet_status validate(cubinet_attention_args *args, const ContextScope *scope) {
-  AttentionPlan plan;
-  AttentionParams params;
-  TRY(prepare_attention(args, context_device(scope->state), &plan, &params));
-  TRY(DRIVER_CALL(cuStreamSynchronize, scope->stream));
-  int *memory = calloc(5 * ((size_t)args->batch + 1), sizeof *memory);
+cubinet_status validate_requests(AttentionParams params) {
+  int *memory = calloc(5 * ((size_t)params.batch + 1), sizeof *memory);
   if (memory == NULL)
     return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory for the lengths of %d requests",
-                args->batch);
+                params.batch);
   cubinet_status status = bring_to_host(&params, memory);
-  for (int index = 0; index < args->batch && status == CUBINET_OK; ++index)
+  for (int index = 0; index < params.batch && status == CUBINET_OK; ++index)
     status = check_request(&params, index);
   free(memory);
   return status;
-}
-
-cubinet_status cubinet_attention_validate(const cubinet_attention_args *theirs, void *stream) {
-  return with_attention_call(theirs, stream, validate);
 }

@@ -240,6 +240,30 @@ static void far_page(void) {
   destroy_attention_case(&test);
 }
 
+/* Calls that differ only in their pointers, as layers do, taking turns with calls of more shapes
+ * than the library remembers. */
+static void layers(void) {
+  AttentionSpec spec = base_spec();
+  spec.kv_dtype = CUBINET_E4M3;
+  spec.scales = PER_TENSOR;
+  spec.layout = ONE_POOL;
+  spec.lengths = (int[]){600};
+  spec.sinks = true;
+  AttentionCase tests[12];
+  for (int i = 0; i < COUNT(tests); ++i) {
+    spec.window = i / 2 * 100;
+    tests[i] = make_case(spec);
+    tests[i].args.kv_lens = tests[0].args.kv_lens;
+  }
+  for (int i = 0; i < 3 * COUNT(tests); ++i)
+    expect_right(&tests[i < COUNT(tests) ? i % 4 : i % COUNT(tests)]);
+
+  tests[11].args.out = device_pointer(&tests[11].out, 8);
+  EXPECT(cubinet_attention(&tests[11].args, gpu.stream) == CUBINET_INVALID_ARGUMENT);
+  for (int i = 0; i < COUNT(tests); ++i)
+    destroy_attention_case(&tests[i]);
+}
+
 static void refusals_launch_nothing(void) {
   AttentionSpec spec = base_spec();
   spec.max_kv_len = 4096;
@@ -279,5 +303,6 @@ const Scenario attention_scenarios[] = {
     {"attention/workspace-of-largest-batch", workspace_of_largest_batch},
     {"attention/far-strides", far_strides},
     {"attention/far-page", far_page},
+    {"attention/layers", layers},
     {"attention/refusals-launch-nothing", refusals_launch_nothing},
     {0}};

@@ -1,0 +1,39 @@
+#include "ops/attention_memo.h"
+
+#include <string.h>
+
+enum { MEMOS = 4 };
+
+static _Thread_local struct {
+  AttentionMemo memos[MEMOS];
+  unsigned next;
+} recent;
+
+#define REDUCE(field) key->args.field = (void *)(uintptr_t)(args->field != NULL)
+
+/* These are the pointers that differ between layers. The others are compared as they are. */
+void make_attention_key(const cubinet_attention_args *args, AttentionKey *key) {
+  key->args = *args;
+  REDUCE(q);
+  REDUCE(out);
+  REDUCE(lse);
+  REDUCE(k.data);
+  REDUCE(v.data);
+  REDUCE(k.scales);
+  REDUCE(v.scales);
+  REDUCE(k.page_table);
+  REDUCE(v.page_table);
+  REDUCE(sinks);
+  REDUCE(workspace);
+}
+
+AttentionMemo *recall_attention(const AttentionKey *key) {
+  AttentionMemo *memos = recent.memos;
+  for (int i = 0; i < MEMOS; ++i)
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c): no padding */
+    if (memcmp(&memos[i].key, key, sizeof *key) == 0)
+      return &memos[i];
+  return NULL;
+}
+
+AttentionMemo *new_attention_memo(void) { return &recent.memos[recent.next++ % MEMOS]; }

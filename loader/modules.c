@@ -63,7 +63,9 @@ const cubinet_device *context_device(const ContextState *state) {
   return &state->device;
 }
 
-unsigned long long context_id(const ContextState *state) { return state->id; }
+unsigned long long context_id(const ContextState *state) {
+  return state->id;
+}
 
 static cubinet_status load_image(const KernelRow *row, const void *image, DriverModule *module) {
   const DriverResult result = driver.cuModuleLoadData(module, image);

@@ -416,12 +416,6 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (X_TRIGGER == 0)
     ptx::allow_next_kernel();
-#ifdef X_ORDER
-  if (params.has_options != 0) {
-    attend_share(params);
-    return;
-  }
-#endif
   if (params.has_options == 0) {
     AttentionParams plain = params;
     plain.has_options = 0;

@@ -30,10 +30,13 @@ void make_attention_key(const cubinet_attention_args *args, AttentionKey *key) {
 AttentionMemo *recall_attention(const AttentionKey *key) {
   AttentionMemo *memos = recent.memos;
   for (int i = 0; i < MEMOS; ++i)
-    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c): no padding */
+    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c): no padding
+     */
     if (memcmp(&memos[i].key, key, sizeof *key) == 0)
       return &memos[i];
   return NULL;
 }
 
-AttentionMemo *new_attention_memo(void) { return &recent.memos[recent.next++ % MEMOS]; }
+AttentionMemo *new_attention_memo(void) {
+  return &recent.memos[recent.next++ % MEMOS];
+}

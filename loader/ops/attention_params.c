@@ -29,8 +29,7 @@ static ScaleParams scale_params(const cubinet_cache *cache) {
   return (ScaleParams){NULL, cache->scale_mode == CUBINET_SCALE_PER_HEAD};
 }
 
-static RowParams row_params(int64_t token_stride, int64_t head_stride,
-                            int64_t element_bytes) {
+static RowParams row_params(int64_t token_stride, int64_t head_stride, int64_t element_bytes) {
   return (RowParams){NULL, token_stride * element_bytes, head_stride * element_bytes};
 }
 

@@ -37,6 +37,7 @@ static const int mixed_lengths[UNEVEN_BATCH] = {
 typedef struct DecodeShape {
   AttentionSpec spec;
   int lengths[MOST_REQUESTS];
+  bool plain; /* it has no options */
 } DecodeShape;
 
 /* Each of these moves `*text` past what it reads. */
@@ -94,6 +95,7 @@ static bool parse_lengths(const char *text, DecodeShape *shape) {
     return false;
   for (int i = 0; i < shape->spec.batch; ++i)
     shape->lengths[i] = mixed ? 64 * mixed_lengths[i] : ragged && i == 0 ? 65536 : context;
+  shape->plain = *text == '\0';
   return parse_options(text, &shape->spec);
 }
 
@@ -126,9 +128,29 @@ bool is_decode_case(const char *name) {
 static size_t cache_bytes(const AttentionSpec *spec) {
   size_t tokens = 0;
   for (int i = 0; i < spec->batch; ++i)
-    tokens += (size_t)(spec->window > 0 && spec->window < spec->lengths[i] ? spec->window : spec->lengths[i]);
+    tokens += (size_t)(spec->window > 0 && spec->window < spec->lengths[i] ? spec->window
+                                                                           : spec->lengths[i]);
   return 2 * tokens * (size_t)spec->kv_heads * (size_t)spec->head_dim *
          format_bytes(spec->kv_dtype);
+}
+
+static char *describe_in_json(const DecodeShape *shape) {
+  const AttentionSpec *spec = &shape->spec;
+  char *text = NULL;
+  size_t size = 0;
+  FILE *json = open_memstream(&text, &size);
+  if (json == NULL)
+    give_up("no host memory for a description");
+  fprintf(json,
+          "{\"dtype\": \"%s\", \"kv_dtype\": \"%s\", \"q_heads\": %d, \"kv_heads\": %d, "
+          "\"head_dim\": %d, \"page_size\": %d, \"plain\": %s, \"lengths\": [",
+          cubinet_dtype_name(spec->dtype), cubinet_dtype_name(spec->kv_dtype),
+          spec->kv_heads * spec->q_per_kv, spec->kv_heads, spec->head_dim, spec->page_size,
+          shape->plain ? "true" : "false");
+  for (int i = 0; i < spec->batch; ++i)
+    fprintf(json, "%d%s", spec->lengths[i], i + 1 < spec->batch ? ", " : "]}");
+  fclose(json);
+  return text;
 }
 
 typedef struct Rotation {
@@ -157,6 +179,7 @@ void bench_decode(const char *kernel_name, Random *random, Result *result) {
   DecodeShape shape;
   if (!parse_case(result->name, &shape))
     give_up("%s is no decode case", result->name);
+  result->request = describe_in_json(&shape);
   shape.spec.kernel_name = kernel_name;
   const size_t bytes = cache_bytes(&shape.spec);
   const int count = copies_for(bytes);

@@ -63,6 +63,8 @@ static void print_object(const Result *result) {
   if (result->us > 0)
     printf(", \"us\": %.3f, \"floor_us\": %.3f, \"bytes\": %.0f", result->us, result->floor_us,
            result->bytes);
+  if (result->request != NULL)
+    printf(", \"request\": %s", result->request);
   if (verdict->error > 0 && isfinite(verdict->error))
     printf(", \"error\": %.3g", verdict->error);
   if (verdict->outcome != PASSED)

@@ -25,6 +25,7 @@ typedef struct Result {
   double us; /* 0 unless it was timed */
   double floor_us;
   double bytes;
+  char *request; /* a JSON object for tools/peer_bench.py, or null; the caller frees it */
 } Result;
 
 /* `device` is null without a GPU. */

@@ -105,8 +105,8 @@ static void compile(const Job *job) {
     free(text);
   }
   replace_file(job->cubin_path, compiled.cubin);
-  printf("compiled %s: %d registers, %d bytes of shared memory, %d spilled\n", job->name, facts.registers,
-         facts.traits.shared_bytes, facts.stack_bytes);
+  printf("compiled %s: %d registers, %d bytes of shared memory, %d spilled\n", job->name,
+         facts.registers, facts.traits.shared_bytes, facts.stack_bytes);
   free(compiled.cubin.data);
   free(compiled.ptx.data);
 }

@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""Times cubinet beside the installed peers and the read floor, on the same GPU in one run.
+
+cubinet and the floor are timed by `cubinet-check --bench`, and each peer here by the same method.
+A peer that is not installed, or that refuses a case, is left out with its reason.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+DEFAULT_CHECK = Path(__file__).resolve().parent.parent / "build" / "bin" / "cubinet-check"
+
+
+def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
+    """Returns the GPU's name, and the results that a peer could be compared with."""
+    command = [str(check), "--bench", "--json", *(f"--filter={glob}" for glob in filters)]
+    try:
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
+        report = json.loads(output)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{check} gave no results ({error}); tools/quickstart builds it")
+    for result in report["results"]:
+        if result["status"] != "passed":
+            sys.exit(f"{result['case']} {result['status']}: {result['reason']}")
+    rows = [result for result in report["results"] if "request" in result]
+    if not rows:
+        sys.exit("the filters match no case")
+    return report["device"], rows
+
+
+def fastest_peer_us(row: Row) -> float | None:
+    return min((peer["us"] for peer in row["peers"].values() if "us" in peer), default=None)
+
+
+def format_table(rows: list[Row]) -> str:
+    """Markdown: each time in microseconds with its error, then the reasons for the gaps."""
+
+    def cell(result: Row) -> str:
+        return f"{result['us']:.1f} ({result.get('error', 0):.0e})" if "us" in result else "-"
+
+    names = list(dict.fromkeys(name for row in rows for name in row["peers"]))
+    lines = [["case", "floor", "cubinet", *names, "speed-up"]]
+    for row in rows:
+        fastest = fastest_peer_us(row)
+        ratio = "-" if fastest is None else f"{fastest / row['us']:.2f}"
+        peers = [cell(row["peers"].get(name, {})) for name in names]
+        lines.append([row["case"], f"{row['floor_us']:.1f}", cell(row), *peers, ratio])
+    widths = [max(len(line[i]) for line in lines) for i in range(len(lines[0]))]
+    lines.insert(1, ["-" * width for width in widths])
+    table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
+    reasons = dict.fromkeys(
+        f"- {name}: {peer['reason']}"
+        for row in rows
+        for name, peer in row["peers"].items()
+        if "reason" in peer
+    )
+    return "\n".join([*table, "", *reasons]).rstrip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", action="append", metavar="GLOB", help="as in cubinet-check")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also writes the results here")
+    parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
+    options = parser.parse_args()
+
+    device, rows = time_cubinet(options.check, options.filter or ["decode/*"])
+    try:
+        from peers import decode, timing
+    except ImportError as error:
+        sys.exit(f"timing the peers needs PyTorch ({error})")
+    operators = {"decode": decode.time_peers}
+    for row in rows:
+        print(row["case"], file=sys.stderr)
+        row["peers"] = operators[row["case"].split("/")[0]](row["request"], int(row["bytes"]))
+
+    versions = timing.versions()
+    print(f"{device}; " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    print("Microseconds for a call, with the largest relative error of a sampled row.\n")
+    print(format_table(rows))
+    if options.json:
+        report = {"device": device, "versions": versions, "results": rows}
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The peers that tools/peer_bench.py times: a module for each operator."""

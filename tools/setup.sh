@@ -80,7 +80,7 @@ install_nvrtc() {
 
 # build_project DEBIAN_PACKAGE...: builds into build/, keeping its configuration if it has one.
 build_project() {
-  install_packages gcc g++ libc6-dev make cmake xxd zstd libzstd-dev "$@"
+  install_packages gcc libc6-dev make cmake xxd zstd libzstd-dev "$@"
   say "Building"
   cmake -S . -B build --log-level=WARNING >/dev/null
   if ! has_nvrtc && ! cmake --build build --target kernels >/dev/null 2>&1; then

@@ -14,10 +14,7 @@
 
 namespace {
 
-#ifndef X_CWARPS
-#define X_CWARPS 4
-#endif
-constexpr int kWarps = X_CWARPS;
+constexpr int kWarps = 4; // 2 and 8 measured the same, within 0.5 us
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
 constexpr int kRegisters = 56;

@@ -35,32 +35,20 @@ constexpr bool kByteCache = Cache::kBytes == 1;
 constexpr int kRowBytes = kHeadDim * Cache::kBytes;
 using Layout = Tile<kRowBytes>;
 
-#ifndef X_WARPS
-#define X_WARPS 4
-#endif
-#ifndef X_STAGES
-#define X_STAGES 2
-#endif
-#ifndef X_TRIGGER
-#define X_TRIGGER 0
-#endif
-#ifndef X_QFIRST
-#define X_QFIRST kByteCache
-#endif
-#ifndef X_BLOCKS
-#define X_BLOCKS 2
-#endif
-constexpr int kWarps = kRowBytes > 256 ? X_WARPS * 256 / kRowBytes : X_WARPS;
-constexpr int kStages = X_STAGES;
-constexpr int kBlocksPerSm = X_BLOCKS;
-constexpr int kThreads = kWarps * kWarpLanes;
-// Where it can, it leaves the combining kernel room to start early.
-#ifndef X_REGS
-#define X_REGS 144
-#endif
-constexpr int kRegisters = kColumns * kHeadDim <= 128   ? X_REGS
+// Measured on an H200. Two blocks of about 64 KB keep memory busy, and one covers for the other at
+// the end of a piece; a third block or a deeper ring only lengthens the start. The smallest tiles
+// gain 11% from a third stage.
+constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
+constexpr int kStages = kRowBytes == 64 ? 3 : 2;
+constexpr int kBlocksPerSm = 2;
+
+// 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
+// of one or two warps always do.
+constexpr int kRegisters = kColumns * kHeadDim <= 128   ? 144
                            : kColumns * kHeadDim <= 256 ? 200
                                                         : 255;
+
+constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kChunkChannels = 16 / Cache::kBytes;
 constexpr int kStepTokens = kWarps * kTileTokens;
 
@@ -346,18 +334,13 @@ DEVICE void attend_share(const AttentionParams &params) {
   const float key_scale = kByteCache ? cache_scale(params.k_scales, heads.kv_head) : 1.0f;
   const float value_scale = kByteCache ? cache_scale(params.v_scales, heads.kv_head) : 1.0f;
   Queries queries;
-  if (X_QFIRST)
-    load_queries(queries, params, heads, share.request);
+  load_queries(queries, params, heads, share.request);
   int free_stage = 0;
 #pragma unroll 1
   for (; free_stage < kStages - 1; ++free_stage) {
     stream.fetch(free_stage);
     ptx::sync_warp();
   }
-  if (!X_QFIRST)
-    load_queries(queries, params, heads, share.request);
-  if (X_TRIGGER == 1)
-    ptx::allow_next_kernel();
   if (has_alibi(params) && lane_index() < TILE_HEADS)
     shared.slopes[warp][lane_index()] =
         kLog2E *
@@ -414,8 +397,7 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
               })
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  if (X_TRIGGER == 0)
-    ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
   if (params.has_options == 0) {
     AttentionParams plain = params;
     plain.has_options = 0;

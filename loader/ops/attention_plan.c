@@ -1,23 +1,12 @@
 #include "ops/attention_plan.h"
 
-#include <stdlib.h>
-
 #include "compatibility.h"
 #include "match.h"
 
 /* Up to this many steps, a block that takes a whole request is done before a second kernel could
- * have combined its pieces. */
-#define WHOLE_REQUEST_STEPS x_int("X_WHOLE", 4)
-static int x_int(const char *name, int otherwise) {
-  static const char *names[8];
-  static int values[8];
-  int i = 0;
-  for (; names[i] != NULL; ++i)
-    if (names[i] == name)
-      return values[i];
-  names[i] = name;
-  return values[i] = getenv(name) ? atoi(getenv(name)) : otherwise;
-}
+ * have combined its pieces: on an H200, a step takes 0.6 us and combining 1.4. */
+enum { WHOLE_REQUEST_STEPS = 4 };
+_Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is one piece");
 
 enum { MOST_BLOCKS_Z = 65535 };
 
@@ -62,7 +51,7 @@ static int most_shares(const cubinet_attention_args *args, const cubinet_device 
                        const KernelRow *decode, int blocks_per_share) {
   const bool budgeted = args->sm_budget != 0 && args->sm_budget < device->sm_count;
   const int sms = budgeted ? args->sm_budget : device->sm_count;
-  const int shares = sms * x_int("X_RESIDENT", resident_blocks(decode, device)) / blocks_per_share;
+  const int shares = sms * resident_blocks(decode, device) / blocks_per_share;
   return shares > 1 ? shares : 1;
 }
 
@@ -85,16 +74,7 @@ static int visible_bound(const cubinet_attention_args *args) {
   return args->chunk != 0 && args->chunk < keys ? args->chunk : keys;
 }
 
-/* Each of these decides the cut and the workspace, and gives the z of the combining kernel's grid,
- * or 0 if there is no need for it. */
-
-/* The workspace depends on neither the batch nor the lengths, so one query serves a whole model. */
-static cubinet_status cut_at_shares(const cubinet_attention_args *args, int most, int shares,
-                                    AttentionPlan *result, int *combined) {
-  *combined = result->cut == CUT_AT_SHARES && shares > 1 ? shares : 0;
-  return size_workspace(args, most > 1 ? 2 * most : 0, result);
-}
-
+/* Sets `combined` to the z of the combining kernel's grid, or to 0 if there is no need for it. */
 static cubinet_status cut_by_length(const cubinet_attention_args *args, int request_steps,
                                     AttentionPlan *result, int *combined) {
   if (args->batch > MOST_BLOCKS_Z)
@@ -132,16 +112,18 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
   const bool whole = args->batch <= most && request_steps <= WHOLE_REQUEST_STEPS;
   const int shares = whole ? args->batch : steps < most ? (int)steps : most;
   result->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
-  int combined = 0;
-  TRY(args->flags & CUBINET_ATTENTION_BATCH_INVARIANT
-          ? cut_by_length(args, request_steps, result, &combined)
-          : cut_at_shares(args, most, shares, result, &combined));
+  int combined = !whole && shares > 1 ? shares : 0;
+  /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
+  if (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT)
+    TRY(cut_by_length(args, request_steps, result, &combined));
+  else
+    TRY(size_workspace(args, most > 1 ? 2 * (int64_t)most : 0, result));
 
   Plan *plan = &result->plan;
   const uint32_t x = (uint32_t)blocks_per_head, y = (uint32_t)args->kv_heads;
   plan->launches[0] = (Launch){decode, {x, y, (uint32_t)shares}};
   plan->launches[1] = (Launch){NULL, {x, y, (uint32_t)combined}};
-  plan->launch_count = (args->batch > 0) + (combined > 0 && !x_int("X_NOCOMBINE", 0));
+  plan->launch_count = (args->batch > 0) + (combined > 0);
   return combined > 0 ? find_helper(decode, "combine", &plan->launches[1].row) : CUBINET_OK;
 }
 

@@ -170,7 +170,7 @@ static void measure(AttentionCase *copies, int count, size_t bytes, Result *resu
   DriverAddress *pools = allocate((size_t)count, sizeof *pools);
   for (int i = 0; i < count; ++i)
     pools[i] = copies[i].pool.device;
-  result->floor_us = getenv("X_NOFLOOR") ? 0 : time_read_floor(pools, count, bytes);
+  result->floor_us = time_read_floor(pools, count, bytes);
   free(pools);
   verify_attention_case(&copies[0], SAMPLED_ROWS, &result->verdict);
 }

@@ -32,6 +32,7 @@ constexpr int kColumnHeads = 8;
 constexpr int kColumns = TILE_HEADS / kColumnHeads;
 constexpr int kFragments = kHeadDim / 16; // of 16 channels
 constexpr bool kByteCache = Cache::kBytes == 1;
+constexpr bool kNarrowsQueries = !format::kSame<Query, Operand>;
 constexpr int kRowBytes = kHeadDim * Cache::kBytes;
 using Layout = Tile<kRowBytes>;
 
@@ -59,7 +60,7 @@ struct SharedStorage {
 };
 
 static_assert(TILE_HEADS % kColumnHeads == 0 && kHeadDim % 32 == 0);
-static_assert(kByteCache || Cache::kDtype == Query::kDtype);
+static_assert(kByteCache || !kNarrowsQueries);
 static_assert(sizeof(float) * kColumnHeads * kHeadDim <= Layout::kBytes, "a column fits a tile");
 
 // The block's queries as right operands. Quad q of the warp holds head q of each column.
@@ -82,7 +83,8 @@ DEVICE void load_query_row(u32 (&fragments)[kFragments][2], const char *row, int
   for (int i = 0; i < kFragments; ++i) {
     if constexpr (kByteCache) {
       const auto *own = reinterpret_cast<const uint2 *>(row) + lane_in_quad();
-      const uint2 both = !kPadded || 16 * i < head_dim ? ptx::load_constant(&own[4 * i]) : uint2{};
+      const uint2 both =
+          !kPadded || 16 * i < head_dim ? ptx::load_constant(&own[4 * i64(i)]) : uint2{};
       fragments[i][0] = both.x;
       fragments[i][1] = both.y;
     } else {
@@ -135,7 +137,7 @@ DEVICE void prepare_queries(Queries &queries, float score_scale) {
   for (int column = 0; column < kColumns; ++column) {
     float(&scale)[2] = queries.scale[column];
     scale[0] = scale[1] = score_scale;
-    if constexpr (Query::kDtype != Operand::kDtype) {
+    if constexpr (kNarrowsQueries) {
       const float undo = narrow_to_fp16(queries.fragments[column]);
       scale[0] *= from_lane(undo, 8 * lane_in_quad());
       scale[1] *= from_lane(undo, 8 * lane_in_quad() + 4);
@@ -164,7 +166,7 @@ DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u32 top = m[2 * half], bottom = m[2 * half + 1];
+        const u32 top = m[2 * i64(half)], bottom = m[2 * half + 1];
         use(2 * slab + half,
             {Format::template widen<0, 1>(top), Format::template widen<0, 1>(bottom),
              Format::template widen<2, 3>(top), Format::template widen<2, 3>(bottom)});
@@ -186,7 +188,7 @@ DEVICE void for_each_value_fragment(SharedAddress tile, Use use) {
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u32 early = m[2 * half], late = m[2 * half + 1];
+        const u32 early = m[2 * i64(half)], late = m[2 * half + 1];
         use(2 * slab + half,
             {Format::template widen<0, 2>(early), Format::template widen<1, 3>(early),
              Format::template widen<0, 2>(late), Format::template widen<1, 3>(late)});

@@ -48,7 +48,7 @@ struct RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       weights[half] = ptx::transpose_matrix(
-          Operand::pack(ptx::exp2(above[2 * half]), ptx::exp2(above[2 * half + 1])));
+          Operand::pack(ptx::exp2(above[2 * i64(half)]), ptx::exp2(above[2 * half + 1])));
     // Summing the weights as rounded makes the result a true average of the rows of V.
     constexpr u32 kOnes = Operand::kPairOfOnes;
     Operand::mma(sum, {kOnes, 0, kOnes, 0}, weights);

@@ -10,6 +10,9 @@
 
 namespace format {
 
+template <class A, class B>
+constexpr bool kSame = A::kDtype == B::kDtype;
+
 struct fp16 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_FP16;

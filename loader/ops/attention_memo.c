@@ -27,12 +27,11 @@ void make_attention_key(const cubinet_attention_args *args, AttentionKey *key) {
   REDUCE(workspace);
 }
 
+/* The arguments have no padding, so their bytes can be compared. */
 AttentionMemo *recall_attention(const AttentionKey *key) {
   AttentionMemo *memos = recent.memos;
   for (int i = 0; i < MEMOS; ++i)
-    /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison,cert-exp42-c,cert-flp37-c): no padding
-     */
-    if (memcmp(&memos[i].key, key, sizeof *key) == 0)
+    if (memcmp((const char *)&memos[i].key, (const char *)key, sizeof *key) == 0)
       return &memos[i];
   return NULL;
 }

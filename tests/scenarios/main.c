@@ -4,5 +4,5 @@
 int main(int argc, char **argv) {
   const Scenario *const lists[] = {attention_scenarios, option_scenarios, context_scenarios,
                                    process_scenarios};
-  return run_scenarios(lists, COUNT(lists), argc, argv);
+  return run_scenarios(lists, sizeof lists / sizeof(Scenario *), argc, argv);
 }

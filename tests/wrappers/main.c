@@ -86,12 +86,11 @@ int main(void) {
   Verdict absence = {0};
   if (!open_gpu() || gpu.sim != NULL)
     skip(&absence, "needs a real GPU");
-  const struct ProbeImage *image = probe_images;
   DriverModule module = NULL;
-  for (const struct ProbeImage *next = image; next->name != NULL && absence.outcome != SKIPPED;
-       ++next)
-    if (gpu.cuModuleLoadData(&module, next->data) == DRIVER_SUCCESS)
-      run_both(image = next, module);
+  for (const struct ProbeImage *image = probe_images;
+       image->name != NULL && absence.outcome != SKIPPED; ++image)
+    if (gpu.cuModuleLoadData(&module, image->data) == DRIVER_SUCCESS)
+      run_both(image, module);
   if (results.host == NULL)
     skip(&absence, "the probe was not compiled for this GPU");
 

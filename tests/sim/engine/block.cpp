@@ -120,7 +120,7 @@ void run_block() {
 
 } // namespace
 
-void fault(const char *format, ...) {
+void fault(const char *format, ...) { // NOLINT(cert-dcl50-cpp): the compiler checks the format
   const int used = snprintf(fault_text, sizeof fault_text,
                             "%.100s, block (%u, %u, %u), thread %u: ", grid->kernel->variant,
                             block_index.x, block_index.y, block_index.z, thread_index.x);

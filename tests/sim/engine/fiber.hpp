@@ -25,7 +25,7 @@ private:
   void (*body_)() = nullptr;
   const void *stack_ = nullptr;
   size_t stack_bytes_ = 0;
-  void *sanitizer_stack_ = nullptr;
+  [[maybe_unused]] void *sanitizer_stack_ = nullptr;
 #ifdef __x86_64__
   void *stack_pointer_ = nullptr;
 #else

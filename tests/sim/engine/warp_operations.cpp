@@ -51,7 +51,7 @@ struct Shuffle {
 struct Matrix {
   u16 rows[8][8];
 
-  void set_pair(unsigned lane, u32 pair) { memcpy(&rows[lane / 4][lane % 4 * 2], &pair, 4); }
+  void set_pair(size_t lane, u32 pair) { memcpy(&rows[lane / 4][lane % 4 * 2], &pair, 4); }
 
   u32 pair(unsigned lane, bool transposed) const {
     const unsigned row = lane / 4, column = lane % 4 * 2;

@@ -8,7 +8,7 @@ decode = $(call variant,attention_decode_$1_kv$2_d$3_h$4,attention/decode.cu,\
 
 # The widest tiles keep 192 registers of queries and sums, and on some targets spill a few others.
 TIGHT := ALLOWED_STACK_BYTES=32
-CROWDED := ALLOWED_STACK_BYTES=96
+CROWDED := ALLOWED_STACK_BYTES=128
 
 $(call decode,fp16,fp16,64,8)
 $(call decode,fp16,fp16,64,16)

@@ -77,8 +77,8 @@ def main() -> None:
         sys.exit(f"timing the peers needs PyTorch ({error})")
     operators = {"decode": decode.time_peers}
     for row in rows:
-        print(row["case"], file=sys.stderr)
         row["peers"] = operators[row["case"].split("/")[0]](row["request"], int(row["bytes"]))
+        print(format_table([row]).splitlines()[2], file=sys.stderr)  # a run can take minutes
 
     versions = timing.versions()
     print(f"{device}; " + ", ".join(f"{name} {version}" for name, version in versions.items()))

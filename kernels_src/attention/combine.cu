@@ -18,7 +18,7 @@ constexpr int kWarps = 4; // 2 and 8 measured the same, within 0.5 us
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
 constexpr int kRegisters = ptx::kHasDependentLaunch ? 56 : 64; // to fit beside the decode kernel
-constexpr int kPiecesPerLoad = 4; // that one lane has in flight
+constexpr int kPiecesPerLoad = 4;                              // that one lane has in flight
 
 // The request that this block works on, with `blocks` others.
 struct Task {

@@ -163,7 +163,7 @@ int main(int argc, char **argv) {
   from_device(batch.out, args.out, batch.q_bytes);
 
   cubinet_kernel kernel = {.size = sizeof kernel};
-  require(cubinet->kernel_query(plan.launches[0].kernel, &kernel));
+  require(cubinet->kernel_query(plan.launches[plan.main_launch].kernel, &kernel));
   printf("device     %s\n", runtime.device_name);
   printf("request    bf16, %d/%d heads of %d, pages of %d, %d x %d tokens\n", Q_HEADS, KV_HEADS,
          HEAD_DIM, PAGE_SIZE, batch.requests, batch.tokens);

@@ -28,6 +28,10 @@ const cubinet_api *cubinet_get_api(uint32_t api_version) {
       .attention_workspace = cubinet_attention_workspace,
       .attention = cubinet_attention,
       .attention_validate = cubinet_attention_validate,
+      .cache_write_match = cubinet_cache_write_match,
+      .cache_write = cubinet_cache_write,
+      .merge_match = cubinet_merge_match,
+      .merge = cubinet_merge,
   };
   if (api_version >= 1 && api_version <= CUBINET_API_VERSION)
     return &api;

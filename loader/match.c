@@ -37,7 +37,7 @@ static const KernelRow *cheapest_row(const KernelGroup *group, const KernelQuery
     if (demands_met(row, query) < query->demand_count || !row_fits(row, device) ||
         !is_allowed(row, query))
       continue;
-    const int cost = query->cost(row, query->demands);
+    const int cost = query->cost != NULL ? query->cost(row, query->demands) : 0;
     if (cost < best_cost) {
       best = row;
       best_cost = cost;
@@ -124,12 +124,17 @@ static cubinet_status refuse(const KernelQuery *query, const cubinet_device *dev
 
 /* Choices */
 
+const KernelRow *row_named(const char *name) {
+  for (int i = 0; i < kernel_table.row_count; ++i)
+    if (strcmp(kernel_table.rows[i].name, name) == 0)
+      return &kernel_table.rows[i];
+  return NULL;
+}
+
 static cubinet_status match_forced(const KernelQuery *query, const cubinet_device *device,
                                    const KernelRow **result) {
-  const KernelRow *row = kernel_table.rows, *end = row + kernel_table.row_count;
-  while (row < end && strcmp(row->name, query->forced_name) != 0)
-    ++row;
-  if (row == end)
+  const KernelRow *row = row_named(query->forced_name);
+  if (row == NULL)
     return FAIL(CUBINET_INVALID_ARGUMENT,
                 "kernel_name \"%.100s\" is not in the table; cubinet list-kernels shows it",
                 query->forced_name);

@@ -12,12 +12,15 @@ typedef struct KernelQuery {
   int demand_count;
   const char *forced_name; /* or null */
   bool portable_only;
-  int (*cost)(const KernelRow *row, const int *demands); /* lower is better; ties go by order */
+  int (*cost)(const KernelRow *row, const int *demands); /* or null; lower wins, then order */
 } KernelQuery;
 
 /* A refusal names the first demand that no row meets together with those before it. */
 cubinet_status match_kernel(const KernelQuery *query, const cubinet_device *device,
                             const KernelRow **row);
+
+/* Null if there is none. */
+const KernelRow *row_named(const char *name);
 
 /* The kernel of `role`, a role without properties, that goes with `main`: same operator and
  * target. */

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdbool.h>
 
+#include "dtype.h"
 #include "status.h"
 
 /* Kernels move tensors in pieces of this many bytes. */
@@ -59,9 +60,60 @@ static inline cubinet_status check_stride(const char *name, Axis axis) {
                 name, axis.stride, axis.row_elements);
   if ((axis.stride & (axis.multiple - 1)) != 0)
     return FAIL(CUBINET_INVALID_ARGUMENT,
-                "%s is %" PRId64 "; it must be a multiple of %" PRId64 " elements (%d bytes)", name,
-                axis.stride, axis.multiple, TENSOR_ALIGNMENT);
+                "%s is %" PRId64 "; it must be a multiple of %" PRId64 " elements, for alignment",
+                name, axis.stride, axis.multiple);
   return CUBINET_OK;
 }
+
+/* The elements in TENSOR_ALIGNMENT bytes. */
+static inline int aligned_elements(cubinet_dtype dtype) {
+  return TENSOR_ALIGNMENT * 8 >> __builtin_ctz((unsigned)dtype_bits(dtype));
+}
+
+/* A tensor with a row of `width` elements for each token and head. */
+typedef struct RowShape {
+  int64_t tokens;
+  int64_t heads;
+  int64_t width;
+  int64_t multiple;
+} RowShape;
+
+/* Strides that are both zero become those of a packed tensor. */
+static inline cubinet_status resolve_rows(const char *token_name, int64_t *token_stride,
+                                          const char *head_name, int64_t *head_stride,
+                                          RowShape shape) {
+  if (*token_stride == 0 && *head_stride == 0) {
+    *head_stride = shape.width;
+    *token_stride = shape.width * shape.heads;
+  }
+  TRY(check_stride(token_name, (Axis){*token_stride, shape.tokens, shape.width, shape.multiple}));
+  return check_stride(head_name, (Axis){*head_stride, shape.heads, shape.width, shape.multiple});
+}
+
+/* For the members `prefix`token_stride and `prefix`head_stride of `owner`. */
+#define RESOLVE_ROWS(owner, prefix, ...)                                                           \
+  resolve_rows(#prefix "token_stride", &(owner)->prefix##token_stride, #prefix "head_stride",      \
+               &(owner)->prefix##head_stride, (RowShape){__VA_ARGS__})
+
+static inline cubinet_status check_flags(uint32_t flags, uint32_t known) {
+  if ((flags & ~known) == 0)
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED, "flags has the bits 0x%x, which cubinet %s does not know",
+              flags & ~known, CUBINET_VERSION);
+}
+
+static inline cubinet_status check_16_bits(cubinet_dtype dtype) {
+  if (dtype == CUBINET_FP16 || dtype == CUBINET_BF16)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT, "dtype is %d (%s); it must be fp16 or bf16", dtype,
+              cubinet_dtype_name(dtype));
+}
+
+/* Refuses a field that the rest of the call leaves without a meaning. */
+static inline cubinet_status check_unset(const char *name, bool is_set, const char *reason) {
+  return is_set ? FAIL(CUBINET_INVALID_ARGUMENT, "%s is set, but %s", name, reason) : CUBINET_OK;
+}
+
+#define CHECK_UNSET(owner, field, reason) check_unset(#field, (owner)->field != 0, reason)
 
 #endif

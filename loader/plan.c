@@ -8,6 +8,7 @@
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result) {
   cubinet_plan report = {.launch_count = plan->launch_count,
+                         .main_launch = plan->main_launch,
                          .workspace_bytes = plan->workspace_bytes};
   for (int i = 0; i < plan->launch_count; ++i) {
     report.launches[i].kernel = row_index(plan->launches[i].row);

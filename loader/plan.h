@@ -13,8 +13,13 @@ typedef struct Launch {
 typedef struct Plan {
   Launch launches[CUBINET_MAX_LAUNCHES];
   int launch_count;
+  int main_launch;
   size_t workspace_bytes;
 } Plan;
+
+static inline void add_launch(Plan *plan, const KernelRow *row, int x, int y, int z) {
+  plan->launches[plan->launch_count++] = (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}};
+}
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 

@@ -18,7 +18,7 @@ void set_error(const char *format, ...) __attribute__((cold, format(printf, 1, 2
 
 /* A piece of a message, built up in parts. What does not fit is cut off. */
 typedef struct Phrase {
-  char text[200];
+  char text[320];
 } Phrase;
 
 void phrase_add(Phrase *phrase, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -7,7 +7,9 @@
 #include "status.h"
 
 #define MIRRORED(name) ((int)(KERNEL_##name) == (int)(CUBINET_##name))
-_Static_assert(MIRRORED(FP16) && MIRRORED(BF16) && MIRRORED(INT8) && MIRRORED(E4M3), "data types");
+_Static_assert(MIRRORED(FP16) && MIRRORED(BF16) && MIRRORED(INT8) && MIRRORED(E4M3) &&
+                   MIRRORED(INT4),
+               "data types");
 _Static_assert(MIRRORED(PROPERTY_NUMBER) && MIRRORED(PROPERTY_RANGE) && MIRRORED(PROPERTY_DTYPE),
                "kinds of property");
 _Static_assert((int)KERNEL_PORTABLE == (int)CUBINET_KERNEL_PORTABLE &&

@@ -1,14 +1,16 @@
 # The GPU programs need no test framework, so that they run on any machine with a driver.
 
 add_library(harness STATIC
-  harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c harness/gpu.c
-  harness/report.c reference/attention.c reference/formats.c ../tools/cli/json.c)
+  harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c
+  harness/gpu.c harness/report.c harness/write_case.c harness/write_verify.c reference/attention.c
+  reference/cache_write.c reference/formats.c ../tools/cli/json.c)
 target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)
 target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
 
 add_executable(cubinet-check
-  harness/main.c harness/attention_bench.c harness/attention_check.c harness/host_bench.c
-  harness/timing.c)
+  harness/main.c harness/append_check.c harness/attention_check.c harness/bench_cases.c
+  harness/decode_check.c harness/host_bench.c harness/layer_bench.c harness/merge_check.c
+  harness/timing.c harness/write_check.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
 
 if(NOT CUBINET_TESTS)
@@ -24,8 +26,8 @@ add_library(scenario_support OBJECT scenarios/base.c scenarios/runner.c)
 target_link_libraries(scenario_support PUBLIC harness)
 
 add_executable(cubinet-scenarios
-  scenarios/main.c scenarios/attention.c scenarios/contexts.c scenarios/options.c
-  scenarios/process.c)
+  scenarios/main.c scenarios/append.c scenarios/attention.c scenarios/contexts.c
+  scenarios/options.c scenarios/process.c)
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-faults scenarios/faults.c)

@@ -66,18 +66,20 @@ def format_table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", action="append", metavar="GLOB", help="as in cubinet-check")
+    parser.add_argument("--peers", default="*", metavar="GLOB", help="only those of these names")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also writes the results here")
     parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
     options = parser.parse_args()
 
-    device, rows = time_cubinet(options.check, options.filter or ["decode/*"])
+    device, rows = time_cubinet(options.check, options.filter or ["decode/*", "append/*"])
     try:
-        from peers import decode, timing
+        from peers import attention, timing
     except ImportError as error:
         sys.exit(f"timing the peers needs PyTorch ({error})")
-    operators = {"decode": decode.time_peers}
+    operators = {"decode": attention.time_peers, "append": attention.time_peers}
     for row in rows:
-        row["peers"] = operators[row["case"].split("/")[0]](row["request"], int(row["bytes"]))
+        time_peers = operators[row["case"].split("/")[0]]
+        row["peers"] = time_peers(row["request"], int(row["bytes"]), options.peers)
         print(format_table([row]).splitlines()[2], file=sys.stderr)  # a run can take minutes
 
     versions = timing.versions()

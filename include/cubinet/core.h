@@ -38,7 +38,7 @@ enum {
   CUBINET_BF16 = 2,
   CUBINET_INT8 = 3,
   CUBINET_E4M3 = 4, /* 8-bit float without infinities: float8_e4m3fn */
-  CUBINET_INT4 = 5
+  CUBINET_INT4 = 5  /* signed, two a byte, the even channel in the low half */
 };
 
 /* The library's own CUBINET_VERSION. */
@@ -101,8 +101,8 @@ typedef struct cubinet_kernel {
   uint32_t size;
   uint32_t features;
   const char *name;   /* also the entry symbol and the file name; ends in the target */
-  const char *op;     /* "attention" */
-  const char *role;   /* its part in that operator: "decode", "combine" */
+  const char *op;     /* "attention", "cache_write", "merge" */
+  const char *role;   /* its part in that operator: "decode", "append", "combine" and so on */
   const char *target; /* "80", "90a", "120f" */
   const char *sha256; /* of the image, in hex */
   const cubinet_property *properties;
@@ -133,12 +133,14 @@ typedef struct cubinet_launch {
   uint32_t grid[3];
 } cubinet_launch;
 
-enum { CUBINET_MAX_LAUNCHES = 4 };
+enum { CUBINET_MAX_LAUNCHES = 8 };
 
-/* What a call would do. The first launch is its main kernel; an empty batch has none. */
+/* What a call would do. An empty batch has no launch. */
 typedef struct cubinet_plan {
   uint32_t size;
   int32_t launch_count;
+  int32_t main_launch; /* the index of that which does the main work */
+  int32_t unused;
   uint64_t workspace_bytes;
   cubinet_launch launches[CUBINET_MAX_LAUNCHES];
 } cubinet_plan;

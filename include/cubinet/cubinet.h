@@ -5,7 +5,9 @@
 #define CUBINET_CUBINET_H
 
 #include "cubinet/attention.h"
+#include "cubinet/cache_write.h"
 #include "cubinet/core.h"
+#include "cubinet/merge.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -38,6 +40,12 @@ typedef struct cubinet_api {
                                         const cubinet_device *device, size_t *bytes);
   cubinet_status (*attention)(const cubinet_attention_args *args, void *stream);
   cubinet_status (*attention_validate)(const cubinet_attention_args *args, void *stream);
+  cubinet_status (*cache_write_match)(const cubinet_cache_write_args *args,
+                                      const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*cache_write)(const cubinet_cache_write_args *args, void *stream);
+  cubinet_status (*merge_match)(const cubinet_merge_args *args, const cubinet_device *device,
+                                cubinet_plan *plan);
+  cubinet_status (*merge)(const cubinet_merge_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

@@ -1,63 +1,98 @@
 // Where results go: to the caller's output, or to the workspace until they are combined.
 #pragma once
 
-#include "attention/schedule.cuh"
-#include "attention/softmax.cuh"
-#include "ptx/memory.cuh"
+#include "attention/request.cuh"
+#include "attention/scales.cuh"
 
-DEVICE char *row_address(const RowParams &rows, int token, int head) {
-  return rows.data + u32(token) * u64(rows.token_stride) + u32(head) * u64(rows.head_stride);
+struct ResultRow {
+  int token;
+  int head;
+  int lag; // the query's position less that of the key from which its ALiBi distances were taken
+};
+
+// Adds what belongs to a whole row: the part of ALiBi that all keys share, and the sink. Returns
+// the factor from the row's sums to its result.
+DEVICE float finish_row(const AttentionParams &params, const ResultRow &row, float base, float sum,
+                        bool writes_lse) {
+  Partial total = {base, sum, {1, 0, 0, 0}};
+  if (params.has_options && params.alibi_slopes != nullptr && sum != 0)
+    total.base -= ptx::load_constant(params.alibi_slopes + row.head) * kLog2E * float(row.lag);
+  if (params.has_options && params.sinks != nullptr)
+    total = merge<2>({total, {ptx::load_constant(params.sinks + row.head) * kLog2E, 1, {}}});
+  // An empty row has a sum of zero, whose logarithm is minus infinity.
+  if (writes_lse && params.lse.data != nullptr)
+    *reinterpret_cast<float *>(row_address(params.lse, row.token, row.head)) =
+        (total.base + ptx::log2(total.sum)) * params.lse_scale;
+  return total.sum == 0 ? 0.0f : total.values.x * ptx::reciprocal(total.sum);
 }
 
-// Adds what belongs to a whole row: the part of ALiBi that all keys share, and the sink.
-DEVICE Partial complete_row(const AttentionParams &params, int head, int lag, Partial row) {
-  if (params.alibi_slopes != nullptr && row.sum != 0)
-    row.base -= ptx::load_constant(params.alibi_slopes + head) * kLog2E * float(lag);
-  if (params.sinks == nullptr)
-    return row;
-  const float sink = ptx::load_constant(params.sinks + head) * kLog2E;
-  return merge<2>({row, {sink, 1, {}}});
+DEVICE bool shapes_output(const AttentionParams &params) {
+  return params.has_options && params.shaping.scale != 0;
+}
+
+DEVICE float4 shape_channels(const AttentionParams &params, int head, int channel, float4 y) {
+  const ShapingParams &shaping = params.shaping;
+  const u32 at = u32(head * params.head_dim_v + channel);
+  if (shaping.shift != nullptr) {
+    const float4 shift = load_four(shaping.shift + at);
+    y = {y.x + shift.x, y.y + shift.y, y.z + shift.z, y.w + shift.w};
+  }
+  if (shaping.smooth != nullptr)
+    y = times(y, load_four(shaping.smooth + at));
+  const auto limit = [&](float value) {
+    const float scaled = value * shaping.scale;
+    return scaled < shaping.min ? shaping.min : scaled > shaping.max ? shaping.max : scaled;
+  };
+  return {limit(y.x), limit(y.y), limit(y.z), limit(y.w)};
+}
+
+// Four channels of the output row at `target`.
+DEVICE void store_channels(const AttentionParams &params, char *target, int head, int channel,
+                           float4 y) {
+  if (shapes_output(params))
+    y = shape_channels(params, head, channel, y);
+  if (!params.has_options || params.out_dtype <= KERNEL_BF16) {
+    reinterpret_cast<uint2 *>(target)[u32(channel) / 4] =
+        params.out_dtype == KERNEL_FP16
+            ? uint2{format::fp16::pack(y.x, y.y), format::fp16::pack(y.z, y.w)}
+            : uint2{format::bf16::pack(y.x, y.y), format::bf16::pack(y.z, y.w)};
+    return;
+  }
+  const auto code = [&](float value) {
+    return params.out_dtype == KERNEL_INT8 ? format::int8::encode(value, -128)
+                                           : format::e4m3::encode(value);
+  };
+  reinterpret_cast<u32 *>(target)[u32(channel) / 4] =
+      code(y.x) | code(y.y) << 8 | code(y.z) << 16 | code(y.w) << 24;
 }
 
 // Four channels of a finished row. The cell with channel 0 has the log-sum-exp too.
 class ResultCell {
 public:
-  DEVICE ResultCell(const AttentionParams &params, int token, int head, int channel)
-      : params_(params), head_(head),
-        values_(reinterpret_cast<uint2 *>(row_address(params.out, token, head)) + u32(channel) / 4),
-        token_(channel == 0 && params.lse.data != nullptr ? token : -1) {}
+  DEVICE ResultCell(const AttentionParams &params, const ResultRow &row, int channel)
+      : params_(params), row_(row), channel_(channel),
+        target_(row_address(params.out, row.token, row.head)) {}
 
-  DEVICE void store(const Partial &keys, int lag) const {
-    const Partial row = params_.has_options ? complete_row(params_, head_, lag, keys) : keys;
-    const float norm = row.sum == 0 ? 0.0f : ptx::reciprocal(row.sum);
-    const float4 y = {row.values.x * norm, row.values.y * norm, row.values.z * norm,
-                      row.values.w * norm};
-    *values_ = params_.out_dtype == KERNEL_FP16
-                   ? uint2{format::fp16::pack(y.x, y.y), format::fp16::pack(y.z, y.w)}
-                   : uint2{format::bf16::pack(y.x, y.y), format::bf16::pack(y.z, y.w)};
-    // An empty row has a sum of zero, whose logarithm is minus infinity.
-    if (token_ >= 0)
-      *reinterpret_cast<float *>(row_address(params_.lse, token_, head_)) =
-          (row.base + ptx::log2(row.sum)) * params_.lse_scale;
+  DEVICE void store(const Partial &keys) const {
+    const float factor = finish_row(params_, row_, keys.base, keys.sum, channel_ == 0);
+    store_channels(params_, target_, row_.head, channel_, times(keys.values, factor));
   }
 
 private:
   const AttentionParams &params_;
-  int head_;
-  uint2 *values_;
-  int token_; // -1 if it writes no log-sum-exp
+  ResultRow row_;
+  int channel_;
+  char *target_;
 };
 
-// Four channels of one head in a workspace slot.
+// Four channels of a row of the workspace. The loader keeps the rows' count below 2^31.
 class PartialCell {
 public:
-  DEVICE PartialCell(const AttentionParams &params, int slot, int head, int channel)
-      : leads_row_(channel == 0) {
-    const u32 row = u32(slot * params.q_heads + head); // the loader keeps it below 2^31
-    values_ = reinterpret_cast<float4 *>(params.partial_values + channel +
-                                         u64(row) * u32(params.head_dim_v));
-    stats_ = reinterpret_cast<float2 *>(params.partial_stats) + row;
-  }
+  DEVICE PartialCell(const AttentionParams &params, int row, int channel)
+      : leads_row_(channel == 0),
+        values_(reinterpret_cast<float4 *>(params.partial_values + channel +
+                                           u64(u32(row)) * u32(params.head_dim_v))),
+        stats_(reinterpret_cast<float2 *>(params.partial_stats) + u32(row)) {}
 
   DEVICE void store(const Partial &partial) const {
     *values_ = partial.values;

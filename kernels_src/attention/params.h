@@ -5,7 +5,7 @@
 
 #include "traits.h"
 
-/* The order in which decode kernels list their properties. */
+/* The order in which decode and append kernels list their properties. */
 enum {
   ATTENTION_KV_DTYPE,
   ATTENTION_DTYPE,
@@ -14,14 +14,17 @@ enum {
   ATTENTION_Q_LEN,
   ATTENTION_Q_PER_KV,
   ATTENTION_PAGE_SIZE,
-  ATTENTION_TILE_HEADS,  /* query heads that one block serves */
+  ATTENTION_TILE_ROWS,   /* that one block serves; a row is one head of one query */
   ATTENTION_TILE_TOKENS, /* tokens that one block takes in a step; a power of two */
 };
 
 /* Token and request indices stay below this, so that rounding them up cannot overflow. */
 enum { ATTENTION_MAX_INDEX = 1 << 30 };
 
-/* Where requests are cut; see schedule.cuh. */
+/* Beyond this many rows of one KV head, several queries always go to an append kernel. */
+enum { DECODE_MOST_ROWS = 32 };
+
+/* Where requests are cut; see decode/schedule.cuh. */
 enum {
   CUT_AT_SHARES, /* wherever a share ends */
   CUT_NOWHERE,   /* share r is request r, and nothing is left to combine */
@@ -52,6 +55,16 @@ typedef struct ScaleParams {
   long long head_stride; /* in floats */
 } ScaleParams;
 
+/* Scales that vary within a head, in place of those of ScaleParams. Each pointer may be null. */
+typedef struct FineScaleParams {
+  const float *of_channels; /* [kv_heads][D] */
+  const float *zero_points; /* [kv_heads][D] */
+  const char *of_tokens;    /* floats, on the pages of their tokens */
+  long long page_stride;
+  long long token_stride;
+  long long head_stride;
+} FineScaleParams;
+
 /* A tensor with one row for each query token and head. */
 typedef struct RowParams {
   char *data;
@@ -74,14 +87,61 @@ typedef struct RangeParams {
   int unused;
 } RangeParams;
 
-/* Fields are in the order in which a block needs them, since each new 64 bytes is a cache miss. */
+/* Where each request's queries are, and which new keys they see. */
+typedef struct QueryParams {
+  const int *offsets;        /* one more item than requests; null if each has max_len */
+  const unsigned *tree_mask; /* or null */
+  long long tree_stride;     /* in words */
+  int count;                 /* rows of q */
+  int max_len;
+  int decode_limit; /* a request with more queries belongs to the append kernel */
+  Divisor q_per_kv;
+} QueryParams;
+
+/* y = clamp((out + shift) * smooth * scale, min, max), unless scale is 0. */
+typedef struct ShapingParams {
+  const float *shift; /* [q_heads][head_dim_v], or null */
+  const float *smooth;
+  float scale;
+  float min;
+  float max;
+  int unused;
+} ShapingParams;
+
+/* The work of an append call, in the workspace; see append/schedule.cu. */
+typedef struct Schedule {
+  int next_item; /* the first that no block has taken */
+  int items;
+  int slots;
+  int entries; /* of type ScheduleEntry, which follow */
+} Schedule;
+
+typedef struct ScheduleEntry {
+  int first_item;
+  int first_slot;
+  int request;
+  int pieces; /* of each of its tiles; they take slots only if there are several */
+} ScheduleEntry;
+
+typedef struct AppendParams {
+  Schedule *schedule;
+  int kv_heads;
+  int tile_shift; /* log2 of the rows in a tile */
+  int step_shift; /* log2 of the tokens in a step */
+  int blocks;
+  int slots; /* that the workspace has, each for one tile */
+  int unused;
+} AppendParams;
+
+/* Fields are in the order in which a decode block needs them, since each new 64 bytes is a cache
+ * miss. */
 typedef struct AttentionParams {
   const int *kv_lens;
   int batch;
   int max_kv_len;
   int cut;
   int step_shift;  /* log2 of the tokens in a step */
-  int has_options; /* ranges, CUT_BY_LENGTH, a soft cap, ALiBi, sinks or a padded head_dim */
+  int has_options; /* 0 for one query over all keys, with nothing else asked for */
   Divisor shares;
 
   long long page_table_stride; /* in entries */
@@ -92,8 +152,8 @@ typedef struct AttentionParams {
   int head_dim;
   int head_dim_v;
 
-  int q_per_kv;
-  int heads_per_block;
+  int group_rows; /* of one KV head, in a request of decode_limit queries */
+  int rows_per_block;
   RowParams q;
   ScaleParams k_scales;
   ScaleParams v_scales;
@@ -102,9 +162,9 @@ typedef struct AttentionParams {
   float soft_cap;            /* times log2(e); 0 for none */
 
   /* Results of the pieces of requests. */
-  float *partial_values; /* [slots][q_heads][head_dim_v] */
-  float *partial_stats;  /* [slots][q_heads][2]: base score, sum of weights */
-  int q_heads;
+  float *partial_values; /* [slots][rows][head_dim_v] */
+  float *partial_stats;  /* [slots][rows][2]: base score, sum of weights */
+  int slot_rows;         /* in decode: group_rows for each KV head */
   int slots_per_request; /* for CUT_BY_LENGTH */
 
   RowParams out;
@@ -114,8 +174,13 @@ typedef struct AttentionParams {
   int out_dtype;
 
   RangeParams ranges;
+  QueryParams queries;
+  FineScaleParams k_fine;
+  FineScaleParams v_fine;
+  ShapingParams shaping;
+  AppendParams append;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 384, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 592, "host and device must agree on the layout");
 
 #endif

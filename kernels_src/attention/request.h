@@ -1,16 +1,24 @@
-/* Which keys a request sees, and where its page ids are. The kernels and the validation call share
- * this, so it is valid as C11 and under NVRTC. The includer defines SHARED_FUNCTION, and READ_ITEM
- * to read from one of the arrays in AttentionParams. */
+/* Which queries a request has, which keys they see, and where its page ids are. The kernels and the
+ * validation call share this, so it is valid as C11 and under NVRTC. The includer defines
+ * SHARED_FUNCTION, and READ_ITEM to read from one of the arrays in AttentionParams. */
 #ifndef CUBINET_ATTENTION_REQUEST_H
 #define CUBINET_ATTENTION_REQUEST_H
 
 #include "attention/params.h"
 
-typedef struct Request {
-  int begin; /* the visible keys; begin <= end */
+typedef struct Span {
+  int begin;
   int end;
-  int lag;               /* the query's position less that of the last visible key */
+} Span;
+
+typedef struct Request {
   long long first_entry; /* in the page table, of key 0 */
+  Span keys;             /* those that any query sees; begin <= end */
+  int length;
+  int first_key;
+  int first_query; /* its row of q */
+  int queries;
+  int position; /* of the first query */
 } Request;
 
 SHARED_FUNCTION int clamped(int value, int low, int high) {
@@ -43,31 +51,61 @@ SHARED_FUNCTION int locate_entries(const AttentionParams *params, int index, int
   return length;
 }
 
+/* The request's rows of q. */
+SHARED_FUNCTION Span locate_queries(const AttentionParams *params, int index) {
+  const QueryParams *queries = &params->queries;
+  Span rows = {index, index + 1};
+  if (params->has_options && queries->offsets) {
+    rows.begin = clamped(READ_ITEM(queries->offsets, index), 0, queries->count);
+    rows.end = clamped(READ_ITEM(queries->offsets, index + 1), rows.begin, queries->count);
+    rows.end = rows.begin + clamped(rows.end - rows.begin, 0, queries->max_len);
+  } else if (params->has_options) {
+    rows.begin *= queries->max_len;
+    rows.end *= queries->max_len;
+  }
+  return rows;
+}
+
+/* The keys that any of the queries from `first` to `last` sees, a tree mask aside. With `first`
+ * after `last`, it gives the keys that all from `last` to `first` see. */
+SHARED_FUNCTION Span visible_keys(const AttentionParams *params, const Request *request, int first,
+                                  int last) {
+  const RangeParams *ranges = &params->ranges;
+  const int position = request->position + first;
+  Span keys = {0, request->length};
+  if (ranges->causal)
+    keys.end = clamped(request->position + last + 1, 0, keys.end);
+  keys.begin = clamped(request->first_key, 0, keys.end);
+  if (ranges->window)
+    keys.begin = clamped(position - ranges->window + 1, keys.begin, keys.end);
+  if (position > 0)
+    keys.begin = clamped((int)(divide((unsigned)position, ranges->chunk) * ranges->chunk.value),
+                         keys.begin, keys.end);
+  return keys;
+}
+
 /* `stored_length` is kv_lens[index]. It is clamped to the caller's bound, which is all that the
  * page table is known to cover. */
 SHARED_FUNCTION Request describe_request(const AttentionParams *params, int index,
                                          int stored_length) {
-  Request request = {0, clamped(stored_length, 0, params->max_kv_len), 0,
-                     (unsigned)index * params->page_table_stride};
+  const int length = clamped(stored_length, 0, params->max_kv_len);
+  Request request = {
+      (unsigned)index * params->page_table_stride, {0, length}, length, 0, index, 1, length - 1};
   if (!params->has_options)
     return request;
 
   const RangeParams *ranges = &params->ranges;
-  request.end = locate_entries(params, index, request.end, &request);
-  int position = request.end - 1;
+  const Span rows = locate_queries(params, index);
+  request.first_query = rows.begin;
+  request.queries = rows.end - rows.begin;
+  request.length = locate_entries(params, index, length, &request);
+  request.position = request.length - request.queries;
   if (ranges->positions)
-    position = clamped(READ_ITEM(ranges->positions, index), 1 - ATTENTION_MAX_INDEX,
-                       ATTENTION_MAX_INDEX - 1);
-  if (ranges->causal)
-    request.end = clamped(position + 1, 0, request.end);
+    request.position = clamped(READ_ITEM(ranges->positions, index), 1 - ATTENTION_MAX_INDEX,
+                               ATTENTION_MAX_INDEX - request.queries);
   if (ranges->first_keys)
-    request.begin = clamped(READ_ITEM(ranges->first_keys, index), 0, request.end);
-  if (ranges->window)
-    request.begin = clamped(position - ranges->window + 1, request.begin, request.end);
-  if (position > 0)
-    request.begin = clamped((int)(divide((unsigned)position, ranges->chunk) * ranges->chunk.value),
-                            request.begin, request.end);
-  request.lag = position - (request.end - 1);
+    request.first_key = READ_ITEM(ranges->first_keys, index);
+  request.keys = visible_keys(params, &request, 0, request.queries - 1);
   return request;
 }
 

@@ -1,4 +1,4 @@
-// The softmax, in base 2: running over a warp's tiles, and merged across warps and shares.
+// What every kernel's softmax has in common. Scores are in base 2.
 #pragma once
 
 #include "common/formats.cuh"
@@ -13,65 +13,15 @@ DEVICE float minus_infinity() {
   return __uint_as_float(0xff800000);
 }
 
-// Eight heads' softmax over a stream of 16-token tiles. Scores and values are matrix fragments
-// with heads as columns, so a lane follows two heads: elements 0 and 2, and elements 1 and 3.
-template <class Operand>
-struct RunningSoftmax {
-  // A weight is 2^(score - base). The base moves only when a weight would pass 2^kCeiling, which is
-  // rare, and then gives the largest 2^kLift: high in fp16's range, lest the long tail behind a
-  // dominant key sink into the subnormals.
-  static constexpr float kLift = Operand::kDtype == KERNEL_FP16 ? 11 : 0;
-  static constexpr float kCeiling = Operand::kDtype == KERNEL_FP16 ? 15 : 6;
+DEVICE float4 times(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
 
-  float base[2] = {kLowestScore, kLowestScore};
-  float sum[4] = {};
+DEVICE float4 times(float4 a, float b) {
+  return times(a, {b, b, b, b});
+}
 
-  // Turns a tile's scores into weights, as the right operand of a product over tokens. When the
-  // base moves, what `values` has gathered is scaled down to suit.
-  template <int kFragments>
-  DEVICE void weigh(const float (&scores)[4], u32 (&weights)[2], float (&values)[kFragments][4]) {
-    float above[4];
-    subtract_base(above, scores);
-    if (ptx::ballot(fmaxf(fmaxf(above[0], above[1]), fmaxf(above[2], above[3])) > kCeiling) != 0) {
-#pragma unroll
-      for (int head = 0; head < 2; ++head) {
-        const float shrink = raise_base(head, fmaxf(scores[head], scores[head + 2]));
-        sum[head] *= shrink;
-#pragma unroll
-        for (auto &fragment : values) {
-          fragment[head] *= shrink;
-          fragment[head + 2] *= shrink;
-        }
-      }
-      subtract_base(above, scores);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      weights[half] = ptx::transpose_matrix(
-          Operand::pack(ptx::exp2(above[2 * i64(half)]), ptx::exp2(above[2 * half + 1])));
-    // Summing the weights as rounded makes the result a true average of the rows of V.
-    constexpr u32 kOnes = Operand::kPairOfOnes;
-    Operand::mma(sum, {kOnes, 0, kOnes, 0}, weights);
-  }
-
-private:
-  DEVICE void subtract_base(float (&above)[4], const float (&scores)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      above[i] = scores[i] - base[i % 2];
-  }
-
-  // Returns the factor for what was gathered under the old base.
-  DEVICE float raise_base(int head, float own_largest) {
-    const float largest = max_over_lanes(own_largest, 4, kWarpLanes), old = base[head];
-    // Beside a huge score, the lift may round to more than the ceiling.
-    const bool lifts = kLift != 0 && largest - (largest - kLift) <= kCeiling;
-    base[head] = fmaxf(old, lifts ? largest - kLift : largest);
-    return ptx::exp2(old - base[head]);
-  }
-};
-
-// Four channels of one head's attention over some of its keys, not yet divided by `sum`.
+// Four channels of one row's attention over some of its keys, not yet divided by `sum`.
 struct Partial {
   float base = kLowestScore;
   float sum = 0;

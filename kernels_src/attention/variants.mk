@@ -1,14 +1,17 @@
-# The attention kernels, one line each. Makefile.cubin defines `variant`.
+# The attention kernels, one line each. Makefile.cubin defines `variant` and `variant_for`.
 
-$(call variant,attention_combine,attention/combine.cu)
+$(call variant,attention_combine,attention/decode/combine.cu)
+$(call variant,attention_append_schedule,attention/append/schedule.cu)
+$(call variant,attention_append_combine,attention/append/combine.cu)
 
-# decode(query format, cache format, largest head dim, query heads per block, more macros)
-decode = $(call variant,attention_decode_$1_kv$2_d$3_h$4,attention/decode.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 TILE_HEADS=$4 $5)
+# decode(query format, cache format, largest head dim, rows per block, more macros)
+decode = $(call variant,attention_decode_$1_kv$2_d$3_h$4,attention/decode/decode.cu,\
+  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 TILE_ROWS=$4 $5)
 
-# The widest tiles keep 192 registers of queries and sums, and on some targets spill a few others.
+# The widest tiles keep 192 registers of queries, scores and sums, and spill others on some targets.
 TIGHT := ALLOWED_STACK_BYTES=32
-CROWDED := ALLOWED_STACK_BYTES=128
+FULL := ALLOWED_STACK_BYTES=128
+CROWDED := ALLOWED_STACK_BYTES=256
 
 $(call decode,fp16,fp16,64,8)
 $(call decode,fp16,fp16,64,16)
@@ -16,7 +19,7 @@ $(call decode,fp16,fp16,128,8)
 $(call decode,fp16,fp16,128,16,$(TIGHT))
 $(call decode,fp16,fp16,256,8)
 $(call decode,fp16,fp16,256,16,$(CROWDED))
-$(call decode,fp16,fp16,512,8,$(CROWDED))
+$(call decode,fp16,fp16,512,8,$(FULL))
 
 $(call decode,fp16,int8,64,8)
 $(call decode,fp16,int8,64,16)
@@ -24,7 +27,7 @@ $(call decode,fp16,int8,128,8)
 $(call decode,fp16,int8,128,16,$(TIGHT))
 $(call decode,fp16,int8,256,8)
 $(call decode,fp16,int8,256,16,$(CROWDED))
-$(call decode,fp16,int8,512,8,$(CROWDED))
+$(call decode,fp16,int8,512,8,$(FULL))
 
 $(call decode,fp16,e4m3,64,8)
 $(call decode,fp16,e4m3,64,16)
@@ -32,7 +35,7 @@ $(call decode,fp16,e4m3,128,8)
 $(call decode,fp16,e4m3,128,16,$(TIGHT))
 $(call decode,fp16,e4m3,256,8)
 $(call decode,fp16,e4m3,256,16,$(CROWDED))
-$(call decode,fp16,e4m3,512,8,$(CROWDED))
+$(call decode,fp16,e4m3,512,8,$(FULL))
 
 $(call decode,bf16,bf16,64,8)
 $(call decode,bf16,bf16,64,16)
@@ -40,7 +43,7 @@ $(call decode,bf16,bf16,128,8)
 $(call decode,bf16,bf16,128,16,$(TIGHT))
 $(call decode,bf16,bf16,256,8)
 $(call decode,bf16,bf16,256,16,$(CROWDED))
-$(call decode,bf16,bf16,512,8,$(CROWDED))
+$(call decode,bf16,bf16,512,8,$(FULL))
 
 $(call decode,bf16,int8,64,8)
 $(call decode,bf16,int8,64,16)
@@ -48,7 +51,7 @@ $(call decode,bf16,int8,128,8)
 $(call decode,bf16,int8,128,16,$(TIGHT))
 $(call decode,bf16,int8,256,8)
 $(call decode,bf16,int8,256,16,$(CROWDED))
-$(call decode,bf16,int8,512,8,$(CROWDED))
+$(call decode,bf16,int8,512,8,$(FULL))
 
 $(call decode,bf16,e4m3,64,8)
 $(call decode,bf16,e4m3,64,16)
@@ -56,4 +59,82 @@ $(call decode,bf16,e4m3,128,8)
 $(call decode,bf16,e4m3,128,16,$(TIGHT))
 $(call decode,bf16,e4m3,256,8)
 $(call decode,bf16,e4m3,256,16,$(CROWDED))
-$(call decode,bf16,e4m3,512,8,$(CROWDED))
+$(call decode,bf16,e4m3,512,8,$(FULL))
+
+$(call decode,fp16,int4,128,8)
+$(call decode,fp16,int4,128,16,$(TIGHT))
+$(call decode,fp16,int4,256,8,$(TIGHT))
+$(call decode,fp16,int4,256,16,$(CROWDED))
+
+$(call decode,bf16,int4,128,8)
+$(call decode,bf16,int4,128,16,$(TIGHT))
+$(call decode,bf16,int4,256,8,$(TIGHT))
+$(call decode,bf16,int4,256,16,$(CROWDED))
+
+# append(query format, cache format, largest head dims of K and V, rows per block, more macros)
+append = $(call variant,attention_append_$1_kv$2_d$3x$4_r$5,attention/append/portable.cu,\
+  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 HEAD_DIM_V=$4 TILE_ROWS=$5 $6)
+
+$(call append,fp16,fp16,64,64,64)
+$(call append,fp16,fp16,64,64,128,$(FULL))
+$(call append,fp16,fp16,128,128,64,$(TIGHT))
+$(call append,fp16,fp16,128,128,128,$(FULL))
+$(call append,fp16,fp16,192,128,64)
+$(call append,fp16,fp16,256,256,64)
+$(call append,fp16,fp16,512,512,64)
+
+$(call append,fp16,int8,64,64,128,$(TIGHT))
+$(call append,fp16,int8,128,128,64)
+$(call append,fp16,int8,128,128,128,$(TIGHT))
+$(call append,fp16,int8,256,256,64)
+$(call append,fp16,int8,512,512,64)
+
+$(call append,fp16,e4m3,64,64,128,$(TIGHT))
+$(call append,fp16,e4m3,128,128,64)
+$(call append,fp16,e4m3,128,128,128,$(TIGHT))
+$(call append,fp16,e4m3,256,256,64)
+$(call append,fp16,e4m3,512,512,64)
+
+$(call append,fp16,int4,64,64,128,$(TIGHT))
+$(call append,fp16,int4,128,128,64)
+$(call append,fp16,int4,128,128,128,$(TIGHT))
+$(call append,fp16,int4,256,256,64)
+
+$(call append,bf16,bf16,64,64,64)
+$(call append,bf16,bf16,64,64,128,$(FULL))
+$(call append,bf16,bf16,128,128,64,$(TIGHT))
+$(call append,bf16,bf16,128,128,128,$(FULL))
+$(call append,bf16,bf16,192,128,64)
+$(call append,bf16,bf16,256,256,64)
+$(call append,bf16,bf16,512,512,64)
+
+$(call append,bf16,int8,64,64,128,$(TIGHT))
+$(call append,bf16,int8,128,128,64)
+$(call append,bf16,int8,128,128,128,$(TIGHT))
+$(call append,bf16,int8,256,256,64)
+$(call append,bf16,int8,512,512,64)
+
+$(call append,bf16,e4m3,64,64,128,$(TIGHT))
+$(call append,bf16,e4m3,128,128,64)
+$(call append,bf16,e4m3,128,128,128,$(TIGHT))
+$(call append,bf16,e4m3,256,256,64)
+$(call append,bf16,e4m3,512,512,64)
+
+$(call append,bf16,int4,64,64,128,$(TIGHT))
+$(call append,bf16,int4,128,128,64)
+$(call append,bf16,int4,128,128,128,$(TIGHT))
+$(call append,bf16,int4,256,256,64)
+
+# hopper(format, largest head dims of K and V)
+hopper = $(call variant_for,90a,attention_append_$1_kv$1_d$2x$3_wgmma,attention/append/hopper.cu,\
+  QUERY_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3)
+
+$(call hopper,fp16,64,64)
+$(call hopper,fp16,128,128)
+$(call hopper,fp16,192,128)
+$(call hopper,fp16,256,256)
+
+$(call hopper,bf16,64,64)
+$(call hopper,bf16,128,128)
+$(call hopper,bf16,192,128)
+$(call hopper,bf16,256,256)

@@ -1,7 +1,8 @@
 // Number formats. Each names the 16-bit `Operand` format in which tensor cores multiply it.
 //
 // An 8-bit format widens without rounding: widen<a, b>(codes) is the operand pair made of bytes a
-// and b of `codes`, divided by widened_unit().
+// and b of `codes`, divided by widened_unit(). encode() rounds to the nearest code, ties to even,
+// and saturates.
 #pragma once
 
 #include "ptx/arithmetic.cuh"
@@ -16,11 +17,13 @@ constexpr bool kSame = A::kDtype == B::kDtype;
 struct fp16 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_FP16;
-  static constexpr int kBytes = 2;
+  static constexpr int kBits = 16;
   static DEVICE float widened_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3c003c00;
 
   static DEVICE u32 pack(float first, float second) { return ptx::pack_fp16(first, second); }
+  static DEVICE float first(u32 pair) { return ptx::unpack_fp16<0>(pair); }
+  static DEVICE float second(u32 pair) { return ptx::unpack_fp16<1>(pair); }
   static DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     ptx::mma_fp16(c, a, b);
   }
@@ -29,7 +32,7 @@ struct fp16 {
 struct bf16 {
   using Operand = bf16;
   static constexpr int kDtype = KERNEL_BF16;
-  static constexpr int kBytes = 2;
+  static constexpr int kBits = 16;
   static DEVICE float widened_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3f803f80;
 
@@ -41,10 +44,15 @@ struct bf16 {
   }
 };
 
+// Adding 1.5 * 2^23 leaves the nearest integer, in two's complement, in the low bits.
+DEVICE u32 nearest_integer(float value, float lowest, float highest) {
+  return __float_as_uint(fminf(fmaxf(value, lowest), highest) + 12582912.0f);
+}
+
 struct int8 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_INT8;
-  static constexpr int kBytes = 1;
+  static constexpr int kBits = 8;
   static DEVICE float widened_unit() { return 1; }
 
   // The fp16 bits 0x64uu mean 1024 + uu. With uu = code + 128, subtracting 1152 leaves the code.
@@ -53,12 +61,16 @@ struct int8 {
     const u32 biased = ptx::permute_bytes(codes ^ 0x80808080, 0x64, 0x4040 | kSecond << 8 | kFirst);
     return ptx::subtract_fp16_pairs(biased, 0x64806480);
   }
+
+  static DEVICE u32 encode(float value, float lowest = -127) {
+    return nearest_integer(value, lowest, 127) & 0xff;
+  }
 };
 
 struct e4m3 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_E4M3;
-  static constexpr int kBytes = 1;
+  static constexpr int kBits = 8;
 
   static DEVICE float widened_unit() { return ptx::has_e4m3_conversion() ? 1 : 256; }
 
@@ -76,6 +88,54 @@ struct e4m3 {
     // Both interleaved pairs come from the same permutation, which the compiler then shares.
     return ptx::e4m3_pair_to_fp16<kFirst % 2>(ptx::permute_bytes(codes, 0, 0x3120));
   }
+
+  // Adding 2^20 times the value's power of two leaves three fraction bits, rounded, at the bottom.
+  static DEVICE u32 encode(float value) {
+    constexpr u32 kLowestPower = 121 << 23;
+    const float magnitude = fminf(fabsf(value), 448);
+    const u32 power = max(__float_as_uint(magnitude) & 0x7f800000, kLowestPower);
+    const u32 units = __float_as_uint(magnitude + __uint_as_float(power + (20 << 23))) & 31;
+    const u32 code = fabsf(value) >= 0 ? ((power - kLowestPower) >> 20) + units : 0x7f;
+    return code | (__float_as_uint(value) >> 24 & 0x80);
+  }
 };
+
+// Two codes a byte, the even channel in the low half.
+struct int4 {
+  using Operand = fp16;
+  static constexpr int kDtype = KERNEL_INT4;
+  static constexpr int kBits = 4;
+  static DEVICE float widened_unit() { return 1; }
+
+  // Codes kFirst and kFirst + 4 of the eight. As for int8, u = code + 8 goes into 1024 + u or, from
+  // the high half of a byte, into 1024 + 16 u.
+  template <int kFirst>
+  static DEVICE u32 widen(u32 codes) {
+    const u32 bytes = kFirst < 2 ? codes : codes >> 8;
+    if (kFirst % 2 == 0)
+      return ptx::subtract_fp16_pairs(ptx::mask_and_flip(bytes, 0x000f000f, 0x64086408),
+                                      0x64086408);
+    constexpr u32 kSixteenths = 0x2c002c00, kMinus72s = 0xd480d480;
+    return ptx::multiply_add_fp16_pairs(ptx::mask_and_flip(bytes, 0x00f000f0, 0x64806480),
+                                        kSixteenths, kMinus72s);
+  }
+
+  static DEVICE u32 encode(float value) { return nearest_integer(value, -8, 7) & 0xf; }
+};
+
+// Eight 16-bit values, which is what a lane moves at once.
+template <class Format>
+DEVICE void unpack_chunk(float (&values)[8], uint4 chunk) {
+  const u32 pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    values[i] = i % 2 == 0 ? Format::first(pairs[i / 2]) : Format::second(pairs[i / 2]);
+}
+
+template <class Format>
+DEVICE uint4 pack_chunk(const float (&values)[8]) {
+  return {Format::pack(values[0], values[1]), Format::pack(values[2], values[3]),
+          Format::pack(values[4], values[5]), Format::pack(values[6], values[7])};
+}
 
 } // namespace format

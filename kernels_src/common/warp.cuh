@@ -41,6 +41,12 @@ DEVICE float max_over_lanes(float value, int first, int end) {
   return value;
 }
 
+DEVICE float sum_over_lanes(float value, int first, int end) {
+  for (int mask = first; mask < end; mask *= 2)
+    value += from_partner(value, mask);
+  return value;
+}
+
 // The sum of this lane's value and those of all lower lanes.
 DEVICE int running_sum(int value) {
 #pragma unroll

@@ -18,6 +18,21 @@ DEVICE u32 pack_bf16(float first, float second) {
   return pair;
 }
 
+template <int kHalf>
+DEVICE float unpack_fp16(u32 pair) {
+  float value;
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(halves[kHalf]));
+  return value;
+}
+
+DEVICE u32 multiply_add_fp16_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
   u32 pair;
   asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
@@ -45,6 +60,13 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// (bits & mask) ^ flips. Left to itself, the compiler makes two instructions of two constants.
+DEVICE u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
 DEVICE float exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -60,6 +82,25 @@ DEVICE float log2(float x) {
 DEVICE float reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float reciprocal_root(float x) {
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// From -pi to pi, both are within 1e-6.
+DEVICE float sine(float x) {
+  float result;
+  asm("sin.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+DEVICE float cosine(float x) {
+  float result;
+  asm("cos.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -33,6 +33,16 @@ DEVICE T load_fresh(const T *address) {
   return __ldcg(address);
 }
 
+// Adds one to a counter in global memory, and returns what it held.
+DEVICE int take_ticket(int *counter) {
+  int ticket;
+  asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], 1;"
+               : "=r"(ticket)
+               : "l"(counter)
+               : "memory");
+  return ticket;
+}
+
 // A policy for data that is read once: its lines are the first to leave L2.
 DEVICE u64 evict_first_policy() {
   u64 policy;
@@ -49,6 +59,24 @@ DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 polic
                "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }"
                :
                : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
+               : "memory");
+}
+
+// The same, for data that other blocks will read too.
+DEVICE void copy_async(SharedAddress target, u64 source, bool present) {
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+               :
+               : "r"(target), "l"(source), "r"(u32(present))
+               : "memory");
+}
+
+// The same, for four bytes.
+DEVICE void copy_word_async(SharedAddress target, u64 source, bool present) {
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+               "cp.async.ca.shared.global [%0], [%1], 4, absent; }"
+               :
+               : "r"(target), "l"(source), "r"(u32(present))
                : "memory");
 }
 

@@ -23,6 +23,10 @@ void make_attention_key(const cubinet_attention_args *args, AttentionKey *key) {
   REDUCE(v.scales);
   REDUCE(k.page_table);
   REDUCE(v.page_table);
+  REDUCE(k.zero_points);
+  REDUCE(v.zero_points);
+  REDUCE(out_shift);
+  REDUCE(out_smooth);
   REDUCE(sinks);
   REDUCE(workspace);
 }

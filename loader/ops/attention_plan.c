@@ -1,5 +1,7 @@
 #include "ops/attention_plan.h"
 
+#include <string.h>
+
 #include "compatibility.h"
 #include "match.h"
 
@@ -10,121 +12,273 @@ _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is
 
 enum { MOST_BLOCKS_Z = 65535 };
 
+/* Rows of partial results for each SM. Decode has two blocks of up to 16 rows, each with two slots.
+ * Append has room to cut three pieces of 128 rows. */
+enum { DECODE_PARTIAL_ROWS = 64, APPEND_PARTIAL_ROWS = 384 };
+
+typedef struct Planner {
+  const cubinet_attention_args *args;
+  const cubinet_device *device;
+  int q_per_kv;
+  int sms;
+  bool invariant;
+  int64_t partial_rows; /* that the workspace needs so far */
+  AttentionPlan *result;
+} Planner;
+
 static int ceiling(int count, int size) {
   return (count - 1) / size + 1;
 }
 
-/* Each block of a KV head reads all its tokens, which costs about as much as 16 more heads, and
- * multiplies its padding too. */
-static int decode_cost(const KernelRow *row, const int *demands) {
-  const int tile_heads = row->properties[ATTENTION_TILE_HEADS].max;
-  const int q_per_kv = demands[ATTENTION_Q_PER_KV];
-  const int blocks = q_per_kv <= tile_heads ? 1 : ceiling(q_per_kv, tile_heads);
-  return blocks * (16 + tile_heads) * row->properties[ATTENTION_HEAD_DIM].max;
+static int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
 }
 
-static cubinet_status choose_decode(const cubinet_attention_args *args,
-                                    const cubinet_device *device, const KernelRow **row) {
+static int tile_rows(const KernelRow *row) {
+  return row->properties[ATTENTION_TILE_ROWS].max;
+}
+
+/* Choosing kernels */
+
+/* Beyond this many, the best tile stays the same. */
+static int rows_demanded(const int *demands) {
+  return (int)smaller((int64_t)demands[ATTENTION_Q_LEN] * demands[ATTENTION_Q_PER_KV], 1 << 12);
+}
+
+/* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
+ * multiplies its padding too. */
+static int decode_cost(const KernelRow *row, const int *demands) {
+  return ceiling(rows_demanded(demands), tile_rows(row)) * (16 + tile_rows(row)) *
+         row->properties[ATTENTION_HEAD_DIM].max;
+}
+
+/* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
+ * and take rows 64 at a time. */
+static int append_cost(const KernelRow *row, const int *demands) {
+  const int rows = rows_demanded(demands);
+  const int work = row->features & KERNEL_PORTABLE
+                       ? ceiling(rows, tile_rows(row)) * (32 + tile_rows(row))
+                       : ceiling(rows, 64) * 40;
+  return work *
+         (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
+}
+
+static cubinet_status choose(const Planner *planner, bool append, int queries,
+                             const KernelRow **row) {
+  const cubinet_attention_args *args = planner->args;
   const int demands[] = {
       [ATTENTION_HEAD_DIM] = args->head_dim,
       [ATTENTION_KV_DTYPE] = args->kv_dtype,
       [ATTENTION_DTYPE] = args->dtype,
       [ATTENTION_HEAD_DIM_V] = args->head_dim_v,
-      [ATTENTION_Q_LEN] = args->max_q_len,
-      [ATTENTION_Q_PER_KV] = args->q_heads / args->kv_heads,
+      [ATTENTION_Q_LEN] = queries,
+      [ATTENTION_Q_PER_KV] = planner->q_per_kv,
       [ATTENTION_PAGE_SIZE] = args->page_size,
   };
   const KernelQuery query = {
       .op = "attention",
-      .role = "decode",
+      .role = append ? "append" : "decode",
       .demands = demands,
       .demand_count = sizeof demands / sizeof *demands,
       .forced_name = args->kernel_name,
       .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
-      .cost = decode_cost,
+      .cost = append ? append_cost : decode_cost,
   };
-  return match_kernel(&query, device, row);
+  return match_kernel(&query, planner->device, row);
 }
 
-/* As many shares as keep every SM full in a single wave; see attention/schedule.cuh. */
-static int most_shares(const cubinet_attention_args *args, const cubinet_device *device,
-                       const KernelRow *decode, int blocks_per_share) {
-  const bool budgeted = args->sm_budget != 0 && args->sm_budget < device->sm_count;
-  const int sms = budgeted ? args->sm_budget : device->sm_count;
-  const int shares = sms * resident_blocks(decode, device) / blocks_per_share;
-  return shares > 1 ? shares : 1;
+static cubinet_status choose_decode(const Planner *planner, int queries) {
+  planner->result->decode.most_queries = queries;
+  return choose(planner, false, queries, &planner->result->decode.row);
 }
 
-static cubinet_status size_workspace(const cubinet_attention_args *args, int64_t slots,
-                                     AttentionPlan *result) {
-  const int64_t rows = slots * args->q_heads;
-  if (rows > INT32_MAX)
-    return FAIL(CUBINET_UNSUPPORTED, "batch %d with q_heads %d needs too large a workspace",
-                args->batch, args->q_heads);
-  result->stats_offset = (size_t)rows * (size_t)args->head_dim_v * sizeof(float);
-  result->plan.workspace_bytes = result->stats_offset + (size_t)rows * 2 * sizeof(float);
+/* A forced kernel takes every request. Otherwise decode takes those with few rows, which are bound
+ * by memory; in a batch-invariant call, those with one query, whatever else the batch holds. */
+static cubinet_status choose_kernels(const Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  DecodePlan *decode = &planner->result->decode;
+  const KernelRow **append = &planner->result->append.row;
+  if (args->kernel_name != NULL) {
+    const KernelRow *forced = row_named(args->kernel_name);
+    return forced != NULL && strcmp(forced->group->role, "append") == 0
+               ? choose(planner, true, args->max_q_len, append)
+               : choose_decode(planner, args->max_q_len);
+  }
+  if (args->max_q_len == 1)
+    return choose_decode(planner, 1);
+  TRY(choose(planner, true, planner->invariant ? ATTENTION_MAX_INDEX : args->max_q_len, append));
+  if (planner->invariant)
+    return choose_decode(planner, 1);
+
+  /* A second decode block reads the keys again, which only the portable kernel makes worthwhile. */
+  const int few_rows =
+      (*append)->features & KERNEL_PORTABLE ? DECODE_MOST_ROWS : DECODE_MOST_ROWS / 2;
+  if ((int64_t)args->max_q_len * planner->q_per_kv <= few_rows) {
+    *append = NULL;
+    return choose_decode(planner, args->max_q_len);
+  }
+  if (args->q_offsets == NULL || args->batch == 1)
+    return CUBINET_OK;
+  TRY(choose_decode(planner, 1));
+  if (tile_rows(decode->row) > planner->q_per_kv)
+    decode->most_queries = tile_rows(decode->row) / planner->q_per_kv;
   return CUBINET_OK;
 }
 
-/* The most keys that one request can see. */
-static int visible_bound(const cubinet_attention_args *args) {
-  int keys = args->max_kv_len;
-  if (args->window != 0 && args->window < keys)
-    keys = args->window;
-  return args->chunk != 0 && args->chunk < keys ? args->chunk : keys;
+/* Grids and workspace */
+
+static void need_partial_rows(Planner *planner, int64_t rows) {
+  if (rows > planner->partial_rows)
+    planner->partial_rows = rows;
+}
+
+/* The most steps over the keys that so many adjacent queries see. */
+static int most_steps(const cubinet_attention_args *args, const KernelRow *row, int queries) {
+  int64_t keys = args->max_kv_len;
+  if (args->window != 0)
+    keys = smaller(keys, (int64_t)args->window + queries - 1);
+  if (args->chunk != 0)
+    keys = smaller(keys, (int64_t)args->chunk + queries - 1);
+  return ceiling((int)keys, row->properties[ATTENTION_TILE_TOKENS].max);
+}
+
+static cubinet_status add_helper(Plan *plan, const KernelRow *main, const char *role, int x, int y,
+                                 int z) {
+  const KernelRow *helper = NULL;
+  TRY(find_helper(main, role, &helper));
+  add_launch(plan, helper, x, y, z);
+  return CUBINET_OK;
+}
+
+static cubinet_status plan_append(Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  AppendPlan *append = &planner->result->append;
+  const int64_t rows = (int64_t)args->max_q_len * planner->q_per_kv;
+  const int64_t request_tiles = ((rows - 1) / tile_rows(append->row) + 1) * args->kv_heads;
+  if (rows > ATTENTION_MAX_INDEX || args->batch > ATTENTION_MAX_INDEX / request_tiles)
+    return FAIL(
+        CUBINET_UNSUPPORTED,
+        "batch %d times max_q_len %d is too many queries for %d heads; accepted: up to 2^30 "
+        "rows of a KV head in a request, and 2^30 tiles of %d in all",
+        args->batch, args->max_q_len, args->q_heads, tile_rows(append->row));
+
+  /* The schedule cuts either all of a request's tiles or none. */
+  const int steps = most_steps(args, append->row, args->max_q_len);
+  const int64_t room = planner->invariant ? 0 : (int64_t)planner->sms * APPEND_PARTIAL_ROWS;
+  const int64_t slots = room / tile_rows(append->row);
+  const int64_t fewest_tiles = args->q_offsets != NULL ? args->kv_heads : request_tiles;
+  need_partial_rows(planner, room);
+  append->slots = steps > WHOLE_REQUEST_STEPS && 2 * fewest_tiles <= slots ? (int)slots : 0;
+  append->blocks =
+      (int)smaller((int64_t)planner->sms * resident_blocks(append->row, planner->device),
+                   args->batch * request_tiles * (append->slots > 0 ? steps : 1));
+
+  Plan *plan = &planner->result->plan;
+  TRY(add_helper(plan, append->row, "schedule", 1, 1, 1));
+  plan->main_launch = plan->launch_count;
+  add_launch(plan, append->row, append->blocks, 1, 1);
+  return append->slots > 0 ? add_helper(plan, append->row, "append_combine", append->slots, 1, 1)
+                           : CUBINET_OK;
 }
 
 /* Sets `combined` to the z of the combining kernel's grid, or to 0 if there is no need for it. */
-static cubinet_status cut_by_length(const cubinet_attention_args *args, int request_steps,
-                                    AttentionPlan *result, int *combined) {
+static cubinet_status cut_by_length(Planner *planner, int request_steps, int *combined) {
+  const cubinet_attention_args *args = planner->args;
+  DecodePlan *decode = &planner->result->decode;
   if (args->batch > MOST_BLOCKS_Z)
     return FAIL(CUBINET_UNSUPPORTED,
                 "no attention kernel serves batch %d with CUBINET_ATTENTION_BATCH_INVARIANT; "
                 "accepted: up to %d",
                 args->batch, MOST_BLOCKS_Z);
-  const int pieces = ceiling(request_steps, 1 << PIECE_STEPS_SHIFT), most = 1 << PIECE_COUNT_SHIFT;
-  if (result->cut != CUT_NOWHERE)
-    result->cut = CUT_BY_LENGTH;
-  result->slots_per_request = pieces == 1 ? 0 : pieces < most ? pieces : most;
+  const int pieces = ceiling(request_steps, 1 << PIECE_STEPS_SHIFT);
+  if (decode->cut != CUT_NOWHERE)
+    decode->cut = CUT_BY_LENGTH;
+  decode->slots_per_request = pieces == 1 ? 0 : (int)smaller(pieces, 1 << PIECE_COUNT_SHIFT);
   *combined = pieces > 1 ? args->batch : 0;
-  return size_workspace(args, (int64_t)args->batch * result->slots_per_request, result);
+  need_partial_rows(planner, (int64_t)args->batch * decode->slots_per_request * args->q_heads *
+                                 decode->most_queries);
+  return CUBINET_OK;
 }
 
-cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
-                              AttentionPlan *result) {
-  const KernelRow *decode = NULL;
-  TRY(choose_decode(args, device, &decode));
-  const int q_per_kv = args->q_heads / args->kv_heads;
-  const int blocks_per_head = ceiling(q_per_kv, decode->properties[ATTENTION_TILE_HEADS].max);
-  result->heads_per_block = ceiling(q_per_kv, blocks_per_head);
-  result->step_tokens = decode->properties[ATTENTION_TILE_TOKENS].max;
-  result->slots_per_request = 0;
+static cubinet_status plan_decode(Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  DecodePlan *decode = &planner->result->decode;
+  const int rows = decode->most_queries * planner->q_per_kv;
+  const int blocks_per_head = ceiling(rows, tile_rows(decode->row));
+  decode->rows_per_block = ceiling(rows, blocks_per_head);
 
-  const int request_steps = ceiling(visible_bound(args), result->step_tokens);
+  const int request_steps = most_steps(args, decode->row, decode->most_queries);
   const int64_t steps = (int64_t)args->batch * request_steps;
   if (steps > ATTENTION_MAX_INDEX)
     return FAIL(CUBINET_UNSUPPORTED,
                 "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld",
                 args->batch, args->max_kv_len,
-                (long long)ATTENTION_MAX_INDEX * result->step_tokens);
+                (long long)ATTENTION_MAX_INDEX *
+                    decode->row->properties[ATTENTION_TILE_TOKENS].max);
 
-  const int most = most_shares(args, device, decode, blocks_per_head * args->kv_heads);
+  /* As many shares as keep every SM full in a single wave; see attention/decode/schedule.cuh. */
+  const int fitting = planner->sms * resident_blocks(decode->row, planner->device) /
+                      (blocks_per_head * args->kv_heads);
+  const int most = fitting > 1 ? fitting : 1;
   const bool whole = args->batch <= most && request_steps <= WHOLE_REQUEST_STEPS;
-  const int shares = whole ? args->batch : steps < most ? (int)steps : most;
-  result->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
-  int combined = !whole && shares > 1 ? shares : 0;
+  decode->shares = whole ? args->batch : (int)smaller(steps, most);
+  decode->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
+  int combined = !whole && decode->shares > 1 ? decode->shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
-  if (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT)
-    TRY(cut_by_length(args, request_steps, result, &combined));
+  if (planner->invariant)
+    TRY(cut_by_length(planner, request_steps, &combined));
+  else if (args->max_q_len > 1)
+    need_partial_rows(planner, (int64_t)planner->sms * DECODE_PARTIAL_ROWS);
   else
-    TRY(size_workspace(args, most > 1 ? 2 * (int64_t)most : 0, result));
+    need_partial_rows(planner, most > 1 ? 2 * (int64_t)most * args->q_heads : 0);
 
-  Plan *plan = &result->plan;
-  const uint32_t x = (uint32_t)blocks_per_head, y = (uint32_t)args->kv_heads;
-  plan->launches[0] = (Launch){decode, {x, y, (uint32_t)shares}};
-  plan->launches[1] = (Launch){NULL, {x, y, (uint32_t)combined}};
-  plan->launch_count = (args->batch > 0) + (combined > 0);
-  return combined > 0 ? find_helper(decode, "combine", &plan->launches[1].row) : CUBINET_OK;
+  /* Then it was planned only for the workspace to suffice for a smaller max_q_len too. */
+  if (planner->result->append.row != NULL && args->q_offsets == NULL) {
+    *decode = (DecodePlan){0};
+    return CUBINET_OK;
+  }
+  Plan *plan = &planner->result->plan;
+  add_launch(plan, decode->row, blocks_per_head, args->kv_heads, decode->shares);
+  return combined > 0
+             ? add_helper(plan, decode->row, "combine", blocks_per_head, args->kv_heads, combined)
+             : CUBINET_OK;
+}
+
+static cubinet_status lay_out_workspace(const Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  AttentionPlan *result = planner->result;
+  if (planner->partial_rows > INT32_MAX)
+    return FAIL(CUBINET_UNSUPPORTED, "batch %d with q_heads %d needs too large a workspace",
+                args->batch, args->q_heads);
+  const size_t rows = (size_t)planner->partial_rows;
+  result->stats_offset = rows * (size_t)args->head_dim_v * sizeof(float);
+  result->schedule_offset = result->stats_offset + (rows + 1) / 2 * 4 * sizeof(float);
+  result->plan.workspace_bytes = result->schedule_offset;
+  if (result->append.row != NULL)
+    result->plan.workspace_bytes += sizeof(Schedule) + (size_t)args->batch * sizeof(ScheduleEntry);
+  return CUBINET_OK;
+}
+
+cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
+                              AttentionPlan *result) {
+  *result = (AttentionPlan){0};
+  Planner planner = {
+      .args = args,
+      .device = device,
+      .q_per_kv = args->q_heads / args->kv_heads,
+      .sms =
+          args->sm_budget != 0 ? (int)smaller(args->sm_budget, device->sm_count) : device->sm_count,
+      .invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0,
+      .result = result,
+  };
+  TRY(choose_kernels(&planner));
+  if (result->append.row != NULL)
+    TRY(plan_append(&planner));
+  if (result->decode.row != NULL)
+    TRY(plan_decode(&planner));
+  if (args->batch == 0)
+    result->plan = (Plan){0};
+  return lay_out_workspace(&planner);
 }
 
 void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan) {
@@ -134,12 +288,19 @@ void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan
       [CUT_BY_LENGTH] = "batch-invariant, so each request is cut by its own length",
   };
   Phrase request = {0}, reason = {0};
-  phrase_add(&request, "attention, %s with a cache of %s, %d/%d heads of %d, pages of %d, %dx%d",
-             cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
-             args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len);
-  phrase_add(&reason, "%s; %s",
+  phrase_add(
+      &request,
+      "attention, %s with a cache of %s, %d/%d heads of %d, pages of %d, %dx%d, max_q_len %d",
+      cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
+      args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len,
+      args->max_q_len);
+  phrase_add(&reason, "%s",
              args->kernel_name != NULL ? "forced by kernel_name"
-                                       : "the tile with the fewest blocks and the least padding",
-             cuts[plan->cut]);
+                                       : "the tile with the fewest blocks and the least padding");
+  if (plan->append.row != NULL && plan->decode.row != NULL)
+    phrase_add(&reason, "; decode takes the requests of up to %d queries",
+               plan->decode.most_queries);
+  if (plan->decode.row != NULL)
+    phrase_add(&reason, "; %s", cuts[plan->decode.cut]);
   log_plan(&plan->plan, &request, &reason);
 }

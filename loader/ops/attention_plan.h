@@ -6,13 +6,29 @@
 #include "cubinet/attention.h"
 #include "plan.h"
 
-typedef struct AttentionPlan {
-  Plan plan;
-  int heads_per_block;
-  int step_tokens;
+typedef struct DecodePlan {
+  const KernelRow *row; /* null if every request goes to the append kernel */
+  int most_queries;     /* of a request that it serves */
+  int rows_per_block;
+  int shares;
   int cut; /* CUT_... */
   int slots_per_request;
-  size_t stats_offset; /* in the workspace, which starts with the partial values */
+} DecodePlan;
+
+typedef struct AppendPlan {
+  const KernelRow *row; /* null if every request goes to the decode kernel */
+  int blocks;
+  int slots;
+} AppendPlan;
+
+/* The workspace holds partial values, which append and then decode use, their statistics, and
+ * append's schedule. */
+typedef struct AttentionPlan {
+  Plan plan;
+  DecodePlan decode;
+  AppendPlan append;
+  size_t stats_offset;
+  size_t schedule_offset;
 } AttentionPlan;
 
 cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,

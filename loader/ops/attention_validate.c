@@ -17,12 +17,13 @@ static cubinet_status read_back(int *target, const int *source, size_t count) {
 /* Points each of the per-request arrays at a copy in `memory`. */
 static cubinet_status bring_to_host(AttentionParams *params, int *memory) {
   RangeParams *ranges = &params->ranges;
-  const int **const arrays[] = {&params->kv_lens, &ranges->table_rows, &ranges->table_offsets,
-                                &ranges->positions, &ranges->first_keys};
+  const int **const arrays[] = {&params->kv_lens,   &ranges->table_rows, &ranges->table_offsets,
+                                &ranges->positions, &ranges->first_keys, &params->queries.offsets};
   for (size_t i = 0; i < sizeof arrays / sizeof *arrays; ++i) {
     if (*arrays[i] == NULL)
       continue;
-    const size_t count = (size_t)params->batch + (arrays[i] == &ranges->table_offsets);
+    const size_t count = (size_t)params->batch + (arrays[i] == &ranges->table_offsets ||
+                                                  arrays[i] == &params->queries.offsets);
     TRY(read_back(memory, *arrays[i], count));
     *arrays[i] = memory;
     memory += count;
@@ -54,15 +55,22 @@ static cubinet_status check_offsets(const AttentionParams *params, int index, co
   return CUBINET_OK;
 }
 
+static cubinet_status check_queries(const QueryParams *queries, int index) {
+  const int first = queries->offsets[index], end = queries->offsets[index + 1];
+  TRY(check_item(index, "its start in q_offsets", first, 0, queries->count));
+  TRY(check_item(index, "its end in q_offsets", end, first, queries->count));
+  return check_item(index, "its length in q_offsets", end - first, 0, queries->max_len);
+}
+
 /* Only the pages of visible keys: those left of a window may be gone. */
 static cubinet_status check_pages(const AttentionParams *params, int index, const char *name,
                                   const int *table) {
   const Request request = describe_request(params, index, params->kv_lens[index]);
-  if (table == NULL || request.begin == request.end)
+  if (table == NULL || request.queries == 0 || request.keys.begin == request.keys.end)
     return CUBINET_OK;
-  const unsigned end = divide((unsigned)request.end - 1, params->page_size) + 1;
+  const unsigned end = divide((unsigned)request.keys.end - 1, params->page_size) + 1;
   int ids[ENTRIES_PER_COPY];
-  for (unsigned entry = divide((unsigned)request.begin, params->page_size); entry < end;) {
+  for (unsigned entry = divide((unsigned)request.keys.begin, params->page_size); entry < end;) {
     const unsigned count = end - entry < ENTRIES_PER_COPY ? end - entry : ENTRIES_PER_COPY;
     TRY(read_back(ids, table + request.first_entry + entry, count));
     for (unsigned i = 0; i < count; ++i, ++entry)
@@ -76,6 +84,9 @@ static cubinet_status check_pages(const AttentionParams *params, int index, cons
 
 static cubinet_status check_request(const AttentionParams *params, int index) {
   const RangeParams *ranges = &params->ranges;
+  const Span rows = locate_queries(params, index);
+  if (params->queries.offsets != NULL)
+    TRY(check_queries(&params->queries, index));
   if (!ranges->lengths_from_offsets)
     TRY(check_item(index, "kv_lens", params->kv_lens[index], 0, params->max_kv_len));
   if (ranges->table_rows != NULL && params->kv_lens[index] != 0)
@@ -84,7 +95,7 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
     TRY(check_offsets(params, index, params->k.page_table ? "page_table_offsets" : "kv_offsets"));
   if (ranges->positions != NULL)
     TRY(check_item(index, "first_positions", ranges->positions[index], 1 - ATTENTION_MAX_INDEX,
-                   ATTENTION_MAX_INDEX - 1));
+                   ATTENTION_MAX_INDEX - (rows.end - rows.begin)));
   if (ranges->first_keys != NULL)
     TRY(check_item(index, "first_keys", ranges->first_keys[index], 0, INT32_MAX));
   TRY(check_pages(params, index, "k.page_table", params->k.page_table));
@@ -94,7 +105,7 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
 }
 
 cubinet_status validate_requests(AttentionParams params) {
-  int *memory = calloc(5 * ((size_t)params.batch + 1), sizeof *memory);
+  int *memory = calloc(6 * ((size_t)params.batch + 1), sizeof *memory);
   if (memory == NULL)
     return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory for the lengths of %d requests",
                 params.batch);

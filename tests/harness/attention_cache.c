@@ -8,7 +8,7 @@
 double code_spread(const AttentionSpec *spec) {
   if (spec->kv_dtype == CUBINET_E4M3)
     return spec->small_codes ? 0.01 : 100;
-  return spec->kv_dtype == CUBINET_INT8 ? 40 : 1;
+  return spec->kv_dtype == CUBINET_INT8 ? 40 : spec->kv_dtype == CUBINET_INT4 ? 3 : 1;
 }
 
 static bool by_offset(const AttentionSpec *spec) {
@@ -69,10 +69,9 @@ static int *table_entries(const AttentionCase *test, bool values, int request) {
 }
 
 static bool page_is_seen(const AttentionSpec *spec, int request, int entry) {
-  const ReferenceMask mask = request_mask(spec, request);
   for (int key = entry * spec->page_size;
        key < spec->lengths[request] && key / spec->page_size == entry; ++key)
-    if (reference_sees(&mask, key))
+    if (key_is_seen(spec, request, key))
       return true;
   return false;
 }
@@ -118,14 +117,23 @@ static void set_strides(cubinet_cache *cache, int64_t page, int64_t token, int64
   cache->head_stride = head;
 }
 
+static int64_t pages_in_pool(const AttentionCase *test) {
+  const cubinet_attention_args *args = &test->laid;
+  return is_packed(&test->spec) ? 1 : args->page_count > 0 ? args->page_count : args->batch;
+}
+
+static int64_t tokens_in_page(const AttentionCase *test) {
+  const cubinet_attention_args *args = &test->laid;
+  return is_packed(&test->spec) ? args->page_count
+         : args->page_size > 0  ? args->page_size
+                                : args->max_kv_len;
+}
+
 /* Returns the elements in the pool. */
 static size_t lay_out_pool(AttentionCase *test) {
   const AttentionSpec *spec = &test->spec;
   cubinet_attention_args *args = &test->laid;
-  const int64_t pages = is_packed(spec) ? 1 : args->page_count > 0 ? args->page_count : args->batch;
-  const int64_t tokens = is_packed(spec)       ? args->page_count
-                         : args->page_size > 0 ? args->page_size
-                                               : args->max_kv_len;
+  const int64_t pages = pages_in_pool(test), tokens = tokens_in_page(test);
   const int64_t heads = args->kv_heads, rows = tokens * heads;
   const int64_t key = args->head_dim, both = key + args->head_dim_v;
   const int64_t shared = spec->layout == JOINT_ROWS ? both : key > both - key ? key : both - key;
@@ -144,58 +152,121 @@ static size_t lay_out_pool(AttentionCase *test) {
   return (size_t)(pages * rows * (spec->layout == ONE_POOL ? shared : both));
 }
 
-size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head) {
+int64_t cache_slot(const AttentionCase *test, bool values, int request, int token) {
   const AttentionSpec *spec = &test->spec;
+  if (spec->page_size > 0)
+    return (int64_t)table_entries(test, values, request)[token / spec->page_size] *
+               spec->page_size +
+           token % spec->page_size;
+  return place_of(test, request) * (is_packed(spec) ? 1 : tokens_in_page(test)) + token;
+}
+
+size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head) {
   const cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
-  int page = is_packed(spec) ? 0 : place_of(test, request);
-  if (spec->page_size > 0) {
-    page = table_entries(test, values, request)[token / spec->page_size];
-    token %= spec->page_size;
-  }
-  if (is_packed(spec))
-    token += place_of(test, request);
+  const int64_t slot = cache_slot(test, values, request, token), tokens = tokens_in_page(test);
   return (values ? test->v_offset : 0) +
-         (size_t)(page * cache->page_stride + token * cache->token_stride +
+         (size_t)(slot / tokens * cache->page_stride + slot % tokens * cache->token_stride +
                   kv_head * cache->head_stride);
 }
 
 static void paint_request(const AttentionCase *test, int request, const Palette *palette,
                           Random *random) {
   const AttentionSpec *spec = &test->spec;
-  const ReferenceMask mask = request_mask(spec, request);
   for (int token = 0; token < spec->lengths[request]; ++token)
-    for (int i = 0; i < 2 * spec->kv_heads && reference_sees(&mask, token); ++i)
+    for (int i = 0; i < 2 * spec->kv_heads && key_is_seen(spec, request, token); ++i)
       paint(&test->pool, palette, cache_row(test, i % 2, request, token, i / 2),
             (size_t)(i % 2 ? spec->head_dim_v : spec->head_dim), random);
 }
 
 static void make_pool(AttentionCase *test, Random *random) {
   const AttentionSpec *spec = &test->spec;
-  const size_t size = format_bytes(spec->kv_dtype), bytes = size * lay_out_pool(test);
+  const size_t bits = format_bits(spec->kv_dtype), bytes = lay_out_pool(test) * bits / 8;
   Palette palette;
   mix_palette(&palette, spec->kv_dtype, code_spread(spec), random);
   test->pool = spec->timed ? create_repeating(bytes) : create_input(bytes);
   if (spec->timed)
-    paint(&test->pool, &palette, 0, test->pool.period / size, random);
+    paint(&test->pool, &palette, 0, test->pool.period * 8 / bits, random);
   for (int request = 0; request < spec->batch && !spec->timed; ++request)
     paint_request(test, request, &palette, random);
   upload(&test->pool);
   test->laid.k.data = device_pointer(&test->pool, 0);
-  test->laid.v.data = device_pointer(&test->pool, test->v_offset * size);
+  test->laid.v.data = device_pointer(&test->pool, test->v_offset * bits / 8);
 }
 
-/* K's scales, then V's. */
-static void make_scales(AttentionCase *test, Random *random) {
+static int channels_of(const AttentionCase *test, bool values) {
+  return values ? test->spec.head_dim_v : test->spec.head_dim;
+}
+
+/* V's scales and zero points are in the second half of their buffers. */
+size_t scale_index(const AttentionCase *test, bool values, int request, int token, int kv_head,
+                   int channel) {
+  const cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
+  int64_t index = cache->scale_mode == CUBINET_SCALE_PER_TENSOR ? 0 : kv_head;
+  if (cache->scale_mode == CUBINET_SCALE_PER_CHANNEL)
+    index = index * channels_of(test, values) + channel;
+  if (cache->scale_mode == CUBINET_SCALE_PER_TOKEN) {
+    const int64_t slot = cache_slot(test, values, request, token), tokens = tokens_in_page(test);
+    index = slot / tokens * cache->scale_page_stride + slot % tokens * cache->scale_token_stride +
+            kv_head * cache->scale_head_stride;
+  }
+  return (size_t)index + (values ? test->scales.bytes / 2 / sizeof(float) : 0);
+}
+
+double zero_point(const AttentionCase *test, bool values, int kv_head, int channel) {
+  const size_t first = values ? test->zero_points.bytes / 2 / sizeof(float) : 0;
+  return float_at(&test->zero_points,
+                  first + (size_t)(kv_head * channels_of(test, values) + channel), 0);
+}
+
+/* Those of V span a factor of 2^8, some are zero, and those of unseen tokens are NaN. */
+static void paint_token_scales(const AttentionCase *test, bool values, Random *random) {
   const AttentionSpec *spec = &test->spec;
-  const size_t count = spec->scales == PER_HEAD ? (size_t)spec->kv_heads : 1;
-  test->scales = create_input(2 * count * sizeof(float));
-  for (size_t i = 0; i < 2 * count; ++i)
-    ((float *)test->scales.host)[i] = (float)((0.5 + random_fraction(random)) / code_spread(spec));
+  memset(test->scales.host + (values ? test->scales.bytes / 2 : 0), POISON, test->scales.bytes / 2);
+  for (int request = 0; request < spec->batch; ++request)
+    for (int token = 0; token < spec->lengths[request]; ++token)
+      for (int head = 0; head < spec->kv_heads && key_is_seen(spec, request, token); ++head) {
+        const double size =
+            values ? exp2(8 * random_fraction(random) - 7) : 0.5 + random_fraction(random);
+        ((float *)test->scales.host)[scale_index(test, values, request, token, head, 0)] =
+            one_in(random, 40) ? 0 : (float)(size / code_spread(spec));
+      }
   upload(&test->scales);
-  test->laid.k.scales = device_pointer(&test->scales, 0);
-  test->laid.v.scales = device_pointer(&test->scales, count * sizeof(float));
-  test->laid.k.scale_mode = test->laid.v.scale_mode =
-      spec->scales == PER_HEAD ? CUBINET_SCALE_PER_HEAD : CUBINET_SCALE_PER_TENSOR;
+}
+
+static size_t channel_count(const AttentionSpec *spec) {
+  return (size_t)spec->kv_heads * (size_t)(spec->head_dim + spec->head_dim_v);
+}
+
+/* Padded scales of tokens are head-major. */
+static void make_scales(AttentionCase *test, Random *random) {
+  static const int modes[SCALES_COUNT] = {[PER_HEAD] = CUBINET_SCALE_PER_HEAD,
+                                          [PER_CHANNEL] = CUBINET_SCALE_PER_CHANNEL,
+                                          [PER_TOKEN] = CUBINET_SCALE_PER_TOKEN};
+  const AttentionSpec *spec = &test->spec;
+  const int64_t tokens = tokens_in_page(test), heads = spec->kv_heads;
+  const size_t count = spec->scales == PER_CHANNEL ? channel_count(spec)
+                       : spec->scales == PER_TOKEN ? (size_t)(pages_in_pool(test) * tokens * heads)
+                       : spec->scales == PER_HEAD || spec->k_per_head ? (size_t)heads
+                                                                      : 1;
+  test->scales = create_floats(2 * count, 0.5 / code_spread(spec), 1.5 / code_spread(spec), random);
+  for (int values = 0; values < 2; ++values) {
+    cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
+    cache->scales = device_pointer(&test->scales, values ? test->scales.bytes / 2 : 0);
+    cache->scale_mode = modes[!values && spec->k_per_head ? PER_HEAD : spec->scales];
+    if (cache->scale_mode != CUBINET_SCALE_PER_TOKEN)
+      continue;
+    cache->scale_page_stride = tokens * heads;
+    cache->scale_token_stride = spec->padded ? 1 : heads;
+    cache->scale_head_stride = spec->padded ? tokens : 1;
+    if (!spec->timed)
+      paint_token_scales(test, values, random);
+  }
+}
+
+static void make_zero_points(AttentionCase *test, Random *random) {
+  test->zero_points = create_floats(2 * channel_count(&test->spec), -2, 2, random);
+  test->laid.k.zero_points = device_pointer(&test->zero_points, 0);
+  test->laid.v.zero_points = device_pointer(&test->zero_points, test->zero_points.bytes / 2);
 }
 
 void make_attention_cache(AttentionCase *test, Random *random) {
@@ -205,6 +276,8 @@ void make_attention_cache(AttentionCase *test, Random *random) {
   if (spec->page_size > 0)
     make_tables(test, random);
   make_pool(test, random);
-  if (format_bytes(spec->kv_dtype) == 1 && spec->scales != NO_SCALES)
+  if (format_bits(spec->kv_dtype) < 16 && spec->scales != NO_SCALES)
     make_scales(test, random);
+  if (spec->kv_dtype == CUBINET_INT4 && !spec->symmetric)
+    make_zero_points(test, random);
 }

@@ -27,7 +27,14 @@ typedef enum Addressing {
   BY_OFFSET_ALONE /* the same, but with no kv_lens beside kv_offsets */
 } Addressing;
 
-typedef enum Scales { PER_TENSOR, PER_HEAD, NO_SCALES } Scales;
+typedef enum Scales {
+  PER_TENSOR,
+  PER_HEAD,
+  NO_SCALES,
+  PER_CHANNEL,
+  PER_TOKEN,
+  SCALES_COUNT
+} Scales;
 typedef enum LseMode { NATURAL_LSE, BASE2_LSE, NO_LSE } LseMode;
 
 /* Zero is the plain choice for every field after `lengths`. */
@@ -43,21 +50,30 @@ typedef struct AttentionSpec {
   int head_dim_v; /* 0 for head_dim */
   const int *lengths;
 
+  const int *queries; /* of each request, given as q_offsets; null for q_len each */
   const int *first_keys;
   const int *positions;
   const int *page_order;   /* every page id, in the order of use; null to shuffle them */
   const Buffer *workspace; /* of another case; null to have its own */
   int max_kv_len;          /* 0 for the longest request */
+  int q_len;               /* 0 for 1 */
   int sm_budget;
   int window;
   int chunk;
   int query_exponent; /* q is scaled by 2 to this power, and softmax_scale by the inverse */
   float soft_cap;
+  float softmax_scale;
+  cubinet_dtype out_dtype;
   CacheLayout layout;
   Addressing addressing;
   Scales scales;
   LseMode lse;
   bool causal;
+  bool tree;
+  bool portable;
+  bool shaped;     /* the output has a shift, a smoothing and a clamp */
+  bool k_per_head; /* K's scales are per head, whatever V's */
+  bool symmetric;  /* int4 has no zero points */
   bool invariant;
   bool alibi;
   bool sinks;
@@ -75,7 +91,7 @@ typedef struct AttentionCase {
   size_t v_offset; /* from K, in elements of the pool */
   Buffer q, out, lse, pool, tables, lengths, scales, workspace;
   Buffer places; /* the rows or offsets, if the addressing has any */
-  Buffer first_keys, positions, slopes, sinks;
+  Buffer first_keys, positions, slopes, sinks, q_offsets, tree, zero_points, shift, smooth;
 } AttentionCase;
 
 /* False if the library has no kernel for it. Destroy it either way. */
@@ -83,7 +99,15 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
                            Verdict *verdict);
 void destroy_attention_case(AttentionCase *test);
 
-ReferenceMask request_mask(const AttentionSpec *spec, int request);
+int queries_of(const AttentionSpec *spec, int request);
+
+/* The request's first row of q. */
+int first_query_of(const AttentionCase *test, int request);
+
+ReferenceMask query_mask(const AttentionCase *test, int request, int query);
+
+/* By any of the request's queries, a tree mask aside. */
+bool key_is_seen(const AttentionSpec *spec, int request, int key);
 
 /* Queues the call on gpu.stream. */
 bool launch_attention_case(const AttentionCase *test, Verdict *verdict);
@@ -99,12 +123,20 @@ void make_attention_cache(AttentionCase *test, Random *random);
 /* Where a token's row of K or V starts in the pool, in elements. */
 size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head);
 
+/* The token's page times the tokens in a page, plus its place there. */
+int64_t cache_slot(const AttentionCase *test, bool values, int request, int token);
+
+/* Where a channel's scale is in `scales`, in floats, and its zero point. */
+size_t scale_index(const AttentionCase *test, bool values, int request, int token, int kv_head,
+                   int channel);
+double zero_point(const AttentionCase *test, bool values, int kv_head, int channel);
+
 /* attention_verify.c */
 
 /* Waits for gpu.stream, and gives up if a kernel faulted. */
 void await_attention_case(const AttentionCase *test);
 
-/* Compares with the reference every row, or those of `samples` KV heads if that is not 0. */
+/* Compares with the reference every row, or a few of `samples` KV heads if that is not 0. */
 bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict);
 
 #endif

@@ -2,35 +2,34 @@
 #include <stdlib.h>
 
 #include "harness/attention_case.h"
+#include "reference/formats.h"
 
-enum { LARGEST_HEAD_DIM = 1024, POOLED_VALUES = 64 };
+enum { LARGEST_HEAD_DIM = 1024, POOLED_VALUES = 64, SAMPLED_QUERIES = 3 };
 
 static const double kLseTolerance = 1e-2;
 
-static double row_tolerance(cubinet_dtype dtype) {
-  return dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
-}
-
-static double cache_scale(const AttentionCase *test, bool values, int kv_head) {
-  if (test->scales.host == NULL)
-    return 1;
-  const float *scales = (const float *)(test->scales.host + (values ? test->scales.bytes / 2 : 0));
-  return scales[test->spec.scales == PER_HEAD ? kv_head : 0];
+static double row_tolerance(const AttentionSpec *spec) {
+  const bool per_channel = format_bits(spec->kv_dtype) < 16 && spec->scales == PER_CHANNEL;
+  return (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) * (per_channel ? 2 : 1);
 }
 
 static double *gather_cache(const AttentionCase *test, bool values, int request, int kv_head) {
-  const size_t width = (size_t)(values ? test->spec.head_dim_v : test->spec.head_dim);
-  const int length = test->spec.lengths[request];
-  const ReferenceMask mask = request_mask(&test->spec, request);
-  const double scale = cache_scale(test, values, kv_head);
-  double *rows = allocate((size_t)length * width, sizeof *rows);
-  for (int token = 0; token < length; ++token)
-    if (reference_sees(&mask, token))
-      read_values(&test->pool, test->spec.kv_dtype,
-                  cache_row(test, values, request, token, kv_head), width,
-                  rows + (size_t)token * width);
-  for (size_t i = 0; i < (size_t)length * width; ++i)
-    rows[i] *= scale;
+  const AttentionSpec *spec = &test->spec;
+  const int width = values ? spec->head_dim_v : spec->head_dim;
+  const bool quantised = format_bits(spec->kv_dtype) < 16;
+  double *rows = allocate((size_t)spec->lengths[request] * (size_t)width, sizeof *rows);
+  for (int token = 0; token < spec->lengths[request]; ++token) {
+    double *row = rows + (size_t)token * (size_t)width;
+    if (!key_is_seen(spec, request, token))
+      continue;
+    read_values(&test->pool, spec->kv_dtype, cache_row(test, values, request, token, kv_head),
+                (size_t)width, row);
+    const size_t first = scale_index(test, values, request, token, kv_head, 0);
+    const size_t step = scale_index(test, values, request, token, kv_head, 1) - first;
+    for (int d = 0; d < width && quantised; ++d)
+      row[d] = (row[d] - zero_point(test, values, kv_head, d)) *
+               float_at(&test->scales, first + step * (size_t)d, 1);
+  }
   return rows;
 }
 
@@ -40,60 +39,87 @@ typedef struct Pool {
   size_t values;
 } Pool;
 
-static bool judge(const AttentionCase *test, const Pool *pool, int request, int head,
-                  Verdict *verdict) {
+typedef struct Row {
+  int request, query, head;
+} Row;
+
+static bool judge(const AttentionCase *test, const Pool *pool, Row row, Verdict *verdict) {
   const double error = pool->difference == 0 ? 0 : sqrt(pool->difference / pool->norm);
   verdict->error = fmax(verdict->error, error);
-  return error <= row_tolerance(test->spec.dtype) ||
-         fail(verdict, "request %d of %d tokens, head %d: error %.2g in a norm of %.2g", request,
-              test->spec.lengths[request], head, error, sqrt(pool->norm));
+  return error <= row_tolerance(&test->spec) ||
+         fail(verdict, "request %d of %d tokens, query %d, head %d: error %.2g in a norm of %.2g",
+              row.request, test->spec.lengths[row.request], row.query, row.head, error,
+              sqrt(pool->norm));
 }
 
-static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, int request, int head,
-                       Pool *pool, Verdict *verdict) {
+static cubinet_dtype output_type(const AttentionSpec *spec) {
+  return spec->out_dtype != 0 ? spec->out_dtype : spec->dtype;
+}
+
+/* Compares a channel of the output with the attention behind it. An int8 code must be within one
+ * of the right one. Near zero e4m3 is finer than the row's accuracy, so there what lies beyond one
+ * code counts as the row's error. */
+static void add_channel(const AttentionCase *test, size_t channel, double attention, double actual,
+                        Pool *pool) {
   const cubinet_attention_args *args = &test->laid;
+  const cubinet_dtype type = output_type(&test->spec);
+  const double shifted = attention + float_at(&test->shift, channel, 0);
+  const double factor =
+      float_at(&test->smooth, channel, 1) * (args->out_scale != 0 ? args->out_scale : 1);
+  double expected = shifted * factor;
+  if (test->spec.shaped)
+    expected = fmin(fmax(expected, args->out_min), args->out_max);
+  /* Under a sink a row can underflow: fp16 then rounds to whole subnormals, and the fp32 factors
+   * behind a bf16 result are flushed to zero. */
+  double excess = fabs(actual - expected) - (type == CUBINET_FP16 ? 0x1p-25 : 0x1p-110);
+  if (format_bits(type) == 8 && !isnan(actual)) {
+    const double nearest = decode_value(type, encode_value(type, expected));
+    excess = fmax(next_value(type, nearest, -1) - actual, actual - next_value(type, nearest, 1));
+    excess = type == CUBINET_INT8 && excess > 0 ? INFINITY : excess;
+  }
+  pool->difference += excess <= 0 ? 0 : excess * excess / (factor * factor);
+  pool->norm += shifted * shifted;
+  pool->values += shifted != 0;
+}
+
+static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, Row row, Pool *pool,
+                       Verdict *verdict) {
+  const cubinet_attention_args *args = &test->laid;
+  const int token = first_query_of(test, row.request) + row.query, head = row.head;
   double q[LARGEST_HEAD_DIM], actual[LARGEST_HEAD_DIM], expected[LARGEST_HEAD_DIM];
   read_values(&test->q, args->dtype,
-              (size_t)(request * args->q_token_stride + head * args->q_head_stride), keys->head_dim,
+              (size_t)(token * args->q_token_stride + head * args->q_head_stride), keys->head_dim,
               q);
-  read_values(&test->out, args->dtype,
-              (size_t)(request * args->out_token_stride + head * args->out_head_stride),
+  read_values(&test->out, output_type(&test->spec),
+              (size_t)(token * args->out_token_stride + head * args->out_head_stride),
               keys->head_dim_v, actual);
-  const double sink = test->spec.sinks ? ((const float *)test->sinks.host)[head] : 0;
-  const ReferenceQuery query = {
-      .q = q,
-      .scale = args->softmax_scale != 0 ? args->softmax_scale : 1 / sqrt(args->head_dim),
-      .mask = request_mask(&test->spec, request),
-      .soft_cap = args->soft_cap,
-      .slope = test->spec.alibi ? ((const float *)test->slopes.host)[head] : 0,
-      .sink = test->spec.sinks ? &sink : NULL};
+  const double sink = float_at(&test->sinks, (size_t)head, 0);
+  const ReferenceQuery query = {.q = q,
+                                .scale = args->softmax_scale != 0 ? args->softmax_scale
+                                                                  : 1 / sqrt(args->head_dim),
+                                .mask = query_mask(test, row.request, row.query),
+                                .soft_cap = args->soft_cap,
+                                .slope = float_at(&test->slopes, (size_t)head, 0),
+                                .sink = test->spec.sinks ? &sink : NULL};
   const double unit = test->spec.lse == BASE2_LSE ? M_LN2 : 1;
   const double expected_lse = reference_attention(&query, keys, expected) / unit;
 
-  /* Under a sink a row can underflow: fp16 then rounds to whole subnormals, and the fp32 factors
-   * behind a bf16 result are flushed to zero. */
-  const double underflow = args->dtype == CUBINET_FP16 ? 0x1p-25 : 0x1p-110;
-  for (size_t d = 0; d < keys->head_dim_v; ++d) {
-    const double excess = fabs(actual[d] - expected[d]) - underflow;
-    pool->difference += excess < 0 ? 0 : excess * excess;
-    pool->norm += expected[d] * expected[d];
-    pool->values += expected[d] != 0;
-  }
+  for (size_t d = 0; d < keys->head_dim_v; ++d)
+    add_channel(test, (size_t)head * keys->head_dim_v + d, expected[d], actual[d], pool);
   if (pool->values >= POOLED_VALUES || keys->head_dim_v >= POOLED_VALUES) {
-    if (!judge(test, pool, request, head, verdict))
+    if (!judge(test, pool, row, verdict))
       return false;
     *pool = (Pool){0};
   }
-  if (test->spec.lse == NO_LSE)
-    return true;
   const double lse =
-      ((const float *)
-           test->lse.host)[request * args->lse_token_stride + head * args->lse_head_stride];
+      float_at(&test->lse, (size_t)(token * args->lse_token_stride + head * args->lse_head_stride),
+               expected_lse);
   return lse == expected_lse || fabs(lse - expected_lse) <= kLseTolerance ||
-         fail(verdict, "request %d of %ld tokens, head %d: lse is %g for %g", request, keys->length,
-              head, lse, expected_lse);
+         fail(verdict, "request %d of %ld tokens, query %d, head %d: lse is %g for %g", row.request,
+              keys->length, row.query, head, lse, expected_lse);
 }
 
+/* A sample is one head of the first, the middle and the last query. */
 static bool verify_kv_head(const AttentionCase *test, int request, int kv_head, bool sampled,
                            Pool *pool, Verdict *verdict) {
   const AttentionSpec *spec = &test->spec;
@@ -101,36 +127,47 @@ static bool verify_kv_head(const AttentionCase *test, int request, int kv_head, 
   double *v = gather_cache(test, true, request, kv_head);
   const ReferenceKeys keys = {k, v, spec->lengths[request], (size_t)spec->head_dim,
                               (size_t)spec->head_dim_v};
+  const int queries = queries_of(spec, request);
+  const int stride =
+      sampled && queries > SAMPLED_QUERIES ? (queries - 1) / (SAMPLED_QUERIES - 1) : 1;
   bool right = true;
-  for (int i = 0; i < spec->q_per_kv && right; ++i)
-    if (!sampled || i == (request + kv_head) % spec->q_per_kv)
-      right = verify_row(test, &keys, request, kv_head * spec->q_per_kv + i, pool, verdict);
+  for (int query = queries - 1; query >= 0; query -= stride)
+    for (int i = 0; i < spec->q_per_kv && right; ++i)
+      if (!sampled || i == (request + kv_head + query) % spec->q_per_kv)
+        right = verify_row(test, &keys, (Row){request, query, kv_head * spec->q_per_kv + i}, pool,
+                           verdict);
   free(k);
   free(v);
   return right;
 }
 
-/* A result is never NaN, so the elements that are no longer POISON are those that were written. */
-static size_t count_written(const Buffer *buffer, size_t element_bytes) {
+static size_t count_written(const unsigned char *first, size_t count, size_t element_bytes) {
   size_t written = 0;
-  for (size_t at = 0; at < buffer->bytes; at += element_bytes) {
-    bool changed = false;
-    for (size_t i = 0; i < element_bytes; ++i)
-      changed |= buffer->host[at + i] != POISON;
-    written += changed;
-  }
+  for (size_t at = 0; at < count * element_bytes; at += element_bytes)
+    written += first[at] != POISON || first[at + element_bytes - 1] != POISON;
   return written;
 }
 
+/* A float is never NaN, so its elements that are no longer POISON are those that were written. In
+ * int8 that is -1, and only what lies outside the rows can be told. */
 static bool verify_extent(const AttentionCase *test, Verdict *verdict) {
-  if (!download(&test->out) || !download(&test->lse) || !download(&test->workspace))
+  if (!download(&test->out) || !download(&test->lse) || !guards_are_intact(&test->workspace))
     return fail(verdict, "guard bytes around out, lse or the workspace were overwritten");
-  const size_t rows = (size_t)test->laid.batch * (size_t)test->laid.q_heads;
-  const size_t values = count_written(&test->out, 2), sums = count_written(&test->lse, 4);
-  return (values == rows * (size_t)test->spec.head_dim_v &&
-          sums == (test->spec.lse == NO_LSE ? 0 : rows)) ||
-         fail(verdict, "%zu elements of out and %zu of lse were written, for %zu rows of %d",
-              values, sums, rows, test->spec.head_dim_v);
+  const cubinet_attention_args *args = &test->laid;
+  const int first = first_query_of(test, 0), end = first_query_of(test, args->batch);
+  const size_t rows = (size_t)(end - first) * (size_t)args->q_heads,
+               width = (size_t)test->spec.head_dim_v;
+  const size_t size = format_bits(output_type(&test->spec)) / 8;
+  size_t expected = test->spec.out_dtype == CUBINET_INT8 ? 0 : rows * width;
+  for (int token = first; token < end && test->spec.out_dtype == CUBINET_INT8; ++token)
+    for (int head = 0; head < args->q_heads; ++head)
+      expected += count_written(
+          test->out.host + token * args->out_token_stride + head * args->out_head_stride, width, 1);
+  const size_t values = count_written(test->out.host, test->out.bytes / size, size);
+  const size_t sums = count_written(test->lse.host, test->lse.bytes / 4, 4);
+  return (values == expected && sums == (test->spec.lse == NO_LSE ? 0 : rows)) ||
+         fail(verdict, "%zu elements of out and %zu of lse were written, for %zu rows of %zu",
+              values, sums, rows, width);
 }
 
 void await_attention_case(const AttentionCase *test) {
@@ -159,5 +196,5 @@ bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verd
   /* What is left counts as if exact values of its own size filled the pool. */
   if (pool.values > 0)
     pool.norm *= (double)POOLED_VALUES / (double)pool.values;
-  return judge(test, &pool, test->spec.batch - 1, test->laid.q_heads - 1, verdict);
+  return judge(test, &pool, (Row){test->spec.batch - 1, 0, test->laid.q_heads - 1}, verdict);
 }

@@ -12,9 +12,8 @@ enum {
 
 static Buffer create(size_t bytes, size_t period, size_t guard) {
   Buffer buffer = {.bytes = bytes, .period = period, .guard = guard};
-  buffer.host = allocate(period + 2 * guard, 1);
-  memset(buffer.host, POISON, period + 2 * guard);
-  buffer.host += guard;
+  buffer.host = allocate(period + 1, 1);
+  memset(buffer.host, POISON, period);
   GPU_CALL(cuMemAlloc_v2, &buffer.device, bytes + 2 * guard);
   if (guard > 0)
     GPU_CALL(cuMemsetD8_v2, buffer.device, POISON, bytes + 2 * guard);
@@ -30,15 +29,27 @@ Buffer create_output(size_t bytes) {
   return create(bytes, bytes, GUARD_BYTES);
 }
 
+Buffer create_scratch(size_t bytes) {
+  return create(bytes, 0, GUARD_BYTES);
+}
+
 Buffer create_repeating(size_t bytes) {
   return create(bytes, bytes < PERIOD_BYTES ? bytes : PERIOD_BYTES, 0);
+}
+
+Buffer create_floats(size_t count, double low, double high, Random *random) {
+  const Buffer buffer = create_input(count * sizeof(float));
+  for (size_t i = 0; i < count; ++i)
+    ((float *)buffer.host)[i] = (float)(low + (high - low) * random_fraction(random));
+  upload(&buffer);
+  return buffer;
 }
 
 void destroy_buffer(Buffer *buffer) {
   if (buffer->host == NULL)
     return;
   GPU_CALL(cuMemFree_v2, buffer->device - buffer->guard);
-  free(buffer->host - buffer->guard);
+  free(buffer->host);
   *buffer = (Buffer){0};
 }
 
@@ -59,23 +70,29 @@ void fill_device(const Buffer *buffer, unsigned char byte) {
     GPU_CALL(cuMemsetD8_v2, buffer->device, byte, buffer->bytes);
 }
 
-bool download(const Buffer *buffer) {
-  if (buffer->host == NULL)
-    return true;
-  unsigned char *before = buffer->host - buffer->guard;
-  const unsigned char *after = buffer->host + buffer->bytes;
-  GPU_CALL(cuMemcpyDtoH_v2, before, buffer->device - buffer->guard,
-           buffer->bytes + 2 * buffer->guard);
-  for (size_t i = 0; i < buffer->guard; ++i)
-    if (before[i] != POISON || after[i] != POISON)
-      return false;
+bool guards_are_intact(const Buffer *buffer) {
+  unsigned char guard[GUARD_BYTES];
+  for (int side = 0; side < 2 && buffer->guard > 0; ++side) {
+    GPU_CALL(cuMemcpyDtoH_v2, guard,
+             side == 0 ? buffer->device - GUARD_BYTES : buffer->device + buffer->bytes,
+             GUARD_BYTES);
+    for (size_t i = 0; i < GUARD_BYTES; ++i)
+      if (guard[i] != POISON)
+        return false;
+  }
   return true;
 }
 
+bool download(const Buffer *buffer) {
+  if (buffer->host != NULL && buffer->period > 0)
+    GPU_CALL(cuMemcpyDtoH_v2, buffer->host, buffer->device, buffer->period);
+  return guards_are_intact(buffer);
+}
+
 static const float *decoded_codes(cubinet_dtype dtype) {
-  static float *tables[CUBINET_E4M3 + 1];
+  static float *tables[CUBINET_INT4 + 1];
   if (tables[dtype] == NULL) {
-    const size_t codes = (size_t)1 << 8 * format_bytes(dtype);
+    const size_t codes = (size_t)1 << format_bits(dtype);
     tables[dtype] = allocate(codes, sizeof(float));
     for (size_t code = 0; code < codes; ++code)
       tables[dtype][code] = (float)decode_value(dtype, (uint16_t)code);
@@ -86,10 +103,13 @@ static const float *decoded_codes(cubinet_dtype dtype) {
 void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
                  double *values) {
   const float *decoded = decoded_codes(dtype);
-  const size_t size = format_bytes(dtype);
-  for (size_t i = 0, at = first * size % buffer->period; i < count; ++i) {
-    values[i] = decoded[buffer->host[at] | (size == 2 ? buffer->host[at + 1] << 8 : 0)];
-    at = at + size == buffer->period ? 0 : at + size;
+  const size_t bits = format_bits(dtype), period = 8 * buffer->period;
+  for (size_t i = 0, at = first * bits % period; i < count; ++i) {
+    const unsigned char *byte = buffer->host + at / 8;
+    values[i] = decoded[bits == 16  ? byte[0] | byte[1] << 8
+                        : bits == 8 ? *byte
+                                    : *byte >> at % 8 & 15];
+    at = at + bits == period ? 0 : at + bits;
   }
 }
 
@@ -103,23 +123,26 @@ void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *r
   }
 }
 
-static void set_code(const Buffer *buffer, size_t size, size_t index, uint16_t code) {
-  buffer->host[index * size] = (unsigned char)code;
-  if (size == 2)
-    buffer->host[index * size + 1] = (unsigned char)(code >> 8);
+static void set_code(const Buffer *buffer, size_t bits, size_t index, uint16_t code) {
+  unsigned char *byte = buffer->host + index * bits / 8;
+  if (bits == 4)
+    code = (uint16_t)(index % 2 ? (*byte & 15) | code << 4 : (*byte & 0xf0) | code);
+  byte[0] = (unsigned char)code;
+  if (bits == 16)
+    byte[1] = (unsigned char)(code >> 8);
 }
 
 void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
                 double value) {
   const uint16_t code = encode_value(dtype, value);
   for (size_t i = first; i < first + count; ++i)
-    set_code(buffer, format_bytes(dtype), i, code);
+    set_code(buffer, format_bits(dtype), i, code);
 }
 
 void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
            Random *random) {
-  const size_t size = format_bytes(palette->dtype);
+  const size_t bits = format_bits(palette->dtype);
   for (size_t i = first; i < first + count; ++i)
-    set_code(buffer, size, i,
+    set_code(buffer, bits, i,
              palette->codes[random_below(random, sizeof palette->codes / sizeof *palette->codes)]);
 }

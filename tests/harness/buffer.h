@@ -23,6 +23,14 @@ Buffer create_output(size_t bytes);
 /* An input too large to fill from the host. */
 Buffer create_repeating(size_t bytes);
 
+/* An input of evenly spread floats, already uploaded. */
+Buffer create_floats(size_t count, double low, double high, Random *random);
+
+/* Of the host copy; `absent` if the buffer was never created. */
+static inline double float_at(const Buffer *buffer, size_t index, double absent) {
+  return buffer->host != NULL ? ((const float *)buffer->host)[index] : absent;
+}
+
 void destroy_buffer(Buffer *buffer);
 
 void *device_pointer(const Buffer *buffer, size_t offset);
@@ -31,6 +39,10 @@ void fill_device(const Buffer *buffer, unsigned char byte);
 
 /* False if a guard byte has changed. */
 bool download(const Buffer *buffer);
+
+/* An output of which only the guards are ever read: it has no copy on the host. */
+Buffer create_scratch(size_t bytes);
+bool guards_are_intact(const Buffer *buffer);
 
 /* Reads elements of the host copy. */
 void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,

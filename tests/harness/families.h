@@ -6,17 +6,17 @@
 #include "harness/random.h"
 #include "harness/report.h"
 
-/* Runs a table entry, which the GPU can run, against the reference. */
+/* Each runs a table entry, which the GPU can run, against the reference. */
 void check_decode(int index, Random *random, Verdict *verdict);
 void check_combine(int index, Random *random, Verdict *verdict);
-
-/* The usual cases, ending in null. */
-extern const char *const decode_cases[];
-bool is_decode_case(const char *name);
+void check_append(int index, Random *random, Verdict *verdict);
+void check_append_helper(int index, Random *random, Verdict *verdict);
+void check_write(int index, Random *random, Verdict *verdict);
+void check_merge(int index, Random *random, Verdict *verdict);
 
 /* Each checks and times the case that result->name describes. A null kernel_name leaves the
  * choice to the library. */
-void bench_decode(const char *kernel_name, Random *random, Result *result);
+void bench_layer(const char *kernel_name, Random *random, Result *result);
 void bench_host_time(const char *kernel_name, Random *random, Result *result);
 
 #endif

@@ -33,7 +33,8 @@ typedef struct CUevent_st *DriverEvent;
   X(cuEventCreate, DriverEvent *, unsigned)                                                        \
   X(cuEventRecord, DriverEvent, DriverStream)                                                      \
   X(cuEventElapsedTime, float *, DriverEvent, DriverEvent)                                         \
-  X(cuEventDestroy_v2, DriverEvent)
+  X(cuEventDestroy_v2, DriverEvent)                                                                \
+  X(cuMemcpyDtoDAsync_v2, DriverAddress, DriverAddress, size_t, DriverStream)
 /* clang-format on */
 
 #endif

@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "cli/rows.h"
+#include "harness/bench_cases.h"
 #include "harness/families.h"
 #include "harness/gpu.h"
 
@@ -87,6 +88,26 @@ static bool is_selected(const Options *options, const char *name) {
   return options->filter_count == 0;
 }
 
+static void check_role(int index, Random *random, Verdict *verdict) {
+  static const struct {
+    const char *role;
+    void (*check)(int, Random *, Verdict *);
+  } roles[] = {{"decode", check_decode},
+               {"combine", check_combine},
+               {"append", check_append},
+               {"schedule", check_append_helper},
+               {"append_combine", check_append_helper},
+               {"write", check_write},
+               {"merge", check_merge}};
+  int i = 0;
+  while (i < COUNT(roles) && strcmp(roles[i].role, kernel_at(index).role) != 0)
+    ++i;
+  if (i < COUNT(roles))
+    roles[i].check(index, random, verdict);
+  else
+    fail(verdict, "the harness has no check for the role %s", kernel_at(index).role);
+}
+
 static void check_entry(const Options *options, int index) {
   const cubinet_kernel kernel = kernel_at(index);
   Result result = {.kernel = kernel.name, .verdict = options->absence};
@@ -95,12 +116,8 @@ static void check_entry(const Options *options, int index) {
     skip(&result.verdict, cubinet_last_error());
   else if (gpu.sim != NULL && !(kernel.features & CUBINET_KERNEL_PORTABLE))
     skip(&result.verdict, "the simulated driver runs only portable kernels");
-  else if (strcmp(kernel.role, "decode") == 0)
-    check_decode(index, &random, &result.verdict);
-  else if (strcmp(kernel.role, "combine") == 0)
-    check_combine(index, &random, &result.verdict);
   else
-    fail(&result.verdict, "the harness has no check for the role %s", kernel.role);
+    check_role(index, &random, &result.verdict);
   report(&result);
 }
 
@@ -115,19 +132,19 @@ static void bench_case(const Options *options, const char *name,
 }
 
 static bool is_usual_case(const char *name) {
-  for (const char *const *usual = decode_cases; *usual != NULL; ++usual)
+  for (const char *const *usual = usual_cases; *usual != NULL; ++usual)
     if (strcmp(*usual, name) == 0)
       return true;
   return false;
 }
 
 static void bench_all(const Options *options) {
-  for (const char *const *name = decode_cases; *name != NULL; ++name)
+  for (const char *const *name = usual_cases; *name != NULL; ++name)
     if (is_selected(options, *name))
-      bench_case(options, *name, bench_decode);
+      bench_case(options, *name, bench_layer);
   for (int i = 0; i < options->filter_count; ++i)
-    if (is_decode_case(options->filters[i]) && !is_usual_case(options->filters[i]))
-      bench_case(options, options->filters[i], bench_decode);
+    if (parse_case(options->filters[i], &(BenchCase){0}) && !is_usual_case(options->filters[i]))
+      bench_case(options, options->filters[i], bench_layer);
   if (is_selected(options, host_case))
     bench_case(options, host_case, bench_host_time);
 }

@@ -3,6 +3,7 @@
 #define CUBINET_HARNESS_RANDOM_H
 
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct Random {
@@ -36,6 +37,10 @@ static inline double random_fraction(Random *random) {
 static inline double random_normal(Random *random) {
   const double radius = sqrt(-2 * log(random_fraction(random)));
   return radius * cos(2 * M_PI * random_fraction(random));
+}
+
+static inline bool one_in(Random *random, int count) {
+  return random_below(random, count) == 0;
 }
 
 #endif

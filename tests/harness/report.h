@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
 typedef enum Outcome { PASSED, FAILED, SKIPPED } Outcome;
 
 /* Starts as a pass. */

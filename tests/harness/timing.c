@@ -72,9 +72,20 @@ static const char read_ptx[] =
     "@p st.global.u64 [at], sum; ret;\n}\n";
 /* clang-format on */
 
+/* Room for `copies` buffers of noise, each at a multiple of 4 KB. */
+static Buffer create_noise(size_t bytes, int copies) {
+  const Buffer noise = create_repeating(((bytes - 1) / 4096 + 1) * 4096 * (size_t)copies);
+  Random random = {1};
+  for (size_t i = 0; i < noise.period / sizeof(uint32_t); ++i)
+    ((uint32_t *)noise.host)[i] = random_bits(&random);
+  upload(&noise);
+  return noise;
+}
+
 typedef struct Reader {
   DriverFunction function;
-  const DriverAddress *buffers;
+  DriverAddress first;
+  size_t spacing;
   size_t bytes;
   DriverAddress sink;
   unsigned blocks;
@@ -83,20 +94,22 @@ typedef struct Reader {
 
 static void queue_read(void *context, int copy) {
   Reader *reader = context;
-  void *arguments[] = {(void *)&reader->buffers[copy], &reader->bytes, &reader->sink};
+  DriverAddress data = reader->first + (size_t)copy * reader->spacing;
+  void *arguments[] = {&data, &reader->bytes, &reader->sink};
   GPU_CALL(cuLaunchKernel, reader->function, reader->blocks, 1, 1, reader->threads, 1, 1, 0,
            gpu.stream, arguments, NULL);
 }
 
-double time_read_floor(const DriverAddress *buffers, int copies, size_t bytes) {
+double time_read_floor(size_t bytes) {
   static DriverFunction function;
   if (function == NULL) {
     DriverModule module = NULL;
     GPU_CALL(cuModuleLoadData, &module, read_ptx);
     GPU_CALL(cuModuleGetFunction, &function, module, "read_all");
   }
-  Buffer sink = create_input(sizeof(uint64_t));
-  Reader reader = {function, buffers, bytes, sink.device, 0, 0};
+  const int copies = copies_for(bytes);
+  Buffer noise = create_noise(bytes, copies), sink = create_input(sizeof(uint64_t));
+  Reader reader = {function, noise.device, noise.bytes / (size_t)copies, bytes, sink.device, 0, 0};
   static const struct {
     unsigned threads, blocks_per_sm;
   } grids[] = {{256, 4}, {512, 4}, {512, 1U << 20}};
@@ -108,6 +121,22 @@ double time_read_floor(const DriverAddress *buffers, int copies, size_t bytes) {
     reader.blocks = (unsigned)(needed < allowed ? needed : allowed);
     best = fmin(best, time_calls(queue_read, &reader, copies));
   }
+  destroy_buffer(&noise);
   destroy_buffer(&sink);
   return best;
+}
+
+static void queue_copy(void *context, int copy) {
+  const Reader *reader = context;
+  const DriverAddress source = reader->first + 2 * (size_t)copy * reader->spacing;
+  GPU_CALL(cuMemcpyDtoDAsync_v2, source + reader->spacing, source, reader->bytes, gpu.stream);
+}
+
+double time_copy(size_t bytes) {
+  const int copies = copies_for(2 * bytes);
+  Buffer noise = create_noise(bytes, 2 * copies);
+  Reader reader = {NULL, noise.device, noise.bytes / 2 / (size_t)copies, bytes};
+  const double us = time_calls(queue_copy, &reader, copies);
+  destroy_buffer(&noise);
+  return us;
 }

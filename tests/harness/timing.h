@@ -11,8 +11,10 @@ int copies_for(size_t bytes);
  * each copy in turn. It queues its work on gpu.stream. */
 double time_calls(void (*queue)(void *context, int copy), void *context, int copies);
 
-/* The same for a kernel that only reads the first `bytes` of each buffer, at its best grid. */
-double time_read_floor(const DriverAddress *buffers, int copies, size_t bytes);
+/* The same for a kernel that only reads so many bytes, at its best grid; and for the driver's copy.
+ */
+double time_read_floor(size_t bytes);
+double time_copy(size_t bytes);
 
 /* Sorts the values. */
 double median(double *values, size_t count);

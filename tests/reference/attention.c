@@ -7,6 +7,9 @@ bool reference_sees(const ReferenceMask *mask, long key) {
     return false;
   if ((mask->causal || mask->window != 0 || mask->chunk != 0) && key > mask->position)
     return false;
+  const long bit = key - mask->first_new_key;
+  if (mask->tree != NULL && bit >= 0 && (mask->tree[bit / 32] >> bit % 32 & 1) == 0)
+    return false;
   if (mask->window != 0 && key <= mask->position - mask->window)
     return false;
   return mask->chunk == 0 || key / mask->chunk == mask->position / mask->chunk;

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct ReferenceKeys {
   const double *k; /* [length][head_dim] */
@@ -20,6 +21,8 @@ typedef struct ReferenceMask {
   long first_key;
   long window;
   long chunk;
+  const uint32_t *tree; /* a bit for each key from first_new_key on */
+  long first_new_key;
 } ReferenceMask;
 
 typedef struct ReferenceQuery {

@@ -4,11 +4,14 @@
 
 #include "cubinet/core.h"
 
-size_t format_bytes(cubinet_dtype dtype);
+size_t format_bits(cubinet_dtype dtype);
 
 double decode_value(cubinet_dtype dtype, uint16_t code);
 
 /* Rounds a finite value to the nearest code, ties to even, saturating. */
 uint16_t encode_value(cubinet_dtype dtype, double value);
+
+/* The neighbour of one of the format's values; `direction` is 1 or -1. */
+double next_value(cubinet_dtype dtype, double value, int direction);
 
 #endif

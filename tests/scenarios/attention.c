@@ -65,8 +65,8 @@ static void stale_table_entries(void) {
 }
 
 /* A page outside the pool is not followed, and a length outside the bound is clamped. */
-static void wild_ids_and_lengths(void) {
-  AttentionCase test = make_case(base_spec());
+static void wild_ids_and_lengths_with(AttentionSpec spec) {
+  AttentionCase test = make_case(spec);
   make_ramp(&test, 0, 1);
   int *length = (int *)test.lengths.host, *table = (int *)test.tables.host;
   *length = INT32_MAX;
@@ -159,9 +159,8 @@ static void workspace_of_largest_batch(void) {
 }
 
 /* Two requests, two heads, two tokens a page. One stride at a time is over 2^32 elements. */
-static void far_strides(void) {
+static void far_strides_with(AttentionSpec spec) {
   const int64_t far = (1LL << 32) + 4096;
-  AttentionSpec spec = base_spec();
   spec.batch = spec.kv_heads = spec.page_size = 2;
   spec.lengths = (int[]){2, 2};
   spec.page_order = (int[]){1, 0, 2, 3};
@@ -217,9 +216,8 @@ static void far_strides(void) {
 }
 
 /* The offset of the page is 2^32 elements, which a 32-bit product turns into page 0. */
-static void far_page(void) {
+static void far_page_with(AttentionSpec spec) {
   enum { PAGE = 262144, PAGE_BYTES = 16384 * 2, USED_BYTES = 2 * 16 * 128 * 2 };
-  AttentionSpec spec = base_spec();
   spec.lengths = (int[]){16};
   spec.layout = HEAD_MAJOR;
   spec.page_order = (int[]){0, 1, 2};
@@ -238,6 +236,18 @@ static void far_page(void) {
   expect_row(&test, 0, 0, 1);
   GPU_CALL(cuMemFree_v2, pool);
   destroy_attention_case(&test);
+}
+
+static void wild_ids_and_lengths(void) {
+  on_each_kernel(wild_ids_and_lengths_with);
+}
+
+static void far_strides(void) {
+  on_each_kernel(far_strides_with);
+}
+
+static void far_page(void) {
+  on_each_kernel(far_page_with);
 }
 
 /* Calls that differ only in their pointers, as layers do, taking turns with calls of more shapes
@@ -283,7 +293,7 @@ static void refusals_launch_nothing(void) {
   EXPECT_REFUSAL(workspace_bytes, 16, CUBINET_WORKSPACE_TOO_SMALL);
   EXPECT_REFUSAL(page_table_stride, 2, CUBINET_INVALID_ARGUMENT);
   EXPECT_REFUSAL(kernel_name, "no_such_kernel", CUBINET_INVALID_ARGUMENT);
-  EXPECT_REFUSAL(out_scale, 2, CUBINET_UNSUPPORTED);
+  EXPECT_REFUSAL(out_dtype, CUBINET_INT4, CUBINET_UNSUPPORTED);
   EXPECT(gpu.sim == NULL || gpu.sim->counts().launches == launches);
   expect_untouched(&test);
   destroy_attention_case(&test);

@@ -1,6 +1,7 @@
 /* The small request that most scenarios vary, and what they expect of it. */
 #include <string.h>
 
+#include "cli/rows.h"
 #include "scenarios/scenario.h"
 
 AttentionSpec base_spec(void) {
@@ -17,6 +18,26 @@ AttentionSpec base_spec(void) {
                          .peaked = true};
 }
 
+void on_each_kernel(void (*body)(AttentionSpec)) {
+  AttentionSpec spec = base_spec();
+  body(spec);
+  cubinet_attention_args args = {.size = sizeof args,
+                                 .dtype = spec.dtype,
+                                 .batch = 1,
+                                 .q_heads = 1,
+                                 .kv_heads = 1,
+                                 .head_dim = spec.head_dim,
+                                 .max_q_len = 1000,
+                                 .max_kv_len = 1000};
+  for (int portable = gpu.sim != NULL; portable < 2; ++portable) {
+    cubinet_plan plan = {.size = sizeof plan};
+    args.flags = portable ? CUBINET_ATTENTION_PORTABLE : 0;
+    EXPECT(cubinet_attention_match(&args, &gpu.device, &plan) == CUBINET_OK);
+    spec.kernel_name = kernel_at(plan.launches[plan.main_launch].kernel).name;
+    body(spec);
+  }
+}
+
 AttentionCase make_case(AttentionSpec spec) {
   AttentionCase test;
   EXPECT(create_attention_case(&test, &spec, &draws, verdict));
@@ -27,9 +48,8 @@ void make_ramp(const AttentionCase *test, double start, double step) {
   const AttentionSpec *spec = &test->spec;
   memset(test->q.host, 0, test->q.bytes);
   for (int request = 0; request < spec->batch; ++request) {
-    const ReferenceMask mask = request_mask(spec, request);
     for (int token = 0; token < spec->lengths[request]; ++token)
-      for (int head = 0; head < spec->kv_heads && reference_sees(&mask, token); ++head)
+      for (int head = 0; head < spec->kv_heads && key_is_seen(spec, request, token); ++head)
         set_values(&test->pool, spec->kv_dtype, cache_row(test, true, request, token, head),
                    (size_t)spec->head_dim_v, start + step * token + 32 * head);
   }
@@ -43,8 +63,8 @@ void expect_right(const AttentionCase *test) {
   EXPECT(launch_attention_case(test, verdict) && verify_attention_case(test, 0, verdict));
 }
 
-void expect_row(const AttentionCase *test, int request, int head, double value) {
-  const int64_t row = request * test->laid.out_token_stride + head * test->laid.out_head_stride;
+void expect_row(const AttentionCase *test, int token, int head, double value) {
+  const int64_t row = token * test->laid.out_token_stride + head * test->laid.out_head_stride;
   for (int channel = 0; channel < test->spec.head_dim_v; ++channel) {
     double actual = 0;
     read_values(&test->out, test->spec.dtype, (size_t)(row + channel), 1, &actual);

@@ -3,13 +3,11 @@
 
 #include "scenarios/scenario.h"
 
-/* Eight keys, as the last two queries of a causal pair would see them. */
-static AttentionSpec pair_spec(void) {
-  static const int lengths[] = {8, 8}, positions[] = {6, 7};
-  AttentionSpec spec = base_spec();
-  spec.batch = 2;
-  spec.lengths = lengths;
-  spec.positions = positions;
+/* Eight keys, of which the last two are queries. */
+static AttentionSpec as_pair(AttentionSpec spec) {
+  static const int length = 8;
+  spec.lengths = &length;
+  spec.q_len = 2;
   spec.causal = true;
   return spec;
 }
@@ -22,10 +20,10 @@ static void expect_pair(AttentionCase *test, double first, double second) {
 }
 
 /* The keys left of the window are NaN, in an e4m3 cache too. */
-static void window(void) {
-  AttentionSpec spec = pair_spec();
+static void window_with(AttentionSpec spec) {
+  spec = as_pair(spec);
   spec.window = 4;
-  for (int i = 0; i < 2; ++i, spec.kv_dtype = CUBINET_E4M3) {
+  for (int i = spec.kernel_name != NULL; i < 2; ++i, spec.kv_dtype = CUBINET_E4M3) {
     AttentionCase test = make_case(spec);
     expect_right(&test);
     make_ramp(&test, 0, 1);
@@ -33,8 +31,8 @@ static void window(void) {
   }
 }
 
-static void sink(void) {
-  AttentionSpec spec = pair_spec();
+static void sink_with(AttentionSpec spec) {
+  spec = as_pair(spec);
   spec.sinks = true;
   AttentionCase test = make_case(spec);
   expect_right(&test);
@@ -44,8 +42,7 @@ static void sink(void) {
   expect_pair(&test, 7.0 / 8, 8.0 / 9);
 }
 
-static void soft_cap(void) {
-  AttentionSpec spec = base_spec();
+static void soft_cap_with(AttentionSpec spec) {
   spec.lengths = (int[]){2};
   spec.soft_cap = 1;
   AttentionCase test = make_case(spec);
@@ -63,8 +60,7 @@ static void soft_cap(void) {
 }
 
 /* Scores that rise by 30 with every tile, and then a long tail 14 below the top. */
-static void steep_scores(void) {
-  AttentionSpec spec = base_spec();
+static void steep_scores_with(AttentionSpec spec) {
   spec.lengths = (int[]){4000};
   spec.sm_budget = 1;
   AttentionCase test = make_case(spec);
@@ -82,12 +78,47 @@ static void steep_scores(void) {
   destroy_attention_case(&test);
 }
 
+/* Scores near 10^9, where fp32 has steps of 64. Key 100 has the largest by far. */
+static void huge_scores_with(AttentionSpec spec) {
+  spec.lengths = (int[]){300};
+  spec.lse = NO_LSE;
+  AttentionCase test = make_case(spec);
+  make_ramp(&test, 0, 1);
+  set_values(&test.q, spec.dtype, 0, 128, 10000);
+  for (int token = 0; token < 300; ++token)
+    set_values(&test.pool, spec.dtype, cache_row(&test, false, 0, token, 0), 128,
+               token == 100 ? 9000 : 8000 + token);
+  upload(&test.q);
+  upload(&test.pool);
+  expect_right(&test);
+  expect_row(&test, 0, 0, 100);
+  destroy_attention_case(&test);
+}
+
+static void window(void) {
+  on_each_kernel(window_with);
+}
+
+static void sink(void) {
+  on_each_kernel(sink_with);
+}
+
+static void soft_cap(void) {
+  on_each_kernel(soft_cap_with);
+}
+
+static void extreme_scores(void) {
+  on_each_kernel(steep_scores_with);
+  on_each_kernel(huge_scores_with);
+}
+
 /* Runs requests `first` to `first + count - 1` of the case under a bound, and returns the bits of
  * request `watched`. */
 static void run_part(const AttentionCase *test, int first, int count, int bound, bool as_graph,
                      int watched, unsigned char *bits) {
   cubinet_attention_args args = test->laid;
   args.batch = count;
+  args.q_count = 0;
   args.max_kv_len = bound;
   args.kv_lens += first;
   args.k.page_table += first * args.page_table_stride;
@@ -179,6 +210,15 @@ static void validation(void) {
   destroy_attention_case(&test);
 
   spec.layout = TOKEN_MAJOR;
+  spec.queries = (int[]){1, 40, 2};
+  test = make_case(spec);
+  expect_named(&test, &test.q_offsets, 0, -1, "request 0", "q_offsets");
+  expect_named(&test, &test.q_offsets, 2, 0, "request 1", "q_offsets");
+  expect_named(&test, &test.q_offsets, 2, 43, "request 1", "q_offsets");
+  expect_named(&test, &test.q_offsets, 3, INT32_MAX, "request 2", "q_offsets");
+  destroy_attention_case(&test);
+
+  spec.queries = NULL;
   for (int i = 0; i < 4; ++i) {
     static const char *const fields[] = {"page_table_rows", "page_table_offsets", "page_table_rows",
                                          "kv_offsets"};
@@ -196,7 +236,7 @@ static void validation(void) {
 const Scenario option_scenarios[] = {{"option/window", window},
                                      {"option/sink", sink},
                                      {"option/soft-cap", soft_cap},
-                                     {"option/steep-scores", steep_scores},
+                                     {"option/extreme-scores", extreme_scores},
                                      {"option/batch-invariance", batch_invariance},
                                      {"option/validation", validation},
                                      {0}};

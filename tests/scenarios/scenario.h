@@ -5,8 +5,6 @@
 
 #include "harness/attention_case.h"
 
-#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
-
 typedef enum Needs {
   OPEN_GPU, /* open_gpu has been called */
   COLD_GPU, /* there is a GPU, and the scenario opens it */
@@ -45,6 +43,10 @@ _Noreturn void end_with_failure(void);
 /* fp16, one request of 17 tokens, one head of 128, pages of 16. */
 AttentionSpec base_spec(void);
 
+/* Runs `body` on base_spec with the library's own choice, and then with each append kernel that it
+ * could choose forced. */
+void on_each_kernel(void (*body)(AttentionSpec));
+
 AttentionCase make_case(AttentionSpec spec);
 
 /* Sets q to 0 and V[t][h] to start + step * t + 32 h, whose mean is easy to state. */
@@ -54,7 +56,7 @@ void make_ramp(const AttentionCase *test, double start, double step);
 void expect_right(const AttentionCase *test);
 
 /* After a check, which downloads the output: every channel of the row is `value`. */
-void expect_row(const AttentionCase *test, int request, int head, double value);
+void expect_row(const AttentionCase *test, int token, int head, double value);
 
 /* Runs one request on random data, then on a ramp from 0 in steps of 1. */
 void expect_mean(AttentionSpec spec);
@@ -64,7 +66,7 @@ void expect_untouched(const AttentionCase *test);
 
 bool error_names(const char *words);
 
-extern const Scenario attention_scenarios[], option_scenarios[], context_scenarios[],
-    process_scenarios[];
+extern const Scenario attention_scenarios[], option_scenarios[], append_scenarios[],
+    context_scenarios[], process_scenarios[];
 
 #endif

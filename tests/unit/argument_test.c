@@ -91,11 +91,15 @@ TEST(scales_must_suit_the_cache) {
   cubinet_attention_args args = usual_request();
   args.kv_dtype = CUBINET_INT8;
   assert_field_refused(launch, args, k.scale_mode, 4, CUBINET_INVALID_ARGUMENT);
-  assert_field_refused(launch, args, k.scale_mode, CUBINET_SCALE_PER_CHANNEL, CUBINET_UNSUPPORTED);
-  assert_field_refused(launch, args, v.scale_mode, CUBINET_SCALE_PER_TOKEN, CUBINET_UNSUPPORTED);
+  assert_field_refused(launch, args, k.zero_points, aligned, CUBINET_UNSUPPORTED);
+  assert_field_refused(launch, args, v.scale_token_stride, 1, CUBINET_INVALID_ARGUMENT);
   assert_field_refused(launch, args, v.scales, odd, CUBINET_INVALID_ARGUMENT);
   args.v.scale_mode = CUBINET_SCALE_PER_HEAD;
   assert_refused(launch(&args), CUBINET_INVALID_ARGUMENT, "v.scales");
+  args.v.scale_mode = CUBINET_SCALE_PER_CHANNEL;
+  assert_field_refused(launch, args, v.scales, by_eight, CUBINET_INVALID_ARGUMENT);
+  args.kv_dtype = CUBINET_INT4;
+  assert_field_refused(launch, args, k.scale_mode, CUBINET_SCALE_PER_TOKEN, CUBINET_UNSUPPORTED);
 }
 
 TEST(there_is_one_way_to_find_keys) {
@@ -117,29 +121,32 @@ TEST(there_is_one_way_to_find_keys) {
   assert_field_refused(launch, args, page_count, 0, CUBINET_INVALID_ARGUMENT);
 }
 
-TEST(reserved_options_are_refused_by_name) {
-  assert_unsupported(out_dtype, CUBINET_E4M3);
+TEST(unserved_options_are_refused_by_name) {
+  assert_unsupported(out_dtype, CUBINET_FP16);
+  assert_unsupported(out_dtype, CUBINET_INT4);
   assert_unsupported(flags, 1U << 20);
   assert_unsupported(k.zero_points, aligned);
-  assert_unsupported(v.scale_token_stride, 1);
-  assert_unsupported(q_offsets, aligned);
-  assert_unsupported(tree_mask, aligned);
-  assert_unsupported(out_shift, aligned);
   cubinet_attention_args args = usual_request();
   args.flags = CUBINET_ATTENTION_LATENT;
   assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "LATENT");
-  args = usual_request();
-  args.max_q_len = 2;
-  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "q_len 2");
 }
 
-TEST(no_reserved_byte_is_ignored) {
-  for (size_t at = offsetof(cubinet_attention_args, out_scale); at < sizeof(cubinet_attention_args);
-       ++at) {
-    cubinet_attention_args args = usual_request();
-    ((char *)&args)[at] = 1;
-    assert_int_equal(match_request(&args), CUBINET_UNSUPPORTED);
-  }
+TEST(queries_and_outputs_must_make_sense) {
+  assert_invalid(launch, max_q_len, -1);
+  assert_invalid(launch, q_count, 9);
+  assert_invalid(launch, tree_mask, odd);
+  assert_invalid(launch, tree_mask_stride, 1);
+  assert_invalid(launch, out_scale, NAN);
+  assert_invalid(launch, out_min, 1);
+  assert_invalid(launch, out_shift, by_eight);
+  assert_invalid(launch, out_smooth, by_eight);
+  cubinet_attention_args args = usual_request();
+  args.q_offsets = aligned;
+  assert_refused(launch(&args), CUBINET_INVALID_ARGUMENT, "q_count");
+  args.q_count = 33;
+  args.tree_mask = aligned;
+  assert_field_refused(launch, args, q_offsets, odd, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, tree_mask_stride, 1, CUBINET_INVALID_ARGUMENT);
 }
 
 TEST(devices_are_checked_too) {
@@ -180,8 +187,8 @@ int argument_tests(void) {
       cmocka_unit_test(strides_must_be_whole_and_aligned),
       cmocka_unit_test(scales_must_suit_the_cache),
       cmocka_unit_test(there_is_one_way_to_find_keys),
-      cmocka_unit_test(reserved_options_are_refused_by_name),
-      cmocka_unit_test(no_reserved_byte_is_ignored),
+      cmocka_unit_test(unserved_options_are_refused_by_name),
+      cmocka_unit_test(queries_and_outputs_must_make_sense),
       cmocka_unit_test(devices_are_checked_too),
       cmocka_unit_test(an_empty_batch_needs_nothing),
       cmocka_unit_test(a_missing_driver_is_named),

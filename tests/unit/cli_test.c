@@ -102,6 +102,20 @@ TEST(spellings_give_the_same_output) {
   free(expected);
 }
 
+TEST(match_knows_every_operator) {
+  assert_int_equal(run("match attention --json --q-len 512 --ragged --tree --kv-dtype int8 "
+                       "--kv-scales per_token --out-dtype fp8"),
+                   0);
+  assert_contains(output, "{\"kernel\": {\"name\": \"attention_append_bf16_kvint8_d128");
+  assert_contains(output, "attention_decode_bf16_kvint8_d128");
+  assert_int_equal(run("match Cache_Write --kv-dtype int4 --kv-scales channel"), 0);
+  assert_contains(output, "cache_write_bf16_d256");
+  assert_int_equal(run("match merge --dtype half"), 0);
+  assert_contains(output, "merge_fp16");
+  assert_int_equal(run("match attention --kv-dtype int4 --kv-scales token"), 1);
+  assert_contains(errors, "scale_mode");
+}
+
 TEST(no_kernel_exits_with_the_reason) {
   assert_int_equal(run("match attention --head-dim 7"), 1);
   assert_contains(errors, "head_dim 7");
@@ -128,6 +142,7 @@ TEST(bad_usage_exits_with_two) {
                                          {"match attention --dtype fp64", "fp64"},
                                          {"match attention --sm hopper", "hopper"},
                                          {"match attention --m 4", "--m"},
+                                         {"match merge --tree", "--tree"},
                                          {"list-kernels --colour", "--colour"},
                                          {"list-kernels --op nothing", "nothing"},
                                          {"list-kernels --json=yes", "--json"},
@@ -181,6 +196,7 @@ int cli_tests(void) {
       cmocka_unit_test(list_shows_every_row),
       cmocka_unit_test(list_filters),
       cmocka_unit_test(spellings_give_the_same_output),
+      cmocka_unit_test(match_knows_every_operator),
       cmocka_unit_test(no_kernel_exits_with_the_reason),
       cmocka_unit_test(a_users_text_stays_text_in_json),
       cmocka_unit_test(bad_usage_exits_with_two),

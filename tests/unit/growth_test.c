@@ -11,10 +11,12 @@ TEST(released_layouts_stay) {
   assert_int_equal(offsetof(cubinet_attention_args, q), 56);
   assert_int_equal(offsetof(cubinet_attention_args, k), 128);
   assert_int_equal(offsetof(cubinet_attention_args, kv_lens), 304);
-  assert_int_equal(offsetof(cubinet_attention_args, out_max), 484);
+  assert_int_equal(offsetof(cubinet_attention_args, tree_mask_stride), 480);
+  assert_int_equal(offsetof(cubinet_cache_write_args, kernel_name), 520);
+  assert_int_equal(offsetof(cubinet_merge_args, kernel_name), 88);
   assert_int_equal(offsetof(cubinet_kernel, packed_bytes), 88);
   assert_int_equal(offsetof(cubinet_device, name), 20);
-  assert_int_equal(offsetof(cubinet_plan, launches), 16);
+  assert_int_equal(offsetof(cubinet_plan, launches), 24);
   assert_int_equal(offsetof(cubinet_api, attention), 128);
   assert_int_equal(sizeof(cubinet_property), 32);
 }

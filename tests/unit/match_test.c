@@ -12,7 +12,8 @@ static cubinet_plan plan_for(const cubinet_attention_args *args) {
 }
 
 static int chosen(const cubinet_attention_args *args, const char *property) {
-  const cubinet_kernel kernel = kernel_at(plan_for(args).launches[0].kernel);
+  const cubinet_plan plan = plan_for(args);
+  const cubinet_kernel kernel = kernel_at(plan.launches[plan.main_launch].kernel);
   return find_property(&kernel, property)->max;
 }
 
@@ -80,7 +81,7 @@ TEST(the_tile_follows_the_query_group) {
   cubinet_attention_args args = usual_request();
   for (int i = 0; i < COUNT(cases); ++i) {
     args.q_heads = args.kv_heads * cases[i][0];
-    assert_int_equal(chosen(&args, "tile_heads"), cases[i][1]);
+    assert_int_equal(chosen(&args, "tile_rows"), cases[i][1]);
     assert_int_equal(plan_for(&args).launches[0].grid[0], cases[i][2]);
   }
 }
@@ -97,6 +98,55 @@ TEST(a_head_dim_gets_the_smallest_tile_that_holds_it) {
   args.kv_dtype = CUBINET_E4M3;
   args.head_dim = 72;
   assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "in steps of 16");
+}
+
+static const char *role_of(const cubinet_plan *plan, int launch) {
+  return kernel_at(plan->launches[launch].kernel).role;
+}
+
+TEST(the_tile_follows_the_queries) {
+  static const int cases[][2] = {{1, 8},  {2, 8},   {4, 16},   {8, 16},
+                                 {9, 64}, {16, 64}, {17, 128}, {4096, 128}};
+  cubinet_attention_args args = usual_request();
+  args.flags = CUBINET_ATTENTION_PORTABLE;
+  for (int i = 0; i < COUNT(cases); ++i) {
+    args.max_q_len = cases[i][0];
+    assert_int_equal(chosen(&args, "tile_rows"), cases[i][1]);
+  }
+}
+
+TEST(only_a_mixed_batch_gets_both_kernels) {
+  cubinet_attention_args args = usual_request();
+  args.max_q_len = 4096;
+  cubinet_plan plan = plan_for(&args);
+  assert_string_equal(role_of(&plan, plan.launch_count - 1), "append");
+  args.q_offsets = args.kv_lens;
+  args.q_count = 5000;
+  plan = plan_for(&args);
+  assert_string_equal(role_of(&plan, plan.main_launch), "append");
+  assert_string_equal(role_of(&plan, plan.launch_count - 2), "decode");
+}
+
+TEST(every_target_serves_every_format) {
+  static const int dims[][2] = {{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}, {512, 512}};
+  static const int queries[] = {1, 3, 16, 700};
+  for (int i = 0, last_sm = 0; i < cubinet_kernel_count(); ++i) {
+    const cubinet_kernel kernel = kernel_at(i);
+    const cubinet_device device = model_of(kernel_capability(&kernel));
+    for (int n = 0; n < 2 * 4 * 6 * 4 * 128 && device.sm != last_sm; ++n) {
+      cubinet_attention_args args = usual_request();
+      args.dtype = n % 2 ? CUBINET_BF16 : CUBINET_FP16;
+      args.kv_dtype =
+          (cubinet_dtype[]){args.dtype, CUBINET_INT8, CUBINET_E4M3, CUBINET_INT4}[n / 2 % 4];
+      args.head_dim = dims[n / 8 % 6][0];
+      args.head_dim_v = dims[n / 8 % 6][1];
+      args.max_q_len = queries[n / 48 % 4];
+      args.q_heads = args.kv_heads * (1 + n / 192);
+      if (args.kv_dtype != CUBINET_INT4 || args.head_dim <= 256)
+        assert_ok(match_on(&args, device, &(cubinet_plan){0}));
+    }
+    last_sm = device.sm;
+  }
 }
 
 TEST(a_window_bounds_the_plan) {
@@ -130,8 +180,9 @@ TEST(refusals_name_the_field_and_what_is_accepted) {
   assert_contains(cubinet_last_error(), "accepted: 1 to 128");
   args = usual_request();
   args.kv_dtype = CUBINET_INT4;
-  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "kv_dtype int4");
-  assert_contains(cubinet_last_error(), "int8, e4m3");
+  args.head_dim = 512;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 512 (with kv_dtype int4");
+  assert_contains(cubinet_last_error(), "accepted: 32 to 256 in steps of 32");
 }
 
 TEST(a_kernel_can_be_forced) {
@@ -163,6 +214,9 @@ int match_tests(void) {
       cmocka_unit_test(all_of_xqa_table_is_served),
       cmocka_unit_test(the_tile_follows_the_query_group),
       cmocka_unit_test(a_head_dim_gets_the_smallest_tile_that_holds_it),
+      cmocka_unit_test(the_tile_follows_the_queries),
+      cmocka_unit_test(only_a_mixed_batch_gets_both_kernels),
+      cmocka_unit_test(every_target_serves_every_format),
       cmocka_unit_test(a_window_bounds_the_plan),
       cmocka_unit_test(only_split_requests_are_combined),
       cmocka_unit_test(refusals_name_the_field_and_what_is_accepted),

@@ -30,13 +30,19 @@ static cubinet_attention_args random_request(void) {
   args.flags = (uint32_t)PICK(0, CUBINET_ATTENTION_PORTABLE, CUBINET_ATTENTION_CAUSAL,
                               CUBINET_ATTENTION_BATCH_INVARIANT);
   args.dtype = field(PICK(CUBINET_FP16, CUBINET_BF16));
-  args.kv_dtype = field(PICK(0, CUBINET_INT8, CUBINET_E4M3));
+  args.kv_dtype = field(PICK(0, 0, CUBINET_INT8, CUBINET_E4M3, CUBINET_INT4));
   args.batch = field(1 + random_below(&random_source, (int)PICK(2, 64, 100000)));
   const int64_t kv_heads = PICK(1, 2, 3, 8, 32, 1000);
   args.kv_heads = field(kv_heads);
   args.q_heads = field(kv_heads * (1 + random_below(&random_source, (int)PICK(8, 20, 130))));
-  args.head_dim = field(PICK(64, 128, 256, 512, 8 + 8 * (int64_t)random_below(&random_source, 72)));
-  args.head_dim_v = field(PICK(0, 0, 0, 64));
+  args.head_dim =
+      field(PICK(64, 128, 192, 256, 512, 8 + 8 * (int64_t)random_below(&random_source, 72)));
+  args.head_dim_v = field(PICK(0, 0, 0, 64, 128));
+  args.max_q_len = field(PICK(1, 1, 2, 4, 12, 1 + random_below(&random_source, 100000)));
+  if (one_in(&random_source, 3)) {
+    args.q_offsets = args.kv_lens;
+    args.q_count = or_wild(100000, true);
+  }
   args.window = field(PICK(0, 0, 128, 4096));
   args.chunk = field(PICK(0, 0, 8192));
   args.max_kv_len = field(1 + random_below(&random_source, (int)PICK(100, 5000, 2000000)));
@@ -60,9 +66,10 @@ static cubinet_device random_device(void) {
 }
 
 static void assert_names_a_field(const char *message) {
-  static const char *const fields[] = {
-      "dtype",      "batch",     "_heads",  "head_dim", "q_per_kv",      "max_kv_len", "page_size",
-      "page_count", "sm_budget", "_stride", "on sm_",   "shared memory", "window",     "chunk"};
+  static const char *const fields[] = {"dtype",     "batch",      "_heads",    "head_dim",
+                                       "q_per_kv",  "max_kv_len", "page_size", "page_count",
+                                       "sm_budget", "_stride",    "on sm_",    "shared memory",
+                                       "window",    "chunk",      "q_len",     "q_count"};
   for (int i = 0; i < COUNT(fields); ++i)
     if (strstr(message, fields[i]) != NULL)
       return;
@@ -88,7 +95,7 @@ static void assert_fits(const cubinet_attention_args *args, const cubinet_device
   }
   if (plan->launch_count == 0)
     return;
-  const cubinet_kernel kernel = kernel_at(plan->launches[0].kernel);
+  const cubinet_kernel kernel = kernel_at(plan->launches[plan->main_launch].kernel);
   assert_serves(&kernel, "head_dim", args->head_dim);
   assert_serves(&kernel, "dtype", args->dtype);
   assert_serves(&kernel, "kv_dtype", args->kv_dtype != 0 ? args->kv_dtype : args->dtype);
@@ -113,14 +120,27 @@ TEST(a_request_gets_a_kernel_that_fits_or_a_reason) {
   assert_in_range(served, DRAWS / 10, DRAWS - DRAWS / 10);
 }
 
+static void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) {
+  for (int launch = 0; status == CUBINET_OK && launch < plan->launch_count; ++launch)
+    chosen[plan->launches[launch].kernel] = true;
+}
+
 TEST(every_row_is_chosen_for_some_request) {
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
-  for (int i = 0; i < 400 * cubinet_kernel_count(); ++i) {
+  for (int i = 0; i < 2000 * cubinet_kernel_count(); ++i) {
     const cubinet_attention_args args = random_request();
     cubinet_plan plan;
-    if (match_on(&args, random_device(), &plan) == CUBINET_OK)
-      for (int launch = 0; launch < plan.launch_count; ++launch)
-        chosen[plan.launches[launch].kernel] = true;
+    const cubinet_device device = random_device();
+    const cubinet_cache_write_args write = {.size = sizeof write,
+                                            .dtype = args.dtype,
+                                            .kv_heads = 1,
+                                            .head_dim = args.head_dim,
+                                            .batch = 1,
+                                            .max_kv_len = 1};
+    const cubinet_merge_args merge = {sizeof merge, 0, args.dtype, 1, 1, args.head_dim, 2};
+    mark_chosen(match_on(&args, device, &plan), &plan, chosen);
+    mark_chosen(cubinet_cache_write_match(&write, &device, &plan), &plan, chosen);
+    mark_chosen(cubinet_merge_match(&merge, &device, &plan), &plan, chosen);
   }
   for (int i = 0; i < cubinet_kernel_count(); ++i)
     if (!chosen[i])
@@ -136,10 +156,17 @@ TEST(a_workspace_serves_all_smaller_calls) {
     if (match_on(&args, device, &large) != CUBINET_OK || args.batch == 0)
       continue;
     args.batch = 1 + random_below(&random_source, args.batch);
+    if (args.max_q_len > 0)
+      args.max_q_len =
+          1 + random_below(&random_source,
+                           one_in(&random_source, 2) || args.max_q_len < 8 ? args.max_q_len : 8);
     args.max_kv_len = 1 + random_below(&random_source, args.max_kv_len);
     args.sm_budget = 1 + random_below(&random_source, args.sm_budget > 0 ? args.sm_budget : 200);
-    assert_ok(match_on(&args, device, &small));
-    assert_true(small.workspace_bytes <= large.workspace_bytes);
+    /* With fewer queries it may go to decode, which has a limit of its own. */
+    if (match_on(&args, device, &small) == CUBINET_OK)
+      assert_true(small.workspace_bytes <= large.workspace_bytes);
+    else
+      assert_contains(cubinet_last_error(), "too many tokens");
   }
 }
 

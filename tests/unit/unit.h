@@ -54,6 +54,7 @@ int argument_tests(void);
 int cli_tests(void);
 int growth_tests(void);
 int match_tests(void);
+int operator_tests(void);
 int property_tests(void);
 int reference_tests(void);
 int table_tests(void);

@@ -30,8 +30,9 @@ static const Wrapper wrappers[] = {PROBED_WRAPPERS(DESCRIBE)};
 static Buffer inputs, results;
 static ProbeResults simulated[THREADS];
 
-static bool is_input(const void *address, size_t bytes) {
-  return (uintptr_t)address - (uintptr_t)inputs.host + bytes <= inputs.bytes;
+static bool is_mapped(const void *address, size_t bytes) {
+  return (uintptr_t)address - (uintptr_t)inputs.host + bytes <= inputs.bytes ||
+         (uintptr_t)address - (uintptr_t)simulated + bytes <= sizeof simulated;
 }
 
 static void run_both(const struct ProbeImage *image, DriverModule module) {
@@ -58,7 +59,7 @@ static void run_both(const struct ProbeImage *image, DriverModule module) {
                                        PROBE_SHARED_BYTES,
                                        image->target,
                                        false,
-                                       is_input});
+                                       is_mapped});
   if (fault != NULL)
     give_up("%s", fault);
 }

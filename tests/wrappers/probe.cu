@@ -26,6 +26,17 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
                                                               ptx::e4m3_pair_to_fp16<1>(in[1])
                                                         : 0;
   out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0x7777);
+  const u32 finite = in[0] & 0xfbfffbff;
+  out.unpack_fp16[0] = __float_as_uint(ptx::unpack_fp16<0>(finite));
+  out.unpack_fp16[1] = __float_as_uint(ptx::unpack_fp16<1>(finite));
+  const auto near_one = [&](int i) { return (in[i] & 0x83ff83ff) | 0x3c003c00; };
+  out.multiply_add_fp16_pairs[0] =
+      ptx::multiply_add_fp16_pairs(near_one(0), near_one(1), near_one(2));
+  out.mask_and_flip[0] = ptx::mask_and_flip(in[0], in[1], in[2]);
+  out.reciprocal_root[0] = __float_as_uint(ptx::reciprocal_root(random_float(in[0] >> 1, -40, 80)));
+  const float angle = float(int(in[0])) * (3.14159f * 0x1p-31f);
+  out.sine[0] = __float_as_uint(ptx::sine(angle));
+  out.cosine[0] = __float_as_uint(ptx::cosine(angle));
   out.exp2[0] = __float_as_uint(ptx::exp2(random_float(in[0], -4, 13)));
   out.log2[0] = __float_as_uint(ptx::log2(random_float(in[0] >> 1, -127, 250)));
   out.reciprocal[0] = __float_as_uint(ptx::reciprocal(random_float(in[0], -127, 160)));
@@ -75,7 +86,12 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     out.copy_async[i] = own_row[i];
+  ptx::copy_word_async(ptx::shared_address(&words[thread]), u64(in + 9), in[1] % 8 != 0);
+  ptx::commit_copies();
   ptx::await_copies<0>();
+  out.copy_word_async[0] = words[thread];
+  out.take_ticket[1] = in[2] >> 1;
+  out.take_ticket[0] = u32(ptx::take_ticket(reinterpret_cast<int *>(&out.take_ticket[1])));
   words[thread] = in[7];
   ptx::sync_warp();
   out.sync_warp[0] = words[thread ^ 31];

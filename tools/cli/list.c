@@ -1,10 +1,10 @@
 /* cubinet list-kernels */
 #include <inttypes.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "commands.h"
 #include "json.h"
+#include "spellings.h"
 
 static bool has_target(int sm) {
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
@@ -26,7 +26,7 @@ static bool passes_sm(int index, int sm, bool is_target) {
 }
 
 static bool passes_op(const cubinet_kernel *kernel, const char *op) {
-  return op == NULL || strcasecmp(op, kernel->op) == 0 || strcasecmp(op, kernel->role) == 0;
+  return op == NULL || is_spelled(op, kernel->op) || is_spelled(op, kernel->role);
 }
 
 static bool passes_properties(const cubinet_kernel *kernel, const Options *options) {
@@ -43,13 +43,15 @@ static bool passes_properties(const cubinet_kernel *kernel, const Options *optio
 }
 
 static void check_op(const char *op) {
-  bool known = op == NULL || strcasecmp(op, "gemm") == 0;
+  bool known = op == NULL || is_spelled(op, "gemm");
   for (int i = 0; i < cubinet_kernel_count() && !known; ++i) {
     const cubinet_kernel kernel = kernel_at(i);
     known = passes_op(&kernel, op);
   }
   if (!known)
-    misused("--op is \"%s\"; it takes attention, gemm, or a role such as decode", op);
+    misused(
+        "--op is \"%s\"; it takes attention, cache-write, merge, gemm, or a role such as decode",
+        op);
 }
 
 void print_kernel_json(const cubinet_kernel *kernel) {
@@ -88,14 +90,14 @@ static const struct {
                {"page_size", "PAGE SIZE"}};
 
 static void print_heading(void) {
-  printf("%-48s %-9s %-4s", "NAME", "OP", "SM");
+  printf("%-54s %-11s %-4s", "NAME", "OP", "SM");
   for (size_t i = 0; i < sizeof columns / sizeof *columns; ++i)
     printf("  %s", columns[i].heading);
   printf("  THREADS  SHARED  REGS   BYTES\n");
 }
 
 static void print_line(const cubinet_kernel *kernel) {
-  printf("%-48s %-9s %-4s", kernel->name, kernel->op, kernel->target);
+  printf("%-54s %-11s %-4s", kernel->name, kernel->op, kernel->target);
   for (size_t i = 0; i < sizeof columns / sizeof *columns; ++i) {
     const cubinet_property *property = find_property(kernel, columns[i].property);
     char cell[32] = "-";

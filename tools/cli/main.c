@@ -13,7 +13,7 @@ static const struct CommandInfo {
 } commands[] = {
     {"list-kernels", LIST, list_kernels, "[FILTERS] [--json]", "Lists the kernels in the library.",
      "Filters keep the kernels that serve such a request. --kv-dtype any keeps every cache type."},
-    {"match", MATCH, match_request, "attention|gemm [FILTERS] [--json]",
+    {"match", MATCH, match_request, "attention|cache-write|merge|gemm [FILTERS] [--json]",
      "Shows the kernel that a request gets, its launch and its workspace.",
      "Flags left out stand for sm_90, bf16, 32/8 heads of 128, pages of 16 and 8 x 4096 tokens.\n"
      "Exits with 1, and the reason, if no kernel serves it."},

@@ -2,10 +2,10 @@
  * machine. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "commands.h"
 #include "json.h"
+#include "spellings.h"
 
 static int refuse(const Options *options, const char *reason) {
   if (has(options, FLAG_JSON)) {
@@ -37,7 +37,7 @@ static void forbid_flags(const Options *options, Flag first, Flag last, const ch
 }
 
 static cubinet_attention_args describe_attention(const Options *options) {
-  forbid_flags(options, FLAG_WEIGHT, FLAG_K, "attention");
+  static const int32_t unread; /* matching follows no pointer */
   const int kv_dtype = options->values[FLAG_KV_DTYPE], q_len = value_or(options, FLAG_Q_LEN, 1);
   if (kv_dtype == ANY_DTYPE)
     misused("--kv-dtype any is for list-kernels; a request has one type");
@@ -48,12 +48,21 @@ static cubinet_attention_args describe_attention(const Options *options) {
   const int dtype =
       value_or(options, FLAG_DTYPE, kv_dtype == CUBINET_FP16 ? kv_dtype : CUBINET_BF16);
   const int head_dim = value_or(options, FLAG_HEAD_DIM, 128);
+  const int batch = value_or(options, FLAG_BATCH, 8);
+  const cubinet_cache cache = {.scale_mode = value_or(options, FLAG_KV_SCALES, 0)};
   return (cubinet_attention_args){
       .size = sizeof(cubinet_attention_args),
-      .flags = has(options, FLAG_PORTABLE) ? CUBINET_ATTENTION_PORTABLE : 0,
+      .flags = (has(options, FLAG_PORTABLE) ? CUBINET_ATTENTION_PORTABLE : 0U) |
+               (has(options, FLAG_INVARIANT) ? CUBINET_ATTENTION_BATCH_INVARIANT : 0U),
+      .out_dtype = value_or(options, FLAG_OUT_DTYPE, 0),
+      .k = cache,
+      .v = cache,
+      .q_offsets = has(options, FLAG_RAGGED) ? &unread : NULL,
+      .q_count = (int64_t)batch * q_len,
+      .tree_mask = has(options, FLAG_TREE) ? (const uint32_t *)&unread : NULL,
       .dtype = dtype,
       .kv_dtype = value_or(options, FLAG_KV_DTYPE, dtype),
-      .batch = value_or(options, FLAG_BATCH, 8),
+      .batch = batch,
       .q_heads = (int32_t)q_heads,
       .kv_heads = kv_heads,
       .head_dim = head_dim,
@@ -66,7 +75,7 @@ static cubinet_attention_args describe_attention(const Options *options) {
 }
 
 static void print_json(const cubinet_device *device, const cubinet_plan *plan) {
-  cubinet_kernel kernel = kernel_at(plan->launches[0].kernel);
+  cubinet_kernel kernel = kernel_at(plan->launches[plan->main_launch].kernel);
   printf("{\"kernel\": ");
   print_kernel_json(&kernel);
   printf(",\n \"device\": {\"sm\": %d, \"sm_count\": %d},\n \"launches\": [", device->sm,
@@ -83,37 +92,87 @@ static void print_json(const cubinet_device *device, const cubinet_plan *plan) {
 
 static void print_text(const cubinet_attention_args *args, const cubinet_device *device,
                        const cubinet_plan *plan) {
-  printf("request    %s queries, %s cache, %d/%d heads of %d, page size %d, %d x %d tokens\n",
+  printf("request    %s queries, %s cache, %d/%d heads of %d, page size %d, %d x %d tokens",
          cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
          args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len);
+  if (args->max_q_len > 1)
+    printf(", %s%d new", args->q_offsets != NULL ? "up to " : "", args->max_q_len);
+  putchar('\n');
   printf("device     sm_%d with %d SMs\n", device->sm, device->sm_count);
   for (int i = 0; i < plan->launch_count; ++i) {
     const uint32_t *grid = plan->launches[i].grid;
     const cubinet_kernel kernel = kernel_at(plan->launches[i].kernel);
     printf("%-10s %s\n           grid %u x %u x %u, %d threads, %d bytes of shared memory\n",
-           i == 0 ? "kernel" : "then", kernel.name, grid[0], grid[1], grid[2], kernel.threads,
-           kernel.shared_bytes);
+           i == plan->main_launch  ? "kernel"
+           : i < plan->main_launch ? "first"
+                                   : "then",
+           kernel.name, grid[0], grid[1], grid[2], kernel.threads, kernel.shared_bytes);
   }
   printf("workspace  %" PRIu64 " bytes\n", plan->workspace_bytes);
+}
+
+static cubinet_status match_write(const cubinet_attention_args *layer, const cubinet_device *device,
+                                  cubinet_plan *plan) {
+  const cubinet_cache_write_args args = {.size = sizeof args,
+                                         .dtype = layer->dtype,
+                                         .kv_dtype = layer->kv_dtype,
+                                         .q_heads = layer->q_heads,
+                                         .kv_heads = layer->kv_heads,
+                                         .head_dim = layer->head_dim,
+                                         .head_dim_v = layer->head_dim_v,
+                                         .page_size = layer->page_size,
+                                         .q_count = layer->q_count,
+                                         .k = layer->k,
+                                         .v = layer->v,
+                                         .q_offsets = layer->q_offsets,
+                                         .batch = layer->batch,
+                                         .max_q_len = layer->max_q_len,
+                                         .max_kv_len = layer->max_kv_len,
+                                         .kernel_name = layer->kernel_name};
+  return cubinet_cache_write_match(&args, device, plan);
+}
+
+static cubinet_status match_merge(const cubinet_attention_args *layer, const cubinet_device *device,
+                                  cubinet_plan *plan) {
+  const cubinet_merge_args args = {.size = sizeof args,
+                                   .dtype = layer->dtype,
+                                   .q_count = layer->q_count < INT32_MAX ? (int32_t)layer->q_count
+                                                                         : INT32_MAX,
+                                   .q_heads = layer->q_heads,
+                                   .head_dim = layer->head_dim_v,
+                                   .part_count = 2,
+                                   .kernel_name = layer->kernel_name};
+  return cubinet_merge_match(&args, device, plan);
 }
 
 int match_request(const Options *options) {
   const char *op = options->operand != NULL ? options->operand : options->texts[FLAG_OP];
   if (op == NULL)
-    misused("match needs an operator: attention or gemm");
-  if (has(options, FLAG_OP) && strcasecmp(op, options->texts[FLAG_OP]) != 0)
+    misused("match needs an operator: attention, cache-write, merge or gemm");
+  if (has(options, FLAG_OP) && !is_spelled(op, options->texts[FLAG_OP]))
     misused("--op is \"%s\", but the operator is %s", options->texts[FLAG_OP], op);
-  if (strcasecmp(op, "gemm") == 0) {
+  if (is_spelled(op, "gemm")) {
     forbid_flags(options, FLAG_KV_DTYPE, FLAG_CONTEXT, "gemm");
-    return refuse(options, "no kernel serves op gemm in this version; accepted: attention");
+    return refuse(
+        options,
+        "no kernel serves op gemm in this version; accepted: attention, cache-write, merge");
   }
-  if (strcasecmp(op, "attention") != 0)
-    misused("the operator is \"%s\"; match takes attention or gemm", op);
+  cubinet_status (*const match)(const cubinet_attention_args *, const cubinet_device *,
+                                cubinet_plan *) = is_spelled(op, "attention")
+                                                      ? cubinet_attention_match
+                                                  : is_spelled(op, "cache-write") ? match_write
+                                                  : is_spelled(op, "merge")       ? match_merge
+                                                                                  : NULL;
+  if (match == NULL)
+    misused("the operator is \"%s\"; match takes attention, cache-write, merge or gemm", op);
+  forbid_flags(options, FLAG_WEIGHT, FLAG_K, op);
+  if (match != cubinet_attention_match)
+    forbid_flags(options, FLAG_OUT_DTYPE, FLAG_TREE, op);
 
   const cubinet_attention_args args = describe_attention(options);
   const cubinet_device device = choose_device(options);
   cubinet_plan plan = {.size = sizeof plan};
-  if (cubinet_attention_match(&args, &device, &plan) != CUBINET_OK)
+  if (match(&args, &device, &plan) != CUBINET_OK)
     return refuse(options, cubinet_last_error());
   if (has(options, FLAG_JSON))
     print_json(&device, &plan);

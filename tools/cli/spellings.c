@@ -90,10 +90,29 @@ static bool parse_weight_format(const char *text, int *value) {
   return look_up(entries, sizeof entries / sizeof *entries, text, value);
 }
 
+static bool parse_scale_mode(const char *text, int *value) {
+  static const char *const entries[] = {[CUBINET_SCALE_PER_TENSOR] = " tensor",
+                                        [CUBINET_SCALE_PER_HEAD] = " head",
+                                        [CUBINET_SCALE_PER_CHANNEL] = " channel",
+                                        [CUBINET_SCALE_PER_TOKEN] = " token dynamic"};
+  return look_up(entries, sizeof entries / sizeof *entries, skip(text, "per-"), value);
+}
+
+bool is_spelled(const char *text, const char *name) {
+  char first[40], second[sizeof first];
+  if (strlen(text) != strlen(name) || strlen(text) >= sizeof first)
+    return false;
+  normalise(text, strlen(text), first);
+  normalise(name, strlen(name), second);
+  return strcmp(first, second) == 0;
+}
+
 const Spelling counts = {parse_count, "a whole number below 2^31"};
 const Spelling positives = {parse_positive, "a whole number from 1, below 2^31"};
 const Spelling capabilities = {parse_capability, "a capability such as 90, sm_90 or 9.0"};
 const Spelling dtypes = {parse_dtype, "fp16 or bf16"};
-const Spelling cache_dtypes = {parse_cache_dtype, "fp16, bf16, int8 or e4m3"};
+const Spelling cache_dtypes = {parse_cache_dtype, "fp16, bf16, int8, e4m3 or int4"};
+const Spelling output_dtypes = {parse_dtype, "fp16, bf16, int8 or e4m3"};
+const Spelling scale_modes = {parse_scale_mode, "tensor, head, channel or token"};
 const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3 or nvfp4"};
 const Spelling weight_formats = {parse_weight_format, "int8, int4, fp8-block, nvfp4 or mxfp4"};

@@ -11,8 +11,15 @@ typedef struct Spelling {
   const char *expected;
 } Spelling;
 
+/* The same word, but for case and for - in place of _. */
+bool is_spelled(const char *text, const char *name);
+
 extern const Spelling counts, positives, capabilities;
-extern const Spelling dtypes, cache_dtypes, activation_dtypes, weight_formats;
+/* The same word, but for case and for - in place of _. */
+bool is_spelled(const char *text, const char *name);
+
+extern const Spelling dtypes, cache_dtypes, output_dtypes, scale_modes, activation_dtypes,
+    weight_formats;
 
 /* Lower case, with - for _. `result` holds length + 1 bytes. */
 void normalise(const char *text, size_t length, char *result);

@@ -97,7 +97,9 @@ Compiled compile_with_nvrtc(const Sources *sources, const char *const *options, 
   const int result = NVRTC_CALL("nvrtcCompileProgram", (Program, int, const char *const *), program,
                                 option_count, options);
   const Bytes log = fetch(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
-  if (result != 0 || strstr(log.data, "warning") != NULL)
+  /* ptxas gives serialised warpgroup products only an "info". */
+  if (result != 0 || strstr(log.data, "warning") != NULL ||
+      strstr(log.data, "Performance Loss") != NULL)
     die("NVRTC %d.%d on %s with %s:\n%s", major, minor, sources->names[0], options[0], log.data);
   free(log.data);
   const Compiled compiled = {fetch(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN"),

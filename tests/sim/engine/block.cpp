@@ -19,12 +19,12 @@ namespace {
 
 constexpr unsigned kMostThreads = 1024;
 constexpr unsigned kMostCopies = 256; // in flight, for one thread
-constexpr size_t kCopyBytes = 16;
 constexpr int kNanByte = 0xff;
 
 struct Copy {
   const void *source;
   uint32_t target;
+  unsigned bytes;
   unsigned group;
 };
 
@@ -166,15 +166,15 @@ void check_global(const void *address, size_t bytes) {
     fault("read of %zu bytes at %p, outside every allocation", bytes, address);
 }
 
-void start_copy(uint32_t target, const void *source) {
+void start_copy(uint32_t target, const void *source, bool present, unsigned bytes) {
   Progress &progress = own_thread().progress;
   if (progress.started_copies - progress.landed_copies == kMostCopies)
     fault("more than %u copies are in flight", kMostCopies);
-  if (source != nullptr)
-    check_global(source, kCopyBytes);
-  memset(shared_at(target, kCopyBytes), kNanByte, kCopyBytes);
-  own_thread().copies[progress.started_copies++ % kMostCopies] = {source, target,
-                                                                  progress.open_group};
+  if (present)
+    check_global(source, bytes);
+  memset(shared_at(target, bytes), kNanByte, bytes);
+  own_thread().copies[progress.started_copies++ % kMostCopies] = {
+      present ? source : nullptr, target, bytes, progress.open_group};
 }
 
 void commit_copies() {
@@ -182,13 +182,13 @@ void commit_copies() {
 }
 
 void await_copies(unsigned pending_groups) {
-  static const char zeros[kCopyBytes] = {};
+  static const char zeros[16] = {};
   Progress &progress = own_thread().progress;
   for (; progress.landed_copies != progress.started_copies; ++progress.landed_copies) {
     const Copy &copy = own_thread().copies[progress.landed_copies % kMostCopies];
     if (copy.group + pending_groups >= progress.open_group)
       break;
-    memcpy(shared + copy.target, copy.source != nullptr ? copy.source : zeros, kCopyBytes);
+    memcpy(shared + copy.target, copy.source != nullptr ? copy.source : zeros, copy.bytes);
   }
 }
 

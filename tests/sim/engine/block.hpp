@@ -30,9 +30,9 @@ void meet_block();
 char *shared_at(uint32_t address, size_t bytes);
 void check_global(const void *address, size_t bytes);
 
-// Asynchronous copies of 16 bytes; a null source gives zeros. The target holds NaN from the
+// Asynchronous copies of up to 16 bytes; zeros unless `present`. The target holds NaN from the
 // start of the copy until the wait that covers it.
-void start_copy(uint32_t target, const void *source);
+void start_copy(uint32_t target, const void *source, bool present, unsigned bytes);
 void commit_copies();
 void await_copies(unsigned pending_groups);
 

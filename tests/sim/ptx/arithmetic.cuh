@@ -57,6 +57,17 @@ inline u32 pack_bf16(float first, float second) {
   return sim::bf16_code(first) | sim::bf16_code(second) << 16;
 }
 
+template <int kHalf>
+float unpack_fp16(u32 pair) {
+  return sim::fp16_value(u16(pair >> 16 * kHalf));
+}
+
+// Rounding twice is exact wherever the sum fits fp32, as it does for the kernels' codes.
+inline u32 multiply_add_fp16_pairs(u32 a, u32 b, u32 c) {
+  return pack_fp16(fmaf(unpack_fp16<0>(a), unpack_fp16<0>(b), unpack_fp16<0>(c)),
+                   fmaf(unpack_fp16<1>(a), unpack_fp16<1>(b), unpack_fp16<1>(c)));
+}
+
 inline u32 subtract_fp16_pairs(u32 a, u32 b) {
   return pack_fp16(sim::fp16_value(u16(a)) - sim::fp16_value(u16(b)),
                    sim::fp16_value(u16(a >> 16)) - sim::fp16_value(u16(b >> 16)));
@@ -84,6 +95,10 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+inline u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
+  return (bits & mask) ^ flips;
+}
+
 inline float exp2(float x) {
   return sim::flush(exp2f(x));
 }
@@ -92,6 +107,15 @@ inline float log2(float x) {
 }
 inline float reciprocal(float x) {
   return sim::flush(1 / sim::flush(x));
+}
+inline float reciprocal_root(float x) {
+  return 1 / sqrtf(sim::flush(x));
+}
+inline float sine(float x) {
+  return sinf(x);
+}
+inline float cosine(float x) {
+  return cosf(x);
 }
 
 } // namespace ptx

@@ -28,14 +28,22 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
+inline int take_ticket(int *counter) {
+  sim::check_previous_kernel_awaited();
+  sim::check_global(counter, sizeof *counter);
+  return (*counter)++;
+}
+
 inline u64 evict_first_policy() {
   return 0;
 }
 
-inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/) {
-  if (present && source == 0)
-    sim::fault("copy from a null pointer");
-  sim::start_copy(target, present ? reinterpret_cast<const void *>(source) : nullptr);
+inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
+  sim::start_copy(target, reinterpret_cast<const void *>(source), present, 16);
+}
+
+inline void copy_word_async(SharedAddress target, u64 source, bool present) {
+  sim::start_copy(target, reinterpret_cast<const void *>(source), present, 4);
 }
 
 using sim::commit_copies;

@@ -46,6 +46,9 @@ static constexpr const sim::Index &gridDim = sim::grid_size;
 struct alignas(8) uint2 {
   u32 x, y;
 };
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
 struct alignas(16) ulonglong2 {
   u64 x, y;
 };

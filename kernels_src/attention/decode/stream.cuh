@@ -1,7 +1,7 @@
 // Brings K and V from the cache into shared memory, one warp and 16 tokens at a time.
 #pragma once
 
-#include "attention/schedule.cuh"
+#include "attention/decode/schedule.cuh"
 
 constexpr int kTileTokens = 16;
 
@@ -27,15 +27,12 @@ private:
   static DEVICE int swizzle(int row) { return kRowBytes == 64 ? row >> 1 & 3 : row & 7; }
 };
 
-DEVICE float cache_scale(const ScaleParams &scales, int kv_head) {
-  return scales.data ? ptx::load_constant(scales.data + kv_head * scales.head_stride) : 1.0f;
-}
-
 // One warp's part of shared memory.
 template <int kRowBytes, int kStages>
 struct alignas(128) Ring {
   char tiles[kStages][Tile<kRowBytes>::kBytes];
   ulonglong2 sources[kWarpLanes / 2]; // of the rows being fetched, those of each lane together
+  float scales[kStages][kWarpLanes];  // of each row, if tokens have their own
 };
 
 // Walks a warp's tiles of a share, across requests, ahead of the arithmetic. Lane r works out the
@@ -47,7 +44,7 @@ struct alignas(128) Ring {
 // page outside the pool; none of those is read.
 template <class Format, int kHeadDim, int kStages, int kStepTokens>
 class TileStream {
-  static constexpr int kRowBytes = kHeadDim * Format::kBytes;
+  static constexpr int kRowBytes = kHeadDim * Format::kBits / 8;
   using Layout = Tile<kRowBytes>;
   static constexpr int kLanesPerRow = Layout::kRowChunks < 8 ? Layout::kRowChunks : 8;
   static constexpr int kRowsAtOnce = kWarpLanes / kLanesPerRow;
@@ -72,6 +69,8 @@ public:
     const int place = lane_index() % kRowsAtOnce * kRowsPerLane + lane_index() / kRowsAtOnce;
     reinterpret_cast<u64 *>(ring_.sources)[place] =
         head_ + page_ * u64(page_stride_) + token_in_page_ * u64(token_stride_);
+    if (Format::kBits == 8 && params_.has_options)
+      copy_scale(stage, unreadable == 0);
     // Loads return in order, so the next id goes first, not to wait for this tile.
     look_up_next();
     ptx::sync_warp();
@@ -87,8 +86,8 @@ private:
       if (!pieces_.done()) {
         const Piece piece = pieces_.next(params_);
         steps_left_ = piece.steps;
-        token_ = piece.request.begin + piece.first_step * kStepTokens + warp_token_;
-        end_ = piece.request.end;
+        token_ = piece.request.keys.begin + piece.first_step * kStepTokens + warp_token_;
+        end_ = piece.request.keys.end;
         first_entry_ = u64(piece.request.first_entry);
       }
     }
@@ -100,8 +99,20 @@ private:
       page_ = ptx::load_now(page_table_ + first_entry_ + entry);
   }
 
+  DEVICE void copy_scale(int stage, bool readable) const {
+    const TokenPlace place = {page_, token_in_page_};
+    const auto copy = [&](const FineScaleParams &scales, bool own) {
+      if (scales.of_tokens != nullptr && own)
+        ptx::copy_word_async(ptx::shared_address(&ring_.scales[stage][lane_index()]),
+                             u64(scales.of_tokens) + place.offset(scales, int(blockIdx.y)),
+                             readable);
+    };
+    copy(params_.k_fine, lane_index() < kTileTokens);
+    copy(params_.v_fine, lane_index() >= kTileTokens);
+  }
+
   DEVICE void copy_rows(SharedAddress tile, bool readable) const {
-    constexpr int kChunkChannels = 16 / Format::kBytes;
+    constexpr int kChunkChannels = 128 / Format::kBits;
     const int lane_row = lane_index() / kLanesPerRow, lane_chunk = lane_index() % kLanesPerRow;
     const u64 policy = ptx::evict_first_policy();
     // All of them first: the hardware stalls a copy that follows a load from shared memory.

@@ -2,40 +2,56 @@
 //
 // A step is a fixed number of one request's visible keys; an empty request counts as one step. The
 // steps of all requests, laid end to end, are cut into gridDim.z equal shares. Blocks with the same
-// z take the same share for different heads, so they read the same pages at about the same time.
+// z take the same share for different rows, so they read the same pages at about the same time.
 //
 // A block works through its share in pieces, each within one request. Usually a piece is all that
 // the share has of that request. In a batch-invariant call a request's length alone decides its
 // pieces, and a share takes those that start in it.
 #pragma once
 
-#include "common/warp.cuh"
-#include "ptx/memory.cuh"
+#include "attention/output.cuh"
 
-#define SHARED_FUNCTION DEVICE
-#define READ_ITEM(array, index) ptx::load_constant((array) + (index))
-#include "attention/request.h"
+// Skipping an option costs a miss in the instruction cache. So each kernel's body is compiled
+// twice, once on this copy, in which the compiler knows them all to be off.
+DEVICE AttentionParams without_options(const AttentionParams &params) {
+  AttentionParams plain = params;
+  plain.has_options = 0;
+  return plain;
+}
 
-// The query heads of one block. They all use the same KV head.
-struct HeadGroup {
+// The rows of one block, among those of its KV head.
+struct RowGroup {
   int kv_head;
   int first;
-  int count;
+  int count; // zero or less if the request has none of them
 };
 
-DEVICE HeadGroup find_head_group(const AttentionParams &params) {
-  const int kv_head = int(blockIdx.y);
-  const int skipped = int(blockIdx.x) * params.heads_per_block;
-  return {kv_head, kv_head * params.q_per_kv + skipped,
-          min(params.heads_per_block, params.q_per_kv - skipped)};
+DEVICE RowGroup find_rows(const AttentionParams &params, int queries) {
+  const int first = int(blockIdx.x) * params.rows_per_block;
+  const int rows = params.has_options ? rows_of(params, queries) : params.group_rows;
+  return {int(blockIdx.y), first, min(params.rows_per_block, rows - first)};
 }
 
-DEVICE int stored_length(const AttentionParams &params, int request) {
-  return ptx::load_constant(params.kv_lens + request);
+// ALiBi distances are taken from the last visible key, where they are exact.
+DEVICE ResultRow locate_result(const AttentionParams &params, const Request &request,
+                               const RowGroup &rows, int row) {
+  const int query = query_of_row(params, rows.first + row);
+  return {request.first_query + query, head_of_row(params, rows.kv_head, rows.first + row),
+          request.position + query - (request.keys.end - 1)};
 }
 
-DEVICE Request read_request(const AttentionParams &params, int request) {
-  return describe_request(&params, request, stored_length(params, request));
+// A request that has no query, or that belongs to the append kernel, has no rows and no keys here.
+DEVICE Request own_request(const AttentionParams &params, int index, int length) {
+  Request request = describe_request(&params, index, length);
+  if (params.has_options && u32(request.queries - 1) >= u32(params.queries.decode_limit)) {
+    request.queries = 0;
+    request.keys = {};
+  }
+  return request;
+}
+
+DEVICE Request own_request(const AttentionParams &params, int index) {
+  return own_request(params, index, stored_length(params, index));
 }
 
 DEVICE int steps_for(const AttentionParams &params, int keys) {
@@ -43,7 +59,7 @@ DEVICE int steps_for(const AttentionParams &params, int keys) {
 }
 
 DEVICE int steps_of(const AttentionParams &params, const Request &request) {
-  return steps_for(params, request.end - request.begin);
+  return steps_for(params, request.keys.end - request.keys.begin);
 }
 
 DEVICE bool cuts_by_length(const AttentionParams &params) {
@@ -60,7 +76,7 @@ DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
   if (params.has_options) {
 #pragma unroll 1
     for (int request = begin; request < end; ++request)
-      sum += steps_of(params, read_request(params, request));
+      sum += steps_of(params, own_request(params, request));
     return sum;
   }
   const auto steps = [&](int request) {
@@ -98,7 +114,7 @@ DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
 DEVICE Share find_share(const AttentionParams &params) {
   if (params.cut == CUT_NOWHERE || params.batch == 1) {
     const int request = params.batch == 1 ? 0 : int(blockIdx.z);
-    const int steps = steps_of(params, read_request(params, request));
+    const int steps = steps_of(params, own_request(params, request));
     return params.cut == CUT_NOWHERE ? Share{request, 0, steps, steps} : cut_share(params, steps);
   }
 
@@ -125,7 +141,7 @@ DEVICE Share find_share(const AttentionParams &params) {
 
 // For CUT_BY_LENGTH: leaves the rest of a piece that started earlier to the share that started it.
 DEVICE void skip_to_piece(const AttentionParams &params, Share &share) {
-  const int steps = steps_of(params, read_request(params, share.request));
+  const int steps = steps_of(params, own_request(params, share.request));
   const int spare = (1 << piece_shift(steps)) - 1;
   const int start = min((share.first_step + spare) & ~spare, steps);
   share.steps -= start - share.first_step;
@@ -155,7 +171,7 @@ public:
   DEVICE int index() const { return index_; }
 
   DEVICE Piece next(const AttentionParams &params) {
-    const Request request = describe_request(&params, index_, length_);
+    const Request request = own_request(params, index_, length_);
     const int all = steps_of(params, request);
     const int most = cuts_by_length(params) ? 1 << piece_shift(all) : steps_left_;
     const Piece piece = {index_, request, all, step_, min(all - step_, most)};
@@ -179,6 +195,11 @@ private:
 // for a request that it continues, and one for a request that it opens and leaves unfinished.
 DEVICE int share_slot(int share, bool opens_request) {
   return 2 * share + int(opens_request);
+}
+
+// The workspace's row for the first of `rows`.
+DEVICE int first_row_in(const AttentionParams &params, int slot, const RowGroup &rows) {
+  return slot * params.slot_rows + rows.kv_head * params.group_rows + rows.first;
 }
 
 // Where in the workspace this block leaves a piece that is not a whole request.

@@ -1,0 +1,360 @@
+// Append attention for Hopper, over a 16-bit cache.
+//
+// One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
+// only loads: it finds the next item, and keeps rings of Q, K and V tiles full (pipe.cuh), across
+// items too. It copies row by row, so that every page size and layout takes the same path and
+// nothing past a request's end is touched.
+//
+// The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with
+// O += P V for the step before, and does its softmax while the second runs. They start their
+// products in turns, so the tensor cores work for one while the other is at its softmax.
+//
+// A variant defines QUERY_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
+#include "attention/append/pipe.cuh"
+#include "attention/append/rows.cuh"
+#include "attention/append/tiles.cuh"
+#include "attention/traits.cuh"
+#include "ptx/launch.cuh"
+#include "ptx/warpgroup.cuh"
+
+#ifndef X_HOLD
+#define X_HOLD 1
+#endif
+#ifndef X_STAGES
+#define X_STAGES 2
+#endif
+#ifndef X_FENCE
+#define X_FENCE 1
+#endif
+#ifndef X_LATE
+#define X_LATE 0
+#endif
+#ifndef X_TURNS
+#define X_TURNS 1
+#endif
+
+namespace {
+
+using Query = format::QUERY_FORMAT;
+
+constexpr int kGroupThreads = 4 * kWarpLanes, kGroupRows = 64;
+constexpr int kTileRows = 2 * kGroupRows;
+constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
+constexpr int kSumColumns = HEAD_DIM_V > 128 ? 128 : HEAD_DIM_V; // of one product
+
+// Queries in registers spare shared memory a sixth of its traffic, and free their tile at once.
+constexpr bool kHoldsQueries = X_HOLD && HEAD_DIM <= 128;
+constexpr int kQueryStages = !kHoldsQueries && HEAD_DIM <= 128 && X_STAGES == 2 ? 2 : 1;
+constexpr int kStages = HEAD_DIM <= 128 ? X_STAGES : 2;
+constexpr int kItemStages = 2;
+
+constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
+constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
+
+using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
+using KeyTile = PanelTile<kStepTokens, HEAD_DIM>;
+using ValueTile = PanelTile<kStepTokens, HEAD_DIM_V>;
+using ScoreProduct = ptx::GroupProduct<kStepTokens, Query::kDtype == KERNEL_BF16>;
+using SumProduct = ptx::GroupProduct<kSumColumns, Query::kDtype == KERNEL_BF16>;
+
+// The products' swizzle goes by address, so tiles start at multiples of this.
+constexpr int kTileAlignment = 1024;
+
+struct SharedStorage {
+  char queries[kQueryStages][QueryTile::kBytes];
+  char keys[kStages][KeyTile::kBytes];
+  char values[kStages][ValueTile::kBytes];
+  Item items[kItemStages];
+  PipeBarriers<kItemStages> item_barriers;
+  PipeBarriers<kQueryStages> query_barriers;
+  PipeBarriers<kStages> key_barriers, value_barriers;
+};
+
+struct Pipes {
+  Pipe<kItemStages> items;
+  Pipe<kQueryStages> queries;
+  Pipe<kStages> keys, values;
+
+  DEVICE explicit Pipes(const SharedStorage &shared)
+      : items(shared.item_barriers), queries(shared.query_barriers), keys(shared.key_barriers),
+        values(shared.value_barriers) {}
+};
+
+// The loading warpgroup
+
+template <class Tile>
+DEVICE void load_tile(Pipe<kStages> &pipe, const char *tiles, TokenCursor<kStepTokens> &cursor,
+                      int warp, int channels) {
+  const u64 source = cursor.row();
+  cursor.advance();
+  pipe.await_space();
+  Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
+  pipe.publish_copies();
+}
+
+DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
+  Pipes pipes(shared);
+  ScheduleReader schedule(params);
+  ptx::await_previous_kernel();
+  const Schedule totals = schedule.totals();
+  for (int number = int(blockIdx.x);; pipes.items.advance()) {
+    Item &item = shared.items[pipes.items.stage()];
+    if (warp == 0) {
+      const Item found = schedule.item(totals, from_lane(number, 0));
+      pipes.items.await_space();
+      if (lane_index() == 0) {
+        item = found;
+        pipes.items.publish();
+      }
+    }
+    pipes.items.await_data();
+    const int steps = from_lane(item.steps, 0);
+    if (steps == 0)
+      break;
+
+    TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
+    TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
+    pipes.queries.await_space();
+    copy_queries<QueryTile>(params, item,
+                            ptx::shared_address(shared.queries[pipes.queries.stage()]), warp);
+    pipes.queries.publish_copies();
+#pragma unroll 1
+    for (int step = 0; step <= steps; ++step) {
+      if (step < steps)
+        load_tile<KeyTile>(pipes.keys, shared.keys[0], keys, warp, params.head_dim);
+      else if (warp == 0)
+        number = schedule.take_ticket();
+      if (step > 0)
+        load_tile<ValueTile>(pipes.values, shared.values[0], values, warp, params.head_dim_v);
+    }
+  }
+  ptx::commit_copies();
+  ptx::await_copies<0>();
+}
+
+// The working warpgroups
+
+// Hardware barrier 1 + g opens when it is group g's turn to start products.
+DEVICE void await_turn(int group) {
+  if (X_TURNS)
+    ptx::await_signal<2 * kGroupThreads>(1 + group);
+}
+
+DEVICE void end_turn(int group) {
+  if (X_TURNS)
+    ptx::signal<2 * kGroupThreads>(2 - group);
+}
+
+// What moves a description of a tile on to these 16 channels.
+template <class Tile>
+DEVICE u64 to_channels(int channel) {
+  return u64(channel / kPanelChannels * Tile::kPanelBytes + channel % kPanelChannels * 2) / 16;
+}
+
+// One warp's part of an item.
+class Worker {
+public:
+  DEVICE Worker(const AttentionParams &params, const SharedStorage &shared, Pipes &pipes,
+                const Item &item, int warp)
+      : params_(params), shared_(shared), pipes_(pipes), item_(item), warp_(warp),
+        key_(item.keys.begin), unmasked_(item.unmasked) {}
+
+  DEVICE void run(int steps, bool takes_turns) {
+    take_queries();
+    pipes_.keys.await_data();
+    if (X_FENCE)
+      ptx::fence_for_products();
+    start_scores();
+    finish_scores<0>();
+    pack_weights<Query>(weights_, scores_);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      pipes_.keys.await_data();
+      pipes_.values.await_data();
+      if (X_FENCE)
+        ptx::fence_for_products();
+      if (takes_turns)
+        await_turn(warp_ / 4);
+      start_scores();
+      start_sums();
+      if (takes_turns)
+        end_turn(warp_ / 4);
+      finish_scores<1>();
+      if (X_LATE && step + 1 < steps)
+        pipes_.keys.await_data();
+      finish_sums();
+      softmax_.rescale(sums_);
+      pack_weights<Query>(weights_, scores_);
+    }
+    if (!kHoldsQueries)
+      pipes_.queries.release();
+    pipes_.values.await_data();
+    if (X_FENCE)
+      ptx::fence_for_products();
+    start_sums();
+    finish_sums();
+    store_rows<Query, Query>(params_, item_, 16 * warp_, softmax_, unit(), sums_, 0);
+  }
+
+private:
+  DEVICE float unit() const {
+    return shapes_scores(params_) ? 1.0f : params_.score_scale;
+  }
+
+  DEVICE SharedAddress query_rows(int first) const {
+    return ptx::shared_address(shared_.queries[pipes_.queries.stage()]) + first * 128;
+  }
+
+  DEVICE void take_queries() {
+    pipes_.queries.await_data();
+    if constexpr (kHoldsQueries) {
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 16; ++i)
+        ptx::load_matrices(queries_[i], QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true));
+      pipes_.queries.release();
+    }
+  }
+
+  template <bool kAdds>
+  DEVICE void start_score_product(u64 queries, u64 keys, int channel) {
+    if constexpr (kHoldsQueries)
+      ScoreProduct::start<kAdds>(scores_, queries_[channel / 16],
+                                 keys + to_channels<KeyTile>(channel));
+    else
+      ScoreProduct::start<kAdds>(scores_, queries + to_channels<QueryTile>(channel),
+                                 keys + to_channels<KeyTile>(channel));
+  }
+
+  DEVICE void start_scores() {
+    const u64 queries = ptx::describe_operand(query_rows(warp_ / 4 * kGroupRows), 16);
+    const u64 keys =
+        ptx::describe_operand(ptx::shared_address(shared_.keys[pipes_.keys.stage()]), 16);
+    ptx::open_products();
+    start_score_product<false>(queries, keys, 0);
+#pragma unroll
+    for (int channel = 16; channel < HEAD_DIM; channel += 16)
+      start_score_product<true>(queries, keys, channel);
+    ptx::commit_products();
+  }
+
+  // Leaves the step's weights in scores_.
+  template <int kPending>
+  DEVICE void finish_scores() {
+    ptx::await_products<kPending>(scores_);
+    pipes_.keys.release();
+    if (shapes_scores(params_)) {
+#pragma unroll
+      for (int i = 0; i < kStepTokens / 2; ++i)
+        scores_[i / 4][i % 4] *= params_.score_scale;
+      shape_scores(scores_, params_, item_, 16 * warp_, key_);
+    }
+    if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end)
+      mask_scores(scores_, params_, item_, 16 * warp_, key_);
+    key_ += kStepTokens;
+    softmax_.weigh(scores_, unit());
+    softmax_.add(scores_);
+    ptx::pin(scores_);
+  }
+
+  DEVICE void start_sums() {
+    const u64 values = ptx::describe_operand(
+        ptx::shared_address(shared_.values[pipes_.values.stage()]), ValueTile::kPanelBytes);
+    ptx::pin(sums_);
+    ptx::open_products();
+#pragma unroll
+    for (int keys = 0; keys < kStepTokens / 16; ++keys)
+#pragma unroll
+      for (int channel = 0; channel < HEAD_DIM_V; channel += kSumColumns)
+        SumProduct::start<true, true>(sums_ + channel / 8, weights_[keys],
+                                      values + to_channels<ValueTile>(channel) + u64(keys) * 128);
+    ptx::commit_products();
+  }
+
+  DEVICE void finish_sums() {
+    ptx::await_products<0>(sums_);
+    pipes_.values.release();
+  }
+
+  const AttentionParams &params_;
+  const SharedStorage &shared_;
+  Pipes &pipes_;
+  const Item &item_;
+  int warp_; // of the eight that work
+  int key_;  // the first of the next scores
+  Span unmasked_;
+
+  u32 queries_[kHoldsQueries ? HEAD_DIM / 16 : 1][4];
+  float scores_[kStepTokens / 8][4];
+  u32 weights_[kStepTokens / 16][4];
+  float sums_[HEAD_DIM_V / 8][4] = {};
+  RowSoftmax<Query> softmax_;
+};
+
+template <int kDepth>
+DEVICE void pass_on(Pipe<kDepth> &pipe) {
+  pipe.await_data();
+  pipe.release();
+}
+
+// For a warpgroup that has no rows in an item.
+DEVICE void skip_item(Pipes &pipes, int steps) {
+  pass_on(pipes.queries);
+#pragma unroll 1
+  for (int step = 0; step <= steps; ++step) {
+    if (step < steps)
+      pass_on(pipes.keys);
+    if (step > 0)
+      pass_on(pipes.values);
+  }
+}
+
+DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &shared, int warp) {
+  Pipes pipes(shared);
+  if (warp >= 4)
+    end_turn(1);
+  for (;; pipes.items.release()) {
+    pipes.items.await_data();
+    const Item &item = shared.items[pipes.items.stage()];
+    const int steps = from_lane(item.steps, 0);
+    const bool both_groups = from_lane(item.rows, 0) > kGroupRows;
+    if (steps == 0)
+      break;
+    if (both_groups || warp < 4)
+      Worker(params, shared, pipes, item, warp).run(steps, both_groups);
+    else
+      skip_item(pipes, steps);
+  }
+  if (warp < 4)
+    await_turn(0);
+}
+
+} // namespace
+
+KERNEL_TRAITS("attention", "append", KERNEL_DEPENDENT_LAUNCH, 3 * kGroupThreads,
+              sizeof(SharedStorage) + kTileAlignment, 1, sizeof(AttentionParams),
+              ATTENTION_PROPERTIES(Query, Query, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
+                                   kTileRows, kStepTokens))
+
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  if (params.has_options == 0) // never; this tells the compiler so
+    return;
+  ptx::allow_next_kernel();
+  char *memory = ptx::shared_memory();
+  auto &shared =
+      *reinterpret_cast<SharedStorage *>(memory + -ptx::shared_address(memory) % kTileAlignment);
+  if (threadIdx.x == 0) {
+    shared.item_barriers.create(1, 8);
+    shared.query_barriers.create(kGroupThreads, 8);
+    shared.key_barriers.create(kGroupThreads, 8);
+    shared.value_barriers.create(kGroupThreads, 8);
+  }
+  ptx::sync_block();
+  const int warp = find_warp_index();
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    load_items(params, shared, warp);
+  } else {
+    ptx::grow_registers<kWorkerRegisters>();
+    work_on_items(params, shared, warp - 4);
+  }
+}

@@ -1,0 +1,123 @@
+// The items of an append call. An item is one tile of a KV head's rows, over all the keys that they
+// see or, where the schedule cuts a request's tiles, over one piece of them.
+#pragma once
+
+#include "attention/output.cuh"
+
+struct Item {
+  Request request;
+  int kv_head;
+  int first_row;
+  int rows;
+  Span keys;     // from its first key to the tile's last
+  Span unmasked; // seen by all rows
+  int steps;     // 0 when there is no work left
+  int piece;
+  int pieces;
+  int slot; // in the workspace, if there are several pieces
+};
+
+DEVICE int count_units(int count, int shift) {
+  return int((u32(count) + (1U << shift) - 1) >> shift);
+}
+
+DEVICE int tiles_per_head(const AttentionParams &params, const Request &request) {
+  return count_units(rows_of(params, request.queries), params.append.tile_shift);
+}
+
+// Fills in the rows, the keys and the steps of a whole tile.
+DEVICE Item describe_tile(const AttentionParams &params, const Request &request, int tile) {
+  Item item = {request};
+  item.first_row = tile << params.append.tile_shift;
+  item.rows = min(rows_of(params, request.queries) - item.first_row, 1 << params.append.tile_shift);
+  const int first = query_of_row(params, item.first_row);
+  const int last = query_of_row(params, item.first_row + item.rows - 1);
+  item.keys = visible_keys(&params, &request, first, last);
+  item.unmasked = unmasked_keys(params, request, first, last);
+  item.steps = count_units(item.keys.end - item.keys.begin, params.append.step_shift);
+  return item;
+}
+
+// Late tiles see the most keys, and come first so that the blocks end together. Items that run at
+// the same time should share their keys in L2, so a request goes through a few heads at a time.
+DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &entry, int own) {
+  constexpr u32 kHeadsAtOnce = 8;
+  const Request request = read_request(params, entry.request);
+  const u32 tiles = u32(tiles_per_head(params, request)), pieces = u32(entry.pieces);
+  const u32 whole = pieces == 1 ? u32(own) : u32(own) / pieces, piece = u32(own) - whole * pieces;
+  const u32 first_head = whole / kHeadsAtOnce / tiles * kHeadsAtOnce;
+  const u32 heads = min(kHeadsAtOnce, u32(params.append.kv_heads) - first_head);
+  const u32 rest = whole - first_head * tiles;
+
+  Item item = describe_tile(params, request, int(tiles - 1 - rest / heads));
+  item.kv_head = int(first_head + rest % heads);
+  item.piece = int(piece);
+  item.pieces = entry.pieces;
+  item.slot = entry.first_slot + own;
+  if (pieces > 1) {
+    const u32 each = u32(item.steps) / pieces, longer = u32(item.steps) % pieces;
+    const int skipped = int(piece * each + min(piece, longer)) << params.append.step_shift;
+    item.keys.begin = min(item.keys.begin + skipped, item.keys.end);
+    item.steps = int(each + (piece < longer));
+  }
+  // Rows that see no key take one step, all masked.
+  item.steps = max(item.steps, 1);
+  return item;
+}
+
+// A warp's way through the schedule, once the scheduling kernel has been waited for.
+class ScheduleReader {
+public:
+  DEVICE explicit ScheduleReader(const AttentionParams &params) : params_(params) {}
+
+  DEVICE Schedule totals() const {
+    const uint4 words = ptx::load_fresh(reinterpret_cast<const uint4 *>(params_.append.schedule));
+    return {int(words.x), int(words.y), int(words.z), int(words.w)};
+  }
+
+  // Lane 0 gets the number of an item that no other block has. The first gridDim.x need no ticket.
+  DEVICE int take_ticket() const {
+    return lane_index() == 0 ? ptx::take_ticket(&params_.append.schedule->next_item) : 0;
+  }
+
+  // `number` must not fall from one call to the next.
+  DEVICE Item item(const Schedule &totals, int number) {
+    if (number >= totals.items)
+      return {};
+    const ScheduleEntry entry = advance(totals, number, &ScheduleEntry::first_item);
+    return describe_item(params_, entry, number - entry.first_item);
+  }
+
+  DEVICE Item item_in_slot(const Schedule &totals, int slot) {
+    const ScheduleEntry entry = advance(totals, slot, &ScheduleEntry::first_slot);
+    return describe_item(params_, entry, slot - entry.first_slot);
+  }
+
+private:
+  // To the last entry whose `start` is at most `number`.
+  DEVICE ScheduleEntry advance(const Schedule &totals, int number, int ScheduleEntry::*start) {
+    const auto *entries = reinterpret_cast<const ScheduleEntry *>(params_.append.schedule + 1);
+    for (int passed = kWarpLanes; passed == kWarpLanes && entry_ + 1 < totals.entries;
+         entry_ += passed) {
+      const int own = entry_ + 1 + lane_index();
+      passed = __popc(ptx::ballot(own < totals.entries && entries[own].*start <= number));
+    }
+    return entries[entry_];
+  }
+
+  const AttentionParams &params_;
+  int entry_ = 0;
+};
+
+DEVICE int query_in_item(const AttentionParams &params, const Item &item, int row) {
+  return query_of_row(params, item.first_row + min(row, item.rows - 1));
+}
+
+// Spare rows stand for the last. ALiBi distances are taken from the row's last visible key.
+DEVICE ResultRow locate_result(const AttentionParams &params, const Item &item, int row) {
+  const int query = query_in_item(params, item, row);
+  const int last_key = visible_keys(&params, &item.request, query, query).end - 1;
+  return {item.request.first_query + query,
+          head_of_row(params, item.kv_head, item.first_row + min(row, item.rows - 1)),
+          item.request.position + query - last_key};
+}

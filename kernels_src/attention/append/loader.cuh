@@ -1,0 +1,100 @@
+// Brings K or V into a tile of 16-bit values, in two halves that other work can come between.
+//
+// A 16-bit cache is copied asynchronously. Quantised codes wait in registers, and are widened once
+// for the whole block.
+#pragma once
+
+#include "attention/append/tiles.cuh"
+
+template <class Cache>
+DEVICE uint4 widen_chunk(uint2 codes) {
+  if constexpr (Cache::kBits == 8) {
+    return {Cache::template widen<0, 1>(codes.x), Cache::template widen<2, 3>(codes.x),
+            Cache::template widen<0, 1>(codes.y), Cache::template widen<2, 3>(codes.y)};
+  } else {
+    const u32 a = Cache::template widen<0>(codes.x), b = Cache::template widen<1>(codes.x);
+    const u32 c = Cache::template widen<2>(codes.x), d = Cache::template widen<3>(codes.x);
+    return {ptx::permute_bytes(a, b, 0x5410), ptx::permute_bytes(c, d, 0x5410),
+            ptx::permute_bytes(a, b, 0x7632), ptx::permute_bytes(c, d, 0x7632)};
+  }
+}
+
+// What is on its way from one TileLoader. K's and V's never are at the same time.
+template <int kChunks>
+struct Codes {
+  uint2 chunks[kChunks];
+  float scale = 0;
+};
+
+template <class Cache, int kTokens, int kChannels>
+class TileLoader {
+public:
+  using Tile = PanelTile<kTokens, kChannels>;
+  using InFlight = Codes<Tile::kRounds * Tile::kPanels>;
+
+  DEVICE TileLoader(const AttentionParams &params, const CacheParams &cache,
+                    const FineScaleParams &scales, const Item &item, int warp, char *tile)
+      : cursor_(params, cache, item, Tile::source_row(warp)), scales_(scales), tile_(tile),
+        warp_(warp) {}
+
+  // Of the `channels` that the cache has, takes those from `first` on.
+  DEVICE void begin(InFlight &codes, int first, int channels) {
+    const u64 row = cursor_.row(), source = row != 0 ? row + u32(first) * Cache::kBits / 8 : 0;
+    if (has_token_scales()) {
+      const auto *scale = reinterpret_cast<const float *>(cursor_.scale(scales_));
+      codes.scale = scale != nullptr ? ptx::load_constant(scale) : 0.0f;
+    }
+    cursor_.advance();
+    if constexpr (Cache::kBits == 16) {
+      Tile::copy(ptx::shared_address(tile_), warp_, source, channels - first);
+      ptx::commit_copies();
+    } else {
+      load_codes(codes, source, channels - first);
+    }
+  }
+
+  // A block barrier then publishes the tile, and any scales of its tokens.
+  DEVICE void finish(const InFlight &codes, float *token_scales) const {
+    if constexpr (Cache::kBits == 16) {
+      ptx::await_copies<0>();
+    } else {
+#pragma unroll
+      for (int i = 0; i < Tile::kRounds * Tile::kPanels; ++i)
+        *reinterpret_cast<uint4 *>(tile_ +
+                                   Tile::offset(warp_, i / Tile::kPanels, i % Tile::kPanels)) =
+            widen_chunk<Cache>(codes.chunks[i]);
+      if (has_token_scales() && lane_index() < Tile::kWarpRows)
+        token_scales[Tile::source_row(warp_)] = codes.scale;
+    }
+  }
+
+  DEVICE bool has_token_scales() const {
+    return Cache::kBits == 8 && scales_.of_tokens != nullptr;
+  }
+
+private:
+  DEVICE void load_codes(InFlight &codes, u64 own_source, int channels) const {
+#pragma unroll
+    for (int round = 0; round < Tile::kRounds; ++round) {
+      const u64 source = Tile::filled_source(own_source, round);
+#pragma unroll
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        uint2 &chunk = codes.chunks[round * Tile::kPanels + panel];
+        const u64 at = source + u32(Tile::filled_channel(0)) / 8 * Cache::kBits +
+                       u64(panel) * 8 * Cache::kBits;
+        chunk = {};
+        if (source == 0 || Tile::filled_channel(panel) >= channels)
+          continue;
+        if (Cache::kBits == 8)
+          chunk = ptx::load_constant(reinterpret_cast<const uint2 *>(at));
+        else
+          chunk.x = ptx::load_constant(reinterpret_cast<const u32 *>(at));
+      }
+    }
+  }
+
+  TokenCursor<kTokens> cursor_;
+  const FineScaleParams &scales_;
+  char *tile_;
+  int warp_;
+};

@@ -1,0 +1,289 @@
+// Append attention for every target: many queries a request, over any cache format.
+//
+// A fixed grid of blocks takes items from the schedule (items.cuh). Each of a block's four warps
+// owns a quarter of the item's rows. Shared memory holds one tile each of Q, K and V (tiles.cuh).
+// V arrives while S = Q K' is computed, and the next K during the softmax and O += P V. One barrier
+// publishes K and frees V's tile; the other publishes V and frees K's.
+//
+// A V of more channels than the sums have room for takes several passes over the keys.
+//
+// A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_ROWS, and HEAD_DIM and HEAD_DIM_V, to which it
+// pads.
+#include "attention/append/loader.cuh"
+#include "attention/append/rows.cuh"
+#include "attention/traits.cuh"
+#include "ptx/launch.cuh"
+
+namespace {
+
+using Query = format::QUERY_FORMAT;
+using Cache = format::CACHE_FORMAT;
+using Operand = Cache::Operand;
+
+constexpr bool kQuantised = Cache::kBits < 16;
+constexpr int kWarps = 4;
+constexpr int kSlabs = TILE_ROWS / kWarps / 16; // of 16 rows, for each warp
+constexpr int kPassChannels = HEAD_DIM_V < 256 ? HEAD_DIM_V : 256;
+
+// As many keys as leave the scores room beside the sums, and the tiles within 99 KB.
+constexpr int kStepTokens = HEAD_DIM > 256                                                ? 16
+                            : kSlabs *kPassChannels == 256 && (kQuantised || kSlabs == 1) ? 32
+                                                                                          : 64;
+constexpr int kBlocksPerSm = kSlabs * HEAD_DIM > 128 || (kQuantised && kSlabs * HEAD_DIM > 64) ? 2
+                                                                                               : 3;
+
+using QueryTile = PanelTile<TILE_ROWS, HEAD_DIM>;
+using KeyLoader = TileLoader<Cache, kStepTokens, HEAD_DIM>;
+using ValueLoader = TileLoader<Cache, kStepTokens, kPassChannels>;
+using Scores = float[kSlabs][kStepTokens / 8][4];
+
+struct alignas(128) SharedStorage {
+  char queries[QueryTile::kBytes];
+  char keys[KeyLoader::Tile::kBytes];
+  char values[ValueLoader::Tile::kBytes];
+  Item item;
+  float2 rows[TILE_ROWS]; // with a quantised cache, score = product * x + y
+  float key_scales[kStepTokens];
+  float value_scales[kStepTokens];
+};
+
+struct Accumulator {
+  RowSoftmax<Operand> softmax[kSlabs];
+  float values[kSlabs][kPassChannels / 8][4] = {};
+};
+
+// Eight channels of a query, times any scales of K's channels.
+DEVICE void read_query_chunk(float (&x)[8], const AttentionParams &params, const char *chunk,
+                             int kv_head, int channel) {
+  format::unpack_chunk<Query>(x, *reinterpret_cast<const uint4 *>(chunk));
+  if (params.k_fine.of_channels == nullptr || channel >= params.head_dim)
+    return;
+  float scales[8];
+  load_eight(scales, params.k_fine.of_channels + u32(kv_head * params.head_dim + channel));
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    x[i] *= scales[i];
+}
+
+// Converts the warp's rows to fp16 in place, each lane the chunks that it copied.
+DEVICE void narrow_queries(const AttentionParams &params, SharedStorage &shared, int warp) {
+  const int kv_head = shared.item.kv_head;
+  const float scale =
+      params.score_scale * head_scale(params.k_scales, kv_head) * Cache::widened_unit();
+#pragma unroll 1
+  for (int round = 0; round < QueryTile::kRounds; ++round) {
+    float x[8], largest = 0, offset = 0;
+#pragma unroll 1
+    for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
+      read_query_chunk(x, params, shared.queries + QueryTile::offset(warp, round, panel), kv_head,
+                       QueryTile::filled_channel(panel));
+      for (const float value : x)
+        largest = fmaxf(largest, fabsf(value));
+    }
+    const Narrowing narrowing(max_over_lanes(largest, 1, 8));
+#pragma unroll 1
+    for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
+      char *chunk = shared.queries + QueryTile::offset(warp, round, panel);
+      const int channel = QueryTile::filled_channel(panel);
+      read_query_chunk(x, params, chunk, kv_head, channel);
+      for (float &value : x)
+        value *= narrowing.factor;
+      const uint4 narrowed = format::pack_chunk<format::fp16>(x);
+      *reinterpret_cast<uint4 *>(chunk) = narrowed;
+      if (Cache::kBits != 4 || params.k_fine.zero_points == nullptr || channel >= params.head_dim)
+        continue;
+      float zeros[8];
+      load_eight(zeros, params.k_fine.zero_points + u32(kv_head * params.head_dim + channel));
+      format::unpack_chunk<format::fp16>(x, narrowed);
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        offset = fmaf(-x[i], zeros[i], offset);
+    }
+    const float unit = scale * narrowing.inverse;
+    offset = sum_over_lanes(offset, 1, 8) * unit;
+    if (lane_index() % 8 == 0)
+      shared.rows[QueryTile::filled_row(warp, round)] = {unit, offset};
+  }
+}
+
+DEVICE void multiply_keys(Scores &scores, const SharedStorage &shared, int first_row) {
+  const SharedAddress queries = ptx::shared_address(shared.queries) + first_row * 128;
+#pragma unroll
+  for (int channel = 0; channel < HEAD_DIM; channel += 16) {
+    u32 rows[kSlabs][4];
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      ptx::load_matrices(rows[slab], QueryTile::slab(queries, 16 * slab, channel, true));
+#pragma unroll
+    for (int f = 0; f < kStepTokens / 8; f += 2) {
+      u32 keys[4];
+      ptx::load_matrices(
+          keys, KeyLoader::Tile::slab(ptx::shared_address(shared.keys), 8 * f, channel, false));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        Operand::mma(scores[slab][f], rows[slab], {keys[0], keys[1]});
+        Operand::mma(scores[slab][f + 1], rows[slab], {keys[2], keys[3]});
+      }
+    }
+  }
+}
+
+// Applies change(score, slab, side, key) to every score.
+template <class Change>
+DEVICE void change_scores(Scores &scores, Change change) {
+#pragma unroll
+  for (int f = 0; f < kStepTokens / 8; ++f)
+#pragma unroll
+    for (int i = 0; i < 4 * kSlabs; ++i)
+      scores[i / 4][f][i % 4] = change(scores[i / 4][f][i % 4], i / 4, i % 4 / 2, column_of(f, i));
+}
+
+DEVICE void scale_scores(Scores &scores, const AttentionParams &params, const SharedStorage &shared,
+                         int first_row, bool token_scales) {
+  if (kQuantised)
+    change_scores(scores, [&](float score, int slab, int side, int) {
+      const float2 row = shared.rows[row_of_side(first_row + 16 * slab, side)];
+      return fmaf(score, row.x, row.y);
+    });
+  else if (shapes_scores(params))
+    change_scores(scores, [&](float score, int, int, int) { return score * params.score_scale; });
+  if (token_scales)
+    change_scores(scores,
+                  [&](float score, int, int, int key) { return score * shared.key_scales[key]; });
+}
+
+DEVICE float score_unit(const AttentionParams &params) {
+  return kQuantised || shapes_scores(params) ? 1.0f : params.score_scale;
+}
+
+DEVICE void weigh_scores(Scores &scores, Accumulator &sums, const AttentionParams &params,
+                         const SharedStorage &shared, int first_row, int key, bool token_scales) {
+  const Item &item = shared.item;
+  if (shapes_scores(params))
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      shape_scores(scores[slab], params, item, first_row + 16 * slab, key);
+  if (key < item.unmasked.begin || key + kStepTokens > item.unmasked.end)
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      mask_scores(scores[slab], params, item, first_row + 16 * slab, key);
+
+  const auto lift = [&](int own) { return lift_of_scale(shared.value_scales[own]); };
+  if (token_scales)
+    change_scores(scores, [&](float score, int, int, int own) { return score + lift(own); });
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab)
+    sums.softmax[slab].weigh(scores[slab], score_unit(params));
+  if (token_scales)
+    change_scores(scores,
+                  [&](float weight, int, int, int own) { return weight * ptx::exp2(-lift(own)); });
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    sums.softmax[slab].add(scores[slab]);
+    sums.softmax[slab].rescale(sums.values[slab]);
+  }
+  if (token_scales)
+    change_scores(
+        scores, [&](float weight, int, int, int own) { return weight * shared.value_scales[own]; });
+}
+
+DEVICE void multiply_values(Accumulator &sums, const Scores &weights, const SharedStorage &shared) {
+  u32 operands[kSlabs][kStepTokens / 16][4];
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab)
+    pack_weights<Operand>(operands[slab], weights[slab]);
+#pragma unroll
+  for (int keys = 0; keys < kStepTokens / 16; ++keys)
+#pragma unroll
+    for (int f = 0; f < kPassChannels / 8; f += 2) {
+      u32 values[4];
+      ptx::load_matrices_transposed(
+          values,
+          ValueLoader::Tile::slab(ptx::shared_address(shared.values), 16 * keys, 8 * f, true));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        Operand::mma(sums.values[slab][f], operands[slab][keys], {values[0], values[1]});
+        Operand::mma(sums.values[slab][f + 1], operands[slab][keys], {values[2], values[3]});
+      }
+    }
+}
+
+DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, int warp,
+                        int first_channel) {
+  const Item &item = shared.item;
+  const int first_row = warp * QueryTile::kWarpRows, steps = from_lane(item.steps, 0);
+  const bool has_rows = first_row < from_lane(item.rows, 0);
+  KeyLoader keys(params, params.k, params.k_fine, item, warp, shared.keys);
+  ValueLoader values(params, params.v, params.v_fine, item, warp, shared.values);
+  KeyLoader::InFlight key_codes;
+  keys.begin(key_codes, 0, params.head_dim);
+  if (kQuantised && first_channel == 0) {
+    ptx::await_copies<0>();
+    narrow_queries(params, shared, warp);
+  }
+
+  Accumulator sums;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    keys.finish(key_codes, shared.key_scales);
+    ptx::sync_block();
+    ValueLoader::InFlight value_codes;
+    values.begin(value_codes, first_channel, params.head_dim_v);
+    Scores scores = {};
+    if (has_rows) {
+      multiply_keys(scores, shared, first_row);
+      scale_scores(scores, params, shared, first_row, keys.has_token_scales());
+    }
+    values.finish(value_codes, shared.value_scales);
+    ptx::sync_block();
+    if (step + 1 < steps)
+      keys.begin(key_codes, 0, params.head_dim);
+    if (has_rows) {
+      weigh_scores(scores, sums, params, shared, first_row, item.keys.begin + step * kStepTokens,
+                   values.has_token_scales());
+      multiply_values(sums, scores, shared);
+    }
+  }
+  if (has_rows)
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      store_rows<Query, Cache>(params, item, first_row + 16 * slab, sums.softmax[slab],
+                               score_unit(params), sums.values[slab], first_channel);
+}
+
+} // namespace
+
+KERNEL_TRAITS("attention", "append",
+              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0),
+              kWarps *kWarpLanes, sizeof(SharedStorage), kBlocksPerSm, sizeof(AttentionParams),
+              ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
+                                   TILE_ROWS, kStepTokens))
+
+KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
+  if (params.has_options == 0) // never; this tells the compiler so
+    return;
+  ptx::allow_next_kernel();
+  ptx::await_previous_kernel();
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  const int warp = find_warp_index();
+  ScheduleReader schedule(params);
+  for (int number = int(blockIdx.x);;) {
+    if (warp == 0) {
+      const Item item = schedule.item(schedule.totals(), from_lane(number, 0));
+      if (lane_index() == 0)
+        shared.item = item;
+    }
+    ptx::sync_block();
+    if (from_lane(shared.item.steps, 0) == 0)
+      return;
+    copy_queries<QueryTile>(params, shared.item, ptx::shared_address(shared.queries), warp);
+    ptx::commit_copies();
+#pragma unroll 1
+    for (int channel = 0; channel < (HEAD_DIM_V > kPassChannels ? params.head_dim_v : 1);
+         channel += kPassChannels)
+      attend_pass(params, shared, warp, channel);
+    if (warp == 0)
+      number = schedule.take_ticket();
+    ptx::sync_block();
+  }
+}

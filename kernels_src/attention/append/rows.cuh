@@ -1,0 +1,215 @@
+// What a warp does with 16 rows of an item, between and after its products.
+//
+// Scores and sums are fragments of 8 keys or channels. In each, a lane has two adjacent columns of
+// its quad's row, and then the same of the row eight further on: those are its two sides.
+#pragma once
+
+#include "attention/append/items.cuh"
+
+DEVICE int row_of_side(int first_row, int side) {
+  return first_row + quad_index() + 8 * side;
+}
+
+// Among the columns of the fragments laid side by side, that of element `i` of `fragment`.
+DEVICE int column_of(int fragment, int i) {
+  return 8 * fragment + 2 * lane_in_quad() + i % 2;
+}
+
+// Otherwise the scale is positive, and can wait for the softmax's own multiplication.
+DEVICE bool shapes_scores(const AttentionParams &params) {
+  return params.soft_cap != 0 || params.alibi_slopes != nullptr ||
+         !(params.score_scale > 0x1p-100f);
+}
+
+// The soft cap and ALiBi, on scaled scores whose first key is `key`.
+template <int kFragments>
+DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &params,
+                         const Item &item, int first_row, int key) {
+  if (params.soft_cap != 0)
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      scores[i / 4][i % 4] = apply_soft_cap(scores[i / 4][i % 4], params.soft_cap);
+  if (params.alibi_slopes == nullptr)
+    return;
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = row_of_side(first_row, side);
+    const ResultRow result = locate_result(params, item, row);
+    const int last_key = item.request.position + query_in_item(params, item, row) - result.lag;
+    const float slope = kLog2E * ptx::load_constant(params.alibi_slopes + result.head);
+    const float distance = float(key + column_of(0, 0) - last_key);
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      float &score = scores[i / 2][2 * side + i % 2];
+      const int further = i / 2 * 8 + i % 2;
+      score = fmaf(slope, distance + float(further), score);
+    }
+  }
+}
+
+template <int kFragments>
+DEVICE void mask_scores(float (&scores)[kFragments][4], const AttentionParams &params,
+                        const Item &item, int first_row, int key) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int query = query_in_item(params, item, row_of_side(first_row, side));
+    u32 bits = 0;
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      if (f % 4 == 0)
+        bits = visible_bits(params, item.request, query, key + 8 * f) >> column_of(0, 0);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if ((bits & 1U << (f % 4 * 8 + i)) == 0)
+          scores[f][2 * side + i] = minus_infinity();
+    }
+  }
+}
+
+// The running softmax. A score times `unit`, which is positive and never changes, is in base 2.
+template <class Operand>
+struct RowSoftmax {
+  // The largest weight is exactly 2^kLift: high in fp16's range, lest the long tail behind a
+  // dominant key sink into the subnormals.
+  static constexpr float kLift = Operand::kDtype == KERNEL_FP16 ? 14 : 0;
+  static constexpr float kUnlift = Operand::kDtype == KERNEL_FP16 ? 0x1p-14f : 1;
+
+  float largest[2] = {kLowestScore, kLowestScore};
+  float sum[2] = {}; // of this lane's columns
+  float shrink[2];   // for what was gathered before the last call of weigh
+
+  // Turns scores into weights.
+  template <int kFragments>
+  DEVICE void weigh(float (&scores)[kFragments][4], float unit) {
+    float offset[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      float own[2] = {largest[side], kLowestScore};
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i)
+        own[i % 2] = fmaxf(own[i % 2], scores[i / 2][2 * side + i % 2]);
+      const float found = max_over_lanes(fmaxf(own[0], own[1]), 1, 4);
+      shrink[side] = ptx::exp2((largest[side] - found) * unit);
+      sum[side] *= shrink[side];
+      largest[side] = found;
+      offset[side] = fmaf(-found, unit, kLift);
+    }
+    // One instruction scales and shifts a score, unless the shift is too large to be exact enough.
+    if (ptx::ballot(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 512) != 0) {
+      offset[0] = offset[1] = kLift;
+#pragma unroll
+      for (int i = 0; i < 4 * kFragments; ++i)
+        scores[i / 4][i % 4] -= largest[i % 4 / 2];
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      scores[i / 4][i % 4] = ptx::exp2(fmaf(scores[i / 4][i % 4], unit, offset[i % 4 / 2]));
+  }
+
+  template <int kFragments>
+  DEVICE void add(const float (&weights)[kFragments][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      sum[i % 4 / 2] += weights[i / 4][i % 4];
+  }
+
+  template <int kFragments>
+  DEVICE void rescale(float (&values)[kFragments][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      values[i / 4][i % 4] *= shrink[i % 4 / 2];
+  }
+};
+
+// Two fragments of weights make one left operand of a product over 16 keys.
+template <class Operand, int kFragments>
+DEVICE void pack_weights(u32 (&operands)[kFragments / 2][4],
+                         const float (&weights)[kFragments][4]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kFragments; ++i)
+    operands[i / 4][i % 4] =
+        Operand::pack(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+}
+
+// Of two fragments, neighbouring lanes trade so that each has four adjacent channels of one: the
+// even lane keeps `first`, and the odd one `second`. A quad then writes whole sectors.
+DEVICE uint2 trade(u32 first, u32 second) {
+  const bool odd = lane_index() % 2 != 0;
+  const u32 other = ptx::shuffle_xor(odd ? first : second, 1);
+  return odd ? uint2{other, second} : uint2{first, other};
+}
+
+DEVICE int traded_channel(int fragment) {
+  return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
+}
+
+// Hands `use` the first channel and the sums of each of this lane's cells, on one side.
+template <int kFragments, class Use>
+DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, Use use) {
+#pragma unroll
+  for (int f = 0; f < kFragments; f += 2) {
+    const auto column = [&](int i) {
+      return trade(__float_as_uint(values[f][2 * side + i]),
+                   __float_as_uint(values[f + 1][2 * side + i]));
+    };
+    const uint2 even = column(0), odd = column(1);
+    use(traded_channel(f), float4{__uint_as_float(even.x), __uint_as_float(odd.x),
+                                  __uint_as_float(even.y), __uint_as_float(odd.y)});
+  }
+}
+
+// The usual end of a row: straight to 16 bits.
+template <class Query, int kFragments>
+DEVICE void store_plainly(const float (&values)[kFragments][4], int side, float factor,
+                          char *target, int channels) {
+#pragma unroll
+  for (int f = 0; f < kFragments; f += 2) {
+    const auto pair = [&](int i) {
+      return Query::pack(values[i][2 * i64(side)] * factor, values[i][2 * side + 1] * factor);
+    };
+    const uint2 cell = trade(pair(f), pair(f + 1));
+    if (traded_channel(f) < channels)
+      reinterpret_cast<uint2 *>(target)[u32(traded_channel(0)) / 4 + 2 * i64(f)] = cell;
+  }
+}
+
+// Writes the rows' channels from `first_channel` on to the output or, for a piece, the workspace.
+template <class Query, class Cache, int kFragments>
+DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
+                       const RowSoftmax<typename Cache::Operand> &softmax, float unit,
+                       const float (&values)[kFragments][4], int first_channel) {
+  constexpr bool kQuantised = Cache::kBits < 16;
+  constexpr float kUnlift = RowSoftmax<typename Cache::Operand>::kUnlift;
+  const float scale =
+      kUnlift *
+      (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::widened_unit() : 1);
+  const bool whole = item.pieces == 1;
+  const bool fine = kQuantised && (params.v_fine.of_channels || params.v_fine.zero_points);
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = row_of_side(first_row, side);
+    const int channels = row < item.rows ? params.head_dim_v - first_channel : 0;
+    const float base = fmaxf(softmax.largest[side] * unit, kLowestScore);
+    const float lifted_sum = sum_over_lanes(softmax.sum[side], 1, 4), sum = lifted_sum * kUnlift;
+    const ResultRow result = locate_result(params, item, row);
+    const bool leads = channels > 0 && first_channel == 0 && lane_in_quad() == 0;
+    const float factor = whole ? scale * finish_row(params, result, base, sum, leads) : scale;
+    char *target = row_address(params.out, result.token, result.head);
+    if (whole && !fine && !shapes_output(params)) {
+      store_plainly<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
+      continue;
+    }
+    const int partial_row = (item.slot << params.append.tile_shift) + row;
+    for_each_cell(values, side, [&](int own, float4 cell) {
+      const int channel = first_channel + own;
+      if (own >= channels)
+        return;
+      if (fine)
+        cell = scale_channels(params, item.kv_head, channel, lifted_sum, cell);
+      if (whole)
+        store_channels(params, target, result.head, channel, times(cell, factor));
+      else
+        PartialCell(params, partial_row, channel).store({base, sum, times(cell, factor)});
+    });
+  }
+}

@@ -1,0 +1,112 @@
+// Tiles of Q, K or V in shared memory, and how four warps fill them.
+//
+// A tile is cut into panels of 64 channels. In a panel a row is 128 bytes, whose 16-byte chunks are
+// XOR-swizzled with the row's number. That suits both matrix loads and warpgroup products.
+#pragma once
+
+#include "attention/append/items.cuh"
+
+constexpr int kPanelChannels = 64;
+
+template <int kRows, int kChannels>
+struct PanelTile {
+  static constexpr int kPanels = kChannels / kPanelChannels;
+  static constexpr int kPanelBytes = kRows * 128;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  // Warp w fills rows w * kWarpRows on, four at a time. Lane r has the source of the r-th.
+  static constexpr int kWarpRows = kRows / 4;
+  static constexpr int kRounds = kWarpRows / 4;
+  static_assert(kChannels % kPanelChannels == 0 && kRounds >= 1 && kWarpRows <= kWarpLanes);
+
+  static DEVICE int source_row(int warp) { return warp * kWarpRows + lane_index() % kWarpRows; }
+  static DEVICE int filled_row(int warp, int round) {
+    return warp * kWarpRows + 4 * round + lane_index() / 8;
+  }
+  static DEVICE int filled_channel(int panel) {
+    return panel * kPanelChannels + lane_index() % 8 * 8;
+  }
+
+  // Of the chunk that this lane fills.
+  static DEVICE int offset(int warp, int round, int panel) {
+    const int row = filled_row(warp, round % 2);
+    return row * 128 + (lane_index() ^ row) % 8 * 16 + round / 2 * 1024 + panel * kPanelBytes;
+  }
+
+  static DEVICE u64 filled_source(u64 own_source, int round) {
+    const int owner = 4 * round + lane_index() / 8;
+    return ptx::shuffle(u32(own_source), owner) | u64(ptx::shuffle(u32(own_source >> 32), owner))
+                                                      << 32;
+  }
+
+  // Rows whose source is 0 become zeros, and so do the channels from `channels` on.
+  static DEVICE void copy(SharedAddress tile, int warp, u64 own_source, int channels) {
+    u64 sources[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      sources[round] = filled_source(own_source, round);
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        ptx::copy_async(tile + offset(warp, round, panel),
+                        sources[round] + u64(u32(filled_channel(0))) * 2 + u64(panel) * 128,
+                        sources[round] != 0 && filled_channel(panel) < channels);
+  }
+
+  // This lane's address for a matrix load of 16 rows by 16 channels. The quarters arrive column by
+  // column, or else row by row. `tile` may be moved on by a multiple of eight rows.
+  static DEVICE SharedAddress slab(SharedAddress tile, int row, int channel, bool by_column) {
+    const int quarter = lane_index() / 8, lane_row = lane_index() % 8;
+    const int lower = by_column ? quarter % 2 : quarter / 2,
+              right = by_column ? quarter / 2 : quarter % 2;
+    const SharedAddress own = tile + (8 * lower + lane_row) * 128 + (right ^ lane_row) * 16;
+    return (own ^ channel % kPanelChannels * 2) + row * 128 +
+           channel / kPanelChannels * kPanelBytes;
+  }
+};
+
+template <class Tile>
+DEVICE void copy_queries(const AttentionParams &params, const Item &item, SharedAddress tile,
+                         int warp) {
+  const int row = Tile::source_row(warp);
+  const char *source =
+      row_address(params.q, item.request.first_query + query_in_item(params, item, row),
+                  head_of_row(params, item.kv_head, item.first_row + row));
+  Tile::copy(tile, warp, row < item.rows ? u64(source) : 0, params.head_dim);
+}
+
+// Follows one lane's token of K or V from step to step, with its page id read a step early.
+template <int kStepTokens>
+class TokenCursor {
+public:
+  DEVICE TokenCursor(const AttentionParams &params, const CacheParams &cache, const Item &item,
+                     int row)
+      : params_(params), cache_(cache), item_(item), token_(item.keys.begin + row - kStepTokens) {
+    advance();
+  }
+
+  DEVICE void advance() {
+    token_ += kStepTokens;
+    place_ = look_up_token(params_, cache_.page_table, item_.request.first_entry, token_,
+                           token_ < item_.keys.end);
+  }
+
+  // Both are 0 past the last key, and for a page outside the pool.
+  DEVICE u64 row() const { return address(cache_.data, cache_); }
+  DEVICE u64 scale(const FineScaleParams &scales) const {
+    return address(scales.of_tokens, scales);
+  }
+
+private:
+  template <class Strides>
+  DEVICE u64 address(const char *data, const Strides &strides) const {
+    return place_.page < params_.page_count ? u64(data) + place_.offset(strides, item_.kv_head) : 0;
+  }
+
+  const AttentionParams &params_;
+  const CacheParams &cache_;
+  const Item &item_;
+  int token_;
+  TokenPlace place_;
+};

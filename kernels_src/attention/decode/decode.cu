@@ -1,0 +1,364 @@
+// Decode attention on tensor cores: one or a few queries a request.
+//
+// A block serves up to TILE_ROWS rows of one KV head, over one share of the batch (schedule.cuh).
+// In each step, warp w takes the step's w-th tile of 16 tokens. The products are transposed
+// (operands.cuh), so tokens and channels fill the 16-row side of the matrix instruction and the
+// rows are padded only to columns of 8.
+//
+// Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics.
+// A ring is private, so the main loop has no block barrier, and it runs on into the next request.
+// At the end of a piece every warp lays its sums in the tile that it has just used up. One barrier
+// publishes them, and a second keeps the ring from refilling that tile while it is read.
+//
+// With so few warps on an SM, each instruction takes about three cycles, and both a short call and
+// a quantised cache are bound by their number.
+//
+// A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_ROWS and HEAD_DIM, to which it pads.
+#include "attention/decode/operands.cuh"
+#include "attention/decode/softmax.cuh"
+#include "attention/traits.cuh"
+#include "ptx/launch.cuh"
+
+namespace {
+
+using Query = format::QUERY_FORMAT;
+using Cache = format::CACHE_FORMAT;
+using Operand = Cache::Operand;
+using Softmax = RunningSoftmax<Operand>;
+
+constexpr int kHeadDim = HEAD_DIM;
+constexpr int kColumnRows = 8;
+constexpr int kColumns = TILE_ROWS / kColumnRows;
+constexpr int kFragments = kHeadDim / 16; // of 16 channels
+constexpr bool kQuantised = Cache::kBits < 16;
+constexpr bool kNibbles = Cache::kBits == 4;
+constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
+
+// Measured on an H200. Two blocks of about 64 KB keep memory busy, and one covers for the other at
+// the end of a piece; a third block or a deeper ring only lengthens the start. The smallest tiles
+// gain 11% from a third stage.
+constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
+constexpr int kStages = kRowBytes == 64 ? 3 : 2;
+constexpr int kBlocksPerSm = 2;
+
+// 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
+// of one or two warps always do.
+constexpr int kRegisters = kColumns * kHeadDim <= 128   ? 144
+                           : kColumns * kHeadDim <= 256 ? 200
+                                                        : 255;
+
+constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kStepTokens = kWarps * kTileTokens;
+
+struct SharedStorage {
+  Ring<kRowBytes, kStages> rings[kWarps];
+  float4 sums[kWarps][kNibbles ? kColumnRows * kHeadDim / 4 : 1]; // they outgrow a tile of int4
+  float2 stats[kWarps][kColumnRows];                              // base score, sum of weights
+  float slopes[kWarps][TILE_ROWS];                                // of ALiBi, in base 2
+};
+
+static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0);
+static_assert(kQuantised || format::kSame<Query, Operand>);
+static_assert(kNibbles || sizeof(float) * kColumnRows * kHeadDim <= Tile<kRowBytes>::kBytes);
+
+// Quad q of the warp holds row q of each column. The lane's scores are of two other rows.
+struct Queries {
+  QueryRow<Query, Cache, kFragments> rows[kColumns];
+  float scale[kColumns][2]; // from a raw product to a score
+  float bias[kColumns][2];  // what zero points take from a raw product
+};
+
+// What a warp has gathered over the tiles of one piece.
+struct Accumulator {
+  Softmax softmax[kColumns];
+  float values[kColumns][kFragments][4] = {};
+};
+
+// Spare rows repeat the last, and their results are dropped.
+DEVICE int row_or_last(const RowGroup &rows, int row) {
+  return max(rows.first + min(row, rows.count - 1), 0);
+}
+
+DEVICE void load_queries(Queries &queries, const AttentionParams &params, int request) {
+  const Span tokens = locate_queries(&params, request);
+  const RowGroup rows = find_rows(params, tokens.end - tokens.begin);
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column) {
+    const int own = column * kColumnRows + quad_index();
+    if (params.has_options) {
+      const int row = row_or_last(rows, own);
+      const int token = min(tokens.begin + query_of_row(params, row), params.queries.count - 1);
+      queries.rows[column].load<true>(
+          row_address(params.q, token, head_of_row(params, rows.kv_head, row)), params.head_dim);
+    } else {
+      const int head = head_of_row(params, rows.kv_head, rows.first + min(own, rows.count - 1));
+      queries.rows[column].load<false>(row_address(params.q, request, head), kHeadDim);
+    }
+  }
+}
+
+DEVICE const float *channels_of_head(const AttentionParams &params, const float *table) {
+  return params.has_options && table != nullptr ? table + u64(blockIdx.y) * u32(params.head_dim)
+                                                : nullptr;
+}
+
+DEVICE void prepare_queries(Queries &queries, const AttentionParams &params, float score_scale) {
+  const float *scales = kQuantised ? channels_of_head(params, params.k_fine.of_channels) : nullptr;
+  const float *zeros = kNibbles ? channels_of_head(params, params.k_fine.zero_points) : nullptr;
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column) {
+    auto &row = queries.rows[column];
+    const bool narrows = !format::kSame<Query, Operand> || scales != nullptr;
+    const float undo = narrows ? row.narrow(scales, params.head_dim) : 1.0f;
+    const float bias = zeros != nullptr ? -row.dot(zeros, params.head_dim) : 0.0f;
+    if (kNibbles)
+      row.pair_like_int4();
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int owner = 8 * lane_in_quad() + 4 * side;
+      queries.scale[column][side] = narrows ? score_scale * from_lane(undo, owner) : score_scale;
+      queries.bias[column][side] = kNibbles ? from_lane(bias, owner) : 0.0f;
+    }
+  }
+}
+
+DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries) {
+  // Two chains of products halve the wait for the last one.
+  float products[kColumns][2][4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kColumns; ++i)
+    products[i / 4][0][i % 4] = queries.bias[i / 4][i % 2];
+  for_each_key_fragment<Cache, kRowBytes>(tile, [&](int i, const u32(&keys)[4]) {
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column)
+      Operand::mma(products[column][i % 2], keys, queries.rows[column].fragments[i]);
+  });
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column)
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      scores[column][i] =
+          (products[column][0][i] + products[column][1][i]) * queries.scale[column][i % 2];
+}
+
+DEVICE bool has_alibi(const AttentionParams &params) {
+  return params.has_options && params.alibi_slopes != nullptr;
+}
+
+DEVICE bool has_token_scales(const AttentionParams &params, const FineScaleParams &scales) {
+  return Cache::kBits == 8 && params.has_options && scales.of_tokens != nullptr;
+}
+
+DEVICE TokenScales read_scales(bool present, const float *of_tile) {
+  if (!present)
+    return {};
+  return {true, {of_tile[quad_index()], of_tile[quad_index() + 8]}};
+}
+
+// Token scales, the soft cap and ALiBi. `keys_left` counts from the tile's first key.
+DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &params,
+                         const TokenScales &scales, const float *slopes, int keys_left) {
+  if (scales.present)
+#pragma unroll
+    for (int i = 0; i < 4 * kColumns; ++i)
+      scores[i / 4][i % 4] *= scales.of_token[i % 4 / 2];
+  if (params.soft_cap != 0)
+#pragma unroll
+    for (int i = 0; i < 4 * kColumns; ++i)
+      scores[i / 4][i % 4] = apply_soft_cap(scores[i / 4][i % 4], params.soft_cap);
+  if (has_alibi(params))
+#pragma unroll
+    for (int i = 0; i < 4 * kColumns; ++i)
+      scores[i / 4][i % 4] =
+          fmaf(slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2],
+               float(quad_index() + i % 4 / 2 * 8 + 1 - keys_left), scores[i / 4][i % 4]);
+}
+
+// Lane r works out which of the tile's keys row r sees.
+DEVICE void mask_scores(float (&scores)[kColumns][4], const AttentionParams &params,
+                        const Request &request, int keys_left) {
+  u32 bits = 0;
+  if (params.has_options) {
+    const int row = row_or_last(find_rows(params, request.queries), lane_index());
+    bits = visible_bits(params, request, query_of_row(params, row), request.keys.end - keys_left);
+  }
+#pragma unroll
+  for (int i = 0; i < 4 * kColumns; ++i) {
+    const int key = quad_index() + i % 4 / 2 * 8;
+    const int row = i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2;
+    const bool seen =
+        params.has_options ? (ptx::shuffle(bits, row) >> key & 1) != 0 : key < keys_left;
+    scores[i / 4][i % 4] = seen ? scores[i / 4][i % 4] : minus_infinity();
+  }
+}
+
+// The values of keys_left at which a tile needs no mask, both ends included.
+DEVICE Span unmasked_tiles(const AttentionParams &params, const Request &request) {
+  if (!params.has_options)
+    return {kTileTokens, ATTENTION_MAX_INDEX};
+  const Span keys = unmasked_keys(params, request, 0, request.queries - 1);
+  return {request.keys.end - max(keys.end, 0) + kTileTokens, request.keys.end - keys.begin};
+}
+
+DEVICE void accumulate_tile(Accumulator &sums, SharedAddress tile,
+                            const float (&scores)[kColumns][4], const TokenScales &scales) {
+  u32 weights[kColumns][2];
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column)
+    sums.softmax[column].weigh(scores[column], scales, weights[column], sums.values[column]);
+  for_each_value_fragment<Cache, kRowBytes>(tile, [&](int i, const u32(&values)[4]) {
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column)
+      Operand::mma(sums.values[column][i], values, weights[column]);
+  });
+}
+
+// Where a warp lays one sum for the others. As in a tile, the channel comes in a part that depends
+// on the lane and a constant one. The swizzle spreads a quad's rows over the banks.
+DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int row, int lane_channel,
+                              int channel) {
+  void *sums = kNibbles ? static_cast<void *>(shared.sums[warp]) : shared.rings[warp].tiles[stage];
+  const int place = row * kHeadDim + (lane_channel ^ row / 2 * 8 ^ (channel & 24));
+  return static_cast<float *>(sums) + place + (channel & ~24);
+}
+
+DEVICE void publish_column(SharedStorage &shared, int warp, int stage, const Softmax &softmax,
+                           bool token_scales, const float (&values)[kFragments][4]) {
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = 2 * lane_in_quad() + side;
+    const float sum = softmax.total(side, token_scales);
+    if (quad_index() == 0)
+      shared.stats[warp][row] = {softmax.base[side], sum};
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i)
+#pragma unroll
+      for (int upper = 0; upper < 2; ++upper)
+        *published_value(shared, warp, stage, row, 16 / Cache::kBits * quad_index(),
+                         value_channel<Cache::kBits>(i, upper)) = values[i][2 * upper + side];
+  }
+}
+
+DEVICE Partial merge_warps(SharedStorage &shared, int stage, int row, int channel) {
+  Partial parts[kWarps];
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    const float2 stats = shared.stats[warp][row];
+    const float *values = published_value(shared, warp, stage, row, channel, 0);
+    parts[warp] = {stats.x, stats.y, *reinterpret_cast<const float4 *>(values)};
+  }
+  return merge(parts);
+}
+
+// Merges the warps' sums into the output or, for a part of a request, into the workspace.
+DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, int warp, int stage,
+                         const Accumulator &sums, const Piece &piece, float value_scale) {
+  constexpr u32 kCellsPerRow = kHeadDim / 4;
+  const RowGroup rows = find_rows(params, piece.request.queries);
+#pragma unroll
+  for (int column = 0; column < kColumns; ++column) {
+    publish_column(shared, warp, stage, sums.softmax[column],
+                   has_token_scales(params, params.v_fine), sums.values[column]);
+    const int first_partial = first_row_in(params, slot_of(params, piece), rows);
+    const int cells = min(rows.count - column * kColumnRows, kColumnRows) * int(kCellsPerRow);
+    ptx::sync_block();
+#pragma unroll 1
+    for (int cell = int(threadIdx.x); cell < cells; cell += kThreads) {
+      const int own = int(u32(cell) / kCellsPerRow), channel = int(u32(cell) % kCellsPerRow * 4);
+      const int row = column * kColumnRows + own;
+      Partial total = merge_warps(shared, stage, own, channel);
+      if (channel >= params.head_dim_v)
+        continue;
+      if (kQuantised && params.has_options)
+        total.values = scale_channels(params, rows.kv_head, channel, total.sum, total.values);
+      total.values = times(total.values, value_scale);
+      if (piece.steps == piece.request_steps)
+        ResultCell(params, locate_result(params, piece.request, rows, row), channel).store(total);
+      else
+        PartialCell(params, first_partial + row, channel).store(total);
+    }
+    ptx::sync_block();
+  }
+}
+
+DEVICE void attend_share(const AttentionParams &params) {
+  const int warp = find_warp_index();
+  Share share = find_share(params);
+  if (cuts_by_length(params) && share.steps > 0)
+    skip_to_piece(params, share);
+  if (share.steps <= 0)
+    return;
+
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &ring = shared.rings[warp];
+  const int kv_head = int(blockIdx.y);
+  TileStream<Cache, kHeadDim, kStages, kStepTokens> stream(params, ring, share, kv_head, warp);
+  const float key_scale = kQuantised ? head_scale(params.k_scales, kv_head) : 1.0f;
+  const float value_scale = kQuantised ? head_scale(params.v_scales, kv_head) : 1.0f;
+  Queries queries;
+  load_queries(queries, params, share.request);
+  int free_stage = 0;
+#pragma unroll 1
+  for (; free_stage < kStages - 1; ++free_stage) {
+    stream.fetch(free_stage);
+    ptx::sync_warp();
+  }
+  if (has_alibi(params) && lane_index() < TILE_ROWS) {
+    const int row = row_or_last(find_rows(params, params.queries.decode_limit), lane_index());
+    shared.slopes[warp][lane_index()] =
+        kLog2E * ptx::load_constant(params.alibi_slopes + head_of_row(params, kv_head, row));
+  }
+
+  for (PieceWalker pieces(params, share); !pieces.done();) {
+    const Piece piece = pieces.next(params);
+    prepare_queries(queries, params, params.score_scale * key_scale * Cache::widened_unit());
+    const Span keys = piece.request.keys, unmasked = unmasked_tiles(params, piece.request);
+    int keys_left = keys.end - keys.begin - piece.first_step * kStepTokens - warp * kTileTokens;
+    Accumulator sums;
+    int steps_left = piece.steps;
+#pragma unroll 1
+    do {
+      stream.fetch(free_stage);
+      free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
+      ptx::await_copies<kStages - 1>();
+      ptx::sync_warp();
+      if (keys_left > 0) {
+        const SharedAddress tile = ptx::shared_address(ring.tiles[free_stage]);
+        float scores[kColumns][4];
+        score_tile(scores, tile, queries);
+        const float *scales = ring.scales[free_stage];
+        if (params.has_options)
+          shape_scores(scores, params, read_scales(has_token_scales(params, params.k_fine), scales),
+                       shared.slopes[warp], keys_left);
+        if (keys_left < unmasked.begin || (params.has_options && keys_left > unmasked.end))
+          mask_scores(scores, params, piece.request, keys_left);
+        accumulate_tile(sums, tile, scores,
+                        read_scales(has_token_scales(params, params.v_fine), scales + kTileTokens));
+      }
+      ptx::sync_warp();
+      keys_left -= kStepTokens;
+    } while (--steps_left > 0);
+
+    if (!pieces.done())
+      load_queries(queries, params, pieces.index());
+    finish_piece(params, shared, warp, free_stage, sums, piece,
+                 value_scale * Cache::widened_unit());
+  }
+  // The zeros of the tiles after the last may still be on their way.
+  ptx::await_copies<0>();
+}
+
+} // namespace
+
+KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
+              sizeof(AttentionParams),
+              ATTENTION_PROPERTIES(Query, Cache, kHeadDim, kHeadDim, DECODE_MOST_ROWS, TILE_ROWS,
+                                   kStepTokens))
+
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  ptx::allow_next_kernel();
+  if (params.has_options != 0)
+    attend_share(params);
+  else if (!kNibbles) // int4 counts as an option
+    attend_share(without_options(params));
+}

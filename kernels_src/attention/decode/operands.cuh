@@ -1,0 +1,168 @@
+// The operands of decode's products, S' = K Q' and O' = V' P', in fragments of 16 channels.
+//
+// A matrix load moves 16-bit elements, so with narrower codes it hands a lane its channels in
+// another order. The products do not mind, as long as the queries come in the same order as K, and
+// the sums are read out in that of V.
+#pragma once
+
+#include "attention/decode/stream.cuh"
+
+// This lane's address for a matrix load of 16 rows by 32 bytes. The slab's quarters arrive column
+// by column, or else row by row.
+template <int kRowBytes>
+DEVICE SharedAddress slab_address(SharedAddress tile, int first_row, int slab, bool by_column) {
+  const int quarter = lane_index() / 8;
+  const int lower = by_column ? quarter % 2 : quarter / 2;
+  const int right = by_column ? quarter / 2 : quarter % 2;
+  return Tile<kRowBytes>::address(tile, 8 * lower + lane_index() % 8, right, first_row, 2 * slab);
+}
+
+// Hands `use` the index and the left operand of each fragment of K.
+template <class Cache, int kRowBytes, class Use>
+DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
+#pragma unroll
+  for (int slab = 0; slab < kRowBytes / 32; ++slab) {
+    u32 m[4];
+    ptx::load_matrices(m, slab_address<kRowBytes>(tile, 0, slab, true));
+    if constexpr (Cache::kBits == 16)
+      use(slab, m);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      [[maybe_unused]] const u32 top = m[2 * i64(half)], bottom = m[2 * half + 1];
+      if constexpr (Cache::kBits == 8) {
+        use(2 * slab + half,
+            {Cache::template widen<0, 1>(top), Cache::template widen<0, 1>(bottom),
+             Cache::template widen<2, 3>(top), Cache::template widen<2, 3>(bottom)});
+      } else if constexpr (Cache::kBits == 4) {
+        use(4 * slab + 2 * half, {Cache::template widen<0>(top), Cache::template widen<0>(bottom),
+                                  Cache::template widen<1>(top), Cache::template widen<1>(bottom)});
+        use(4 * slab + 2 * half + 1,
+            {Cache::template widen<2>(top), Cache::template widen<2>(bottom),
+             Cache::template widen<3>(top), Cache::template widen<3>(bottom)});
+      }
+    }
+  }
+}
+
+// The same for V, transposed. That leaves two tokens of several channels in each register.
+template <class Cache, int kRowBytes, class Use>
+DEVICE void for_each_value_fragment(SharedAddress tile, Use use) {
+#pragma unroll
+  for (int slab = 0; slab < kRowBytes / 32; ++slab) {
+    u32 m[4];
+    ptx::load_matrices_transposed(
+        m, slab_address<kRowBytes>(tile, kTileTokens, slab, Cache::kBits < 16));
+    if constexpr (Cache::kBits == 16)
+      use(slab, m);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      [[maybe_unused]] const u32 early = m[2 * i64(half)], late = m[2 * half + 1];
+      if constexpr (Cache::kBits == 8) {
+        use(2 * slab + half,
+            {Cache::template widen<0, 2>(early), Cache::template widen<1, 3>(early),
+             Cache::template widen<0, 2>(late), Cache::template widen<1, 3>(late)});
+      } else if constexpr (Cache::kBits == 4) {
+        use(4 * slab + 2 * half, {Cache::template widen<0>(early), Cache::template widen<1>(early),
+                                  Cache::template widen<0>(late), Cache::template widen<1>(late)});
+        use(4 * slab + 2 * half + 1,
+            {Cache::template widen<2>(early), Cache::template widen<3>(early),
+             Cache::template widen<2>(late), Cache::template widen<3>(late)});
+      }
+    }
+  }
+}
+
+// The channel of the upper or lower sum of a fragment of V, less 16 / kBits for each quad before.
+template <int kBits>
+DEVICE int value_channel(int fragment, int upper) {
+  if (kBits == 4)
+    return fragment / 2 * 32 + fragment % 2 * 2 + upper;
+  return 16 * fragment + (kBits == 8 ? 1 : 8) * upper;
+}
+
+// A lane's part of one query, as right operands. The lanes of a quad share a row.
+template <class Query, class Cache, int kFragments>
+struct QueryRow {
+  u32 fragments[kFragments][2];
+
+  template <bool kPadded>
+  DEVICE void load(const char *row, int head_dim) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const bool present = !kPadded || 16 * i < head_dim;
+      if constexpr (Cache::kBits == 16) {
+        const auto *own = reinterpret_cast<const u32 *>(row) + lane_in_quad();
+        fragments[i][0] = present ? ptx::load_constant(&own[8 * i64(i)]) : 0;
+        fragments[i][1] =
+            !kPadded || 16 * i + 8 < head_dim ? ptx::load_constant(&own[8 * i + 4]) : 0;
+      } else {
+        const auto *own = reinterpret_cast<const uint2 *>(row) + first_channel(i) / 4;
+        const uint2 both = present ? ptx::load_constant(own) : uint2{};
+        fragments[i][0] = both.x;
+        fragments[i][1] = both.y;
+      }
+    }
+  }
+
+  // Converts to fp16, times any scales of K's channels. Returns the factor that undoes Narrowing.
+  DEVICE float narrow(const float *channel_scales, int head_dim) {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 x = scaled(i, channel_scales, head_dim);
+      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
+    }
+    const Narrowing narrowing(max_over_lanes(largest, 1, 4));
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 x = times(scaled(i, channel_scales, head_dim), narrowing.factor);
+      fragments[i][0] = format::fp16::pack(x.x, x.y);
+      fragments[i][1] = format::fp16::pack(x.z, x.w);
+    }
+    return narrowing.inverse;
+  }
+
+  // The product of the narrowed row with a row of floats.
+  DEVICE float dot(const float *channels, int head_dim) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 y = 16 * i < head_dim ? load_four(channels + first_channel(i)) : float4{};
+      const float4 x = unpack<format::fp16>(i);
+      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, fmaf(x.z, y.z, fmaf(x.w, y.w, sum))));
+    }
+    return sum_over_lanes(sum, 1, 4);
+  }
+
+  // int4 widens channels c and c + 4 into a pair.
+  DEVICE void pair_like_int4() {
+#pragma unroll
+    for (int i = 0; i < kFragments; i += 2) {
+      const u32 low[] = {fragments[i][0], fragments[i][1]};
+      const u32 high[] = {fragments[i + 1][0], fragments[i + 1][1]};
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        fragments[i + j / 2][j % 2] =
+            ptx::permute_bytes(low[j / 2], high[j / 2], j % 2 == 0 ? 0x5410 : 0x7632);
+    }
+  }
+
+private:
+  // With a quantised cache, a lane loads four adjacent channels for each fragment.
+  static DEVICE u32 first_channel(int i) {
+    return u32(Cache::kBits == 8 ? 16 * i + 4 * lane_in_quad()
+                                 : i / 2 * 32 + i % 2 * 4 + 8 * lane_in_quad());
+  }
+
+  template <class Format>
+  DEVICE float4 unpack(int i) const {
+    return {Format::first(fragments[i][0]), Format::second(fragments[i][0]),
+            Format::first(fragments[i][1]), Format::second(fragments[i][1])};
+  }
+
+  DEVICE float4 scaled(int i, const float *channel_scales, int head_dim) const {
+    return channel_scales != nullptr && 16 * i < head_dim
+               ? times(unpack<Query>(i), load_four(channel_scales + first_channel(i)))
+               : unpack<Query>(i);
+  }
+};

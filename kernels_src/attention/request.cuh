@@ -1,0 +1,88 @@
+// A request as the kernels see it: its rows, their masks, and the addresses of its tokens.
+//
+// The rows of one KV head run over the request's queries and, within each, over the head's group.
+#pragma once
+
+#include "common/warp.cuh"
+#include "ptx/memory.cuh"
+
+#define SHARED_FUNCTION DEVICE
+#define READ_ITEM(array, index) ptx::load_constant((array) + (index))
+#include "attention/request.h"
+
+DEVICE int stored_length(const AttentionParams &params, int index) {
+  return ptx::load_constant(params.kv_lens + index);
+}
+
+DEVICE Request read_request(const AttentionParams &params, int index) {
+  return describe_request(&params, index, stored_length(params, index));
+}
+
+DEVICE int query_of_row(const AttentionParams &params, int row) {
+  return params.has_options ? int(divide(u32(row), params.queries.q_per_kv)) : 0;
+}
+
+DEVICE int head_of_row(const AttentionParams &params, int kv_head, int row) {
+  if (!params.has_options)
+    return kv_head * params.group_rows + row;
+  return (kv_head - query_of_row(params, row)) * int(params.queries.q_per_kv.value) + row;
+}
+
+DEVICE int rows_of(const AttentionParams &params, int queries) {
+  return queries * int(params.queries.q_per_kv.value);
+}
+
+DEVICE char *row_address(const RowParams &rows, int token, int head) {
+  return rows.data + u32(token) * u64(rows.token_stride) + u32(head) * u64(rows.head_stride);
+}
+
+// The keys that all the queries from `first` to `last` see, so that they need no mask.
+DEVICE Span unmasked_keys(const AttentionParams &params, const Request &request, int first,
+                          int last) {
+  Span keys = visible_keys(&params, &request, last, first);
+  if (params.queries.tree_mask != nullptr)
+    keys.end = min(keys.end, request.length - request.queries);
+  return keys;
+}
+
+DEVICE u32 low_bits(int count) {
+  return u32((u64(1) << clamped(count, 0, 32)) - 1);
+}
+
+// Bit i says whether the query sees `key` + i.
+DEVICE u32 visible_bits(const AttentionParams &params, const Request &request, int query, int key) {
+  const Span keys = visible_keys(&params, &request, query, query);
+  const u32 bits = low_bits(keys.end - key) & ~low_bits(keys.begin - key);
+  const int new_key = key - (request.length - request.queries);
+  if (params.queries.tree_mask == nullptr || bits == 0 || new_key <= -32)
+    return bits;
+  const u32 *row =
+      params.queries.tree_mask + (request.first_query + query) * params.queries.tree_stride;
+  const int word = new_key >> 5;
+  const u32 low = word < 0 ? ~0U : ptx::load_constant(row + word);
+  const u32 high = 32 * (word + 1) < request.queries ? ptx::load_constant(row + word + 1) : 0;
+  return bits & u32((u64(high) << 32 | low) >> (new_key & 31));
+}
+
+struct TokenPlace {
+  u32 page; // outside the pool if the token is not to be touched
+  u32 token;
+
+  // `Strides` is CacheParams or FineScaleParams.
+  template <class Strides>
+  DEVICE u64 offset(const Strides &strides, int kv_head) const {
+    return page * u64(strides.page_stride) + token * u64(strides.token_stride) +
+           u32(kv_head) * u64(strides.head_stride);
+  }
+};
+
+// Starts the read of the page id. Unless the token is `wanted`, nothing is read.
+DEVICE TokenPlace look_up_token(const AttentionParams &params, const int *page_table,
+                                i64 first_entry, int token, bool wanted) {
+  const u32 entry = divide(u32(token), params.page_size);
+  TokenPlace place = {wanted ? u32(first_entry) + entry : ~0U,
+                      u32(token) - entry * params.page_size.value};
+  if (wanted && page_table != nullptr)
+    place.page = ptx::load_now(page_table + first_entry + entry);
+  return place;
+}

@@ -1,0 +1,61 @@
+/* The contract between loader/ops/cache_write.c and the kernel. Valid as C11 and under NVRTC.
+ * Strides are in bytes unless they say otherwise. */
+#ifndef CUBINET_CACHE_WRITE_PARAMS_H
+#define CUBINET_CACHE_WRITE_PARAMS_H
+
+#include "attention/params.h"
+
+/* The order in which the kernels list their properties. */
+enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LANE_CHANNELS };
+
+enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
+
+/* The 16-byte loads that a thread has in flight. */
+enum { WRITE_LOADS = 12 };
+
+/* Q, K or V. Q's target is a cache of one page. */
+typedef struct SectionParams {
+  RowParams input;
+  const float *input_scales; /* [heads][head_dim], or null */
+  const float *bias;         /* the same */
+  const float *norm_weights; /* [head_dim], or null */
+  CacheParams target;
+  ScaleParams scales;
+  FineScaleParams fine;
+  int dtype; /* of the target */
+  int heads;
+  int head_dim;
+  int first_pass;
+  int end_pass;
+  int is_affine; /* it has input_scales or a bias */
+} SectionParams;
+
+typedef struct RopeParams {
+  const long long *positions; /* null for each token's place in its request */
+  const float *cosines;       /* null to compute the angles */
+  const float *sines;
+  long long table_stride; /* in floats */
+  double log2_step;       /* from one pair's frequency to the next */
+  double first_turns;     /* the first pair's frequency, in turns for each position */
+  int table_rows;
+  int channels; /* 0 for no rotation */
+  int neox;
+  int unused;
+} RopeParams;
+
+typedef struct WriteParams {
+  SectionParams sections[WRITE_SECTIONS];
+  int passes_per_block;
+  int lane_shift; /* log2 of the lanes that share a head */
+  int int32_input;
+  int norm_after_rope;
+  float norm_epsilon;
+  int unused;
+  const long long *slots; /* or null */
+  RopeParams rope;
+  AttentionParams layer; /* only what describe_request and look_up_token read */
+} WriteParams;
+
+KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1216, "host and device must agree on the layout");
+
+#endif

@@ -1,0 +1,306 @@
+// Prepares the new tokens of a step in one launch: dequantisation, bias, norm, rotation, and the
+// store of Q to its tensor and of K and V, quantised, to the cache.
+//
+// Block x takes token x. In one pass, each group of lanes has one head of the same section, and
+// each lane chunks of eight channels. Blocks in y share the passes of a token that has many.
+//
+// A thread first starts to copy all its inputs to its own part of shared memory, so that they
+// arrive while the token's place and angles are found. One barrier publishes the angles.
+//
+// A variant defines FORMAT, and HEAD_DIM as the largest that it serves.
+#include "attention/scales.cuh"
+#include "cache_write/token.cuh"
+#include "common/kernel.cuh"
+
+namespace {
+
+using Format = format::FORMAT;
+
+// Each warp repeats some 500 instructions for the token's place and angles, so a token has few.
+constexpr int kThreads = 64;
+constexpr int kChunks = HEAD_DIM / 8 / kWarpLanes; // of a lane
+
+using Slots = uint4[kThreads]; // one load of each thread
+
+struct SharedStorage {
+  Slots inputs[WRITE_LOADS];
+  float2 angles[HEAD_DIM / 2];
+  float channels[8][kChunks * kThreads]; // for the partners of a NeoX rotation, without conflicts
+};
+
+using Head = float[kChunks][8];
+
+DEVICE int lanes_per_head(const WriteParams &params) {
+  return 1 << params.lane_shift;
+}
+
+DEVICE int first_channel(const WriteParams &params, int chunk) {
+  return 8 * ((chunk << params.lane_shift) + (int(threadIdx.x) & (lanes_per_head(params) - 1)));
+}
+
+// What one thread does in one pass.
+struct Pass {
+  int kind; // WRITE_Q, WRITE_K or WRITE_V
+  const SectionParams &section;
+  int head;
+
+  DEVICE bool has(int channel) const { return head < section.heads && channel < section.head_dim; }
+
+  // In a table of [heads][head_dim].
+  DEVICE u32 place(int channel) const { return u32(head * section.head_dim + channel); }
+};
+
+// Calls use(pass, slots) for each of the block's passes. `slots` is where its inputs wait.
+template <class Use>
+DEVICE void for_each_pass(const WriteParams &params, SharedStorage &shared, Use use) {
+  int index = int(blockIdx.y) * params.passes_per_block;
+  const int end = index + params.passes_per_block;
+  Slots *slots = shared.inputs;
+  // Unrolled, a section's parameters are operands, where they would be loads: half the
+  // instructions.
+#pragma unroll
+  for (int kind = 0; kind < WRITE_SECTIONS; ++kind) {
+    const SectionParams &section = params.sections[kind];
+    Pass pass = {kind, section,
+                 ((index - section.first_pass) * kThreads + int(threadIdx.x)) >> params.lane_shift};
+#pragma unroll 1
+    for (; index < min(end, section.end_pass); ++index) {
+      use(pass, slots);
+      pass.head += kThreads >> params.lane_shift;
+      slots += kChunks << params.int32_input;
+    }
+  }
+}
+
+template <class Change>
+DEVICE void change_by(float (&x)[8], const float *table, u32 place, Change change) {
+  if (table == nullptr)
+    return;
+  float others[8];
+  load_eight(others, table + place);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    x[i] = change(x[i], others[i]);
+}
+
+DEVICE float product(float a, float b) {
+  return a * b;
+}
+
+DEVICE float sum(float a, float b) {
+  return a + b;
+}
+
+DEVICE void start_inputs(const WriteParams &params, const Pass &pass, Slots *slots) {
+  const u64 row = u64(row_address(pass.section.input, int(blockIdx.x), pass.head));
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int channel = first_channel(params, chunk);
+    const u64 source = row + (u64(u32(channel)) * 2 << params.int32_input);
+    ptx::copy_async(ptx::shared_address(&slots[chunk][threadIdx.x]), source, pass.has(channel));
+    if (params.int32_input)
+      ptx::copy_async(ptx::shared_address(&slots[kChunks + chunk][threadIdx.x]), source + 16,
+                      pass.has(channel));
+  }
+}
+
+// Channels that the head does not have are zero.
+DEVICE void read_inputs(Head &x, const WriteParams &params, const Pass &pass, const Slots *slots) {
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const uint4 low = slots[chunk][threadIdx.x];
+    if (params.int32_input) {
+      const uint4 high = slots[kChunks + chunk][threadIdx.x];
+      const u32 words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        x[chunk][i] = float(int(words[i]));
+    } else {
+      format::unpack_chunk<Format>(x[chunk], low);
+    }
+    const int channel = first_channel(params, chunk);
+    if (pass.section.is_affine && pass.has(channel)) {
+      change_by(x[chunk], pass.section.input_scales, pass.place(channel), product);
+      change_by(x[chunk], pass.section.bias, pass.place(channel), sum);
+    }
+  }
+}
+
+DEVICE void normalise(Head &x, const WriteParams &params, const Pass &pass) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * kChunks; ++i)
+    squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
+  const float mean = sum_over_lanes(squares, 1, lanes_per_head(params)) *
+                     ptx::reciprocal(float(pass.section.head_dim));
+  const float factor = ptx::reciprocal_root(mean + params.norm_epsilon);
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk)
+    if (const int channel = first_channel(params, chunk); pass.has(channel))
+      change_by(x[chunk], pass.section.norm_weights, u32(channel),
+                [&](float value, float weight) { return value * factor * weight; });
+}
+
+// The turn of a lane's channels, which is the same in every head of the token.
+class Rotation {
+public:
+  DEVICE Rotation(const WriteParams &params, SharedStorage &shared)
+      : params_(params), shared_(shared) {
+    const int pairs = params.rope.channels / 2;
+#pragma unroll
+    for (int i = 0; i < 8 * kChunks; ++i) {
+      const int channel = first_channel(params, i / 8) + i % 8;
+      const bool turns = channel < params.rope.channels;
+      const bool second = params.rope.neox ? channel >= pairs : i % 2 != 0;
+      const int pair = !params.rope.neox ? channel / 2 : second ? channel - pairs : channel;
+      const float2 angle = turns ? shared.angles[pair] : float2{1, 0};
+      cosines_[i] = angle.x;
+      sines_[i] = second ? angle.y : -angle.y;
+      own_[i / 8] = place(first_channel(params, i / 8));
+      partners_[i] = place(!turns ? channel : second ? pair : pair + pairs);
+    }
+  }
+
+  DEVICE void apply(Head &x) const {
+    float partners[8 * kChunks];
+#pragma unroll
+    for (int i = 0; i < 8 * kChunks; ++i)
+      partners[i] = x[i / 8][(i ^ 1) % 8];
+    if (params_.rope.neox) {
+#pragma unroll
+      for (int i = 0; i < 8 * kChunks; ++i)
+        own_[i / 8][u64(i % 8) * kChunks * kThreads] = x[i / 8][i % 8];
+      ptx::sync_warp();
+#pragma unroll
+      for (int i = 0; i < 8 * kChunks; ++i)
+        partners[i] = *partners_[i];
+      ptx::sync_warp();
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kChunks; ++i)
+      x[i / 8][i % 8] = fmaf(partners[i], sines_[i], x[i / 8][i % 8] * cosines_[i]);
+  }
+
+private:
+  DEVICE float *place(int channel) const {
+    const u32 first_lane = threadIdx.x & -u32(lanes_per_head(params_));
+    return &shared_.channels[u32(channel) % 8][first_lane * kChunks + u32(channel) / 8];
+  }
+
+  const WriteParams &params_;
+  SharedStorage &shared_;
+  float cosines_[8 * kChunks];
+  float sines_[8 * kChunks];
+  float *own_[kChunks];
+  const float *partners_[8 * kChunks];
+};
+
+// The factor from a head's values to its codes, short of any scales of the channels. Where each
+// token has its own scale, it is made and stored here; that of a row of zeros is zero.
+DEVICE float quantising_factor(const Head &x, const WriteParams &params, const Pass &pass,
+                               const TokenPlace &place, bool stored) {
+  const SectionParams &section = pass.section;
+  if (section.fine.of_tokens == nullptr)
+    return stored ? ptx::reciprocal(head_scale(section.scales, pass.head)) : 0.0f;
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * kChunks; ++i)
+    largest = fmaxf(largest, fabsf(x[i / 8][i % 8]));
+  const float scale = max_over_lanes(largest, 1, lanes_per_head(params)) *
+                      (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
+  if (stored && first_channel(params, 0) == 0)
+    *reinterpret_cast<float *>(u64(section.fine.of_tokens) +
+                               place.offset(section.fine, pass.head)) = scale;
+  return scale >= 0x1p-126f ? ptx::reciprocal(scale) : 0.0f;
+}
+
+template <class Codes>
+DEVICE void store_codes(const float (&x)[8], u64 row, int channel) {
+  u32 words[2] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    words[i * Codes::kBits / 32] |= Codes::encode(x[i]) << i * Codes::kBits % 32;
+  if (Codes::kBits == 8)
+    *reinterpret_cast<uint2 *>(row + u32(channel)) = {words[0], words[1]};
+  else
+    *reinterpret_cast<u32 *>(row + u32(channel) / 2) = words[0];
+}
+
+DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const Token &token) {
+  const SectionParams &section = pass.section;
+  const TokenPlace place = pass.kind == WRITE_Q   ? TokenPlace{0, blockIdx.x}
+                           : pass.kind == WRITE_K ? token.in_keys
+                                                  : token.in_values;
+  const bool stored =
+      pass.head < section.heads && (pass.kind == WRITE_Q || place.page < params.layer.page_count);
+  const u64 row = u64(section.target.data) + place.offset(section.target, pass.head);
+  const bool quantised = pass.kind != WRITE_Q && section.dtype != Format::kDtype;
+  const float factor = quantised ? quantising_factor(x, params, pass, place, stored) : 1.0f;
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const int channel = first_channel(params, chunk);
+    if (!stored || !pass.has(channel))
+      continue;
+    if (!quantised) {
+      *reinterpret_cast<uint4 *>(row + u64(u32(channel)) * 2) =
+          format::pack_chunk<Format>(x[chunk]);
+      continue;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      x[chunk][i] *= factor;
+    // A channel with a scale of zero reads as zero whatever its code, unless that is NaN.
+    change_by(x[chunk], section.fine.of_channels, pass.place(channel),
+              [](float value, float scale) {
+                return value == 0 ? value : value * ptx::reciprocal(scale);
+              });
+    change_by(x[chunk], section.fine.zero_points, pass.place(channel), sum);
+    if (section.dtype == KERNEL_INT8)
+      store_codes<format::int8>(x[chunk], row, channel);
+    else if (section.dtype == KERNEL_E4M3)
+      store_codes<format::e4m3>(x[chunk], row, channel);
+    else
+      store_codes<format::int4>(x[chunk], row, channel);
+  }
+}
+
+} // namespace
+
+KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 8,
+              sizeof(WriteParams),
+              {
+                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
+                  {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
+                  {"head_dim_v", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
+                  {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
+              })
+
+KERNEL_ENTRY(WriteParams, kChunks == 1 ? 72 : 128) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  for_each_pass(params, shared,
+                [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });
+  ptx::commit_copies();
+
+  const Token token = locate_token(params, int(blockIdx.x));
+#pragma unroll 1
+  for (int pair = int(threadIdx.x); pair < params.rope.channels / 2; pair += kThreads)
+    shared.angles[pair] = find_angle(params.rope, token.position, pair);
+  ptx::sync_block();
+  const Rotation rotation(params, shared);
+  ptx::await_copies<0>();
+
+  if (!token.exists)
+    return;
+  for_each_pass(params, shared, [&](const Pass &pass, Slots *slots) {
+    const bool has_norm = pass.section.norm_weights != nullptr;
+    Head x;
+    read_inputs(x, params, pass, slots);
+    if (has_norm && !params.norm_after_rope)
+      normalise(x, params, pass);
+    if (params.rope.channels != 0 && pass.kind != WRITE_V)
+      rotation.apply(x);
+    if (has_norm && params.norm_after_rope)
+      normalise(x, params, pass);
+    store(x, params, pass, token);
+  });
+}

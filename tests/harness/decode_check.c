@@ -1,0 +1,108 @@
+/* The cases that every decode entry must pass, derived from its row of the table. */
+#include "harness/attention_check.h"
+
+/* Below, at and above a warp's tile, a step, and the depths at which a ring wraps. A small SM
+ * budget makes long shares that cross requests; a large one cuts at every step. */
+static void check_edges(const Entry *entry) {
+  const int step = entry->tile_tokens, heads = entry->tile_rows;
+  const int edges[] = {1,
+                       0,
+                       15,
+                       16,
+                       17,
+                       step - 1,
+                       step,
+                       step + 1,
+                       0,
+                       2 * step - 1,
+                       2 * step,
+                       2 * step + 1,
+                       3 * step,
+                       2,
+                       3 * step + 1,
+                       5 * step - 1};
+  run_case(entry, "full tile of heads",
+           (AttentionSpec){LENGTHS(edges), .kv_heads = 2, .q_per_kv = heads, .page_size = 16});
+  run_case(entry, "one head fewer",
+           (AttentionSpec){LENGTHS(edges), .kv_heads = 2, .q_per_kv = heads - 1, .page_size = 1,
+                           .sm_budget = 2, .layout = JOINT_ROWS, .scales = PER_HEAD,
+                           .lse = BASE2_LSE, .peaked = true});
+  run_case(entry, "one head more",
+           (AttentionSpec){LENGTHS(edges), .kv_heads = 1, .q_per_kv = heads + 1, .page_size = 48,
+                           .sm_budget = 5, .layout = ONE_POOL, .padded = true, .peaked = true});
+  run_case(entry, "contiguous",
+           (AttentionSpec){LENGTHS(edges), .kv_heads = 5, .q_per_kv = 1, .sm_budget = 1,
+                           .layout = HEAD_MAJOR, .scales = PER_HEAD, .lse = NO_LSE,
+                           .peaked = true});
+
+  const int brief[] = {step + 1, 0, 1, step};
+  run_case(entry, "short requests",
+           (AttentionSpec){LENGTHS(brief), .kv_heads = 2, .q_per_kv = 3, .small_codes = true});
+  run_case(entry, "largest group",
+           (AttentionSpec){LENGTHS(brief), .kv_heads = 1, .q_per_kv = property(entry, "q_per_kv"),
+                           .page_size = 128, .max_kv_len = 131072, .scales = NO_SCALES});
+}
+
+/* Requests in two pieces, in a few, and in more than a warp has lanes to load at once. */
+static void check_splits(const Entry *entry) {
+  const int step = entry->tile_tokens;
+  const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
+  run_case(entry, "long request",
+           (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
+  run_case(entry, "batch-invariant",
+           (AttentionSpec){.batch = 3,
+                           .lengths = lengths + 2,
+                           .kv_heads = 1,
+                           .q_per_kv = 3,
+                           .page_size = 32,
+                           .sm_budget = 2,
+                           .invariant = true,
+                           .sinks = true});
+  run_case(entry, "long drafts",
+           (AttentionSpec){.batch = 2,
+                           .lengths = lengths + 3,
+                           .q_len = 5,
+                           .kv_heads = 2,
+                           .q_per_kv = 3,
+                           .page_size = 16,
+                           .sm_budget = 6,
+                           .causal = true,
+                           .alibi = true,
+                           .scales = PER_TOKEN,
+                           .out_dtype = CUBINET_E4M3});
+  run_case(entry, "long shares",
+           (AttentionSpec){.batch = 2,
+                           .lengths = lengths + 4,
+                           .kv_heads = 2,
+                           .q_per_kv = 5,
+                           .page_size = 64,
+                           .sm_budget = 3,
+                           .layout = HEAD_MAJOR,
+                           .scales = PER_HEAD,
+                           .padded = true,
+                           .peaked = true});
+}
+
+/* Enough requests for three levels of the search for a share. */
+static void check_large_batch(const Entry *entry) {
+  int lengths[1100];
+  for (int i = 0; i < COUNT(lengths); ++i)
+    lengths[i] = random_below(entry->random, i % 100 == 0 ? 6 * entry->tile_tokens : 3);
+  run_case(entry, "large batch",
+           (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 2, .page_size = 3,
+                           .sm_budget = 20, .peaked = true});
+}
+
+void check_decode(int index, Random *random, Verdict *verdict) {
+  Entry entry = make_entry(index, random, verdict);
+  check_edges(&entry);
+  check_splits(&entry);
+  check_large_batch(&entry);
+  check_shared_cases(&entry);
+  entry.rows = entry.tile_rows + 3;
+  check_shared_cases(&entry);
+}
+
+void check_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "decode", check_splits, random, verdict);
+}

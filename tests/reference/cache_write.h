@@ -1,0 +1,15 @@
+/* What the cache write does to one head, short of storing it, in fp64. Shares no code with the
+ * kernels. */
+#ifndef CUBINET_REFERENCE_CACHE_WRITE_H
+#define CUBINET_REFERENCE_CACHE_WRITE_H
+
+#include <stdbool.h>
+
+void reference_norm(double *x, int channels, const float *weights, double epsilon);
+
+double reference_angle(long position, int pair, int rope_dim, double theta, double rope_scale);
+
+/* `angles` has one for each pair. */
+void reference_rotate(double *x, int rope_dim, bool neox, const double *angles);
+
+#endif

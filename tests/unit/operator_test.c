@@ -1,0 +1,119 @@
+/* Bad arguments to the cache write and the merge get a status, and a message that names the field.
+ */
+#include <math.h>
+
+#include "unit/unit.h"
+
+static void *const aligned = (void *)0x1000, *const odd = (void *)0x1002;
+
+static cubinet_cache_write_args usual_write(void) {
+  const cubinet_projection input = {aligned};
+  return (cubinet_cache_write_args){.size = sizeof(cubinet_cache_write_args),
+                                    .dtype = CUBINET_BF16,
+                                    .q_heads = 32,
+                                    .kv_heads = 8,
+                                    .head_dim = 128,
+                                    .page_size = 16,
+                                    .page_count = 100,
+                                    .q_count = 7,
+                                    .new_q = input,
+                                    .new_k = input,
+                                    .new_v = input,
+                                    .q = aligned,
+                                    .k.data = aligned,
+                                    .v.data = aligned,
+                                    .slots = aligned,
+                                    .positions = aligned,
+                                    .rope_dim = 64,
+                                    .rope_theta = 1e4F};
+}
+
+static cubinet_status match_write(const cubinet_cache_write_args *args) {
+  const cubinet_device device = served_device();
+  return cubinet_cache_write_match(args, &device, &(cubinet_plan){.size = sizeof(cubinet_plan)});
+}
+
+static cubinet_status launch_write(const cubinet_cache_write_args *args) {
+  return cubinet_cache_write(args, NULL);
+}
+
+/* Changes one field of `args`. */
+#define assert_changed(call, field, value, status)                                                 \
+  do {                                                                                             \
+    __typeof__(args) changed = args;                                                               \
+    changed.field = value;                                                                         \
+    assert_refused(call(&changed), CUBINET_##status, #field);                                      \
+  } while (0)
+
+TEST(a_write_needs_a_shape_and_its_memory) {
+  cubinet_cache_write_args args = usual_write();
+  assert_ok(match_write(&args));
+  assert_changed(match_write, size, 16, INVALID_ARGUMENT);
+  assert_changed(match_write, flags, 8, UNSUPPORTED);
+  assert_changed(match_write, kv_dtype, CUBINET_FP16, UNSUPPORTED);
+  assert_changed(match_write, head_dim, 100, UNSUPPORTED);
+  assert_changed(match_write, head_dim_v, 520, UNSUPPORTED);
+  assert_changed(match_write, kv_heads, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, q_heads, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, q_count, INT64_MAX, INVALID_ARGUMENT);
+  assert_changed(match_write, new_k.token_stride, 1028, INVALID_ARGUMENT);
+  assert_changed(match_write, norm_epsilon, -1, INVALID_ARGUMENT);
+  assert_changed(launch_write, page_count, 0, INVALID_ARGUMENT);
+  assert_changed(launch_write, q, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_write, new_v.data, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_write, new_q.bias, odd, INVALID_ARGUMENT);
+  assert_changed(launch_write, k.data, odd, INVALID_ARGUMENT);
+  assert_changed(launch_write, slots, odd, INVALID_ARGUMENT);
+}
+
+TEST(a_write_has_one_way_to_place_and_to_turn) {
+  cubinet_cache_write_args args = usual_write();
+  assert_changed(match_write, kv_lens, aligned, INVALID_ARGUMENT);
+  assert_changed(match_write, v.page_table, aligned, INVALID_ARGUMENT);
+  assert_changed(match_write, page_size, 0, INVALID_ARGUMENT);
+  assert_changed(launch_write, positions, NULL, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_dim, 63, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_dim, 130, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_dim, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_theta, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_scale, NAN, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_cos, aligned, INVALID_ARGUMENT);
+  args.rope_theta = 0;
+  args.rope_cos = args.rope_sin = aligned;
+  args.rope_table_rows = 10;
+  assert_changed(match_write, rope_table_rows, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_table_stride, 31, INVALID_ARGUMENT);
+  assert_changed(launch_write, rope_sin, NULL, INVALID_ARGUMENT);
+  args.flags = CUBINET_WRITE_INT32_INPUT;
+  assert_refused(launch_write(&args), CUBINET_INVALID_ARGUMENT, "in place");
+  args.q_count = 0;
+  assert_ok(launch_write(&args));
+}
+
+static cubinet_status match_merge(const cubinet_merge_args *args) {
+  const cubinet_device device = served_device();
+  return cubinet_merge_match(args, &device, &(cubinet_plan){.size = sizeof(cubinet_plan)});
+}
+
+TEST(a_merge_needs_a_shape_and_parts) {
+  cubinet_merge_args args = {sizeof args, 0, CUBINET_FP16, 4, 32, 128, 2};
+  assert_ok(match_merge(&args));
+  assert_changed(match_merge, flags, 2, UNSUPPORTED);
+  assert_changed(match_merge, dtype, CUBINET_E4M3, INVALID_ARGUMENT);
+  assert_changed(match_merge, head_dim, 12, UNSUPPORTED);
+  assert_changed(match_merge, q_count, 1 << 29, INVALID_ARGUMENT);
+  assert_changed(match_merge, part_count, 0, INVALID_ARGUMENT);
+  assert_changed(match_merge, part_count, 17, INVALID_ARGUMENT);
+  assert_refused(cubinet_merge(&args, NULL), CUBINET_INVALID_ARGUMENT, "parts");
+  args.q_count = 0;
+  assert_ok(cubinet_merge(&args, NULL));
+}
+
+int operator_tests(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_write_needs_a_shape_and_its_memory),
+      cmocka_unit_test(a_write_has_one_way_to_place_and_to_turn),
+      cmocka_unit_test(a_merge_needs_a_shape_and_parts),
+  };
+  return cmocka_run_group_tests_name("cache write and merge", tests, NULL, NULL);
+}

@@ -12,7 +12,7 @@ _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is
 
 enum { MOST_BLOCKS_Z = 65535 };
 
-/* Rows of partial results for each SM. Decode has two blocks of up to 16 rows, each with two slots.
+/* Rows of partial results for each SM. Decode has at most 32 rows on one, each with two slots.
  * Append has room to cut three pieces of 128 rows. */
 enum { DECODE_PARTIAL_ROWS = 64, APPEND_PARTIAL_ROWS = 384 };
 

@@ -17,22 +17,6 @@
 #include "ptx/launch.cuh"
 #include "ptx/warpgroup.cuh"
 
-#ifndef X_HOLD
-#define X_HOLD 1
-#endif
-#ifndef X_STAGES
-#define X_STAGES 2
-#endif
-#ifndef X_FENCE
-#define X_FENCE 1
-#endif
-#ifndef X_LATE
-#define X_LATE 0
-#endif
-#ifndef X_TURNS
-#define X_TURNS 1
-#endif
-
 namespace {
 
 using Query = format::QUERY_FORMAT;
@@ -42,11 +26,12 @@ constexpr int kTileRows = 2 * kGroupRows;
 constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
 constexpr int kSumColumns = HEAD_DIM_V > 128 ? 128 : HEAD_DIM_V; // of one product
 
-// Queries in registers spare shared memory a sixth of its traffic, and free their tile at once.
-constexpr bool kHoldsQueries = X_HOLD && HEAD_DIM <= 128;
-constexpr int kQueryStages = !kHoldsQueries && HEAD_DIM <= 128 && X_STAGES == 2 ? 2 : 1;
-constexpr int kStages = HEAD_DIM <= 128 ? X_STAGES : 2;
-constexpr int kItemStages = 2;
+// Queries in registers spare shared memory some traffic and free their tile at once: up to 2%.
+constexpr bool kHoldsQueries = HEAD_DIM <= 128;
+
+// On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
+constexpr int kStages = 2;
+constexpr int kQueryStages = 1, kItemStages = 2;
 
 constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
 constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
@@ -136,13 +121,11 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
 
 // Hardware barrier 1 + g opens when it is group g's turn to start products.
 DEVICE void await_turn(int group) {
-  if (X_TURNS)
-    ptx::await_signal<2 * kGroupThreads>(1 + group);
+  ptx::await_signal<2 * kGroupThreads>(1 + group);
 }
 
 DEVICE void end_turn(int group) {
-  if (X_TURNS)
-    ptx::signal<2 * kGroupThreads>(2 - group);
+  ptx::signal<2 * kGroupThreads>(2 - group);
 }
 
 // What moves a description of a tile on to these 16 channels.
@@ -162,8 +145,7 @@ public:
   DEVICE void run(int steps, bool takes_turns) {
     take_queries();
     pipes_.keys.await_data();
-    if (X_FENCE)
-      ptx::fence_for_products();
+    ptx::fence_for_products();
     start_scores();
     finish_scores<0>();
     pack_weights<Query>(weights_, scores_);
@@ -171,8 +153,7 @@ public:
     for (int step = 1; step < steps; ++step) {
       pipes_.keys.await_data();
       pipes_.values.await_data();
-      if (X_FENCE)
-        ptx::fence_for_products();
+      ptx::fence_for_products();
       if (takes_turns)
         await_turn(warp_ / 4);
       start_scores();
@@ -180,8 +161,6 @@ public:
       if (takes_turns)
         end_turn(warp_ / 4);
       finish_scores<1>();
-      if (X_LATE && step + 1 < steps)
-        pipes_.keys.await_data();
       finish_sums();
       softmax_.rescale(sums_);
       pack_weights<Query>(weights_, scores_);
@@ -189,8 +168,7 @@ public:
     if (!kHoldsQueries)
       pipes_.queries.release();
     pipes_.values.await_data();
-    if (X_FENCE)
-      ptx::fence_for_products();
+    ptx::fence_for_products();
     start_sums();
     finish_sums();
     store_rows<Query, Query>(params_, item_, 16 * warp_, softmax_, unit(), sums_, 0);

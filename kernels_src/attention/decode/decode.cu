@@ -39,7 +39,10 @@ constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
 // gain 11% from a third stage.
 constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
 constexpr int kStages = kRowBytes == 64 ? 3 : 2;
-constexpr int kBlocksPerSm = 2;
+
+// int4 is bound by its instructions, and gains 14% from a third block where the registers allow
+// one.
+constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
 
 // 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
 // of one or two warps always do.

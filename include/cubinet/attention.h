@@ -1,4 +1,5 @@
-/* Attention over a paged or contiguous KV cache. docs/attention.md has the formulas and layouts.
+/* Attention over a paged or contiguous KV cache. docs/attention.md has the formulas, and
+ * docs/caches.md the layouts.
  *
  * Every pointer except kernel_name is a device pointer. Strides count elements and may not be
  * negative. A tensor whose strides are all zero is packed in the order that its comment gives.

@@ -62,11 +62,12 @@ static cubinet_status plan_write(CacheWrite *write, const cubinet_device *device
 
 /* The library links no libm. Each squaring of the fraction yields one more bit. */
 static double binary_logarithm(double value) {
-  double result = 0;
-  for (; value >= 2; ++result)
+  int exponent = 0;
+  for (; value >= 2; ++exponent)
     value /= 2;
-  for (; value < 1; --result)
+  for (; value < 1; --exponent)
     value *= 2;
+  double result = exponent;
   for (int bit = 1; bit <= 48; ++bit) {
     value *= value;
     result += value >= 2 ? 1 / (double)(1LL << bit) : 0;

@@ -165,9 +165,10 @@ bool create_write_case(WriteCase *test, const WriteSpec *spec, Random *random, V
 
 void destroy_write_case(WriteCase *test) {
   destroy_attention_case(&test->layer);
-  Buffer *const buffers[] = {&test->input, &test->slots, &test->positions, &test->angles};
-  for (int i = 0; i < COUNT(buffers); ++i)
-    destroy_buffer(buffers[i]);
+  destroy_buffer(&test->input);
+  destroy_buffer(&test->slots);
+  destroy_buffer(&test->positions);
+  destroy_buffer(&test->angles);
   for (int i = 0; i < SECTIONS; ++i) {
     destroy_buffer(&test->scales[i]);
     destroy_buffer(&test->bias[i]);

@@ -121,10 +121,10 @@ static void prefill_in_any_steps(void) {
     Buffer stored = layer->pool;
     stored.host = allocate(stored.bytes, 1);
     for (int i = 0; i < COUNT(chunks); ++i) {
-      const Buffer *const targets[] = {&layer->pool, &layer->scales, &layer->q, &layer->out,
-                                       &layer->lse};
-      for (int j = 0; j < COUNT(targets); ++j)
-        fill_device(targets[j], POISON);
+      const Buffer *const targets[] = {&layer->pool, &layer->scales, &layer->q,
+                                       &layer->out,  &layer->lse,    NULL};
+      for (const Buffer *const *target = targets; *target != NULL; ++target)
+        fill_device(*target, POISON);
       for (int first = 0; first < TOKENS; first += chunks[i])
         run_step(&test, first, first + chunks[i] < TOKENS ? first + chunks[i] : TOKENS);
       EXPECT(verify_attention_case(layer, 0, verdict));

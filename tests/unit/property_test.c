@@ -162,10 +162,12 @@ TEST(a_workspace_serves_all_smaller_calls) {
                            one_in(&random_source, 2) || args.max_q_len < 8 ? args.max_q_len : 8);
     args.max_kv_len = 1 + random_below(&random_source, args.max_kv_len);
     args.sm_budget = 1 + random_below(&random_source, args.sm_budget > 0 ? args.sm_budget : 200);
-    /* With fewer queries it may go to decode, which has a limit of its own. */
+    /* With fewer queries it may go to decode, which has a limit of its own, and may not fit a GPU
+     * with less shared memory than any real one. */
     if (match_on(&args, device, &small) == CUBINET_OK)
       assert_true(small.workspace_bytes <= large.workspace_bytes);
-    else
+    else if (device.shared_bytes_per_block >= 99 << 10 ||
+             strstr(cubinet_last_error(), "bytes of shared memory") == NULL)
       assert_contains(cubinet_last_error(), "too many tokens");
   }
 }

@@ -24,7 +24,7 @@ using Query = format::QUERY_FORMAT;
 constexpr int kGroupThreads = 4 * kWarpLanes, kGroupRows = 64;
 constexpr int kTileRows = 2 * kGroupRows;
 constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
-constexpr int kSumColumns = HEAD_DIM_V > 128 ? 128 : HEAD_DIM_V; // of one product
+constexpr int kSumColumns = HEAD_DIM_V > 128 ? HEAD_DIM_V / 2 : HEAD_DIM_V; // of one product
 
 // Queries in registers spare shared memory some traffic and free their tile at once: up to 2%.
 constexpr bool kHoldsQueries = HEAD_DIM <= 128;

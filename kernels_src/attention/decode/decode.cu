@@ -40,8 +40,7 @@ constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
 constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
 constexpr int kStages = kRowBytes == 64 ? 3 : 2;
 
-// int4 is bound by its instructions, and gains 14% from a third block where the registers allow
-// one.
+// int4 is bound by its instructions, and gains 14% from a third block where registers allow it.
 constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
 
 // 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
@@ -113,7 +112,7 @@ DEVICE void prepare_queries(Queries &queries, const AttentionParams &params, flo
     auto &row = queries.rows[column];
     const bool narrows = !format::kSame<Query, Operand> || scales != nullptr;
     const float undo = narrows ? row.narrow(scales, params.head_dim) : 1.0f;
-    const float bias = zeros != nullptr ? -row.dot(zeros, params.head_dim) : 0.0f;
+    [[maybe_unused]] const float bias = zeros != nullptr ? -row.dot(zeros, params.head_dim) : 0.0f;
     if (kNibbles)
       row.pair_like_int4();
 #pragma unroll
@@ -171,10 +170,11 @@ DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &pa
       scores[i / 4][i % 4] = apply_soft_cap(scores[i / 4][i % 4], params.soft_cap);
   if (has_alibi(params))
 #pragma unroll
-    for (int i = 0; i < 4 * kColumns; ++i)
-      scores[i / 4][i % 4] =
-          fmaf(slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2],
-               float(quad_index() + i % 4 / 2 * 8 + 1 - keys_left), scores[i / 4][i % 4]);
+    for (int i = 0; i < 4 * kColumns; ++i) {
+      const float slope = slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2];
+      const int distance = quad_index() + i % 4 / 2 * 8 + 1 - keys_left;
+      scores[i / 4][i % 4] = fmaf(slope, float(distance), scores[i / 4][i % 4]);
+    }
 }
 
 // Lane r works out which of the tile's keys row r sees.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "engine/block.hpp"
+#include "ptx/vectors.cuh"
 
 #define DEVICE inline
 
@@ -42,22 +43,6 @@ inline int __popc(u32 bits) {
 static constexpr const sim::Index &threadIdx = sim::thread_index;
 static constexpr const sim::Index &blockIdx = sim::block_index;
 static constexpr const sim::Index &gridDim = sim::grid_size;
-
-struct alignas(8) uint2 {
-  u32 x, y;
-};
-struct alignas(16) uint4 {
-  u32 x, y, z, w;
-};
-struct alignas(16) ulonglong2 {
-  u64 x, y;
-};
-struct alignas(8) float2 {
-  float x, y;
-};
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
 
 template <class T>
 T min(T a, T b) {

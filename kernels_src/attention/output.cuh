@@ -17,8 +17,13 @@ DEVICE float finish_row(const AttentionParams &params, const ResultRow &row, flo
   Partial total = {base, sum, {1, 0, 0, 0}};
   if (params.has_options && params.alibi_slopes != nullptr && sum != 0)
     total.base -= ptx::load_constant(params.alibi_slopes + row.head) * kLog2E * float(row.lag);
-  if (params.has_options && params.sinks != nullptr)
-    total = merge<2>({total, {ptx::load_constant(params.sinks + row.head) * kLog2E, 1, {}}});
+  if (params.has_options && params.sinks != nullptr) {
+    const float sink = ptx::load_constant(params.sinks + row.head) * kLog2E;
+    const float top = fmaxf(total.base, sink);
+    // exp2 flushes subnormals, which a large sum would bring back into bf16's range.
+    const float root = ptx::exp2(0.5f * (total.base - top)), share = root * root;
+    total = {top, fmaf(share, sum, ptx::exp2(sink - top)), {share, 0, 0, 0}};
+  }
   // An empty row has a sum of zero, whose logarithm is minus infinity.
   if (writes_lse && params.lse.data != nullptr)
     *reinterpret_cast<float *>(row_address(params.lse, row.token, row.head)) =

@@ -42,6 +42,22 @@ static void sink_with(AttentionSpec spec) {
   expect_pair(&test, 7.0 / 8, 8.0 / 9);
 }
 
+/* The sink leaves 256 keys of value 96 a share of 2^-112, which bf16 can still hold. */
+static void dominant_sink(void) {
+  AttentionSpec spec = base_spec();
+  spec.dtype = CUBINET_BF16;
+  spec.kv_dtype = CUBINET_INT8;
+  spec.lengths = (int[]){256};
+  spec.sinks = true;
+  AttentionCase test = make_case(spec);
+  make_ramp(&test, 96, 0);
+  *(float *)test.sinks.host = (float)(120 * M_LN2);
+  upload(&test.sinks);
+  expect_right(&test);
+  expect_row(&test, 0, 0, 96 * 0x1p-112);
+  destroy_attention_case(&test);
+}
+
 static void soft_cap_with(AttentionSpec spec) {
   spec.lengths = (int[]){2};
   spec.soft_cap = 1;
@@ -235,6 +251,7 @@ static void validation(void) {
 
 const Scenario option_scenarios[] = {{"option/window", window},
                                      {"option/sink", sink},
+                                     {"option/dominant-sink", dominant_sink},
                                      {"option/soft-cap", soft_cap},
                                      {"option/extreme-scores", extreme_scores},
                                      {"option/batch-invariance", batch_invariance},

@@ -73,16 +73,13 @@ static cubinet_status check_addressing(const cubinet_attention_args *args) {
   if (paged ? packed : csr)
     return FAIL(CUBINET_INVALID_ARGUMENT, "%s is set, but page_size is %d",
                 packed ? "kv_offsets" : "page_table_offsets", args->page_size);
-  if (args->page_table_stride != 0 && (csr || !paged))
-    return FAIL(CUBINET_INVALID_ARGUMENT, "page_table_stride is set, but %s",
-                csr ? "a table with page_table_offsets has no rows" : "page_size is 0");
+  if (csr || !paged)
+    TRY(CHECK_UNSET(args, page_table_stride,
+                    csr ? "a table with page_table_offsets has no rows" : "page_size is 0"));
   if (paged && (by_row || csr))
     return check_range("page_table_size", args->page_table_size, 1, INT32_MAX);
-  if (args->page_table_size != 0)
-    return FAIL(CUBINET_INVALID_ARGUMENT,
-                "page_table_size is set, but there is no page table with page_table_rows or "
-                "page_table_offsets");
-  return CUBINET_OK;
+  return CHECK_UNSET(args, page_table_size,
+                     "there is no page table with page_table_rows or page_table_offsets");
 }
 
 static cubinet_status check_scales(const CacheNames *names, const cubinet_cache *cache,

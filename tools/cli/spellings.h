@@ -15,9 +15,6 @@ typedef struct Spelling {
 bool is_spelled(const char *text, const char *name);
 
 extern const Spelling counts, positives, capabilities;
-/* The same word, but for case and for - in place of _. */
-bool is_spelled(const char *text, const char *name);
-
 extern const Spelling dtypes, cache_dtypes, output_dtypes, scale_modes, activation_dtypes,
     weight_formats;
 

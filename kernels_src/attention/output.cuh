@@ -63,12 +63,8 @@ DEVICE void store_channels(const AttentionParams &params, char *target, int head
             : uint2{format::bf16::pack(y.x, y.y), format::bf16::pack(y.z, y.w)};
     return;
   }
-  const auto code = [&](float value) {
-    return params.out_dtype == KERNEL_INT8 ? format::int8::encode(value, -128)
-                                           : format::e4m3::encode(value);
-  };
   reinterpret_cast<u32 *>(target)[u32(channel) / 4] =
-      code(y.x) | code(y.y) << 8 | code(y.z) << 16 | code(y.w) << 24;
+      params.out_dtype == KERNEL_INT8 ? format::int8::encode(y, -128) : format::e4m3::encode(y);
 }
 
 // Four channels of a finished row. The cell with channel 0 has the log-sum-exp too.

@@ -35,6 +35,16 @@ struct Narrowing {
   }
 };
 
+// Rounding a query times the scales of K's channels puts an error into each score that grows with
+// it, and that an fp16 result would show. So there a second product takes what was left over.
+template <class Query, class Cache>
+constexpr bool kMayRefine = Cache::kBits < 16 && format::kSame<Query, format::fp16>;
+
+template <class Query, class Cache>
+DEVICE bool refines_queries(const AttentionParams &params) {
+  return kMayRefine<Query, Cache> && params.has_options && params.k_fine.of_channels != nullptr;
+}
+
 // A token's own V scale multiplies its weight before that is rounded to fp16. So the softmax keeps
 // the product in range, and tracks the score plus this. A scale of zero is safe.
 DEVICE float lift_of_scale(float scale) {

@@ -62,7 +62,7 @@ $(call decode,bf16,e4m3,256,16,$(CROWDED))
 $(call decode,bf16,e4m3,512,8,$(FULL))
 
 $(call decode,fp16,int4,128,8,$(TIGHT))
-$(call decode,fp16,int4,128,16,$(TIGHT))
+$(call decode,fp16,int4,128,16,$(FULL))
 $(call decode,fp16,int4,256,8,$(TIGHT))
 $(call decode,fp16,int4,256,16,$(CROWDED))
 
@@ -97,7 +97,7 @@ $(call append,fp16,e4m3,512,512,64)
 
 $(call append,fp16,int4,64,64,128,$(FULL))
 $(call append,fp16,int4,128,128,64)
-$(call append,fp16,int4,128,128,128,$(TIGHT))
+$(call append,fp16,int4,128,128,128,$(FULL))
 $(call append,fp16,int4,256,256,64)
 
 $(call append,bf16,bf16,64,64,64)

@@ -39,8 +39,8 @@ typedef struct RopeParams {
   double first_turns;     /* the first pair's frequency, in turns for each position */
   int table_rows;
   int channels; /* 0 for no rotation */
+  int first_channel;
   int neox;
-  int unused;
 } RopeParams;
 
 typedef struct WriteParams {

@@ -16,16 +16,23 @@ namespace {
 
 using Format = format::FORMAT;
 
-// Each warp repeats some 500 instructions for the token's place and angles, so a token has few.
+// Each warp repeats some 400 instructions for the token's place and angles, so a token has few.
 constexpr int kThreads = 64;
 constexpr int kChunks = HEAD_DIM / 8 / kWarpLanes; // of a lane
 
 using Slots = uint4[kThreads]; // one load of each thread
 
+// For eight channels: x becomes x * cosine + partner * sine.
+struct alignas(16) Turns {
+  float cosines[8];
+  float sines[8];
+  u16 partners[8];
+};
+
 struct SharedStorage {
   Slots inputs[WRITE_LOADS];
-  float2 angles[HEAD_DIM / 2];
-  float channels[8][kChunks * kThreads]; // for the partners of a NeoX rotation, without conflicts
+  Turns turns[kChunks * kWarpLanes];
+  float channels[8][kChunks * kThreads]; // where lanes trade partners, without conflicts
 };
 
 using Head = float[kChunks][8];
@@ -36,6 +43,13 @@ DEVICE int lanes_per_head(const WriteParams &params) {
 
 DEVICE int first_channel(const WriteParams &params, int chunk) {
   return 8 * ((chunk << params.lane_shift) + (int(threadIdx.x) & (lanes_per_head(params) - 1)));
+}
+
+DEVICE float max_over_head(float value, const WriteParams &params) {
+#pragma unroll
+  for (int mask = 1; mask < kWarpLanes; mask *= 2)
+    value = fmaxf(value, from_partner(value, mask & (lanes_per_head(params) - 1)));
+  return value;
 }
 
 // What one thread does in one pass.
@@ -141,58 +155,90 @@ DEVICE void normalise(Head &x, const WriteParams &params, const Pass &pass) {
                 [&](float value, float weight) { return value * factor * weight; });
 }
 
+DEVICE void set_turn(SharedStorage &shared, u32 channel, float cosine, float sine, u32 partner) {
+  Turns &turns = shared.turns[channel / 8];
+  turns.cosines[channel % 8] = cosine;
+  turns.sines[channel % 8] = sine;
+  turns.partners[channel % 8] = u16(partner);
+}
+
+DEVICE void find_turns(const WriteParams &params, SharedStorage &shared, i64 position) {
+  const RopeParams &rope = params.rope;
+  const u32 pairs = u32(rope.channels) / 2, first = u32(rope.first_channel);
+#pragma unroll 1
+  for (u32 pair = threadIdx.x; pair < pairs; pair += kThreads) {
+    const float2 angle = find_angle(rope, position, int(pair));
+    const u32 a = first + (rope.neox ? pair : 2 * pair), b = a + (rope.neox ? pairs : 1);
+    set_turn(shared, a, angle.x, -angle.y, b);
+    set_turn(shared, b, angle.x, angle.y, a);
+  }
+  const u32 others = u32(8 * kChunks << params.lane_shift) - 2 * pairs;
+#pragma unroll 1
+  for (u32 other = threadIdx.x; other < others && pairs != 0; other += kThreads) {
+    const u32 channel = other < first ? other : other + 2 * pairs;
+    set_turn(shared, channel, 1, 0, channel);
+  }
+}
+
 // The turn of a lane's channels, which is the same in every head of the token.
 class Rotation {
 public:
   DEVICE Rotation(const WriteParams &params, SharedStorage &shared)
-      : params_(params), shared_(shared) {
-    const int pairs = params.rope.channels / 2;
+      : params_(params), shared_(shared),
+        partner_lane_(first_thread() + turns_of(0).partners[0] / 8) {
 #pragma unroll
     for (int i = 0; i < 8 * kChunks; ++i) {
-      const int channel = first_channel(params, i / 8) + i % 8;
-      const bool turns = channel < params.rope.channels;
-      const bool second = params.rope.neox ? channel >= pairs : i % 2 != 0;
-      const int pair = !params.rope.neox ? channel / 2 : second ? channel - pairs : channel;
-      const float2 angle = turns ? shared.angles[pair] : float2{1, 0};
-      cosines_[i] = angle.x;
-      sines_[i] = second ? angle.y : -angle.y;
-      own_[i / 8] = place(first_channel(params, i / 8));
-      partners_[i] = place(!turns ? channel : second ? pair : pair + pairs);
+      cosines_[i] = turns_of(i / 8).cosines[i % 8];
+      sines_[i] = turns_of(i / 8).sines[i % 8];
     }
   }
 
+  // A channel's partner is usually its neighbour, or the same channel of another lane.
   DEVICE void apply(Head &x) const {
+    if (!params_.rope.neox) {
+      turn(x, [&](int i) { return x[i / 8][(i ^ 1) % 8]; });
+    } else if (kChunks == 1 && params_.rope.channels % 16 == 0) {
+      turn(x, [&](int i) { return from_lane(x[0][i], partner_lane_); });
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8 * kChunks; ++i)
+        traded(u32(first_channel(params_, i / 8) + i % 8)) = x[i / 8][i % 8];
+      ptx::sync_warp();
+      turn(x, [&](int i) { return traded(turns_of(i / 8).partners[i % 8]); });
+      ptx::sync_warp();
+    }
+  }
+
+private:
+  template <class Partner>
+  DEVICE void turn(Head &x, Partner partner) const {
     float partners[8 * kChunks];
 #pragma unroll
     for (int i = 0; i < 8 * kChunks; ++i)
-      partners[i] = x[i / 8][(i ^ 1) % 8];
-    if (params_.rope.neox) {
-#pragma unroll
-      for (int i = 0; i < 8 * kChunks; ++i)
-        own_[i / 8][u64(i % 8) * kChunks * kThreads] = x[i / 8][i % 8];
-      ptx::sync_warp();
-#pragma unroll
-      for (int i = 0; i < 8 * kChunks; ++i)
-        partners[i] = *partners_[i];
-      ptx::sync_warp();
-    }
+      partners[i] = partner(i);
 #pragma unroll
     for (int i = 0; i < 8 * kChunks; ++i)
       x[i / 8][i % 8] = fmaf(partners[i], sines_[i], x[i / 8][i % 8] * cosines_[i]);
   }
 
-private:
-  DEVICE float *place(int channel) const {
-    const u32 first_lane = threadIdx.x & -u32(lanes_per_head(params_));
-    return &shared_.channels[u32(channel) % 8][first_lane * kChunks + u32(channel) / 8];
+  // Of those that share the head.
+  DEVICE int first_thread() const {
+    return int(threadIdx.x) & -lanes_per_head(params_);
+  }
+
+  DEVICE const Turns &turns_of(int chunk) const {
+    return shared_.turns[u32(first_channel(params_, chunk)) / 8];
+  }
+
+  DEVICE float &traded(u32 channel) const {
+    return shared_.channels[channel % 8][u32(first_thread()) * kChunks + channel / 8];
   }
 
   const WriteParams &params_;
   SharedStorage &shared_;
+  int partner_lane_;
   float cosines_[8 * kChunks];
   float sines_[8 * kChunks];
-  float *own_[kChunks];
-  const float *partners_[8 * kChunks];
 };
 
 // The factor from a head's values to its codes, short of any scales of the channels. Where each
@@ -206,8 +252,8 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
 #pragma unroll
   for (int i = 0; i < 8 * kChunks; ++i)
     largest = fmaxf(largest, fabsf(x[i / 8][i % 8]));
-  const float scale = max_over_lanes(largest, 1, lanes_per_head(params)) *
-                      (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
+  const float scale =
+      max_over_head(largest, params) * (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
   if (stored && first_channel(params, 0) == 0)
     *reinterpret_cast<float *>(u64(section.fine.of_tokens) +
                                place.offset(section.fine, pass.head)) = scale;
@@ -216,14 +262,12 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
 
 template <class Codes>
 DEVICE void store_codes(const float (&x)[8], u64 row, int channel) {
-  u32 words[2] = {};
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    words[i * Codes::kBits / 32] |= Codes::encode(x[i]) << i * Codes::kBits % 32;
+  const u32 low = Codes::encode({x[0], x[1], x[2], x[3]}),
+            high = Codes::encode({x[4], x[5], x[6], x[7]});
   if (Codes::kBits == 8)
-    *reinterpret_cast<uint2 *>(row + u32(channel)) = {words[0], words[1]};
+    *reinterpret_cast<uint2 *>(row + u32(channel)) = {low, high};
   else
-    *reinterpret_cast<u32 *>(row + u32(channel) / 2) = words[0];
+    *reinterpret_cast<u32 *>(row + u32(channel) / 2) = low | high << 16;
 }
 
 DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const Token &token) {
@@ -282,9 +326,7 @@ KERNEL_ENTRY(WriteParams, kChunks == 1 ? 72 : 128) {
   ptx::commit_copies();
 
   const Token token = locate_token(params, int(blockIdx.x));
-#pragma unroll 1
-  for (int pair = int(threadIdx.x); pair < params.rope.channels / 2; pair += kThreads)
-    shared.angles[pair] = find_angle(params.rope, token.position, pair);
+  find_turns(params, shared, token.position);
   ptx::sync_block();
   const Rotation rotation(params, shared);
   ptx::await_copies<0>();

@@ -1,8 +1,8 @@
 // Number formats. Each names the 16-bit `Operand` format in which tensor cores multiply it.
 //
 // An 8-bit format widens without rounding: widen<a, b>(codes) is the operand pair made of bytes a
-// and b of `codes`, divided by widened_unit(). encode() rounds to the nearest code, ties to even,
-// and saturates.
+// and b of `codes`, divided by widened_unit(). encode() packs the nearest codes of four values,
+// ties to even, and saturates.
 #pragma once
 
 #include "ptx/arithmetic.cuh"
@@ -49,6 +49,10 @@ DEVICE u32 nearest_integer(float value, float lowest, float highest) {
   return __float_as_uint(fminf(fmaxf(value, lowest), highest) + 12582912.0f);
 }
 
+DEVICE u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
+  return ptx::permute_bytes(ptx::permute_bytes(a, b, 0x40), ptx::permute_bytes(c, d, 0x40), 0x5410);
+}
+
 struct int8 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_INT8;
@@ -62,8 +66,9 @@ struct int8 {
     return ptx::subtract_fp16_pairs(biased, 0x64806480);
   }
 
-  static DEVICE u32 encode(float value, float lowest = -127) {
-    return nearest_integer(value, lowest, 127) & 0xff;
+  static DEVICE u32 encode(float4 x, float lowest = -127) {
+    const auto code = [&](float value) { return nearest_integer(value, lowest, 127); };
+    return low_bytes(code(x.x), code(x.y), code(x.z), code(x.w));
   }
 };
 
@@ -89,8 +94,15 @@ struct e4m3 {
     return ptx::e4m3_pair_to_fp16<kFirst % 2>(ptx::permute_bytes(codes, 0, 0x3120));
   }
 
+  static DEVICE u32 encode(float4 x) {
+    if (ptx::has_e4m3_conversion())
+      return ptx::permute_bytes(ptx::pack_e4m3(x.x, x.y), ptx::pack_e4m3(x.z, x.w), 0x5410);
+    return low_bytes(nearest_code(x.x), nearest_code(x.y), nearest_code(x.z), nearest_code(x.w));
+  }
+
+private:
   // Adding 2^20 times the value's power of two leaves three fraction bits, rounded, at the bottom.
-  static DEVICE u32 encode(float value) {
+  static DEVICE u32 nearest_code(float value) {
     constexpr u32 kLowestPower = 121 << 23;
     const float magnitude = fminf(fabsf(value), 448);
     const u32 power = max(__float_as_uint(magnitude) & 0x7f800000, kLowestPower);
@@ -120,7 +132,20 @@ struct int4 {
                                         kSixteenths, kMinus72s);
   }
 
-  static DEVICE u32 encode(float value) { return nearest_integer(value, -8, 7) & 0xf; }
+  // The same pair in half the instructions, as subnormals: u * kSubnormal or, from the high half of
+  // a byte, 16 times that. Long sums of u would lose the codes' digits, so it is for K alone.
+  static constexpr float kSubnormal = 0x1p-24f;
+  template <int kFirst>
+  static DEVICE u32 widen_unsigned(u32 codes) {
+    constexpr int kShift = kFirst % 2 * 4;
+    return ptx::mask_and_flip(kFirst < 2 ? codes : codes >> 8, 0x000f000f << kShift,
+                              0x00080008 << kShift);
+  }
+
+  static DEVICE u32 encode(float4 x) {
+    const auto code = [](float value) { return nearest_integer(value, -8, 7) & 0xf; };
+    return code(x.x) | code(x.y) << 4 | code(x.z) << 8 | code(x.w) << 12;
+  }
 };
 
 // Eight 16-bit values, which is what a lane moves at once.

@@ -21,6 +21,19 @@ DEVICE int lane_in_quad() {
   return lane_index() % 4;
 }
 
+// The row and the 16-byte chunk that a lane names in a matrix load of 16 rows by 32 bytes. The four
+// quarters arrive column by column, or else row by row.
+struct SlabPlace {
+  int row;
+  int chunk;
+};
+
+DEVICE SlabPlace place_in_slab(bool by_column) {
+  const int quarter = lane_index() / 8;
+  return {8 * (by_column ? quarter % 2 : quarter / 2) + lane_index() % 8,
+          by_column ? quarter / 2 : quarter % 2};
+}
+
 DEVICE int from_lane(int value, int lane) {
   return int(ptx::shuffle(u32(value), lane));
 }

@@ -53,6 +53,13 @@ DEVICE u32 e4m3_pair_to_fp16(u32 codes) {
   return pair;
 }
 
+// Rounds to the nearest codes and saturates, where the target can. The first is the low byte.
+DEVICE u32 pack_e4m3(float first, float second) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  return codes;
+}
+
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;

@@ -178,9 +178,7 @@ static void make_queries(AttentionCase *test, Random *random) {
   const size_t bytes = 2 * (size_t)(args->q_count * args->q_token_stride);
   test->q = spec->timed ? create_repeating(bytes) : create_input(bytes);
   Palette palette;
-  /* Scales of channels round the query, so there the accuracy holds for moderate scores only. */
-  const double spread = !spec->peaked ? 1 : spec->scales == PER_CHANNEL ? 2 : 6;
-  mix_palette(&palette, spec->dtype, ldexp(spread, spec->query_exponent), random);
+  mix_palette(&palette, spec->dtype, ldexp(spec->peaked ? 6 : 1, spec->query_exponent), random);
   if (spec->timed)
     paint(&test->q, &palette, 0, test->q.period / 2, random);
   for (int row = first_query_of(test, 0); row < first_query_of(test, spec->batch) && !spec->timed;

@@ -25,6 +25,10 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
   out.e4m3_pair_to_fp16[0] = ptx::has_e4m3_conversion() ? ptx::e4m3_pair_to_fp16<0>(in[0]) ^
                                                               ptx::e4m3_pair_to_fp16<1>(in[1])
                                                         : 0;
+  out.pack_e4m3[0] =
+      ptx::has_e4m3_conversion()
+          ? ptx::pack_e4m3(random_float(in[0], -12, 24), random_float(in[1] & ~0x7ffffU, -12, 24))
+          : 0;
   out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0x7777);
   const u32 finite = in[0] & 0xfbfffbff;
   out.unpack_fp16[0] = __float_as_uint(ptx::unpack_fp16<0>(finite));

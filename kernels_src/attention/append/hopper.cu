@@ -31,7 +31,7 @@ constexpr bool kHoldsQueries = HEAD_DIM <= 128;
 
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kStages = 2;
-constexpr int kQueryStages = 1, kItemStages = 2;
+constexpr int kItemStages = 2;
 
 constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
 constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
@@ -46,18 +46,18 @@ using SumProduct = ptx::GroupProduct<kSumColumns, Query::kDtype == KERNEL_BF16>;
 constexpr int kTileAlignment = 1024;
 
 struct SharedStorage {
-  char queries[kQueryStages][QueryTile::kBytes];
+  char queries[QueryTile::kBytes];
   char keys[kStages][KeyTile::kBytes];
   char values[kStages][ValueTile::kBytes];
   Item items[kItemStages];
   PipeBarriers<kItemStages> item_barriers;
-  PipeBarriers<kQueryStages> query_barriers;
+  PipeBarriers<1> query_barriers;
   PipeBarriers<kStages> key_barriers, value_barriers;
 };
 
 struct Pipes {
   Pipe<kItemStages> items;
-  Pipe<kQueryStages> queries;
+  Pipe<1> queries;
   Pipe<kStages> keys, values;
 
   DEVICE explicit Pipes(const SharedStorage &shared)
@@ -100,8 +100,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
     TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
     pipes.queries.await_space();
-    copy_queries<QueryTile>(params, item,
-                            ptx::shared_address(shared.queries[pipes.queries.stage()]), warp);
+    copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
     pipes.queries.publish_copies();
 #pragma unroll 1
     for (int step = 0; step <= steps; ++step) {
@@ -180,7 +179,7 @@ private:
   }
 
   DEVICE SharedAddress query_rows(int first) const {
-    return ptx::shared_address(shared_.queries[pipes_.queries.stage()]) + first * 128;
+    return ptx::shared_address(shared_.queries) + first * 128;
   }
 
   DEVICE void take_queries() {

@@ -10,6 +10,7 @@
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_ROWS, and HEAD_DIM and HEAD_DIM_V, to which it
 // pads.
 #include "attention/append/loader.cuh"
+#include "attention/append/narrowing.cuh"
 #include "attention/append/rows.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
@@ -42,7 +43,7 @@ struct alignas(128) SharedStorage {
   char keys[KeyLoader::Tile::kBytes];
   char values[ValueLoader::Tile::kBytes];
   Item item;
-  float2 rows[TILE_ROWS]; // with a quantised cache, score = product * x + y
+  NarrowedQueries<Query, Cache, TILE_ROWS, HEAD_DIM> narrowed;
   float key_scales[kStepTokens];
   float value_scales[kStepTokens];
 };
@@ -52,77 +53,27 @@ struct Accumulator {
   float values[kSlabs][kPassChannels / 8][4] = {};
 };
 
-// Eight channels of a query, times any scales of K's channels.
-DEVICE void read_query_chunk(float (&x)[8], const AttentionParams &params, const char *chunk,
-                             int kv_head, int channel) {
-  format::unpack_chunk<Query>(x, *reinterpret_cast<const uint4 *>(chunk));
-  if (params.k_fine.of_channels == nullptr || channel >= params.head_dim)
-    return;
-  float scales[8];
-  load_eight(scales, params.k_fine.of_channels + u32(kv_head * params.head_dim + channel));
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
-    x[i] *= scales[i];
-}
-
-// Converts the warp's rows to fp16 in place, each lane the chunks that it copied.
-DEVICE void narrow_queries(const AttentionParams &params, SharedStorage &shared, int warp) {
-  const int kv_head = shared.item.kv_head;
-  const float scale =
-      params.score_scale * head_scale(params.k_scales, kv_head) * Cache::widened_unit();
-#pragma unroll 1
-  for (int round = 0; round < QueryTile::kRounds; ++round) {
-    float x[8], largest = 0, offset = 0;
-#pragma unroll 1
-    for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
-      read_query_chunk(x, params, shared.queries + QueryTile::offset(warp, round, panel), kv_head,
-                       QueryTile::filled_channel(panel));
-      for (const float value : x)
-        largest = fmaxf(largest, fabsf(value));
-    }
-    const Narrowing narrowing(max_over_lanes(largest, 1, 8));
-#pragma unroll 1
-    for (int panel = 0; panel < QueryTile::kPanels; ++panel) {
-      char *chunk = shared.queries + QueryTile::offset(warp, round, panel);
-      const int channel = QueryTile::filled_channel(panel);
-      read_query_chunk(x, params, chunk, kv_head, channel);
-      for (float &value : x)
-        value *= narrowing.factor;
-      const uint4 narrowed = format::pack_chunk<format::fp16>(x);
-      *reinterpret_cast<uint4 *>(chunk) = narrowed;
-      if (Cache::kBits != 4 || params.k_fine.zero_points == nullptr || channel >= params.head_dim)
-        continue;
-      float zeros[8];
-      load_eight(zeros, params.k_fine.zero_points + u32(kv_head * params.head_dim + channel));
-      format::unpack_chunk<format::fp16>(x, narrowed);
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        offset = fmaf(-x[i], zeros[i], offset);
-    }
-    const float unit = scale * narrowing.inverse;
-    offset = sum_over_lanes(offset, 1, 8) * unit;
-    if (lane_index() % 8 == 0)
-      shared.rows[QueryTile::filled_row(warp, round)] = {unit, offset};
-  }
-}
-
+template <bool kRefines>
 DEVICE void multiply_keys(Scores &scores, const SharedStorage &shared, int first_row) {
   const SharedAddress queries = ptx::shared_address(shared.queries) + first_row * 128;
 #pragma unroll
   for (int channel = 0; channel < HEAD_DIM; channel += 16) {
-    u32 rows[kSlabs][4];
+    u32 rows[kRefines ? 2 * kSlabs : kSlabs][4];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
+    for (int slab = 0; slab < kSlabs; ++slab) {
       ptx::load_matrices(rows[slab], QueryTile::slab(queries, 16 * slab, channel, true));
+      if constexpr (kRefines)
+        shared.narrowed.split(rows[slab], rows[kSlabs + slab], channel);
+    }
 #pragma unroll
     for (int f = 0; f < kStepTokens / 8; f += 2) {
       u32 keys[4];
       ptx::load_matrices(
           keys, KeyLoader::Tile::slab(ptx::shared_address(shared.keys), 8 * f, channel, false));
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        Operand::mma(scores[slab][f], rows[slab], {keys[0], keys[1]});
-        Operand::mma(scores[slab][f + 1], rows[slab], {keys[2], keys[3]});
+      for (int i = 0; i < (kRefines ? 2 * kSlabs : kSlabs); ++i) {
+        Operand::mma(scores[i % kSlabs][f], rows[i], {keys[0], keys[1]});
+        Operand::mma(scores[i % kSlabs][f + 1], rows[i], {keys[2], keys[3]});
       }
     }
   }
@@ -142,8 +93,7 @@ DEVICE void scale_scores(Scores &scores, const AttentionParams &params, const Sh
                          int first_row, bool token_scales) {
   if (kQuantised)
     change_scores(scores, [&](float score, int slab, int side, int) {
-      const float2 row = shared.rows[row_of_side(first_row + 16 * slab, side)];
-      return fmaf(score, row.x, row.y);
+      return shared.narrowed.score_of(score, row_of_side(first_row + 16 * slab, side));
     });
   else if (shapes_scores(params))
     change_scores(scores, [&](float score, int, int, int) { return score * params.score_scale; });
@@ -219,7 +169,7 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
   keys.begin(key_codes, 0, params.head_dim);
   if (kQuantised && first_channel == 0) {
     ptx::await_copies<0>();
-    narrow_queries(params, shared, warp);
+    shared.narrowed.narrow(params, shared.queries, item.kv_head, warp);
   }
 
   Accumulator sums;
@@ -231,7 +181,10 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
     values.begin(value_codes, first_channel, params.head_dim_v);
     Scores scores = {};
     if (has_rows) {
-      multiply_keys(scores, shared, first_row);
+      if (refines_queries<Query, Cache>(params))
+        multiply_keys<kMayRefine<Query, Cache>>(scores, shared, first_row);
+      else
+        multiply_keys<false>(scores, shared, first_row);
       scale_scores(scores, params, shared, first_row, keys.has_token_scales());
     }
     values.finish(value_codes, shared.value_scales);

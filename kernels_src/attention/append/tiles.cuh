@@ -54,13 +54,11 @@ struct PanelTile {
                         sources[round] != 0 && filled_channel(panel) < channels);
   }
 
-  // This lane's address for a matrix load of 16 rows by 16 channels. The quarters arrive column by
-  // column, or else row by row. `tile` may be moved on by a multiple of eight rows.
+  // This lane's address for a matrix load of 16 rows by 16 channels. `tile` may be moved on by a
+  // multiple of eight rows.
   static DEVICE SharedAddress slab(SharedAddress tile, int row, int channel, bool by_column) {
-    const int quarter = lane_index() / 8, lane_row = lane_index() % 8;
-    const int lower = by_column ? quarter % 2 : quarter / 2,
-              right = by_column ? quarter / 2 : quarter % 2;
-    const SharedAddress own = tile + (8 * lower + lane_row) * 128 + (right ^ lane_row) * 16;
+    const SlabPlace place = place_in_slab(by_column);
+    const SharedAddress own = tile + place.row * 128 + (place.chunk ^ lane_index() % 8) * 16;
     return (own ^ channel % kPanelChannels * 2) + row * 128 +
            channel / kPanelChannels * kPanelBytes;
   }

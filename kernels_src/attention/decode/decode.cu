@@ -8,7 +8,8 @@
 // Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics.
 // A ring is private, so the main loop has no block barrier, and it runs on into the next request.
 // At the end of a piece every warp lays its sums in the tile that it has just used up. One barrier
-// publishes them, and a second keeps the ring from refilling that tile while it is read.
+// publishes them, and a second keeps the ring from refilling that tile while it is read. Where
+// queries are refined (scales.cuh), the first warp stores their rests, and a third publishes those.
 //
 // With so few warps on an SM, each instruction takes about three cycles, and both a short call and
 // a quantised cache are bound by their number.
@@ -57,6 +58,7 @@ struct SharedStorage {
   float4 sums[kWarps][kNibbles ? kColumnRows * kHeadDim / 4 : 1]; // they outgrow a tile of int4
   float2 stats[kWarps][kColumnRows];                              // base score, sum of weights
   float slopes[kWarps][TILE_ROWS];                                // of ALiBi, in base 2
+  uint2 query_rests[kMayRefine<Query, Cache> ? kColumns * kFragments * kWarpLanes : 1];
 };
 
 static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0);
@@ -67,7 +69,7 @@ static_assert(kNibbles || sizeof(float) * kColumnRows * kHeadDim <= Tile<kRowByt
 struct Queries {
   QueryRow<Query, Cache, kFragments> rows[kColumns];
   float scale[kColumns][2]; // from a raw product to a score
-  float bias[kColumns][2];  // what zero points take from a raw product
+  float bias[kColumns][2];  // what int4's zeros take from a raw product
 };
 
 // What a warp has gathered over the tiles of one piece.
@@ -104,17 +106,28 @@ DEVICE const float *channels_of_head(const AttentionParams &params, const float 
                                                 : nullptr;
 }
 
-DEVICE void prepare_queries(Queries &queries, const AttentionParams &params, float score_scale) {
+DEVICE int rest_index(int column, int fragment) {
+  return (column * kFragments + fragment) * kWarpLanes + lane_index();
+}
+
+template <bool kRefines>
+DEVICE void prepare_queries(Queries &queries, SharedStorage &shared, const AttentionParams &params,
+                            float score_scale) {
   const float *scales = kQuantised ? channels_of_head(params, params.k_fine.of_channels) : nullptr;
   const float *zeros = kNibbles ? channels_of_head(params, params.k_fine.zero_points) : nullptr;
+  const bool narrows = kRefines || !format::kSame<Query, Operand>;
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
-    auto &row = queries.rows[column];
-    const bool narrows = !format::kSame<Query, Operand> || scales != nullptr;
-    const float undo = narrows ? row.narrow(scales, params.head_dim) : 1.0f;
-    [[maybe_unused]] const float bias = zeros != nullptr ? -row.dot(zeros, params.head_dim) : 0.0f;
-    if (kNibbles)
-      row.pair_like_int4();
+    QueryRow<Query, Cache, kFragments> &row = queries.rows[column], rest;
+    const float undo =
+        narrows ? row.narrow(scales, params.head_dim, kRefines ? &rest : nullptr) : 1;
+    float bias = kNibbles ? -row.prepare_for_int4(zeros, params.head_dim) : 0;
+    if (kRefines && kNibbles)
+      bias -= rest.prepare_for_int4(zeros, params.head_dim);
+    if (kRefines && threadIdx.x < kWarpLanes)
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i)
+        shared.query_rests[rest_index(column, i)] = {rest.fragments[i][0], rest.fragments[i][1]};
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int owner = 8 * lane_in_quad() + 4 * side;
@@ -122,9 +135,13 @@ DEVICE void prepare_queries(Queries &queries, const AttentionParams &params, flo
       queries.bias[column][side] = kNibbles ? from_lane(bias, owner) : 0.0f;
     }
   }
+  if (kRefines)
+    ptx::sync_block();
 }
 
-DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries) {
+template <bool kRefines>
+DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries,
+                       const SharedStorage &shared) {
   // Two chains of products halve the wait for the last one.
   float products[kColumns][2][4] = {};
 #pragma unroll
@@ -132,15 +149,21 @@ DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Q
     products[i / 4][0][i % 4] = queries.bias[i / 4][i % 2];
   for_each_key_fragment<Cache, kRowBytes>(tile, [&](int i, const u32(&keys)[4]) {
 #pragma unroll
-    for (int column = 0; column < kColumns; ++column)
+    for (int column = 0; column < kColumns; ++column) {
       Operand::mma(products[column][i % 2], keys, queries.rows[column].fragments[i]);
+      if constexpr (kRefines) {
+        const uint2 rest = shared.query_rests[rest_index(column, i)];
+        Operand::mma(products[column][i % 2], keys, {rest.x, rest.y});
+      }
+    }
   });
 #pragma unroll
   for (int column = 0; column < kColumns; ++column)
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       scores[column][i] =
-          (products[column][0][i] + products[column][1][i]) * queries.scale[column][i % 2];
+          fmaf(products[column][1][i], kNibbles ? 1.0f / 16 : 1.0f, products[column][0][i]) *
+          queries.scale[column][i % 2];
 }
 
 DEVICE bool has_alibi(const AttentionParams &params) {
@@ -298,6 +321,7 @@ DEVICE void attend_share(const AttentionParams &params) {
   TileStream<Cache, kHeadDim, kStages, kStepTokens> stream(params, ring, share, kv_head, warp);
   const float key_scale = kQuantised ? head_scale(params.k_scales, kv_head) : 1.0f;
   const float value_scale = kQuantised ? head_scale(params.v_scales, kv_head) : 1.0f;
+  const bool refines = refines_queries<Query, Cache>(params);
   Queries queries;
   load_queries(queries, params, share.request);
   int free_stage = 0;
@@ -314,7 +338,12 @@ DEVICE void attend_share(const AttentionParams &params) {
 
   for (PieceWalker pieces(params, share); !pieces.done();) {
     const Piece piece = pieces.next(params);
-    prepare_queries(queries, params, params.score_scale * key_scale * Cache::widened_unit());
+    const float score_scale = params.score_scale * key_scale *
+                              (kNibbles ? 1 / format::int4::kSubnormal : Cache::widened_unit());
+    if (refines)
+      prepare_queries<kMayRefine<Query, Cache>>(queries, shared, params, score_scale);
+    else
+      prepare_queries<false>(queries, shared, params, score_scale);
     const Span keys = piece.request.keys, unmasked = unmasked_tiles(params, piece.request);
     int keys_left = keys.end - keys.begin - piece.first_step * kStepTokens - warp * kTileTokens;
     Accumulator sums;
@@ -328,7 +357,10 @@ DEVICE void attend_share(const AttentionParams &params) {
       if (keys_left > 0) {
         const SharedAddress tile = ptx::shared_address(ring.tiles[free_stage]);
         float scores[kColumns][4];
-        score_tile(scores, tile, queries);
+        if (refines)
+          score_tile<kMayRefine<Query, Cache>>(scores, tile, queries, shared);
+        else
+          score_tile<false>(scores, tile, queries, shared);
         const float *scales = ring.scales[free_stage];
         if (params.has_options)
           shape_scores(scores, params, read_scales(has_token_scales(params, params.k_fine), scales),

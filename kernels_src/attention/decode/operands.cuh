@@ -7,17 +7,14 @@
 
 #include "attention/decode/stream.cuh"
 
-// This lane's address for a matrix load of 16 rows by 32 bytes. The slab's quarters arrive column
-// by column, or else row by row.
 template <int kRowBytes>
 DEVICE SharedAddress slab_address(SharedAddress tile, int first_row, int slab, bool by_column) {
-  const int quarter = lane_index() / 8;
-  const int lower = by_column ? quarter % 2 : quarter / 2;
-  const int right = by_column ? quarter / 2 : quarter % 2;
-  return Tile<kRowBytes>::address(tile, 8 * lower + lane_index() % 8, right, first_row, 2 * slab);
+  const SlabPlace own = place_in_slab(by_column);
+  return Tile<kRowBytes>::address(tile, own.row, own.chunk, first_row, 2 * slab);
 }
 
-// Hands `use` the index and the left operand of each fragment of K.
+// Hands `use` the index and the left operand of each fragment of K. Those of int4 are unsigned, and
+// the odd ones 16 times too large.
 template <class Cache, int kRowBytes, class Use>
 DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
 #pragma unroll
@@ -34,11 +31,12 @@ DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
             {Cache::template widen<0, 1>(top), Cache::template widen<0, 1>(bottom),
              Cache::template widen<2, 3>(top), Cache::template widen<2, 3>(bottom)});
       } else if constexpr (Cache::kBits == 4) {
-        use(4 * slab + 2 * half, {Cache::template widen<0>(top), Cache::template widen<0>(bottom),
-                                  Cache::template widen<1>(top), Cache::template widen<1>(bottom)});
+        use(4 * slab + 2 * half,
+            {Cache::template widen_unsigned<0>(top), Cache::template widen_unsigned<0>(bottom),
+             Cache::template widen_unsigned<2>(top), Cache::template widen_unsigned<2>(bottom)});
         use(4 * slab + 2 * half + 1,
-            {Cache::template widen<2>(top), Cache::template widen<2>(bottom),
-             Cache::template widen<3>(top), Cache::template widen<3>(bottom)});
+            {Cache::template widen_unsigned<1>(top), Cache::template widen_unsigned<1>(bottom),
+             Cache::template widen_unsigned<3>(top), Cache::template widen_unsigned<3>(bottom)});
       }
     }
   }
@@ -105,7 +103,8 @@ struct QueryRow {
   }
 
   // Converts to fp16, times any scales of K's channels. Returns the factor that undoes Narrowing.
-  DEVICE float narrow(const float *channel_scales, int head_dim) {
+  // Unless `rest` is null, it gets what the rounding left over.
+  DEVICE float narrow(const float *channel_scales, int head_dim, QueryRow *rest) {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -116,35 +115,34 @@ struct QueryRow {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const float4 x = times(scaled(i, channel_scales, head_dim), narrowing.factor);
-      fragments[i][0] = format::fp16::pack(x.x, x.y);
-      fragments[i][1] = format::fp16::pack(x.z, x.w);
+      pack(i, x);
+      const float4 kept = unpack<format::fp16>(i);
+      if (rest != nullptr)
+        rest->pack(i, {x.x - kept.x, x.y - kept.y, x.z - kept.z, x.w - kept.w});
     }
     return narrowing.inverse;
   }
 
-  // The product of the narrowed row with a row of floats.
-  DEVICE float dot(const float *channels, int head_dim) const {
+  // Pairs the narrowed row's channels as int4 widens them: c with c + 4, even ones first. Returns
+  // its product with the unsigned codes that mean zero.
+  DEVICE float prepare_for_int4(const float *zero_points, int head_dim) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const float4 y = 16 * i < head_dim ? load_four(channels + first_channel(i)) : float4{};
+      const bool present = zero_points != nullptr && 16 * i < head_dim;
+      const float4 z = present ? load_four(zero_points + first_channel(i)) : float4{};
       const float4 x = unpack<format::fp16>(i);
-      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, fmaf(x.z, y.z, fmaf(x.w, y.w, sum))));
+      sum = fmaf(x.x, z.x + 8, fmaf(x.y, z.y + 8, fmaf(x.z, z.z + 8, fmaf(x.w, z.w + 8, sum))));
     }
-    return sum_over_lanes(sum, 1, 4);
-  }
-
-  // int4 widens channels c and c + 4 into a pair.
-  DEVICE void pair_like_int4() {
 #pragma unroll
-    for (int i = 0; i < kFragments; i += 2) {
-      const u32 low[] = {fragments[i][0], fragments[i][1]};
-      const u32 high[] = {fragments[i + 1][0], fragments[i + 1][1]};
+    for (int i = 0; i < kFragments; i += 2)
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        fragments[i + j / 2][j % 2] =
-            ptx::permute_bytes(low[j / 2], high[j / 2], j % 2 == 0 ? 0x5410 : 0x7632);
-    }
+      for (int j = 0; j < 2; ++j) {
+        const u32 low = fragments[i][j], high = fragments[i + 1][j];
+        fragments[i][j] = ptx::permute_bytes(low, high, 0x5410);
+        fragments[i + 1][j] = ptx::permute_bytes(low, high, 0x7632);
+      }
+    return sum_over_lanes(sum, 1, 4) * format::int4::kSubnormal;
   }
 
 private:
@@ -158,6 +156,11 @@ private:
   DEVICE float4 unpack(int i) const {
     return {Format::first(fragments[i][0]), Format::second(fragments[i][0]),
             Format::first(fragments[i][1]), Format::second(fragments[i][1])};
+  }
+
+  DEVICE void pack(int i, float4 x) {
+    fragments[i][0] = format::fp16::pack(x.x, x.y);
+    fragments[i][1] = format::fp16::pack(x.z, x.w);
   }
 
   DEVICE float4 scaled(int i, const float *channel_scales, int head_dim) const {

@@ -65,10 +65,10 @@ public:
 
   // Starts the next tile as one group of copies. A warp barrier must separate two calls.
   DEVICE void fetch(int stage) {
-    const u32 unreadable = ptx::ballot(token_ >= end_ || page_ >= params_.page_count);
+    const u32 unreadable = ptx::ballot(place_.page >= params_.page_count);
     const int place = lane_index() % kRowsAtOnce * kRowsPerLane + lane_index() / kRowsAtOnce;
     reinterpret_cast<u64 *>(ring_.sources)[place] =
-        head_ + page_ * u64(page_stride_) + token_in_page_ * u64(token_stride_);
+        head_ + place_.page * u64(page_stride_) + place_.token * u64(token_stride_);
     if (Format::kBits == 8 && params_.has_options)
       copy_scale(stage, unreadable == 0);
     // Loads return in order, so the next id goes first, not to wait for this tile.
@@ -88,23 +88,18 @@ private:
         steps_left_ = piece.steps;
         token_ = piece.request.keys.begin + piece.first_step * kStepTokens + warp_token_;
         end_ = piece.request.keys.end;
-        first_entry_ = u64(piece.request.first_entry);
+        first_entry_ = piece.request.first_entry;
       }
     }
-    const u32 token = u32(min(token_ + lane_index() % kTileTokens, end_ - 1));
-    const u32 entry = divide(token, params_.page_size);
-    token_in_page_ = token - entry * params_.page_size.value;
-    page_ = u32(first_entry_) + entry;
-    if (token_ < end_ && page_table_ != nullptr)
-      page_ = ptx::load_now(page_table_ + first_entry_ + entry);
+    place_ = look_up_token(params_, page_table_, first_entry_,
+                           min(token_ + lane_index() % kTileTokens, end_ - 1), token_ < end_);
   }
 
   DEVICE void copy_scale(int stage, bool readable) const {
-    const TokenPlace place = {page_, token_in_page_};
     const auto copy = [&](const FineScaleParams &scales, bool own) {
       if (scales.of_tokens != nullptr && own)
         ptx::copy_word_async(ptx::shared_address(&ring_.scales[stage][lane_index()]),
-                             u64(scales.of_tokens) + place.offset(scales, int(blockIdx.y)),
+                             u64(scales.of_tokens) + place_.offset(scales, int(blockIdx.y)),
                              readable);
     };
     copy(params_.k_fine, lane_index() < kTileTokens);
@@ -142,9 +137,8 @@ private:
   int steps_left_ = 0; // in its piece
   int token_ = 0;
   int end_ = 0;
-  u64 first_entry_ = 0;
-  u32 page_;
-  u32 token_in_page_;
+  i64 first_entry_ = 0;
+  TokenPlace place_;
 
   // Of K in the lower half of the warp, and of V in the upper.
   const int *page_table_;

@@ -41,6 +41,16 @@ inline u32 e4m3_as_fp16(u32 code) {
              : fp16_code(256 * fp16_value(u16((code & 0x80) << 8 | (code & 0x7f) << 7)));
 }
 
+inline u32 e4m3_code(float value) {
+  if (std::isnan(value))
+    return 0x7f;
+  const float magnitude = fminf(fabsf(value), 448);
+  const u32 sign = __float_as_uint(value) >> 24 & 0x80;
+  if (magnitude < 0x1p-6F)
+    return sign | u32(nearbyintf(magnitude * 0x1p9F));
+  return sign | shift_rounding_to_even(__float_as_uint(magnitude) - 0x3c000000, 20);
+}
+
 inline float flush(float value) {
   return fabsf(value) < 0x1p-126F ? copysignf(0, value) : value;
 }
@@ -83,6 +93,12 @@ u32 e4m3_pair_to_fp16(u32 codes) {
     sim::fault("sm_%d cannot convert e4m3", sim::grid->target);
   return sim::e4m3_as_fp16(codes >> 16 * kHalf) | sim::e4m3_as_fp16(codes >> (16 * kHalf + 8))
                                                       << 16;
+}
+
+inline u32 pack_e4m3(float first, float second) {
+  if (!has_e4m3_conversion())
+    sim::fault("sm_%d cannot convert e4m3", sim::grid->target);
+  return sim::e4m3_code(first) | sim::e4m3_code(second) << 8;
 }
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {

@@ -46,8 +46,9 @@ add_library(loader OBJECT
   loader/api.c loader/compatibility.c loader/context.c loader/device.c loader/driver.c
   loader/dtype.c loader/environment.c loader/lifetime.c loader/match.c loader/modules.c
   loader/plan.c loader/sized.c loader/status.c loader/table.c
-  loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_memo.c
-  loader/ops/attention_params.c loader/ops/attention_plan.c loader/ops/attention_validate.c
+  loader/ops/attention.c loader/ops/attention_args.c loader/ops/attention_choice.c
+  loader/ops/attention_memo.c loader/ops/attention_params.c loader/ops/attention_plan.c
+  loader/ops/attention_validate.c
   loader/ops/cache_write.c loader/ops/cache_write_args.c loader/ops/layer_args.c
   loader/ops/layer_params.c loader/ops/merge.c
   ${CUBINET_GENERATED_SOURCES})

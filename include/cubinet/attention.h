@@ -20,7 +20,8 @@ enum {
   CUBINET_ATTENTION_LSE_BASE2 = 2, /* lse is a base-2 logarithm */
   CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
   CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
-  CUBINET_ATTENTION_LATENT = 16          /* reserved: V is the first head_dim_v channels of K */
+  CUBINET_ATTENTION_LATENT =
+      16 /* MLA: one KV head, whose V is the first head_dim_v channels of K */
 };
 
 /* How a quantised cache is scaled: a value is its code, less any zero point, times its scale. */
@@ -86,7 +87,7 @@ typedef struct cubinet_attention_args {
   int64_t lse_head_stride;
 
   cubinet_cache k;
-  cubinet_cache v;
+  cubinet_cache v;           /* with CUBINET_ATTENTION_LATENT, all zero or a copy of k */
   const int32_t *kv_lens;    /* [batch], queries included; clamped to 0..max_kv_len */
   int64_t page_table_stride; /* of both tables; 0 for max_kv_len / page_size, rounded up */
 

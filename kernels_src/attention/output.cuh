@@ -38,10 +38,8 @@ DEVICE bool shapes_output(const AttentionParams &params) {
 DEVICE float4 shape_channels(const AttentionParams &params, int head, int channel, float4 y) {
   const ShapingParams &shaping = params.shaping;
   const u32 at = u32(head * params.head_dim_v + channel);
-  if (shaping.shift != nullptr) {
-    const float4 shift = load_four(shaping.shift + at);
-    y = {y.x + shift.x, y.y + shift.y, y.z + shift.z, y.w + shift.w};
-  }
+  if (shaping.shift != nullptr)
+    y = plus(y, load_four(shaping.shift + at));
   if (shaping.smooth != nullptr)
     y = times(y, load_four(shaping.smooth + at));
   const auto limit = [&](float value) {
@@ -96,10 +94,17 @@ public:
         stats_(reinterpret_cast<float2 *>(params.partial_stats) + u32(row)) {}
 
   DEVICE void store(const Partial &partial) const {
-    *values_ = partial.values;
+    store_values(0, partial.values);
     if (leads_row_)
-      *stats_ = {partial.base, partial.sum};
+      store_stats(partial.base, partial.sum);
   }
+
+  // Of the cell that many channels further on.
+  DEVICE void store_values(int channels, float4 values) const {
+    values_[u32(channels) / 4] = values;
+  }
+
+  DEVICE void store_stats(float base, float sum) const { *stats_ = {base, sum}; }
 
   DEVICE Partial load() const {
     const float2 stats = ptx::load_fresh(stats_);

@@ -5,7 +5,7 @@
 
 #include "traits.h"
 
-/* The order in which decode and append kernels list their properties. */
+/* The order in which decode, append and latent kernels list their properties. */
 enum {
   ATTENTION_KV_DTYPE,
   ATTENTION_DTYPE,
@@ -23,6 +23,12 @@ enum { ATTENTION_MAX_INDEX = 1 << 30 };
 
 /* Beyond this many rows of one KV head, several queries always go to an append kernel. */
 enum { DECODE_MOST_ROWS = 32 };
+
+/* Wider heads go to an append kernel too, unless a latent kernel serves them. */
+enum { DECODE_LARGEST_HEAD_DIM = 512 };
+
+/* What the latent kernels serve. */
+enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 32 };
 
 /* Where requests are cut; see decode/schedule.cuh. */
 enum {
@@ -166,6 +172,8 @@ typedef struct AttentionParams {
   float *partial_stats;  /* [slots][rows][2]: base score, sum of weights */
   int slot_rows;         /* in decode: group_rows for each KV head */
   int slots_per_request; /* for CUT_BY_LENGTH */
+  int combined_rows;     /* by each block of the latent combining kernel */
+  int unused;
 
   RowParams out;
   RowParams lse;      /* data may be null */
@@ -181,6 +189,6 @@ typedef struct AttentionParams {
   AppendParams append;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 592, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 600, "host and device must agree on the layout");
 
 #endif

@@ -40,12 +40,16 @@ DEVICE Partial merge_pieces(const AttentionParams &params, const Pieces &pieces,
   return total;
 }
 
+// A cell is four channels of one row. The more pieces, the more threads work on each: 2 to this.
+DEVICE int split_shift_for(const Pieces &pieces) {
+  return min(32 - __clz((pieces.count - 1) / kPiecesPerLoad), 5);
+}
+
 // This warp is number `rank` of the `warps` that divide the rows. locate(row) gives a ResultRow.
 template <class Locate>
 DEVICE void combine_rows(const AttentionParams &params, const Pieces &pieces, int rows, int rank,
                          int warps, Locate locate) {
-  // A cell is four channels of one row. The more pieces, the more lanes work on each cell.
-  const int lane_shift = min(32 - __clz((pieces.count - 1) / kPiecesPerLoad), 5);
+  const int lane_shift = split_shift_for(pieces);
   const int cells_per_warp = kWarpLanes >> lane_shift;
   const u32 cells_per_row = u32(params.head_dim_v) / 4;
   const int cells = rows * int(cells_per_row);

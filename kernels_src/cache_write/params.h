@@ -6,7 +6,7 @@
 #include "attention/params.h"
 
 /* The order in which the kernels list their properties. */
-enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LANE_CHANNELS };
+enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LATENT, WRITE_LANE_CHANNELS };
 
 enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
 
@@ -50,12 +50,14 @@ typedef struct WriteParams {
   int int32_input;
   int norm_after_rope;
   float norm_epsilon;
+  int norm_channels;   /* the first so many; any number beyond a head's stands for all */
+  int joined_channels; /* of a latent K, the first so many come from V's input */
   int unused;
   const long long *slots; /* or null */
   RopeParams rope;
   AttentionParams layer; /* only what describe_request and look_up_token read */
 } WriteParams;
 
-KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1216, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1232, "host and device must agree on the layout");
 
 #endif

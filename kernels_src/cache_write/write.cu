@@ -18,7 +18,8 @@ using Format = format::FORMAT;
 
 // Each warp repeats some 400 instructions for the token's place and angles, so a token has few.
 constexpr int kThreads = 64;
-constexpr int kChunks = HEAD_DIM / 8 / kWarpLanes; // of a lane
+constexpr int kChunks = (HEAD_DIM / 8 + kWarpLanes - 1) / kWarpLanes; // of a lane
+constexpr bool kServesLatent = HEAD_DIM == LATENT_HEAD_DIM;
 
 using Slots = uint4[kThreads]; // one load of each thread
 
@@ -64,6 +65,18 @@ struct Pass {
   DEVICE u32 place(int channel) const { return u32(head * section.head_dim + channel); }
 };
 
+// Where a chunk of a head comes from.
+struct Origin {
+  const SectionParams &section;
+  int channel;
+};
+
+DEVICE Origin origin_of(const WriteParams &params, const Pass &pass, int channel) {
+  const int joined = kServesLatent && pass.kind == WRITE_K ? params.joined_channels : 0;
+  return kServesLatent && channel < joined ? Origin{params.sections[WRITE_V], channel}
+                                           : Origin{pass.section, channel - joined};
+}
+
 // Calls use(pass, slots) for each of the block's passes. `slots` is where its inputs wait.
 template <class Use>
 DEVICE void for_each_pass(const WriteParams &params, SharedStorage &shared, Use use) {
@@ -106,11 +119,12 @@ DEVICE float sum(float a, float b) {
 }
 
 DEVICE void start_inputs(const WriteParams &params, const Pass &pass, Slots *slots) {
-  const u64 row = u64(row_address(pass.section.input, int(blockIdx.x), pass.head));
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     const int channel = first_channel(params, chunk);
-    const u64 source = row + (u64(u32(channel)) * 2 << params.int32_input);
+    const Origin origin = origin_of(params, pass, channel);
+    const u64 source = u64(row_address(origin.section.input, int(blockIdx.x), pass.head)) +
+                       (u64(u32(origin.channel)) * 2 << params.int32_input);
     ptx::copy_async(ptx::shared_address(&slots[chunk][threadIdx.x]), source, pass.has(channel));
     if (params.int32_input)
       ptx::copy_async(ptx::shared_address(&slots[kChunks + chunk][threadIdx.x]), source + 16,
@@ -133,24 +147,28 @@ DEVICE void read_inputs(Head &x, const WriteParams &params, const Pass &pass, co
       format::unpack_chunk<Format>(x[chunk], low);
     }
     const int channel = first_channel(params, chunk);
-    if (pass.section.is_affine && pass.has(channel)) {
-      change_by(x[chunk], pass.section.input_scales, pass.place(channel), product);
-      change_by(x[chunk], pass.section.bias, pass.place(channel), sum);
+    const Origin origin = origin_of(params, pass, channel);
+    if (origin.section.is_affine && pass.has(channel)) {
+      change_by(x[chunk], origin.section.input_scales, pass.place(origin.channel), product);
+      change_by(x[chunk], origin.section.bias, pass.place(origin.channel), sum);
     }
   }
 }
 
 DEVICE void normalise(Head &x, const WriteParams &params, const Pass &pass) {
+  const int channels =
+      kServesLatent ? min(pass.section.head_dim, params.norm_channels) : pass.section.head_dim;
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8 * kChunks; ++i)
-    squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
-  const float mean = sum_over_lanes(squares, 1, lanes_per_head(params)) *
-                     ptx::reciprocal(float(pass.section.head_dim));
+    if (!kServesLatent || first_channel(params, i / 8) < channels)
+      squares = fmaf(x[i / 8][i % 8], x[i / 8][i % 8], squares);
+  const float mean =
+      sum_over_lanes(squares, 1, lanes_per_head(params)) * ptx::reciprocal(float(channels));
   const float factor = ptx::reciprocal_root(mean + params.norm_epsilon);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk)
-    if (const int channel = first_channel(params, chunk); pass.has(channel))
+    if (const int channel = first_channel(params, chunk); channel < channels)
       change_by(x[chunk], pass.section.norm_weights, u32(channel),
                 [&](float value, float weight) { return value * factor * weight; });
 }
@@ -316,10 +334,11 @@ KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedSt
                   {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
                   {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
                   {"head_dim_v", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
+                  {"latent", KERNEL_PROPERTY_RANGE, 0, kServesLatent},
                   {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
               })
 
-KERNEL_ENTRY(WriteParams, kChunks == 1 ? 72 : 128) {
+KERNEL_ENTRY(WriteParams, 24 + 48 * kChunks) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
                 [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });

@@ -38,6 +38,10 @@ DEVICE int from_lane(int value, int lane) {
   return int(ptx::shuffle(u32(value), lane));
 }
 
+DEVICE u64 from_lane(u64 value, int lane) {
+  return ptx::shuffle(u32(value), lane) | u64(ptx::shuffle(u32(value >> 32), lane)) << 32;
+}
+
 DEVICE float from_lane(float value, int lane) {
   return __uint_as_float(ptx::shuffle(__float_as_uint(value), lane));
 }

@@ -4,6 +4,8 @@
 
 #include "ptx/types.cuh"
 
+constexpr int kGroupThreads = 4 * kWarpLanes;
+
 namespace ptx {
 
 // A barrier is 8 bytes of shared memory. Each phase of it ends with that many arrivals.

@@ -14,6 +14,13 @@ DEVICE u64 describe_operand(SharedAddress start, u32 panel_bytes) {
   return kSwizzle | kEightRows | (start / 16 + (panel_bytes / 16 << 16));
 }
 
+// The reverse of load_matrices, for an operand that was in registers.
+DEVICE void store_matrices(SharedAddress row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // Comes before a group of products whose registers other instructions have used.
 DEVICE void open_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -40,20 +47,21 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 
 // clang-format off
 #define PTX_FRAGMENT(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PTX_SUMS_64                                                                                \
-  PTX_FRAGMENT(0), PTX_FRAGMENT(1), PTX_FRAGMENT(2), PTX_FRAGMENT(3),                              \
-  PTX_FRAGMENT(4), PTX_FRAGMENT(5), PTX_FRAGMENT(6), PTX_FRAGMENT(7)
+#define PTX_SUMS_32 PTX_FRAGMENT(0), PTX_FRAGMENT(1), PTX_FRAGMENT(2), PTX_FRAGMENT(3)
+#define PTX_SUMS_64 PTX_SUMS_32, PTX_FRAGMENT(4), PTX_FRAGMENT(5), PTX_FRAGMENT(6), PTX_FRAGMENT(7)
 #define PTX_SUMS_128                                                                               \
   PTX_SUMS_64, PTX_FRAGMENT(8), PTX_FRAGMENT(9), PTX_FRAGMENT(10), PTX_FRAGMENT(11),               \
   PTX_FRAGMENT(12), PTX_FRAGMENT(13), PTX_FRAGMENT(14), PTX_FRAGMENT(15)
+#define PTX_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define PTX_NAMES_64                                                                               \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                         \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  PTX_NAMES_32 ", " "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define PTX_NAMES_128                                                                              \
   PTX_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "     \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PTX_SHARED_64 "%32, %33, %34, 1, 1, 0, 0;"
-#define PTX_SHARED_128 "%64, %65, %66, 1, 1, 0, 0;"
+#define PTX_SHARED_32 "%16, %17, %18, 1, 1, 0, %19;"
+#define PTX_SHARED_64 "%32, %33, %34, 1, 1, 0, %35;"
+#define PTX_SHARED_128 "%64, %65, %66, 1, 1, 0, %67;"
+#define PTX_REGISTERS_32 "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
 #define PTX_REGISTERS_64 "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
 #define PTX_REGISTERS_128 "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
 #define PTX_PRODUCT(columns, type)                                                                 \
@@ -63,10 +71,11 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 #define PTX_DEFINE_PRODUCTS(columns, is_bf16, type)                                                \
   template <>                                                                                      \
   struct GroupProduct<columns, is_bf16> {                                                          \
-    template <bool kAdds>                                                                          \
+    template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
       asm volatile(PTX_PRODUCT(columns, type) PTX_SHARED_##columns                                 \
-                   : PTX_SUMS_##columns : "l"(a), "l"(b), "n"(int(kAdds)));                        \
+                   : PTX_SUMS_##columns                                                            \
+                   : "l"(a), "l"(b), "n"(int(kAdds)), "n"(int(kTransposed)));                      \
     }                                                                                              \
     template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], const u32 (&a)[4], u64 b) {                            \
@@ -83,6 +92,8 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 template <int kColumns, bool kBf16>
 struct GroupProduct;
 
+PTX_DEFINE_PRODUCTS(32, false, f16)
+PTX_DEFINE_PRODUCTS(32, true, bf16)
 PTX_DEFINE_PRODUCTS(64, false, f16)
 PTX_DEFINE_PRODUCTS(64, true, bf16)
 PTX_DEFINE_PRODUCTS(128, false, f16)

@@ -1,5 +1,5 @@
-/* The attention call: check (attention_args.c), choose (attention_plan.c), fill the kernels'
- * parameters (attention_params.c), launch. */
+/* The attention call: check (attention_args.c), choose (attention_choice.c), size the grids and the
+ * workspace (attention_plan.c), fill the kernels' parameters (attention_params.c), launch. */
 #include "device.h"
 #include "environment.h"
 #include "ops/attention_args.h"

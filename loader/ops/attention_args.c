@@ -49,17 +49,14 @@ static cubinet_status resolve_tree(cubinet_attention_args *args) {
 
 cubinet_status read_attention_args(const cubinet_attention_args *theirs,
                                    cubinet_attention_args *args) {
-  return read_sized(SIZED_TYPE(cubinet_attention_args, tree_mask_stride), theirs, args);
+  TRY(read_sized(SIZED_TYPE(cubinet_attention_args, tree_mask_stride), theirs, args));
+  return resolve_latent_cache(args);
 }
 
 cubinet_status resolve_attention_args(cubinet_attention_args *args) {
   TRY(check_flags(args->flags, CUBINET_ATTENTION_CAUSAL | CUBINET_ATTENTION_LSE_BASE2 |
                                    CUBINET_ATTENTION_PORTABLE | CUBINET_ATTENTION_BATCH_INVARIANT |
                                    CUBINET_ATTENTION_LATENT));
-  if (args->flags & CUBINET_ATTENTION_LATENT)
-    return FAIL(CUBINET_UNSUPPORTED,
-                "the flag CUBINET_ATTENTION_LATENT is set, but no kernel of cubinet %s serves it",
-                CUBINET_VERSION);
   TRY(resolve_layer(args));
   TRY(check_range("sm_budget", args->sm_budget, 0, INT32_MAX));
   TRY(check_scores(args));

@@ -59,6 +59,7 @@ static void fill_decode(const cubinet_attention_args *args, const DecodePlan *de
   params->shares = divisor(decode->shares);
   params->group_rows = decode->most_queries * (int)params->queries.q_per_kv.value;
   params->rows_per_block = decode->rows_per_block;
+  params->combined_rows = decode->combined_rows;
   params->slot_rows = params->group_rows * args->kv_heads;
   params->slots_per_request = decode->slots_per_request;
   params->queries.decode_limit = decode->most_queries;

@@ -1,9 +1,8 @@
 #include "ops/attention_plan.h"
 
-#include <string.h>
-
 #include "compatibility.h"
 #include "match.h"
+#include "ops/attention_choice.h"
 
 /* Up to this many steps, a block that takes a whole request is done before a second kernel could
  * have combined its pieces: on an H200, a step takes 0.6 us and combining 1.4. */
@@ -12,9 +11,9 @@ _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is
 
 enum { MOST_BLOCKS_Z = 65535 };
 
-/* Rows of partial results for each SM. Decode has at most 32 rows on one, each with two slots.
- * Append has room to cut three pieces of 128 rows. */
-enum { DECODE_PARTIAL_ROWS = 64, APPEND_PARTIAL_ROWS = 384 };
+/* Rows of partial results for each SM. Decode has at most 32 rows on one and a latent kernel 64,
+ * each with two slots. Append has room to cut three pieces of 128 rows. */
+enum { DECODE_PARTIAL_ROWS = 64, LATENT_PARTIAL_ROWS = 128, APPEND_PARTIAL_ROWS = 384 };
 
 typedef struct Planner {
   const cubinet_attention_args *args;
@@ -25,107 +24,6 @@ typedef struct Planner {
   int64_t partial_rows; /* that the workspace needs so far */
   AttentionPlan *result;
 } Planner;
-
-static int ceiling(int count, int size) {
-  return (count - 1) / size + 1;
-}
-
-static int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-
-static int tile_rows(const KernelRow *row) {
-  return row->properties[ATTENTION_TILE_ROWS].max;
-}
-
-/* Choosing kernels */
-
-/* Beyond this many, the best tile stays the same. */
-static int rows_demanded(const int *demands) {
-  return (int)smaller((int64_t)demands[ATTENTION_Q_LEN] * demands[ATTENTION_Q_PER_KV], 1 << 12);
-}
-
-/* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
- * multiplies its padding too. */
-static int decode_cost(const KernelRow *row, const int *demands) {
-  return ceiling(rows_demanded(demands), tile_rows(row)) * (16 + tile_rows(row)) *
-         row->properties[ATTENTION_HEAD_DIM].max;
-}
-
-/* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
- * and take rows 64 at a time. */
-static int append_cost(const KernelRow *row, const int *demands) {
-  const int rows = rows_demanded(demands);
-  const int work = row->features & KERNEL_PORTABLE
-                       ? ceiling(rows, tile_rows(row)) * (32 + tile_rows(row))
-                       : ceiling(rows, 64) * 40;
-  return work *
-         (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
-}
-
-static cubinet_status choose(const Planner *planner, bool append, int queries,
-                             const KernelRow **row) {
-  const cubinet_attention_args *args = planner->args;
-  const int demands[] = {
-      [ATTENTION_HEAD_DIM] = args->head_dim,
-      [ATTENTION_KV_DTYPE] = args->kv_dtype,
-      [ATTENTION_DTYPE] = args->dtype,
-      [ATTENTION_HEAD_DIM_V] = args->head_dim_v,
-      [ATTENTION_Q_LEN] = queries,
-      [ATTENTION_Q_PER_KV] = planner->q_per_kv,
-      [ATTENTION_PAGE_SIZE] = args->page_size,
-  };
-  const KernelQuery query = {
-      .op = "attention",
-      .role = append ? "append" : "decode",
-      .demands = demands,
-      .demand_count = sizeof demands / sizeof *demands,
-      .forced_name = args->kernel_name,
-      .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
-      .cost = append ? append_cost : decode_cost,
-  };
-  return match_kernel(&query, planner->device, row);
-}
-
-static cubinet_status choose_decode(const Planner *planner, int queries) {
-  planner->result->decode.most_queries = queries;
-  return choose(planner, false, queries, &planner->result->decode.row);
-}
-
-/* A forced kernel takes every request. Otherwise decode takes those with few rows, which are bound
- * by memory; in a batch-invariant call, those with one query, whatever else the batch holds. */
-static cubinet_status choose_kernels(const Planner *planner) {
-  const cubinet_attention_args *args = planner->args;
-  DecodePlan *decode = &planner->result->decode;
-  const KernelRow **append = &planner->result->append.row;
-  if (args->kernel_name != NULL) {
-    const KernelRow *forced = row_named(args->kernel_name);
-    return forced != NULL && strcmp(forced->group->role, "append") == 0
-               ? choose(planner, true, args->max_q_len, append)
-               : choose_decode(planner, args->max_q_len);
-  }
-  if (args->max_q_len == 1)
-    return choose_decode(planner, 1);
-  TRY(choose(planner, true, planner->invariant ? ATTENTION_MAX_INDEX : args->max_q_len, append));
-  if (planner->invariant)
-    return choose_decode(planner, 1);
-
-  /* A second decode block reads the keys again, which only the portable kernel makes worthwhile. */
-  const int few_rows =
-      (*append)->features & KERNEL_PORTABLE ? DECODE_MOST_ROWS : DECODE_MOST_ROWS / 2;
-  if ((int64_t)args->max_q_len * planner->q_per_kv <= few_rows) {
-    *append = NULL;
-    return choose_decode(planner, args->max_q_len);
-  }
-  if (args->q_offsets == NULL || args->batch == 1)
-    return CUBINET_OK;
-  TRY(choose_decode(planner, 1));
-  if (tile_rows(decode->row) > planner->q_per_kv)
-    decode->most_queries = tile_rows(decode->row) / planner->q_per_kv;
-  return CUBINET_OK;
-}
-
-/* Grids and workspace */
 
 static void need_partial_rows(Planner *planner, int64_t rows) {
   if (rows > planner->partial_rows)
@@ -200,12 +98,24 @@ static cubinet_status cut_by_length(Planner *planner, int request_steps, int *co
   return CUBINET_OK;
 }
 
+/* As many blocks as run at once divide the rows, but none has fewer than its threads can load. */
+static cubinet_status plan_latent_combine(Planner *planner, int rows, int shares) {
+  enum { FEWEST_ROWS = 8 };
+  DecodePlan *decode = &planner->result->decode;
+  const KernelRow *helper = NULL;
+  TRY(find_helper(decode->row, "latent_combine", &helper));
+  const int fitting = planner->sms * resident_blocks(helper, planner->device) / shares;
+  decode->combined_rows = ceiling(rows, FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
+  add_launch(&planner->result->plan, helper, ceiling(rows, decode->combined_rows), 1, shares);
+  return CUBINET_OK;
+}
+
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   DecodePlan *decode = &planner->result->decode;
   const int rows = decode->most_queries * planner->q_per_kv;
   const int blocks_per_head = ceiling(rows, tile_rows(decode->row));
-  decode->rows_per_block = ceiling(rows, blocks_per_head);
+  decode->rows_per_block = decode->latent ? tile_rows(decode->row) : ceiling(rows, blocks_per_head);
 
   const int request_steps = most_steps(args, decode->row, decode->most_queries);
   const int64_t steps = (int64_t)args->batch * request_steps;
@@ -227,6 +137,8 @@ static cubinet_status plan_decode(Planner *planner) {
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
   if (planner->invariant)
     TRY(cut_by_length(planner, request_steps, &combined));
+  else if (decode->latent)
+    need_partial_rows(planner, (int64_t)planner->sms * LATENT_PARTIAL_ROWS);
   else if (args->max_q_len > 1)
     need_partial_rows(planner, (int64_t)planner->sms * DECODE_PARTIAL_ROWS);
   else
@@ -239,9 +151,11 @@ static cubinet_status plan_decode(Planner *planner) {
   }
   Plan *plan = &planner->result->plan;
   add_launch(plan, decode->row, blocks_per_head, args->kv_heads, decode->shares);
-  return combined > 0
-             ? add_helper(plan, decode->row, "combine", blocks_per_head, args->kv_heads, combined)
-             : CUBINET_OK;
+  if (combined == 0)
+    return CUBINET_OK;
+  return decode->latent
+             ? plan_latent_combine(planner, rows, combined)
+             : add_helper(plan, decode->row, "combine", blocks_per_head, args->kv_heads, combined);
 }
 
 static cubinet_status lay_out_workspace(const Planner *planner) {
@@ -262,6 +176,7 @@ static cubinet_status lay_out_workspace(const Planner *planner) {
 cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
                               AttentionPlan *result) {
   *result = (AttentionPlan){0};
+  TRY(choose_attention_kernels(args, device, result));
   Planner planner = {
       .args = args,
       .device = device,
@@ -271,7 +186,6 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
       .invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0,
       .result = result,
   };
-  TRY(choose_kernels(&planner));
   if (result->append.row != NULL)
     TRY(plan_append(&planner));
   if (result->decode.row != NULL)

@@ -1,4 +1,4 @@
-/* Chooses the kernels, the grid and the workspace of an attention call. */
+/* The kernels, the grids and the workspace of an attention call. */
 #ifndef CUBINET_ATTENTION_PLAN_H
 #define CUBINET_ATTENTION_PLAN_H
 
@@ -9,7 +9,9 @@
 typedef struct DecodePlan {
   const KernelRow *row; /* null if every request goes to the append kernel */
   int most_queries;     /* of a request that it serves */
+  bool latent;          /* it is a latent kernel, which divides a batch in the same way */
   int rows_per_block;
+  int combined_rows; /* by each block of a latent kernel's helper */
   int shares;
   int cut; /* CUT_... */
   int slots_per_request;

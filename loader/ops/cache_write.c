@@ -14,6 +14,12 @@ typedef struct Passes {
   int per_block;
 } Passes;
 
+static int heads_in(const cubinet_cache_write_args *args, int section) {
+  return section == WRITE_Q                      ? args->q_heads
+         : section == WRITE_V && is_latent(args) ? 0
+                                                 : args->kv_heads;
+}
+
 static int fewest_channels(const KernelRow *row, const int *demands) {
   (void)demands;
   return row->properties[WRITE_LANE_CHANNELS].max;
@@ -27,7 +33,7 @@ static Passes count_passes(const CacheWrite *write, const KernelRow *row, int sm
   Passes passes = {lane_shift_for((channels - 1) / lane_channels + 1), {0}, WRITE_LOADS / loads};
   const int heads_per_pass = row->threads >> passes.lane_shift;
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
-    const int heads = i == WRITE_Q ? write->args.q_heads : layer->kv_heads;
+    const int heads = heads_in(&write->args, i);
     passes.first[i + 1] = passes.first[i] + (heads + heads_per_pass - 1) / heads_per_pass;
   }
   /* Few tokens are spread over more blocks, as long as those all run at once. */
@@ -43,7 +49,8 @@ static cubinet_status plan_write(CacheWrite *write, const cubinet_device *device
   const cubinet_attention_args *layer = &write->layer;
   const int demands[] = {[WRITE_DTYPE] = layer->dtype,
                          [WRITE_HEAD_DIM] = layer->head_dim,
-                         [WRITE_HEAD_DIM_V] = layer->head_dim_v};
+                         [WRITE_HEAD_DIM_V] = layer->head_dim_v,
+                         [WRITE_LATENT] = is_latent(&write->args)};
   const KernelQuery query = {.op = "cache_write",
                              .role = "write",
                              .demands = demands,
@@ -83,6 +90,7 @@ static RopeParams rope_params(const cubinet_cache_write_args *args) {
                      .table_stride = args->rope_table_stride,
                      .table_rows = args->rope_table_rows,
                      .channels = args->rope_dim,
+                     .first_channel = is_latent(args) ? args->head_dim - args->rope_dim : 0,
                      .neox = (args->flags & CUBINET_WRITE_NEOX) != 0};
   if (args->rope_theta != 0) {
     rope.log2_step = -2 * binary_logarithm(args->rope_theta) / args->rope_dim;
@@ -114,9 +122,13 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
       .int32_input = int32_input,
       .norm_after_rope = (args->flags & CUBINET_WRITE_NORM_AFTER_ROPE) != 0,
       .norm_epsilon = args->norm_epsilon,
+      .norm_channels = is_latent(args) ? write->layer.head_dim_v : INT32_MAX,
+      .joined_channels = joins_inputs(args) ? write->layer.head_dim_v : 0,
       .slots = (const long long *)args->slots,
       .rope = rope_params(args),
   };
+  if (joins_inputs(args))
+    params->sections[WRITE_K].norm_weights = args->new_v.norm_weights;
   AttentionParams *layer = &params->layer;
   fill_layer_params(&write->layer, layer);
   bind_cache_memory(&write->layer, layer);
@@ -125,7 +137,7 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
     section->first_pass = passes->first[i];
     section->end_pass = passes->first[i + 1];
     section->head_dim = i == WRITE_V ? layer->head_dim_v : layer->head_dim;
-    section->heads = i == WRITE_Q ? args->q_heads : args->kv_heads;
+    section->heads = heads_in(args, i);
     section->dtype = i == WRITE_Q ? args->dtype : write->layer.kv_dtype;
     if (i == WRITE_Q) {
       const RowParams q = row_params(args->q, args->q_token_stride, args->q_head_stride, 2);

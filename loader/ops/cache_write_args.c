@@ -23,6 +23,7 @@ static cubinet_status check_slots(const cubinet_cache_write_args *args) {
 static cubinet_attention_args describe_layer(const cubinet_cache_write_args *args) {
   const bool by_slot = args->slots != NULL;
   return (cubinet_attention_args){
+      .flags = is_latent(args) ? CUBINET_ATTENTION_LATENT : 0U,
       .dtype = args->dtype,
       .kv_dtype = args->kv_dtype,
       .batch = by_slot ? (int32_t)args->q_count : args->batch,
@@ -106,15 +107,32 @@ static cubinet_status resolve_rope(cubinet_cache_write_args *args) {
                                                   args->rope_dim / 2, 1});
 }
 
+static cubinet_status check_latent_inputs(const CacheWrite *write) {
+  const cubinet_cache_write_args *args = &write->args;
+  if (joins_inputs(args)) {
+    TRY(check_unset("new_v.data", write->layer.head_dim_v == write->layer.head_dim,
+                    "head_dim_v is head_dim, which leaves new_k no channels"));
+    return CHECK_UNSET(args, new_k.norm_weights,
+                       "the latent channels, and so their norm, are new_v's");
+  }
+  const cubinet_projection *v = &args->new_v;
+  return check_unset("new_v",
+                     v->token_stride || v->head_stride || v->scales || v->bias || v->norm_weights,
+                     "its data is null");
+}
+
 cubinet_status read_cache_write(const cubinet_cache_write_args *theirs, CacheWrite *write) {
   cubinet_cache_write_args *args = &write->args;
   TRY(read_sized(SIZED_TYPE(cubinet_cache_write_args, kernel_name), theirs, args));
-  TRY(check_flags(args->flags,
-                  CUBINET_WRITE_INT32_INPUT | CUBINET_WRITE_NEOX | CUBINET_WRITE_NORM_AFTER_ROPE));
+  TRY(check_flags(args->flags, CUBINET_WRITE_INT32_INPUT | CUBINET_WRITE_NEOX |
+                                   CUBINET_WRITE_NORM_AFTER_ROPE | CUBINET_WRITE_LATENT));
   if (args->slots != NULL)
     TRY(check_slots(args));
   write->layer = describe_layer(args);
+  TRY(resolve_latent_cache(&write->layer));
   TRY(resolve_layer(&write->layer));
+  if (is_latent(args))
+    TRY(check_latent_inputs(write));
   TRY(check_cache_format(&write->layer));
   TRY(check_range("q_heads", args->q_heads, 0, 1 << 16));
   if (args->q_heads == 0) {
@@ -147,7 +165,8 @@ cubinet_status check_write_memory(const CacheWrite *write) {
                   "q is new_q.data, but int32 cannot be converted in place");
   }
   TRY(CHECK_PROJECTION(args, new_k));
-  TRY(CHECK_PROJECTION(args, new_v));
+  if (!is_latent(args) || joins_inputs(args))
+    TRY(CHECK_PROJECTION(args, new_v));
   TRY(check_cache_memory(&write->layer));
   if (args->rope_table_rows != 0) {
     TRY(check_required("rope_cos", args->rope_cos, sizeof(float)));
@@ -172,7 +191,8 @@ cubinet_status resolve_write_strides(CacheWrite *write) {
     TRY(RESOLVE_ROWS(args, q_, layer->q_count, args->q_heads, layer->head_dim,
                      aligned_elements(args->dtype)));
   }
-  TRY(RESOLVE_INPUT(new_k, layer->kv_heads, layer->head_dim));
+  TRY(RESOLVE_INPUT(new_k, layer->kv_heads,
+                    layer->head_dim - (joins_inputs(args) ? layer->head_dim_v : 0)));
   TRY(RESOLVE_INPUT(new_v, layer->kv_heads, layer->head_dim_v));
   return resolve_cache_strides(layer);
 }

@@ -1,5 +1,7 @@
 #include "ops/layer_args.h"
 
+#include <string.h>
+
 #include "attention/params.h"
 #include "operands.h"
 
@@ -18,6 +20,28 @@ typedef struct CacheNames {
     }                                                                                              \
   }
 static const CacheNames k_names = CACHE_NAMES("k"), v_names = CACHE_NAMES("v");
+
+cubinet_status resolve_latent_cache(cubinet_attention_args *args) {
+  static const cubinet_cache unset;
+  if (!(args->flags & CUBINET_ATTENTION_LATENT))
+    return CUBINET_OK;
+  if (memcmp(&args->v, &unset, sizeof unset) != 0 && memcmp(&args->v, &args->k, sizeof unset) != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "v differs from k, but a latent cache has no V of its own; leave v zero");
+  args->v = args->k;
+  return CUBINET_OK;
+}
+
+static cubinet_status check_latent_shape(const cubinet_attention_args *args) {
+  if (args->kv_heads != 1)
+    return FAIL(CUBINET_UNSUPPORTED,
+                "no kernel serves kv_heads %d with a latent cache; accepted: 1", args->kv_heads);
+  if (args->head_dim_v > args->head_dim)
+    return FAIL(CUBINET_INVALID_ARGUMENT,
+                "head_dim_v is %d, but in a latent cache V is a part of K, whose head_dim is %d",
+                args->head_dim_v, args->head_dim);
+  return CUBINET_OK;
+}
 
 static cubinet_status resolve_dtypes(cubinet_attention_args *args) {
   TRY(check_16_bits(args->dtype));
@@ -42,7 +66,7 @@ static cubinet_status resolve_shape(cubinet_attention_args *args) {
   if (args->q_heads % args->kv_heads != 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "q_heads is %d, which is not a multiple of kv_heads, %d",
                 args->q_heads, args->kv_heads);
-  return CUBINET_OK;
+  return args->flags & CUBINET_ATTENTION_LATENT ? check_latent_shape(args) : CUBINET_OK;
 }
 
 static cubinet_status resolve_queries(cubinet_attention_args *args) {
@@ -207,6 +231,9 @@ static cubinet_status resolve_page_table(cubinet_attention_args *args) {
 
 cubinet_status resolve_cache_strides(cubinet_attention_args *args) {
   TRY(resolve_cache(args, &k_names, &args->k, args->head_dim));
-  TRY(resolve_cache(args, &v_names, &args->v, args->head_dim_v));
+  if (args->flags & CUBINET_ATTENTION_LATENT)
+    args->v = args->k;
+  else
+    TRY(resolve_cache(args, &v_names, &args->v, args->head_dim_v));
   return resolve_page_table(args);
 }

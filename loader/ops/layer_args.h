@@ -7,6 +7,9 @@
 
 enum { MOST_Q_HEADS = 1 << 20, LARGEST_HEAD_DIM = 1 << 16 };
 
+/* Makes v a copy of k, if the cache is latent. It comes first. */
+cubinet_status resolve_latent_cache(cubinet_attention_args *args);
+
 cubinet_status resolve_layer(cubinet_attention_args *args);
 
 /* These two check what only a launch needs: pointers, and the size of the pool. They rely on no

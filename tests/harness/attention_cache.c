@@ -11,6 +11,11 @@ double code_spread(const AttentionSpec *spec) {
   return spec->kv_dtype == CUBINET_INT8 ? 40 : spec->kv_dtype == CUBINET_INT4 ? 3 : 1;
 }
 
+/* Whether what is asked for lies in a V of its own. */
+static bool in_own_v(const AttentionCase *test, bool values) {
+  return values && !test->spec.latent;
+}
+
 static bool by_offset(const AttentionSpec *spec) {
   return spec->addressing >= BY_OFFSET;
 }
@@ -62,8 +67,9 @@ static int place_of(const AttentionCase *test, int request) {
 }
 
 static int *table_entries(const AttentionCase *test, bool values, int request) {
-  int *table = (int *)(test->tables.host +
-                       (values && test->spec.layout == ONE_POOL ? test->tables.bytes / 2 : 0));
+  int *table = (int *)(test->tables.host + (in_own_v(test, values) && test->spec.layout == ONE_POOL
+                                                ? test->tables.bytes / 2
+                                                : 0));
   return table +
          place_of(test, request) * (by_offset(&test->spec) ? 1 : test->laid.page_table_stride);
 }
@@ -162,6 +168,7 @@ int64_t cache_slot(const AttentionCase *test, bool values, int request, int toke
 }
 
 size_t cache_row(const AttentionCase *test, bool values, int request, int token, int kv_head) {
+  values = in_own_v(test, values);
   const cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
   const int64_t slot = cache_slot(test, values, request, token), tokens = tokens_in_page(test);
   return (values ? test->v_offset : 0) +
@@ -173,7 +180,8 @@ static void paint_request(const AttentionCase *test, int request, const Palette 
                           Random *random) {
   const AttentionSpec *spec = &test->spec;
   for (int token = 0; token < spec->lengths[request]; ++token)
-    for (int i = 0; i < 2 * spec->kv_heads && key_is_seen(spec, request, token); ++i)
+    for (int i = 0; i < 2 * spec->kv_heads && key_is_seen(spec, request, token);
+         i += 1 + spec->latent)
       paint(&test->pool, palette, cache_row(test, i % 2, request, token, i / 2),
             (size_t)(i % 2 ? spec->head_dim_v : spec->head_dim), random);
 }
@@ -200,6 +208,7 @@ static int channels_of(const AttentionCase *test, bool values) {
 /* V's scales and zero points are in the second half of their buffers. */
 size_t scale_index(const AttentionCase *test, bool values, int request, int token, int kv_head,
                    int channel) {
+  values = in_own_v(test, values);
   const cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
   int64_t index = cache->scale_mode == CUBINET_SCALE_PER_TENSOR ? 0 : kv_head;
   if (cache->scale_mode == CUBINET_SCALE_PER_CHANNEL)
@@ -213,7 +222,7 @@ size_t scale_index(const AttentionCase *test, bool values, int request, int toke
 }
 
 double zero_point(const AttentionCase *test, bool values, int kv_head, int channel) {
-  const size_t first = values ? test->zero_points.bytes / 2 / sizeof(float) : 0;
+  const size_t first = in_own_v(test, values) ? test->zero_points.bytes / 2 / sizeof(float) : 0;
   return float_at(&test->zero_points,
                   first + (size_t)(kv_head * channels_of(test, values) + channel), 0);
 }

@@ -74,6 +74,7 @@ static void describe_shape(AttentionCase *test) {
       .size = sizeof *args,
       .flags = (spec->lse == BASE2_LSE ? CUBINET_ATTENTION_LSE_BASE2 : 0U) |
                (spec->causal ? CUBINET_ATTENTION_CAUSAL : 0U) |
+               (spec->latent ? CUBINET_ATTENTION_LATENT : 0U) |
                (spec->portable ? CUBINET_ATTENTION_PORTABLE : 0U) |
                (spec->invariant ? CUBINET_ATTENTION_BATCH_INVARIANT : 0U),
       .dtype = spec->dtype,
@@ -228,6 +229,8 @@ static void leave_defaults_zero(AttentionCase *test) {
   if (test->spec.layout == TOKEN_MAJOR)
     args->k.page_stride = args->k.token_stride = args->k.head_stride = args->v.page_stride =
         args->v.token_stride = args->v.head_stride = 0;
+  if (test->spec.latent)
+    args->v = test->spec.padded ? args->k : (cubinet_cache){0};
 }
 
 bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Random *random,

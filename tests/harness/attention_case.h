@@ -68,6 +68,7 @@ typedef struct AttentionSpec {
   Addressing addressing;
   Scales scales;
   LseMode lse;
+  bool latent; /* V is the start of K, and the room that the layout has for V is unused */
   bool causal;
   bool tree;
   bool portable;

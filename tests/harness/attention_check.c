@@ -53,6 +53,21 @@ static bool is_valid(const AttentionCase *test, Verdict *verdict) {
          fail(verdict, "%s", cubinet_last_error());
 }
 
+static bool is_latent(const Entry *entry) {
+  return strcmp(entry->kernel.role, "latent") == 0;
+}
+
+/* Leaves out of a case what the entry cannot have. */
+static void narrow_case(const Entry *entry, AttentionSpec *spec) {
+  if (spec->kv_dtype == CUBINET_INT4 && spec->scales == PER_TOKEN)
+    spec->scales = PER_CHANNEL;
+  if (is_latent(entry) && spec->scales >= PER_CHANNEL)
+    spec->scales = PER_HEAD;
+  spec->latent = is_latent(entry) || (spec->latent && spec->head_dim_v <= spec->head_dim);
+  if (spec->latent)
+    spec->kv_heads = 1;
+}
+
 void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
   if (entry->verdict->outcome == FAILED)
     return;
@@ -64,8 +79,7 @@ void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
   if (spec.head_dim_v == 0)
     spec.head_dim_v = spec.head_dim < property(entry, "head_dim_v") ? spec.head_dim
                                                                     : property(entry, "head_dim_v");
-  if (spec.kv_dtype == CUBINET_INT4 && spec.scales == PER_TOKEN)
-    spec.scales = PER_CHANNEL;
+  narrow_case(entry, &spec);
   AttentionCase test;
   Verdict verdict = {0};
   if (!(create_attention_case(&test, &spec, entry->random, &verdict) &&
@@ -125,6 +139,7 @@ static void check_options(const Entry *entry) {
       {"sinks", {.sinks = true, .page_size = 16, .layout = ONE_POOL, .addressing = BY_OFFSET}},
       {"int8 output", {.out_dtype = CUBINET_INT8, .peaked = true}},
       {"e4m3 output", {.out_dtype = CUBINET_E4M3, .peaked = true, .shaped = true, .padded = true}},
+      {"V in K", {.latent = true, .peaked = true, .page_size = 16}},
       {"shaped output", {.shaped = true}},
       {"scales of channels", {.scales = PER_CHANNEL, .peaked = true}},
       {"scales of tokens",
@@ -156,6 +171,8 @@ static void check_query_range(const Entry *entry) {
 
 static int random_head_dim(const Entry *entry, const char *name) {
   const cubinet_property *dims = find_property(&entry->kernel, name);
+  if (dims->min == dims->max)
+    return dims->max;
   const int steps =
       one_in(entry->random, 2) ? 0 : random_below(entry->random, dims->max / dims->multiple);
   return dims->max - steps * dims->multiple;
@@ -194,7 +211,7 @@ static void check_random(const Entry *entry) {
                             &spec.sinks,  &spec.padded,    &spec.peaked};
   for (int i = 0; i < COUNT(switches); ++i)
     *switches[i] = one_in(random, 2);
-  bool *const rare[] = {&spec.tree, &spec.shaped, &spec.k_per_head, &spec.symmetric};
+  bool *const rare[] = {&spec.tree, &spec.shaped, &spec.k_per_head, &spec.symmetric, &spec.latent};
   for (int i = 0; i < COUNT(rare); ++i)
     *rare[i] = one_in(random, 4);
   /* V's raw codes would put an error of a bf16 weight beyond one int8 code. */
@@ -204,7 +221,8 @@ static void check_random(const Entry *entry) {
 }
 
 void check_shared_cases(const Entry *entry) {
-  check_head_dims(entry);
+  if (!is_latent(entry))
+    check_head_dims(entry);
   check_options(entry);
   check_query_range(entry);
   for (int i = 0; i < 5; ++i)

@@ -14,6 +14,9 @@
       "decode/" cache "/32q8kv/d128/p16/64x4096", "decode/" cache "/32q8kv/d128/p64/mixed",        \
       "decode/" cache "/32q8kv/d128/p64/17x4096"
 
+#define LATENT_CASES(model)                                                                        \
+  "mla/" model "/p64/1x8192", "mla/" model "/p64/32x4096", "mla/" model "/p64/128x4096"
+
 #define LLAMA(op, cache, rest) op "/" cache "/32q8kv/d128/p64/" rest
 
 const char *const usual_cases[] = {
@@ -26,7 +29,8 @@ const char *const usual_cases[] = {
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
     LLAMA("decode", "bf16", "63x4096"), LLAMA("write", "bf16", "1x8192/q8192"),
-    LLAMA("write", "e4m3", "1x8192/q8192/token"), NULL};
+    LLAMA("write", "e4m3", "1x8192/q8192/token"), LATENT_CASES("bf16/16q"),
+    LATENT_CASES("bf16/128q"), LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), NULL};
 
 enum { UNEVEN_BATCH = 64 };
 
@@ -58,11 +62,9 @@ static bool parse_switch(const char **text, AttentionSpec *spec) {
   const struct {
     const char *word;
     bool *value;
-  } switches[] = {{"/sinks", &spec->sinks},
-                  {"/alibi", &spec->alibi},
-                  {"/invariant", &spec->invariant},
-                  {"/tree", &spec->tree},
-                  {"/portable", &spec->portable}};
+  } switches[] = {{"/sinks", &spec->sinks},         {"/alibi", &spec->alibi},
+                  {"/invariant", &spec->invariant}, {"/tree", &spec->tree},
+                  {"/latent", &spec->latent},       {"/portable", &spec->portable}};
   for (int i = 0; i < COUNT(switches); ++i)
     if (take_word(text, switches[i].word))
       return *switches[i].value = true;
@@ -106,31 +108,49 @@ static bool parse_lengths(const char **text, BenchCase *shape) {
   return true;
 }
 
+static bool parse_heads(const char **text, AttentionSpec *spec) {
+  int q_heads = 0;
+  if (!take_number(text, 1, 4096, &q_heads, "q"))
+    return false;
+  if (!spec->latent) {
+    if (!take_number(text, 1, q_heads, &spec->kv_heads, "kv/d") ||
+        !take_number(text, 1, 1024, &spec->head_dim, ""))
+      return false;
+    spec->head_dim_v = spec->head_dim;
+    if (take_word(text, "x") && !take_number(text, 1, 1024, &spec->head_dim_v, ""))
+      return false;
+  }
+  spec->q_per_kv = q_heads / spec->kv_heads;
+  return q_heads % spec->kv_heads == 0;
+}
+
 static bool parse_model(const char **text, AttentionSpec *spec) {
   for (cubinet_dtype dtype = CUBINET_FP16; dtype <= CUBINET_INT4 && spec->kv_dtype == 0; ++dtype)
     if (take_word(text, cubinet_dtype_name(dtype)))
       spec->kv_dtype = dtype;
   spec->dtype = spec->kv_dtype == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16;
-  int q_heads = 0;
-  if (spec->kv_dtype == 0 || !take_word(text, "/") || !take_number(text, 1, 4096, &q_heads, "q") ||
-      !take_number(text, 1, q_heads, &spec->kv_heads, "kv/d") || q_heads % spec->kv_heads != 0 ||
-      !take_number(text, 1, 1024, &spec->head_dim, ""))
-    return false;
-  spec->q_per_kv = q_heads / spec->kv_heads;
-  spec->head_dim_v = spec->head_dim;
-  return (!take_word(text, "x") || take_number(text, 1, 1024, &spec->head_dim_v, "")) &&
+  return spec->kv_dtype != 0 && take_word(text, "/") && parse_heads(text, spec) &&
          take_word(text, "/p") && take_number(text, 0, 1 << 20, &spec->page_size, "/");
 }
 
 bool parse_case(const char *name, BenchCase *result) {
   AttentionSpec *spec = &result->spec;
-  *spec = (AttentionSpec){.lengths = result->lengths, .q_len = 1, .lse = NO_LSE, .timed = true};
+  /* The heads are those of mla, unless the name has others. */
+  *spec = (AttentionSpec){.head_dim = 576,
+                          .head_dim_v = 512,
+                          .kv_heads = 1,
+                          .lengths = result->lengths,
+                          .q_len = 1,
+                          .lse = NO_LSE,
+                          .timed = true};
   result->writes = take_word(&name, "write/");
-  spec->causal = result->writes || take_word(&name, "append/");
-  if (!(spec->causal || take_word(&name, "decode/")) || !parse_model(&name, spec) ||
-      !parse_lengths(&name, result) ||
-      (spec->causal &&
-       !(take_word(&name, "/q") && take_number(&name, 1, 1 << 20, &spec->q_len, ""))))
+  const bool appends = result->writes || take_word(&name, "append/");
+  spec->latent = !appends && take_word(&name, "mla/");
+  if (!(appends || spec->latent || take_word(&name, "decode/")) || !parse_model(&name, spec) ||
+      !parse_lengths(&name, result))
+    return false;
+  spec->causal = (appends || spec->latent) && take_word(&name, "/q");
+  if (spec->causal ? !take_number(&name, 1, 1 << 20, &spec->q_len, "") : appends)
     return false;
   for (int i = 0; i < spec->batch; ++i)
     result->queries[i] = i == 0 ? spec->q_len : 1;

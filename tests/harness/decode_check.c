@@ -1,4 +1,4 @@
-/* The cases that every decode entry must pass, derived from its row of the table. */
+/* The cases that every decode or latent entry must pass, derived from its row of the table. */
 #include "harness/attention_check.h"
 
 /* Below, at and above a warp's tile, a step, and the depths at which a ring wraps. A small SM
@@ -101,6 +101,40 @@ void check_decode(int index, Random *random, Verdict *verdict) {
   check_shared_cases(&entry);
   entry.rows = entry.tile_rows + 3;
   check_shared_cases(&entry);
+}
+
+/* Every SM goes through several items of many steps, where a fault in a pipeline shows. That is
+ * too much for the simulated driver, which has no timing to get wrong. */
+static void check_at_scale(const Entry *entry) {
+  int lengths[300], queries[COUNT(lengths)];
+  for (int i = 0; i < COUNT(lengths); ++i) {
+    lengths[i] = 1 + random_below(entry->random, i % 20 == 0 ? 20000 : 1500);
+    queries[i] = 1 + random_below(entry->random, 2);
+  }
+  if (gpu.sim == NULL)
+    run_case(entry, "at scale",
+             (AttentionSpec){LENGTHS(lengths), .queries = queries, .kv_heads = 1, .q_per_kv = 48,
+                             .page_size = 16, .causal = true, .peaked = true, .timed = true});
+}
+
+void check_latent(int index, Random *random, Verdict *verdict) {
+  const Entry entry = make_entry(index, random, verdict);
+  check_decode(index, random, verdict);
+  check_at_scale(&entry);
+}
+
+static void check_latent_splits(const Entry *entry) {
+  const int lengths[] = {20 * entry->tile_tokens + 1, 3 * entry->tile_tokens,
+                         6 * entry->tile_tokens};
+  check_splits(entry);
+  run_case(entry, "many rows",
+           (AttentionSpec){LENGTHS(lengths), .queries = (int[]){1, 3, 2}, .kv_heads = 1,
+                           .q_per_kv = 13, .page_size = 16, .causal = true, .alibi = true,
+                           .peaked = true});
+}
+
+void check_latent_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "latent", check_latent_splits, random, verdict);
 }
 
 void check_combine(int index, Random *random, Verdict *verdict) {

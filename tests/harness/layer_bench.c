@@ -12,10 +12,14 @@
 
 enum { SAMPLED_HEADS = 4 };
 
+static size_t token_channels(const AttentionSpec *spec) {
+  return (size_t)spec->kv_heads * (size_t)(spec->head_dim + (spec->latent ? 0 : spec->head_dim_v));
+}
+
 static size_t token_bytes(const AttentionSpec *spec) {
-  const size_t scales = spec->scales == PER_TOKEN ? 2 * sizeof(float) : 0;
-  return (size_t)spec->kv_heads *
-         ((size_t)(spec->head_dim + spec->head_dim_v) * format_bits(spec->kv_dtype) / 8 + scales);
+  const size_t scales =
+      spec->scales == PER_TOKEN ? (size_t)spec->kv_heads * (spec->latent ? 1 : 2) : 0;
+  return token_channels(spec) * format_bits(spec->kv_dtype) / 8 + scales * sizeof(float);
 }
 
 /* Of the visible keys. */
@@ -98,11 +102,12 @@ static void bench_attention(AttentionSpec spec, Random *random, Result *result) 
   free(copies);
 }
 
-/* As in a Llama layer: from a fused buffer, with RoPE in the NeoX style. */
+/* From a fused buffer, with the RoPE of a Llama layer or, if latent, of DeepSeek's. */
 static void bench_write(AttentionSpec layer, Random *random, Result *result) {
-  const WriteSpec spec = {layer, layer.kernel_name, .rope_dim = layer.head_dim, .neox = true,
-                          .fused = true};
-  const size_t inputs = 2 * (size_t)(layer.kv_heads * (layer.head_dim + layer.head_dim_v));
+  const WriteSpec spec = {layer, layer.kernel_name,
+                          .rope_dim = layer.head_dim - (layer.latent ? layer.head_dim_v : 0),
+                          .neox = !layer.latent, .fused = true};
+  const size_t inputs = 2 * token_channels(&layer);
   const size_t bytes =
       2 * query_bytes(&layer) + query_count(&layer) * (inputs + token_bytes(&layer));
   const int count = copies_for(bytes);

@@ -94,6 +94,8 @@ static void check_role(int index, Random *random, Verdict *verdict) {
     void (*check)(int, Random *, Verdict *);
   } roles[] = {{"decode", check_decode},
                {"combine", check_combine},
+               {"latent", check_latent},
+               {"latent_combine", check_latent_combine},
                {"append", check_append},
                {"schedule", check_append_helper},
                {"append_combine", check_append_helper},

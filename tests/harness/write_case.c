@@ -5,6 +5,8 @@
 static const float kTheta = 500000, kRopeScale = 1.5F;
 
 int heads_in(const WriteCase *test, int section) {
+  if (section == 2 && test->spec.layer.latent)
+    return 0;
   return section > 0 ? test->layer.laid.kv_heads : test->spec.no_q ? 0 : test->layer.laid.q_heads;
 }
 
@@ -12,8 +14,19 @@ int channels_in(const WriteCase *test, int section) {
   return section < 2 ? test->layer.spec.head_dim : test->layer.spec.head_dim_v;
 }
 
+int input_channels(const WriteCase *test, int section) {
+  if (section == 0 || !test->spec.layer.latent)
+    return channels_in(test, section);
+  const int joined = test->spec.joined ? channels_in(test, 2) : 0;
+  return section == 1 ? channels_in(test, 1) - joined : joined;
+}
+
+int norm_channels(const WriteCase *test) {
+  return channels_in(test, test->spec.layer.latent ? 2 : 1);
+}
+
 static size_t width_of(const WriteCase *test, int section) {
-  return (size_t)heads_in(test, section) * (size_t)channels_in(test, section);
+  return (size_t)heads_in(test, section > 0) * (size_t)input_channels(test, section);
 }
 
 /* K and V of the last token are zero. */
@@ -48,12 +61,12 @@ static cubinet_projection make_projection(WriteCase *test, int section, Random *
     test->scales[section] = create_floats(width, 0x1p-25, 0x1p-24, random);
   if (spec->bias)
     test->bias[section] = create_floats(width, -1, 1, random);
-  if (spec->norm && section < 2)
-    test->norm[section] = create_floats((size_t)channels_in(test, section), 0.5, 1.5, random);
+  if (spec->norm && section != (spec->joined ? 1 : 2))
+    test->norm[section] = create_floats((size_t)norm_channels(test), 0.5, 1.5, random);
   return (cubinet_projection){
       device_pointer(&test->input, test->starts[section] * (spec->int32 ? 4 : 2)),
       spec->fused ? (int64_t)test->token_strides[section] : 0,
-      spec->fused ? channels_in(test, section) : 0,
+      spec->fused ? input_channels(test, section) : 0,
       device_pointer(&test->scales[section], 0),
       device_pointer(&test->bias[section], 0),
       device_pointer(&test->norm[section], 0)};
@@ -113,6 +126,7 @@ static void describe_targets(WriteCase *test) {
       .size = sizeof *args,
       .flags = (spec->int32 ? CUBINET_WRITE_INT32_INPUT : 0U) |
                (spec->neox && spec->rope_dim > 0 ? CUBINET_WRITE_NEOX : 0U) |
+               (spec->layer.latent ? CUBINET_WRITE_LATENT : 0U) |
                (spec->norm_after_rope ? CUBINET_WRITE_NORM_AFTER_ROPE : 0U),
       .dtype = layer->dtype,
       .kv_dtype = layer->kv_dtype,

@@ -22,6 +22,7 @@ typedef struct WriteSpec {
   bool norm_after_rope;
   bool by_slot; /* every fifth is negative, or beyond the pool */
   bool no_q;
+  bool joined; /* a latent K has its first channels from V's input */
 } WriteSpec;
 
 typedef struct WriteCase {
@@ -41,8 +42,15 @@ void destroy_write_case(WriteCase *test);
 
 bool launch_write_case(const WriteCase *test, Verdict *verdict);
 
+/* Of the targets. */
 int heads_in(const WriteCase *test, int section);
 int channels_in(const WriteCase *test, int section);
+
+/* Of a head of the input. */
+int input_channels(const WriteCase *test, int section);
+
+/* Of a head that has a norm, the first so many. */
+int norm_channels(const WriteCase *test);
 
 /* write_verify.c. Checks the new tokens, or a few if the case is timed, and that nothing else has
  * changed. The layer's host copies are then those of the device. */

@@ -6,9 +6,16 @@
 typedef struct Entry {
   cubinet_kernel kernel;
   int head_dim;
+  bool serves_latent;
   Random *random;
   Verdict *verdict;
 } Entry;
+
+/* A case's layer is one of attention, which stops earlier for integer caches. */
+static int largest_head_dim(const Entry *entry, cubinet_dtype kv_dtype) {
+  const int limit = kv_dtype == CUBINET_INT4 ? 256 : kv_dtype == CUBINET_INT8 ? 512 : 576;
+  return limit < entry->head_dim ? limit : entry->head_dim;
+}
 
 static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
   static const int lengths[] = {40, 3, 17, 16, 1}, queries[] = {9, 3, 0, 1, 2};
@@ -18,10 +25,9 @@ static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
   spec.kernel_name = entry->kernel.name;
   layer->dtype = find_property(&entry->kernel, "dtype")->max;
   layer->kv_dtype = layer->kv_dtype != 0 ? layer->kv_dtype : layer->dtype;
-  layer->head_dim = layer->head_dim != 0              ? layer->head_dim
-                    : layer->kv_dtype == CUBINET_INT4 ? 256
-                                                      : entry->head_dim;
-  layer->kv_heads = layer->kv_heads != 0 ? layer->kv_heads : 2;
+  layer->head_dim =
+      layer->head_dim != 0 ? layer->head_dim : largest_head_dim(entry, layer->kv_dtype);
+  layer->kv_heads = layer->latent ? 1 : layer->kv_heads != 0 ? layer->kv_heads : 2;
   layer->q_per_kv = layer->q_per_kv != 0 ? layer->q_per_kv : 3;
   layer->sm_budget = 1;
   if (layer->batch == 0) {
@@ -70,6 +76,20 @@ static void check_steps(const Entry *entry) {
     run_case(entry, cases[i].name, cases[i].spec);
 }
 
+/* DeepSeek's, from one input and from two. */
+static void check_latent_rows(const Entry *entry) {
+  for (int i = 0; i < 4; ++i)
+    run_case(entry, "latent",
+             (WriteSpec){{.kv_dtype = i < 2 ? 0 : CUBINET_E4M3,
+                          .head_dim_v = 512,
+                          .page_size = 16,
+                          .latent = true},
+                         .rope_dim = 64,
+                         .neox = i == 1,
+                         .norm = i != 2,
+                         .joined = i % 2 != 0});
+}
+
 /* Enough requests for three levels of the search for a token's. */
 static void check_large_batch(const Entry *entry) {
   int lengths[1100], queries[COUNT(lengths)];
@@ -99,7 +119,7 @@ static void check_random(const Entry *entry) {
   const int step = nibbles                ? 32
                    : layer->kv_dtype != 0 ? 16
                                           : 8,
-            steps = (nibbles ? 256 : entry->head_dim) / step;
+            steps = largest_head_dim(entry, layer->kv_dtype) / step;
   layer->head_dim = step * (1 + random_below(random, steps));
   layer->head_dim_v = one_in(random, 2) ? 0 : step * (1 + random_below(random, steps));
   layer->kv_heads = 1 + random_below(random, 9);
@@ -116,14 +136,19 @@ static void check_random(const Entry *entry) {
                             &spec.norm,     &spec.norm_after_rope, &spec.by_slot,     &spec.no_q};
   for (int i = 0; i < COUNT(switches); ++i)
     *switches[i] = one_in(random, 2);
+  layer->latent = entry->serves_latent && layer->head_dim_v <= layer->head_dim && one_in(random, 2);
+  spec.joined = layer->latent && layer->head_dim_v % layer->head_dim != 0 && one_in(random, 2);
   spec.by_slot &= layer->page_size > 0 && layer->layout != ONE_POOL;
   run_case(entry, "random", spec);
 }
 
 void check_write(int index, Random *random, Verdict *verdict) {
-  Entry entry = {kernel_at(index), 0, random, verdict};
+  Entry entry = {kernel_at(index), 0, false, random, verdict};
   entry.head_dim = find_property(&entry.kernel, "head_dim")->max;
+  entry.serves_latent = find_property(&entry.kernel, "latent")->max != 0;
   check_steps(&entry);
+  if (entry.serves_latent)
+    check_latent_rows(&entry);
   check_large_batch(&entry);
   for (int i = 0; i < 40; ++i)
     check_random(&entry);

@@ -6,7 +6,7 @@
 #include "reference/cache_write.h"
 #include "reference/formats.h"
 
-enum { LARGEST_HEAD_DIM = 512, SAMPLED_TOKENS = 16 };
+enum { LARGEST_HEAD_DIM = 576, SAMPLED_TOKENS = 16 };
 
 /* Of the head's largest value: what a rotation in fp32 may leave where its two terms cancel. */
 static const double kCancellation = 4e-6;
@@ -39,8 +39,8 @@ static void rotate(const WriteCase *test, int row, double *x) {
   reference_rotate(x, args->rope_dim, test->spec.neox, angles);
 }
 
-static void compute_head(const WriteCase *test, Head at, double *x) {
-  const int channels = channels_in(test, at.section);
+static void read_input(const WriteCase *test, Head at, double *x) {
+  const int channels = input_channels(test, at.section);
   const size_t in_row = (size_t)at.head * (size_t)channels;
   const size_t first =
       test->starts[at.section] + (size_t)at.row * test->token_strides[at.section] + in_row;
@@ -50,11 +50,20 @@ static void compute_head(const WriteCase *test, Head at, double *x) {
     x[d] = (test->spec.int32 ? ((const int *)test->input.host)[first + d] : x[d]) *
                float_at(&test->scales[at.section], in_row + d, 1) +
            float_at(&test->bias[at.section], in_row + d, 0);
-  const float *weights = (const float *)test->norm[at.section].host;
+}
+
+static void compute_head(const WriteCase *test, Head at, double *x) {
+  const bool joined = at.section == 1 && test->spec.joined;
+  if (joined)
+    read_input(test, (Head){2, at.row}, x);
+  read_input(test, at, x + (joined ? input_channels(test, 2) : 0));
+  const int channels = norm_channels(test);
+  const float *weights = (const float *)test->norm[joined ? 2 : at.section].host;
   if (weights != NULL && !test->spec.norm_after_rope)
     reference_norm(x, channels, weights, test->args.norm_epsilon);
   if (at.section < 2)
-    rotate(test, at.row, x);
+    rotate(test, at.row,
+           x + (test->spec.layer.latent ? test->args.head_dim - test->args.rope_dim : 0));
   if (weights != NULL && test->spec.norm_after_rope)
     reference_norm(x, channels, weights, test->args.norm_epsilon);
 }

@@ -126,9 +126,6 @@ TEST(unserved_options_are_refused_by_name) {
   assert_unsupported(out_dtype, CUBINET_INT4);
   assert_unsupported(flags, 1U << 20);
   assert_unsupported(k.zero_points, aligned);
-  cubinet_attention_args args = usual_request();
-  args.flags = CUBINET_ATTENTION_LATENT;
-  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "LATENT");
 }
 
 TEST(queries_and_outputs_must_make_sense) {

@@ -20,7 +20,7 @@ enum { FILTER = LIST | MATCH, EVERY = FILTER | EXTRACT | DOCTOR };
 
 static const FlagInfo flags[FLAG_COUNT] = {
     [FLAG_OP] = {"op", "OP", FILTER, NULL, NULL,
-                 "an operator; or a role, such as decode or append"},
+                 "an operator; or a role, such as decode, append or latent"},
     [FLAG_SM] = {"sm", "SM", FILTER, &capabilities, NULL,
                  "a compute capability, such as 90, sm_90 or 9.0"},
     [FLAG_DTYPE] = {"dtype", "TYPE", FILTER, &dtypes, "dtype", "of the queries: fp16 or bf16"},
@@ -43,6 +43,9 @@ static const FlagInfo flags[FLAG_COUNT] = {
     [FLAG_RAGGED] = {"ragged", NULL, MATCH, NULL, NULL,
                      "a mixed batch, in which --q-len is the most"},
     [FLAG_INVARIANT] = {"invariant", NULL, MATCH, NULL, NULL, "batch-invariant"},
+    [FLAG_LATENT] = {"latent", NULL, MATCH, NULL, NULL,
+                     "V is the start of K; usual with head dims 576 and 512"},
+    [FLAG_OWN_V] = {"own-v", NULL, MATCH, NULL, NULL, "V is a tensor of its own, even then"},
     [FLAG_CONTEXT] = {"context", "N", FILTER, &positives, NULL, "tokens in the longest request"},
     [FLAG_WEIGHT] = {"weight", "FORMAT", FILTER, &weight_formats, "weight",
                      "GEMM: int8, int4, fp8-block, nvfp4 or mxfp4"},

@@ -21,7 +21,7 @@ KERNEL_ENTRY(AttentionParams, 80) {
   if (int(blockIdx.x) >= totals.slots)
     return;
   const Item item = schedule.item_in_slot(totals, int(blockIdx.x));
-  const int first = (item.slot - item.piece) << params.append.tile_shift;
+  const int first = item.first_partial - (item.piece << params.append.tile_shift);
   combine_rows(params, {item.pieces, first, first, 1 << params.append.tile_shift}, item.rows,
                find_warp_index() * item.pieces + item.piece, kWarps * item.pieces,
                [&](int row) { return locate_result(params, item, row); });

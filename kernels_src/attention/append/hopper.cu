@@ -21,7 +21,7 @@ namespace {
 
 using Query = format::QUERY_FORMAT;
 
-constexpr int kGroupThreads = 4 * kWarpLanes, kGroupRows = 64;
+constexpr int kGroupRows = 64;
 constexpr int kTileRows = 2 * kGroupRows;
 constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
 constexpr int kSumColumns = HEAD_DIM_V > 128 ? HEAD_DIM_V / 2 : HEAD_DIM_V; // of one product
@@ -41,9 +41,6 @@ using KeyTile = PanelTile<kStepTokens, HEAD_DIM>;
 using ValueTile = PanelTile<kStepTokens, HEAD_DIM_V>;
 using ScoreProduct = ptx::GroupProduct<kStepTokens, Query::kDtype == KERNEL_BF16>;
 using SumProduct = ptx::GroupProduct<kSumColumns, Query::kDtype == KERNEL_BF16>;
-
-// The products' swizzle goes by address, so tiles start at multiples of this.
-constexpr int kTileAlignment = 1024;
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
@@ -127,12 +124,6 @@ DEVICE void end_turn(int group) {
   ptx::signal<2 * kGroupThreads>(2 - group);
 }
 
-// What moves a description of a tile on to these 16 channels.
-template <class Tile>
-DEVICE u64 to_channels(int channel) {
-  return u64(channel / kPanelChannels * Tile::kPanelBytes + channel % kPanelChannels * 2) / 16;
-}
-
 // One warp's part of an item.
 class Worker {
 public:
@@ -196,10 +187,10 @@ private:
   DEVICE void start_score_product(u64 queries, u64 keys, int channel) {
     if constexpr (kHoldsQueries)
       ScoreProduct::start<kAdds>(scores_, queries_[channel / 16],
-                                 keys + to_channels<KeyTile>(channel));
+                                 keys + KeyTile::to_channels(channel));
     else
-      ScoreProduct::start<kAdds>(scores_, queries + to_channels<QueryTile>(channel),
-                                 keys + to_channels<KeyTile>(channel));
+      ScoreProduct::start<kAdds>(scores_, queries + QueryTile::to_channels(channel),
+                                 keys + KeyTile::to_channels(channel));
   }
 
   DEVICE void start_scores() {
@@ -243,7 +234,7 @@ private:
 #pragma unroll
       for (int channel = 0; channel < HEAD_DIM_V; channel += kSumColumns)
         SumProduct::start<true, true>(sums_ + channel / 8, weights_[keys],
-                                      values + to_channels<ValueTile>(channel) + u64(keys) * 128);
+                                      values + ValueTile::to_channels(channel) + u64(keys) * 128);
     ptx::commit_products();
   }
 
@@ -316,9 +307,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so
     return;
   ptx::allow_next_kernel();
-  char *memory = ptx::shared_memory();
-  auto &shared =
-      *reinterpret_cast<SharedStorage *>(memory + -ptx::shared_address(memory) % kTileAlignment);
+  auto &shared = aligned_for_products<SharedStorage>();
   if (threadIdx.x == 0) {
     shared.item_barriers.create(1, 8);
     shared.query_barriers.create(kGroupThreads, 8);

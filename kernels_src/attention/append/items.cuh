@@ -14,7 +14,7 @@ struct Item {
   int steps;     // 0 when there is no work left
   int piece;
   int pieces;
-  int slot; // in the workspace, if there are several pieces
+  int first_partial; // its first row in the workspace, if there are several pieces
 };
 
 DEVICE int count_units(int count, int shift) {
@@ -53,7 +53,7 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
   item.kv_head = int(first_head + rest % heads);
   item.piece = int(piece);
   item.pieces = entry.pieces;
-  item.slot = entry.first_slot + own;
+  item.first_partial = pieces > 1 ? (entry.first_slot + own) << params.append.tile_shift : 0;
   if (pieces > 1) {
     const u32 each = u32(item.steps) / pieces, longer = u32(item.steps) % pieces;
     const int skipped = int(piece * each + min(piece, longer)) << params.append.step_shift;

@@ -24,7 +24,7 @@ using Operand = Cache::Operand;
 constexpr bool kQuantised = Cache::kBits < 16;
 constexpr int kWarps = 4;
 constexpr int kSlabs = TILE_ROWS / kWarps / 16; // of 16 rows, for each warp
-constexpr int kPassChannels = HEAD_DIM_V == 512 ? HEAD_DIM_V / 2 : HEAD_DIM_V;
+constexpr int kPassChannels = HEAD_DIM_V / ((HEAD_DIM_V + 255) / 256);
 
 // As many keys as leave the scores room beside the sums, and the tiles within 99 KB.
 constexpr int kStepTokens = HEAD_DIM > 256                                                ? 16

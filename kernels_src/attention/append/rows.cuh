@@ -143,18 +143,22 @@ DEVICE int traded_channel(int fragment) {
   return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
 }
 
-// Hands `use` the first channel and the sums of each of this lane's cells, on one side.
-template <int kFragments, class Use>
-DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, Use use) {
+// Hands `use` the first channel and the sums of each of this lane's cells below `channels`, on one
+// side. If kInterleaved, two fragments have the even and the odd of 16 channels, and need no trade.
+template <bool kInterleaved, int kFragments, class Use>
+DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int channels, Use use) {
 #pragma unroll
   for (int f = 0; f < kFragments; f += 2) {
     const auto column = [&](int i) {
-      return trade(__float_as_uint(values[f][2 * side + i]),
-                   __float_as_uint(values[f + 1][2 * side + i]));
+      const u32 first = __float_as_uint(values[f][2 * side + i]),
+                second = __float_as_uint(values[f + 1][2 * side + i]);
+      return kInterleaved ? uint2{first, second} : trade(first, second);
     };
-    const uint2 even = column(0), odd = column(1);
-    use(traded_channel(f), float4{__uint_as_float(even.x), __uint_as_float(odd.x),
-                                  __uint_as_float(even.y), __uint_as_float(odd.y)});
+    const uint2 a = column(0), b = column(1);
+    const int channel = kInterleaved ? 8 * f + 4 * lane_in_quad() : traded_channel(f);
+    if (channel < channels)
+      use(channel, float4{__uint_as_float(a.x), __uint_as_float(kInterleaved ? a.y : b.x),
+                          __uint_as_float(kInterleaved ? b.x : a.y), __uint_as_float(b.y)});
   }
 }
 
@@ -174,7 +178,7 @@ DEVICE void store_plainly(const float (&values)[kFragments][4], int side, float 
 }
 
 // Writes the rows' channels from `first_channel` on to the output or, for a piece, the workspace.
-template <class Query, class Cache, int kFragments>
+template <class Query, class Cache, bool kInterleaved = false, int kFragments>
 DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
                        const RowSoftmax<typename Cache::Operand> &softmax, float unit,
                        const float (&values)[kFragments][4], int first_channel) {
@@ -184,7 +188,8 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
       kUnlift *
       (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::widened_unit() : 1);
   const bool whole = item.pieces == 1;
-  const bool fine = kQuantised && (params.v_fine.of_channels || params.v_fine.zero_points);
+  const bool fine =
+      kQuantised && params.has_options && (params.v_fine.of_channels || params.v_fine.zero_points);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = row_of_side(first_row, side);
@@ -195,21 +200,24 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
     const bool leads = channels > 0 && first_channel == 0 && lane_in_quad() == 0;
     const float factor = whole ? scale * finish_row(params, result, base, sum, leads) : scale;
     char *target = row_address(params.out, result.token, result.head);
-    if (whole && !fine && !shapes_output(params)) {
+    const auto scaled = [&](int own, float4 cell) {
+      return times(
+          fine ? scale_channels(params, item.kv_head, first_channel + own, lifted_sum, cell) : cell,
+          factor);
+    };
+    if (!whole) {
+      const PartialCell first(params, item.first_partial + row, first_channel);
+      if (leads)
+        first.store_stats(base, sum);
+      for_each_cell<kInterleaved>(values, side, channels, [&](int own, float4 cell) {
+        first.store_values(own, scaled(own, cell));
+      });
+    } else if (kInterleaved || fine || shapes_output(params)) {
+      for_each_cell<kInterleaved>(values, side, channels, [&](int own, float4 cell) {
+        store_channels(params, target, result.head, first_channel + own, scaled(own, cell));
+      });
+    } else {
       store_plainly<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
-      continue;
     }
-    const int partial_row = (item.slot << params.append.tile_shift) + row;
-    for_each_cell(values, side, [&](int own, float4 cell) {
-      const int channel = first_channel + own;
-      if (own >= channels)
-        return;
-      if (fine)
-        cell = scale_channels(params, item.kv_head, channel, lifted_sum, cell);
-      if (whole)
-        store_channels(params, target, result.head, channel, times(cell, factor));
-      else
-        PartialCell(params, partial_row, channel).store({base, sum, times(cell, factor)});
-    });
   }
 }

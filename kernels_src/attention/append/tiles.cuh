@@ -8,6 +8,15 @@
 
 constexpr int kPanelChannels = 64;
 
+// The swizzle of warpgroup products goes by address, so their tiles start at multiples of this.
+constexpr int kTileAlignment = 1024;
+
+template <class Storage>
+DEVICE Storage &aligned_for_products() {
+  char *memory = ptx::shared_memory();
+  return *reinterpret_cast<Storage *>(memory + -ptx::shared_address(memory) % kTileAlignment);
+}
+
 template <int kRows, int kChannels>
 struct PanelTile {
   static constexpr int kPanels = kChannels / kPanelChannels;
@@ -34,9 +43,7 @@ struct PanelTile {
   }
 
   static DEVICE u64 filled_source(u64 own_source, int round) {
-    const int owner = 4 * round + lane_index() / 8;
-    return ptx::shuffle(u32(own_source), owner) | u64(ptx::shuffle(u32(own_source >> 32), owner))
-                                                      << 32;
+    return from_lane(own_source, 4 * round + lane_index() / 8);
   }
 
   // Rows whose source is 0 become zeros, and so do the channels from `channels` on.
@@ -61,6 +68,11 @@ struct PanelTile {
     const SharedAddress own = tile + place.row * 128 + (place.chunk ^ lane_index() % 8) * 16;
     return (own ^ channel % kPanelChannels * 2) + row * 128 +
            channel / kPanelChannels * kPanelBytes;
+  }
+
+  // What moves a warpgroup product's description of the tile on to these 16 channels.
+  static DEVICE u64 to_channels(int channel) {
+    return u64(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2) / 16;
   }
 };
 

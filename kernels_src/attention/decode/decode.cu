@@ -61,7 +61,8 @@ struct SharedStorage {
   uint2 query_rests[kMayRefine<Query, Cache> ? kColumns * kFragments * kWarpLanes : 1];
 };
 
-static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0);
+static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0 &&
+              kHeadDim <= DECODE_LARGEST_HEAD_DIM);
 static_assert(kQuantised || format::kSame<Query, Operand>);
 static_assert(kNibbles || sizeof(float) * kColumnRows * kHeadDim <= Tile<kRowBytes>::kBytes);
 
@@ -309,9 +310,7 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
 
 DEVICE void attend_share(const AttentionParams &params) {
   const int warp = find_warp_index();
-  Share share = find_share(params);
-  if (cuts_by_length(params) && share.steps > 0)
-    skip_to_piece(params, share);
+  const Share share = find_own_pieces(params);
   if (share.steps <= 0)
     return;
 

@@ -26,10 +26,14 @@ struct RowGroup {
   int count; // zero or less if the request has none of them
 };
 
-DEVICE RowGroup find_rows(const AttentionParams &params, int queries) {
-  const int first = int(blockIdx.x) * params.rows_per_block;
+DEVICE RowGroup find_rows(const AttentionParams &params, int queries, int rows_per_block) {
+  const int first = int(blockIdx.x) * rows_per_block;
   const int rows = params.has_options ? rows_of(params, queries) : params.group_rows;
-  return {int(blockIdx.y), first, min(params.rows_per_block, rows - first)};
+  return {int(blockIdx.y), first, min(rows_per_block, rows - first)};
+}
+
+DEVICE RowGroup find_rows(const AttentionParams &params, int queries) {
+  return find_rows(params, queries, params.rows_per_block);
 }
 
 // ALiBi distances are taken from the last visible key, where they are exact.
@@ -139,14 +143,18 @@ DEVICE Share find_share(const AttentionParams &params) {
   return share;
 }
 
-// For CUT_BY_LENGTH: leaves the rest of a piece that started earlier to the share that started it.
-DEVICE void skip_to_piece(const AttentionParams &params, Share &share) {
+// The share or, for CUT_BY_LENGTH, what is left of it after a piece that an earlier one started.
+DEVICE Share find_own_pieces(const AttentionParams &params) {
+  Share share = find_share(params);
+  if (!cuts_by_length(params) || share.steps <= 0)
+    return share;
   const int steps = steps_of(params, own_request(params, share.request));
   const int spare = (1 << piece_shift(steps)) - 1;
   const int start = min((share.first_step + spare) & ~spare, steps);
   share.steps -= start - share.first_step;
   share.request += start == steps;
   share.first_step = start == steps ? 0 : start;
+  return share;
 }
 
 struct Piece {

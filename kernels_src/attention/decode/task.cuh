@@ -1,0 +1,56 @@
+// What a block of a combining kernel has to do, after a kernel that follows schedule.cuh.
+//
+// It derives the same pieces from the lengths, so it reads only slots that were just written and
+// the workspace needs no clearing. Block z takes the request in which share z starts, so however
+// ragged the batch, every block reads about the same number of bytes. In a batch-invariant call, z
+// is instead the request.
+#pragma once
+
+#include "attention/decode/schedule.cuh"
+#include "attention/pieces.cuh"
+
+struct Task {
+  Request request;
+  int pieces; // fewer than two if there is nothing to do
+  int first_slot;
+  int slot_stride; // piece i > 0 is at later_slots + i * slot_stride
+  int later_slots;
+  int blocks; // that divide the request's output
+  int rank;
+};
+
+DEVICE Task find_task(const AttentionParams &params) {
+  const int own = int(blockIdx.z);
+  if (cuts_by_length(params)) {
+    const Request request = own_request(params, own);
+    const int steps = steps_of(params, request), slot = own * params.slots_per_request;
+    return {request, ((steps - 1) >> piece_shift(steps)) + 1, slot, 1, slot, 1, 0};
+  }
+  const Share share = find_share(params);
+  if (share.steps <= 0)
+    return {};
+  const Request request = own_request(params, share.request);
+  const u32 full = u32(share.full_steps), begin = u32(own) * full - u32(share.first_step);
+  const int first = int(begin / full),
+            last = int((begin + u32(steps_of(params, request)) - 1) / full);
+  const int blocks = last - first + int(begin % full == 0);
+  return {request, last - first + 1, share_slot(first, true), 2, share_slot(first, false),
+          blocks,  last - own};
+}
+
+DEVICE Pieces locate_pieces(const AttentionParams &params, const Task &task, const RowGroup &rows) {
+  return {task.pieces, first_row_in(params, task.first_slot, rows),
+          first_row_in(params, task.later_slots, rows), task.slot_stride * params.slot_rows};
+}
+
+// From sm_90 on the kernel starts early, and `combine` works out all it can before it waits.
+template <class Combine>
+DEVICE void run_after_pieces(const AttentionParams &params, Combine combine) {
+  if (params.has_options == 0)
+    combine(without_options(params));
+  else
+    combine(params);
+  // Some blocks always wait, so that the end of this kernel always means the end of the call.
+  if (blockIdx.z == 0)
+    ptx::await_previous_kernel();
+}

@@ -1,0 +1,270 @@
+// Latent attention for Hopper, for many rows.
+//
+// One block on each SM serves 64 rows over one share of the batch (items.cuh), with four
+// warpgroups. The first loads a ring of five tiles of 32 rows (ring.cuh); an item's queries pass
+// through it ahead of its keys. The second makes S = Q K' and the softmax. It keeps most of the
+// queries in registers, which leaves the ring its room. The last two each gather 256 channels of O
+// += P V.
+//
+// The scoring group sends to those through two pipes. `items` says that an item has begun and that
+// its queries are taken. `weights` has each tile's weights and, last, the softmax's totals. So only
+// the gathering groups need to free a tile.
+//
+// A variant defines QUERY_FORMAT and CACHE_FORMAT.
+#include "attention/latent/ring.cuh"
+#include "attention/latent/scores.cuh"
+#include "attention/traits.cuh"
+#include "ptx/launch.cuh"
+#include "ptx/warpgroup.cuh"
+
+namespace {
+
+using Query = format::QUERY_FORMAT;
+using Cache = format::CACHE_FORMAT;
+using Operand = Cache::Operand;
+
+constexpr int kTileRows = 64, kStepTiles = kStepTokens / kRingTileRows;
+constexpr int kHeldChannels = 320;
+constexpr int kGroupValues = kValueChannels / 2, kSumColumns = 128;
+constexpr int kMessages = 2;
+
+constexpr int kLoaderRegisters = 48, kScoreRegisters = 144, kGatherRegisters = 160;
+constexpr int kRegisters = (kLoaderRegisters + kScoreRegisters + 2 * kGatherRegisters) / 4;
+
+using QueryTail = PanelTile<kTileRows, kKeyChannels - kHeldChannels>;
+using WeightTile = PanelTile<kTileRows, kMessages * kRingTileRows>; // the messages side by side
+using ScoreProduct = ptx::GroupProduct<kRingTileRows, Operand::kDtype == KERNEL_BF16>;
+using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16>;
+
+static_assert(kTileRows == kStepTokens, "the queries are one step");
+
+struct SharedStorage {
+  RingTiles tiles;
+  char query_tail[QueryTail::kBytes];
+  char weights[WeightTile::kBytes];
+  // For the two rows of each quad: how their sums shrink, or their largest scores and sums.
+  float4 notes[kMessages][kGroupThreads];
+  Item items[kMessages];
+  PipeBarriers<kRingStages> tile_barriers;
+  PipeBarriers<kMessages> item_barriers, weight_barriers;
+};
+
+struct Pipes {
+  Pipe<kRingStages> tiles;
+  Pipe<kMessages> items, weights;
+
+  DEVICE explicit Pipes(const SharedStorage &shared)
+      : tiles(shared.tile_barriers), items(shared.item_barriers), weights(shared.weight_barriers) {}
+};
+
+DEVICE SharedAddress tile_at(const SharedStorage &shared, const Pipes &pipes) {
+  return ptx::shared_address(shared.tiles) + pipes.tiles.stage() * RingTile::kBytes;
+}
+
+DEVICE float4 &own_note(SharedStorage &shared, const Pipes &pipes) {
+  return shared.notes[pipes.weights.stage()][threadIdx.x % kGroupThreads];
+}
+
+// The scoring warpgroup
+
+class Scorer {
+public:
+  DEVICE Scorer(const AttentionParams &params, SharedStorage &shared, Pipes &pipes, int warp)
+      : params_(params), shared_(shared), pipes_(pipes), warp_(warp) {}
+
+  DEVICE void take_queries() {
+    SharedAddress rows = 0;
+#pragma unroll
+    for (int i = 0; i < kStepTiles; ++i, pipes_.tiles.advance()) {
+      pipes_.tiles.await_data();
+      rows = warp_ / 2 == i ? tile_at(shared_, pipes_) + warp_ % 2 * 16 * 128 : rows;
+    }
+    u32 passing[4];
+#pragma unroll
+    for (int channel = 0; channel < kKeyChannels && Scale::kConverts; channel += 16) {
+      ptx::load_matrices(passing, RingTile::slab(rows, 0, channel, true));
+      scale_.measure(passing);
+    }
+    scale_.settle(params_);
+    ptx::await_signal<kGroupThreads>(1); // no product reads the old tail any more
+#pragma unroll
+    for (int channel = 0; channel < kKeyChannels; channel += 16) {
+      u32(&fragment)[4] = channel < kHeldChannels ? queries_[channel / 16] : passing;
+      ptx::load_matrices(fragment, RingTile::slab(rows, 0, channel, true));
+      scale_.convert(fragment);
+      if (channel >= kHeldChannels)
+        ptx::store_matrices(
+            QueryTail::slab(own_rows(shared_.query_tail), 0, channel - kHeldChannels, true),
+            fragment);
+    }
+  }
+
+  DEVICE void run(const Item &item, int first_key, int steps) {
+    const int end = first_key + steps * kStepTokens;
+#pragma unroll 1
+    for (int key = first_key; key < end; key += kRingTileRows, pipes_.tiles.advance()) {
+      float scores[kRingTileRows / 8][4];
+      u32 weights[kRingTileRows / 16][4];
+      multiply_keys(scores);
+      scale_.apply(scores);
+      weigh_tile(weights, scores, softmax_, params_, item, 16 * warp_, key);
+      pipes_.weights.await_space();
+#pragma unroll
+      for (int i = 0; i < kRingTileRows / 16; ++i)
+        ptx::store_matrices(WeightTile::slab(own_rows(shared_.weights), 0, 16 * i, true) ^
+                                pipes_.weights.stage() * 2 * kRingTileRows,
+                            weights[i]);
+      send({softmax_.shrink[0], softmax_.shrink[1], 0, 0});
+    }
+    pipes_.weights.await_space();
+    send({softmax_.largest[0], softmax_.largest[1], softmax_.sum[0], softmax_.sum[1]});
+  }
+
+private:
+  using Scale = QueryScale<Query, Cache>;
+
+  DEVICE SharedAddress own_rows(const char *tile) const {
+    return ptx::shared_address(tile) + warp_ * 16 * 128;
+  }
+
+  DEVICE void multiply_keys(float (&scores)[kRingTileRows / 8][4]) {
+    const u64 keys = ptx::describe_operand(tile_at(shared_, pipes_), 16);
+    const u64 tail = ptx::describe_operand(ptx::shared_address(shared_.query_tail), 16);
+    pipes_.tiles.await_data();
+    ptx::fence_for_products();
+    ptx::open_products();
+    ScoreProduct::start<false>(scores, queries_[0], keys);
+#pragma unroll
+    for (int channel = 16; channel < kHeldChannels; channel += 16)
+      ScoreProduct::start<true>(scores, queries_[channel / 16],
+                                keys + RingTile::to_channels(channel));
+#pragma unroll
+    for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16)
+      ScoreProduct::start<true>(scores, tail + QueryTail::to_channels(channel - kHeldChannels),
+                                keys + RingTile::to_channels(channel));
+    ptx::commit_products();
+    ptx::await_products<0>(scores);
+  }
+
+  DEVICE void send(float4 note) {
+    own_note(shared_, pipes_) = note;
+    pipes_.weights.publish();
+    pipes_.weights.advance();
+  }
+
+  const AttentionParams &params_;
+  SharedStorage &shared_;
+  Pipes &pipes_;
+  int warp_;
+  u32 queries_[kHeldChannels / 16][4];
+  Scale scale_;
+  RowSoftmax<Operand> softmax_;
+};
+
+DEVICE void score_items(const AttentionParams &params, const Share &share, SharedStorage &shared,
+                        int warp) {
+  Pipes pipes(shared);
+  for (ItemWalker items(params, share);; pipes.items.advance()) {
+    Item &item = shared.items[pipes.items.stage()];
+    const Item found = items.next(params);
+    pipes.items.await_space();
+    if (threadIdx.x % kGroupThreads == 0)
+      item = found;
+    if (found.steps == 0)
+      return pipes.items.publish();
+    Scorer scorer(params, shared, pipes, warp);
+    scorer.take_queries();
+    pipes.items.publish();
+    pipes.items.await_data();
+    scorer.run(item, found.keys.begin, found.steps);
+  }
+}
+
+// The gathering warpgroups
+
+using Sums = float[kGroupValues / 8][4];
+
+DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipes &pipes,
+                            int first_channel) {
+  const u64 weights = ptx::describe_operand(
+      ptx::shared_address(shared.weights) + pipes.weights.stage() * 2 * kRingTileRows, 16);
+  const u64 values = ptx::describe_operand(tile_at(shared, pipes) + first_channel / kPanelChannels *
+                                                                        RingTile::kPanelBytes,
+                                           RingTile::kPanelBytes);
+  pipes.weights.await_data();
+  const float4 note = own_note(shared, pipes);
+  rescale_if_needed(sums, RowSoftmax<Operand>{{}, {}, {note.x, note.y}});
+  ptx::fence_for_products();
+  ptx::pin(sums);
+  ptx::open_products();
+#pragma unroll
+  for (int keys = 0; keys < kRingTileRows; keys += 16)
+#pragma unroll
+    for (int channel = 0; channel < kGroupValues; channel += kSumColumns)
+      SumProduct::start<true, true>(sums + channel / 8, weights + WeightTile::to_channels(keys),
+                                    values + RingTile::to_channels(channel) + u64(keys) * 8);
+  ptx::commit_products();
+  ptx::await_products<0>(sums);
+}
+
+DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, int warp) {
+  const int first_channel = warp / 4 * kGroupValues;
+  for (Pipes pipes(shared);; pipes.items.release()) {
+    pipes.items.await_data();
+    const Item &item = shared.items[pipes.items.stage()];
+    int tiles = from_lane(item.steps, 0) * kStepTiles;
+    if (tiles == 0)
+      return;
+#pragma unroll
+    for (int i = 0; i < kStepTiles; ++i)
+      pipes.tiles.release();
+    Sums sums = {};
+#pragma unroll 1
+    do {
+      multiply_values(sums, shared, pipes, first_channel);
+      pipes.weights.release();
+      pipes.tiles.release();
+    } while (--tiles > 0);
+    pipes.weights.await_data();
+    const float4 totals = own_note(shared, pipes);
+    pipes.weights.release();
+    store_rows<Query, Cache>(params, item, warp % 4 * 16,
+                             {{totals.x, totals.y}, {totals.z, totals.w}}, 1, sums, first_channel);
+  }
+}
+
+DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared) {
+  const int warp = find_warp_index();
+  const Share share = warp < 8 ? find_own_pieces(params) : Share{};
+  ptx::sync_block();
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    if (share.steps > 0)
+      RingLoader<Cache>(params, share, shared.tiles, shared.tile_barriers).run();
+  } else if (warp < 8) {
+    ptx::grow_registers<kScoreRegisters>();
+    score_items(params, share.steps > 0 ? share : Share{}, shared, warp - 4);
+  } else {
+    ptx::grow_registers<kGatherRegisters>();
+    gather_items(params, shared, warp - 8);
+  }
+}
+
+} // namespace
+
+KERNEL_TRAITS("attention", "latent", 0, 4 * kGroupThreads, sizeof(SharedStorage) + kTileAlignment,
+              1, sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, kTileRows, kStepTokens))
+
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  ptx::allow_next_kernel();
+  auto &shared = aligned_for_products<SharedStorage>();
+  if (threadIdx.x == 4 * kGroupThreads - 1) {
+    shared.tile_barriers.create(kGroupThreads, 8);
+    shared.item_barriers.create(kGroupThreads, 8);
+    shared.weight_barriers.create(kGroupThreads, 8);
+  }
+  if (params.has_options != 0)
+    attend_share(params, shared);
+  else
+    attend_share(without_options(params), shared);
+}

@@ -1,0 +1,46 @@
+// The work of a latent kernel's block. The batch is cut into shares as for decode, and each piece
+// becomes an item as in append, over the block's rows.
+#pragma once
+
+#include "attention/append/items.cuh"
+#include "attention/decode/schedule.cuh"
+
+constexpr int kKeyChannels = LATENT_HEAD_DIM, kValueChannels = LATENT_HEAD_DIM_V;
+
+// A piece leaves 2 KB in the workspace for each row, so it should not be shorter than this.
+constexpr int kStepTokens = 64;
+
+DEVICE Item item_of_rows(const Request &request, const RowGroup &rows) {
+  return {request, rows.kv_head, rows.first, rows.count};
+}
+
+// Hands out the pieces of a share, but for those of requests that have none of the block's rows.
+class ItemWalker {
+public:
+  DEVICE ItemWalker(const AttentionParams &params, const Share &share) : pieces_(params, share) {}
+
+  // One without steps marks the end.
+  DEVICE Item next(const AttentionParams &params) {
+    while (!pieces_.done()) {
+      const Piece piece = pieces_.next(params);
+      const Request &request = piece.request;
+      const RowGroup rows = find_rows(params, request.queries);
+      if (rows.count <= 0)
+        continue;
+      Item item = item_of_rows(request, rows);
+      item.keys = {request.keys.begin + piece.first_step * kStepTokens, request.keys.end};
+      item.unmasked = params.has_options
+                          ? unmasked_keys(params, request, query_in_item(params, item, 0),
+                                          query_in_item(params, item, rows.count))
+                          : request.keys;
+      item.steps = piece.steps;
+      item.pieces = piece.steps == piece.request_steps ? 1 : 2;
+      item.first_partial = first_row_in(params, slot_of(params, piece), rows);
+      return item;
+    }
+    return {};
+  }
+
+private:
+  PieceWalker pieces_;
+};

@@ -1,0 +1,166 @@
+#include "ops/attention_choice.h"
+
+#include <string.h>
+
+#include "match.h"
+
+/* In a batch-invariant call, the queries of a request that a latent kernel still takes. Its
+ * workspace grows with them. */
+enum { INVARIANT_LATENT_QUERIES = 8 };
+
+typedef struct Chooser {
+  const cubinet_attention_args *args;
+  const cubinet_device *device;
+  int q_per_kv;
+  AttentionPlan *plan;
+} Chooser;
+
+/* Beyond this many, the best tile stays the same. */
+static int rows_demanded(const int *demands) {
+  return (int)smaller((int64_t)demands[ATTENTION_Q_LEN] * demands[ATTENTION_Q_PER_KV], 1 << 12);
+}
+
+/* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
+ * multiplies its padding too. */
+static int decode_cost(const KernelRow *row, const int *demands) {
+  return ceiling(rows_demanded(demands), tile_rows(row)) * (16 + tile_rows(row)) *
+         row->properties[ATTENTION_HEAD_DIM].max;
+}
+
+/* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
+ * and take rows 64 at a time. */
+static int append_cost(const KernelRow *row, const int *demands) {
+  const int rows = rows_demanded(demands);
+  const int work = row->features & KERNEL_PORTABLE
+                       ? ceiling(rows, tile_rows(row)) * (32 + tile_rows(row))
+                       : ceiling(rows, 64) * 40;
+  return work *
+         (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
+}
+
+/* As decode's. Warpgroup products take 64 rows in the time that others take 40. */
+static int latent_cost(const KernelRow *row, const int *demands) {
+  return ceiling(rows_demanded(demands), tile_rows(row)) *
+         (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 40));
+}
+
+static cubinet_status choose(const Chooser *chooser, const char *role,
+                             int (*cost)(const KernelRow *, const int *), int queries,
+                             const KernelRow **row) {
+  const cubinet_attention_args *args = chooser->args;
+  const int demands[] = {
+      [ATTENTION_HEAD_DIM] = args->head_dim,
+      [ATTENTION_KV_DTYPE] = args->kv_dtype,
+      [ATTENTION_DTYPE] = args->dtype,
+      [ATTENTION_HEAD_DIM_V] = args->head_dim_v,
+      [ATTENTION_Q_LEN] = queries,
+      [ATTENTION_Q_PER_KV] = chooser->q_per_kv,
+      [ATTENTION_PAGE_SIZE] = args->page_size,
+  };
+  const KernelQuery query = {
+      .op = "attention",
+      .role = role,
+      .demands = demands,
+      .demand_count = sizeof demands / sizeof *demands,
+      .forced_name = args->kernel_name,
+      .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
+      .cost = cost,
+  };
+  return match_kernel(&query, chooser->device, row);
+}
+
+static cubinet_status choose_append(const Chooser *chooser, int queries) {
+  return choose(chooser, "append", append_cost, queries, &chooser->plan->append.row);
+}
+
+static cubinet_status choose_decode(const Chooser *chooser, int queries) {
+  DecodePlan *decode = &chooser->plan->decode;
+  decode->most_queries = queries;
+  return decode->latent ? choose(chooser, "latent", latent_cost, queries, &decode->row)
+                        : choose(chooser, "decode", decode_cost, queries, &decode->row);
+}
+
+/* Beside an append kernel, decode takes the requests that fit the tile that is best for one query.
+ */
+static cubinet_status share_with_append(const Chooser *chooser) {
+  DecodePlan *decode = &chooser->plan->decode;
+  if (chooser->args->q_offsets == NULL || chooser->args->batch == 1)
+    return CUBINET_OK;
+  TRY(choose_decode(chooser, 1));
+  if (tile_rows(decode->row) > chooser->q_per_kv)
+    decode->most_queries = tile_rows(decode->row) / chooser->q_per_kv;
+  return CUBINET_OK;
+}
+
+/* Decode takes the requests with few rows, which are bound by memory; in a batch-invariant call,
+ * those with one query, whatever else the batch holds. */
+static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
+  const cubinet_attention_args *args = chooser->args;
+  const bool wide =
+      args->head_dim > DECODE_LARGEST_HEAD_DIM || args->head_dim_v > DECODE_LARGEST_HEAD_DIM;
+  if (args->max_q_len == 1 && !wide)
+    return choose_decode(chooser, 1);
+  TRY(choose_append(chooser, invariant ? ATTENTION_MAX_INDEX : args->max_q_len));
+  if (wide)
+    return CUBINET_OK;
+  if (invariant)
+    return choose_decode(chooser, 1);
+
+  /* A second decode block reads the keys again, which only the portable kernel makes worthwhile. */
+  const KernelRow **append = &chooser->plan->append.row;
+  const int few_rows =
+      (*append)->features & KERNEL_PORTABLE ? DECODE_MOST_ROWS : DECODE_MOST_ROWS / 2;
+  if ((int64_t)args->max_q_len * chooser->q_per_kv > few_rows)
+    return share_with_append(chooser);
+  *append = NULL;
+  return choose_decode(chooser, args->max_q_len);
+}
+
+/* Only prompts are left to an append kernel. A batch-invariant choice ignores max_q_len. */
+static cubinet_status choose_latent(const Chooser *chooser, bool invariant) {
+  const int queries = chooser->args->max_q_len;
+  if (!invariant && queries <= LATENT_MOST_QUERIES)
+    return choose_decode(chooser, queries);
+  if (!invariant || queries > INVARIANT_LATENT_QUERIES)
+    TRY(choose_append(chooser, ATTENTION_MAX_INDEX));
+  if (!invariant)
+    return share_with_append(chooser);
+  TRY(choose_decode(chooser, 1));
+  chooser->plan->decode.most_queries = (int)smaller(queries, INVARIANT_LATENT_QUERIES);
+  return CUBINET_OK;
+}
+
+/* The table has no property for these two. */
+static const char *bars_latent_kernels(const cubinet_attention_args *args) {
+  if (!(args->flags & CUBINET_ATTENTION_LATENT))
+    return "a V of its own; accepted: CUBINET_ATTENTION_LATENT";
+  if (args->k.scale_mode > CUBINET_SCALE_PER_HEAD)
+    return "k.scale_mode per channel or token; accepted: per tensor or head";
+  return NULL;
+}
+
+/* A forced kernel takes every request. */
+static cubinet_status choose_forced(const Chooser *chooser) {
+  const cubinet_attention_args *args = chooser->args;
+  const KernelRow *forced = row_named(args->kernel_name);
+  const char *role = forced != NULL ? forced->group->role : "";
+  if (strcmp(role, "append") == 0)
+    return choose_append(chooser, args->max_q_len);
+  chooser->plan->decode.latent = strcmp(role, "latent") == 0;
+  if (chooser->plan->decode.latent && bars_latent_kernels(args) != NULL)
+    return FAIL(CUBINET_UNSUPPORTED, "kernel_name %s does not serve %s", args->kernel_name,
+                bars_latent_kernels(args));
+  return choose_decode(chooser, args->max_q_len);
+}
+
+cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
+                                        const cubinet_device *device, AttentionPlan *plan) {
+  const Chooser chooser = {args, device, args->q_heads / args->kv_heads, plan};
+  if (args->kernel_name != NULL)
+    return choose_forced(&chooser);
+  const bool invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0;
+  plan->decode.latent = bars_latent_kernels(args) == NULL && args->head_dim == LATENT_HEAD_DIM &&
+                        args->head_dim_v == LATENT_HEAD_DIM_V;
+  return plan->decode.latent ? choose_latent(&chooser, invariant)
+                             : choose_usual(&chooser, invariant);
+}

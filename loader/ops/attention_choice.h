@@ -1,0 +1,23 @@
+/* Chooses the kernels of an attention call, and which requests each serves. */
+#ifndef CUBINET_ATTENTION_CHOICE_H
+#define CUBINET_ATTENTION_CHOICE_H
+
+#include "ops/attention_plan.h"
+
+static inline int ceiling(int count, int size) {
+  return (count - 1) / size + 1;
+}
+
+static inline int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+static inline int tile_rows(const KernelRow *row) {
+  return row->properties[ATTENTION_TILE_ROWS].max;
+}
+
+/* Sets the plan's two rows, and decode's most_queries and latent. */
+cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
+                                        const cubinet_device *device, AttentionPlan *plan);
+
+#endif

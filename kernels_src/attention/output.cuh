@@ -99,17 +99,18 @@ public:
       store_stats(partial.base, partial.sum);
   }
 
-  // Of the cell that many channels further on.
-  DEVICE void store_values(int channels, float4 values) const {
-    values_[u32(channels) / 4] = values;
-  }
-
-  DEVICE void store_stats(float base, float sum) const { *stats_ = {base, sum}; }
-
   DEVICE Partial load() const {
-    const float2 stats = ptx::load_fresh(stats_);
-    return {stats.x, stats.y, ptx::load_fresh(values_)};
+    const float2 stats = load_stats();
+    return {stats.x, stats.y, load_values(0)};
   }
+
+  // Of the cell that many channels further on.
+  DEVICE void store_values(int channels, float4 values) const { values_[channels / 4] = values; }
+  DEVICE float4 load_values(int channels) const { return ptx::load_fresh(values_ + channels / 4); }
+
+  // The row's base and sum.
+  DEVICE void store_stats(float base, float sum) const { *stats_ = {base, sum}; }
+  DEVICE float2 load_stats() const { return ptx::load_fresh(stats_); }
 
 private:
   bool leads_row_;

@@ -12,6 +12,8 @@ struct Pieces {
   int first;
   int later; // piece i > 0 is at later + i * stride
   int stride;
+
+  DEVICE int start(int piece) const { return piece == 0 ? first : later + piece * stride; }
 };
 
 // Merges pieces `first`, `first + stride` and so on, for four channels of one row. A load past
@@ -23,9 +25,7 @@ DEVICE Partial merge_pieces(const AttentionParams &params, const Pieces &pieces,
   for (int round = 0; round < pieces.count; round += kPiecesPerLoad * stride) {
     const auto piece = [&](int i) { return round + first + i * stride; };
     const auto cell = [&](int i) {
-      const int own = min(piece(i), pieces.count - 1);
-      return PartialCell(
-          params, row + (own == 0 ? pieces.first : pieces.later + own * pieces.stride), channel);
+      return PartialCell(params, row + pieces.start(min(piece(i), pieces.count - 1)), channel);
     };
     const PartialCell cells[kPiecesPerLoad] = {cell(0), cell(1), cell(2), cell(3)};
     Partial parts[kPiecesPerLoad + 1] = {total};
@@ -40,16 +40,12 @@ DEVICE Partial merge_pieces(const AttentionParams &params, const Pieces &pieces,
   return total;
 }
 
-// A cell is four channels of one row. The more pieces, the more threads work on each: 2 to this.
-DEVICE int split_shift_for(const Pieces &pieces) {
-  return min(32 - __clz((pieces.count - 1) / kPiecesPerLoad), 5);
-}
-
 // This warp is number `rank` of the `warps` that divide the rows. locate(row) gives a ResultRow.
 template <class Locate>
 DEVICE void combine_rows(const AttentionParams &params, const Pieces &pieces, int rows, int rank,
                          int warps, Locate locate) {
-  const int lane_shift = split_shift_for(pieces);
+  // A cell is four channels of one row. The more pieces, the more lanes work on each cell.
+  const int lane_shift = min(32 - __clz((pieces.count - 1) / kPiecesPerLoad), 5);
   const int cells_per_warp = kWarpLanes >> lane_shift;
   const u32 cells_per_row = u32(params.head_dim_v) / 4;
   const int cells = rows * int(cells_per_row);

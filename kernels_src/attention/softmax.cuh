@@ -35,10 +35,12 @@ struct Partial {
   DEVICE void add(const Partial &other) {
     const float factor = ptx::exp2(other.base - base);
     sum = fmaf(factor, other.sum, sum);
-    values.x = fmaf(factor, other.values.x, values.x);
-    values.y = fmaf(factor, other.values.y, values.y);
-    values.z = fmaf(factor, other.values.z, values.z);
-    values.w = fmaf(factor, other.values.w, values.w);
+    add_values(factor, other.values);
+  }
+
+  DEVICE void add_values(float factor, float4 others) {
+    values = {fmaf(factor, others.x, values.x), fmaf(factor, others.y, values.y),
+              fmaf(factor, others.z, values.z), fmaf(factor, others.w, values.w)};
   }
 };
 

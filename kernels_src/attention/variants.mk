@@ -149,13 +149,13 @@ latent = $(call variant,attention_latent_$1_kv$2_d576x512_r$3,attention/latent/p
   QUERY_FORMAT=$1 CACHE_FORMAT=$2 TILE_ROWS=$3 $4)
 
 $(call latent,fp16,fp16,16,$(TIGHT))
-$(call latent,fp16,fp16,32,$(CROWDED))
+$(call latent,fp16,fp16,32,$(TIGHT))
 $(call latent,fp16,e4m3,16,$(TIGHT))
-$(call latent,fp16,e4m3,32,$(CROWDED))
+$(call latent,fp16,e4m3,32,$(TIGHT))
 $(call latent,bf16,bf16,16,$(TIGHT))
-$(call latent,bf16,bf16,32,$(CROWDED))
+$(call latent,bf16,bf16,32,$(TIGHT))
 $(call latent,bf16,e4m3,16,$(TIGHT))
-$(call latent,bf16,e4m3,32,$(CROWDED))
+$(call latent,bf16,e4m3,32,$(TIGHT))
 
 # latent_hopper(query format, cache format)
 latent_hopper = $(call variant_for,90a,attention_latent_$1_kv$2_d576x512_wgmma,\

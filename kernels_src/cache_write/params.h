@@ -11,7 +11,7 @@ enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LATENT, WRITE_LANE_C
 enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
 
 /* The 16-byte loads that a thread has in flight. */
-enum { WRITE_LOADS = 12 };
+enum { WRITE_LOADS = 6 };
 
 /* Q, K or V. Q's target is a cache of one page. */
 typedef struct SectionParams {

@@ -5,7 +5,7 @@
 // each lane chunks of eight channels. Blocks in y share the passes of a token that has many.
 //
 // A thread first starts to copy all its inputs to its own part of shared memory, so that they
-// arrive while the token's place and angles are found. One barrier publishes the angles.
+// arrive while the first warp finds the token's place and angles. One barrier publishes those.
 //
 // A variant defines FORMAT, and HEAD_DIM as the largest that it serves.
 #include "attention/scales.cuh"
@@ -16,8 +16,8 @@ namespace {
 
 using Format = format::FORMAT;
 
-// Each warp repeats some 400 instructions for the token's place and angles, so a token has few.
-constexpr int kThreads = 64;
+// On an H200, half as many threads with twice the passes take 10% longer.
+constexpr int kThreads = 128;
 constexpr int kChunks = (HEAD_DIM / 8 + kWarpLanes - 1) / kWarpLanes; // of a lane
 constexpr bool kServesLatent = HEAD_DIM == LATENT_HEAD_DIM;
 
@@ -32,6 +32,7 @@ struct alignas(16) Turns {
 
 struct SharedStorage {
   Slots inputs[WRITE_LOADS];
+  Token token;
   Turns turns[kChunks * kWarpLanes];
   float channels[8][kChunks * kThreads]; // where lanes trade partners, without conflicts
 };
@@ -184,7 +185,7 @@ DEVICE void find_turns(const WriteParams &params, SharedStorage &shared, i64 pos
   const RopeParams &rope = params.rope;
   const u32 pairs = u32(rope.channels) / 2, first = u32(rope.first_channel);
 #pragma unroll 1
-  for (u32 pair = threadIdx.x; pair < pairs; pair += kThreads) {
+  for (u32 pair = threadIdx.x; pair < pairs; pair += kWarpLanes) {
     const float2 angle = find_angle(rope, position, int(pair));
     const u32 a = first + (rope.neox ? pair : 2 * pair), b = a + (rope.neox ? pairs : 1);
     set_turn(shared, a, angle.x, -angle.y, b);
@@ -192,7 +193,7 @@ DEVICE void find_turns(const WriteParams &params, SharedStorage &shared, i64 pos
   }
   const u32 others = u32(8 * kChunks << params.lane_shift) - 2 * pairs;
 #pragma unroll 1
-  for (u32 other = threadIdx.x; other < others && pairs != 0; other += kThreads) {
+  for (u32 other = threadIdx.x; other < others && pairs != 0; other += kWarpLanes) {
     const u32 channel = other < first ? other : other + 2 * pairs;
     set_turn(shared, channel, 1, 0, channel);
   }
@@ -338,15 +339,20 @@ KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedSt
                   {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
               })
 
-KERNEL_ENTRY(WriteParams, 24 + 48 * kChunks) {
+KERNEL_ENTRY(WriteParams, 8 + 56 * kChunks) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
                 [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });
   ptx::commit_copies();
 
-  const Token token = locate_token(params, int(blockIdx.x));
-  find_turns(params, shared, token.position);
+  if (find_warp_index() == 0) {
+    const Token found = locate_token(params, int(blockIdx.x));
+    if (lane_index() == 0)
+      shared.token = found;
+    find_turns(params, shared, found.position);
+  }
   ptx::sync_block();
+  const Token &token = shared.token;
   const Rotation rotation(params, shared);
   ptx::await_copies<0>();
 

@@ -33,6 +33,11 @@ DEVICE T load_fresh(const T *address) {
   return __ldcg(address);
 }
 
+// Starts to bring a line into L2.
+DEVICE void prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Adds one to a counter in global memory, and returns what it held.
 DEVICE int take_ticket(int *counter) {
   int ticket;

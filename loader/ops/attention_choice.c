@@ -38,10 +38,10 @@ static int append_cost(const KernelRow *row, const int *demands) {
          (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
 }
 
-/* As decode's. Warpgroup products take 64 rows in the time that others take 40. */
+/* As decode's. Warpgroup products take 64 rows in the time that others take 24. */
 static int latent_cost(const KernelRow *row, const int *demands) {
   return ceiling(rows_demanded(demands), tile_rows(row)) *
-         (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 40));
+         (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 24));
 }
 
 static cubinet_status choose(const Chooser *chooser, const char *role,

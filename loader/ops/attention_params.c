@@ -52,6 +52,14 @@ void bind_attention_memory(const cubinet_attention_args *args, const AttentionPl
   }
 }
 
+static unsigned dense_entries(const cubinet_attention_args *args) {
+  if (args->page_size == 0 || args->page_table_rows != NULL || args->page_table_offsets != NULL)
+    return 0;
+  const int64_t entries =
+      (args->batch - 1) * args->page_table_stride + (args->max_kv_len - 1) / args->page_size + 1;
+  return entries < INT32_MAX ? (unsigned)entries : INT32_MAX;
+}
+
 static void fill_decode(const cubinet_attention_args *args, const DecodePlan *decode,
                         AttentionParams *params) {
   params->cut = decode->cut;
@@ -59,6 +67,7 @@ static void fill_decode(const cubinet_attention_args *args, const DecodePlan *de
   params->shares = divisor(decode->shares);
   params->group_rows = decode->most_queries * (int)params->queries.q_per_kv.value;
   params->rows_per_block = decode->rows_per_block;
+  params->dense_entries = dense_entries(args);
   params->combined_rows = decode->combined_rows;
   params->slot_rows = params->group_rows * args->kv_heads;
   params->slots_per_request = decode->slots_per_request;

@@ -96,8 +96,10 @@ void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
 static void run_shared(const Entry *entry, const char *name, AttentionSpec spec) {
   static const int eighths[] = {8, 1, 0, 3, 5, 2};
   int queries[COUNT(eighths)];
-  for (int i = 0; i < COUNT(eighths); ++i)
-    queries[i] = (eighths[i] * entry->rows / 8 + spec.q_per_kv - 1) / spec.q_per_kv;
+  for (int i = 0; i < COUNT(eighths); ++i) {
+    const int wanted = (eighths[i] * entry->rows / 8 + spec.q_per_kv - 1) / spec.q_per_kv;
+    queries[i] = wanted < property(entry, "q_len") ? wanted : property(entry, "q_len");
+  }
   if (entry->rows > 0)
     spec.queries = queries;
   run_case(entry, name, spec);
@@ -193,6 +195,8 @@ static void check_random(const Entry *entry) {
   spec.batch = 1 + random_below(random, COUNT(lengths));
   spec.kv_heads = 1 + random_below(random, 2);
   spec.q_per_kv = 1 + random_below(random, entry->rows > 0 ? 16 : 2 * entry->tile_rows + 4);
+  if (spec.q_per_kv > property(entry, "q_per_kv"))
+    spec.q_per_kv = property(entry, "q_per_kv");
   spec.head_dim = random_head_dim(entry, "head_dim");
   spec.head_dim_v = one_in(random, 3) ? random_head_dim(entry, "head_dim_v") : 0;
   spec.page_size = page_sizes[random_below(random, COUNT(page_sizes))];

@@ -309,10 +309,10 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   auto &shared = aligned_for_products<SharedStorage>();
   if (threadIdx.x == 0) {
-    shared.item_barriers.create(1, 8);
-    shared.query_barriers.create(kGroupThreads, 8);
-    shared.key_barriers.create(kGroupThreads, 8);
-    shared.value_barriers.create(kGroupThreads, 8);
+    shared.item_barriers.create(1, 2 * kGroupThreads);
+    shared.query_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.key_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.value_barriers.create(kGroupThreads, 2 * kGroupThreads);
   }
   ptx::sync_block();
   const int warp = find_warp_index();

@@ -10,7 +10,7 @@ struct PipeBarriers {
   u64 full[kStages];
   u64 empty[kStages];
 
-  // `fillers` counts threads, and `users` warps.
+  // Both count threads.
   DEVICE void create(int fillers, int users) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
@@ -41,11 +41,9 @@ public:
     advance();
   }
 
-  // For the whole warp. Moves on.
+  // Moves on.
   DEVICE void release() {
-    ptx::sync_warp();
-    if (lane_index() == 0)
-      ptx::arrive(empty());
+    ptx::arrive(empty());
     advance();
   }
 

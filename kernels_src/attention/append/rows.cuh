@@ -75,8 +75,8 @@ struct RowSoftmax {
   static constexpr float kUnlift = Operand::kDtype == KERNEL_FP16 ? 0x1p-14f : 1;
 
   float largest[2] = {kLowestScore, kLowestScore};
-  float sum[2] = {}; // of this lane's columns
-  float shrink[2];   // for what was gathered before the last call of weigh
+  float sum[2] = {};    // of this lane's columns
+  float shrink[2] = {}; // for what was gathered before the last call of weigh
 
   // Turns scores into weights.
   template <int kFragments>
@@ -143,8 +143,14 @@ DEVICE int traded_channel(int fragment) {
   return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
 }
 
-// Hands `use` the first channel and the sums of each of this lane's cells below `channels`, on one
-// side. If kInterleaved, two fragments have the even and the odd of 16 channels, and need no trade.
+// If kInterleaved, two fragments have the even and the odd of 16 channels, and need no trade.
+template <bool kInterleaved>
+DEVICE int first_cell_channel() {
+  return kInterleaved ? 4 * lane_in_quad() : traded_channel(0);
+}
+
+// Hands `use` each of this lane's cells on one side that is less than `channels` beyond its first:
+// that distance, and the sums.
 template <bool kInterleaved, int kFragments, class Use>
 DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int channels, Use use) {
 #pragma unroll
@@ -155,10 +161,9 @@ DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int ch
       return kInterleaved ? uint2{first, second} : trade(first, second);
     };
     const uint2 a = column(0), b = column(1);
-    const int channel = kInterleaved ? 8 * f + 4 * lane_in_quad() : traded_channel(f);
-    if (channel < channels)
-      use(channel, float4{__uint_as_float(a.x), __uint_as_float(kInterleaved ? a.y : b.x),
-                          __uint_as_float(kInterleaved ? b.x : a.y), __uint_as_float(b.y)});
+    if (8 * f < channels)
+      use(8 * f, float4{__uint_as_float(a.x), __uint_as_float(kInterleaved ? a.y : b.x),
+                        __uint_as_float(kInterleaved ? b.x : a.y), __uint_as_float(b.y)});
   }
 }
 
@@ -187,7 +192,6 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
   const float scale =
       kUnlift *
       (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::widened_unit() : 1);
-  const bool whole = item.pieces == 1;
   const bool fine =
       kQuantised && params.has_options && (params.v_fine.of_channels || params.v_fine.zero_points);
 #pragma unroll
@@ -196,28 +200,30 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
     const int channels = row < item.rows ? params.head_dim_v - first_channel : 0;
     const float base = fmaxf(softmax.largest[side] * unit, kLowestScore);
     const float lifted_sum = sum_over_lanes(softmax.sum[side], 1, 4), sum = lifted_sum * kUnlift;
-    const ResultRow result = locate_result(params, item, row);
     const bool leads = channels > 0 && first_channel == 0 && lane_in_quad() == 0;
-    const float factor = whole ? scale * finish_row(params, result, base, sum, leads) : scale;
-    char *target = row_address(params.out, result.token, result.head);
-    const auto scaled = [&](int own, float4 cell) {
-      return times(
-          fine ? scale_channels(params, item.kv_head, first_channel + own, lifted_sum, cell) : cell,
-          factor);
+    const int own = first_cell_channel<kInterleaved>(), channel = first_channel + own;
+    const auto in_values = [&](int further, float4 cell) {
+      return fine ? scale_channels(params, item.kv_head, channel + further, lifted_sum, cell)
+                  : cell;
     };
-    if (!whole) {
-      const PartialCell first(params, item.first_partial + row, first_channel);
+    if (item.pieces > 1) {
+      const PartialCell first(params, item.first_partial + row, channel);
       if (leads)
         first.store_stats(base, sum);
-      for_each_cell<kInterleaved>(values, side, channels, [&](int own, float4 cell) {
-        first.store_values(own, scaled(own, cell));
+      for_each_cell<kInterleaved>(values, side, channels - own, [&](int further, float4 cell) {
+        first.store_values(further, times(in_values(further, cell), scale));
       });
-    } else if (kInterleaved || fine || shapes_output(params)) {
-      for_each_cell<kInterleaved>(values, side, channels, [&](int own, float4 cell) {
-        store_channels(params, target, result.head, first_channel + own, scaled(own, cell));
-      });
-    } else {
-      store_plainly<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
+      continue;
     }
+    const ResultRow result = locate_result(params, item, row);
+    const float factor = scale * finish_row(params, result, base, sum, leads);
+    char *target = row_address(params.out, result.token, result.head);
+    if (kInterleaved || fine || shapes_output(params))
+      for_each_cell<kInterleaved>(values, side, channels - own, [&](int further, float4 cell) {
+        store_channels(params, target, result.head, channel + further,
+                       times(in_values(further, cell), factor));
+      });
+    else
+      store_plainly<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
   }
 }

@@ -45,8 +45,9 @@ constexpr int kStages = kRowBytes == 64 ? 3 : 2;
 constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
 
 // 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
-// of one or two warps always do.
-constexpr int kRegisters = kColumns * kHeadDim <= 128   ? 144
+// of one or two warps always do. With three blocks it is 152.
+constexpr int kRegisters = kBlocksPerSm == 3            ? 152
+                           : kColumns * kHeadDim <= 128 ? (kMayRefine<Query, Cache> ? 168 : 144)
                            : kColumns * kHeadDim <= 256 ? 200
                                                         : 255;
 
@@ -392,7 +393,7 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   if (params.has_options != 0)
-    attend_share(params);
+    attend_share(knowing_options(params, true));
   else if (!kNibbles) // int4 counts as an option
-    attend_share(without_options(params));
+    attend_share(knowing_options(params, false));
 }

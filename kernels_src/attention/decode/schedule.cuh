@@ -12,11 +12,11 @@
 #include "attention/output.cuh"
 
 // Skipping an option costs a miss in the instruction cache. So each kernel's body is compiled
-// twice, once on this copy, in which the compiler knows them all to be off.
-DEVICE AttentionParams without_options(const AttentionParams &params) {
-  AttentionParams plain = params;
-  plain.has_options = 0;
-  return plain;
+// twice, on copies in which the compiler knows whether there are any.
+DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_options) {
+  AttentionParams known = params;
+  known.has_options = int(has_options);
+  return known;
 }
 
 // The rows of one block, among those of its KV head.
@@ -143,8 +143,18 @@ DEVICE Share find_share(const AttentionParams &params) {
   return share;
 }
 
+// A block can look up no page before it has read the lengths. Meanwhile the first blocks bring the
+// start of a dense table into L2.
+DEVICE void prefetch_page_table(const AttentionParams &params) {
+  constexpr u32 kLineEntries = 32;
+  const u32 entry = (blockIdx.z * kWarpLanes + threadIdx.x) * kLineEntries;
+  if (blockIdx.x + blockIdx.y == 0 && threadIdx.x < kWarpLanes && entry < params.dense_entries)
+    ptx::prefetch(params.k.page_table + entry);
+}
+
 // The share or, for CUT_BY_LENGTH, what is left of it after a piece that an earlier one started.
 DEVICE Share find_own_pieces(const AttentionParams &params) {
+  prefetch_page_table(params);
   Share share = find_share(params);
   if (!cuts_by_length(params) || share.steps <= 0)
     return share;

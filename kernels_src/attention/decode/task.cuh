@@ -47,9 +47,9 @@ DEVICE Pieces locate_pieces(const AttentionParams &params, const Task &task, con
 template <class Combine>
 DEVICE void run_after_pieces(const AttentionParams &params, Combine combine) {
   if (params.has_options == 0)
-    combine(without_options(params));
+    combine(knowing_options(params, false));
   else
-    combine(params);
+    combine(knowing_options(params, true));
   // Some blocks always wait, so that the end of this kernel always means the end of the call.
   if (blockIdx.z == 0)
     ptx::await_previous_kernel();

@@ -1,73 +1,120 @@
 // Finishes the requests that a latent kernel left in pieces.
 //
-// Blocks find their request as in decode/combine.cu, and x divides its rows. Here there are many
-// wide rows, so adjacent threads keep to adjacent cells and whole warps divide the pieces. Those
-// then meet in shared memory: one barrier publishes their parts, and another frees the room.
+// Blocks find their request as for decode (task.cuh), and x divides its rows. Here there are many
+// wide rows, so a warp keeps to one, and loads slices of 128 channels. Where there are many pieces,
+// several warps divide them: one barrier publishes their parts, and another frees the room.
 #include "attention/decode/task.cuh"
 #include "attention/latent/items.cuh"
 #include "common/kernel.cuh"
 
 namespace {
 
-constexpr int kThreadShift = 8, kThreads = 1 << kThreadShift, kWarps = kThreads / kWarpLanes;
-constexpr int kCellsPerRow = kValueChannels / 4;
+constexpr int kWarps = 4;
+constexpr int kSliceChannels = 4 * kWarpLanes, kRowSlices = kValueChannels / kSliceChannels;
+constexpr int kLoads = 16; // that a lane has in flight
 
 struct SharedStorage {
-  float4 values[kThreads];
-  float2 stats[kThreads];
+  float4 values[kWarps][kWarpLanes];
+  float2 stats[kWarps];
 };
 
-// The first `cells` threads get the totals of those that lie a multiple of `cells` apart.
-DEVICE Partial merge_over_threads(const Partial &own, int cells) {
-  if (cells == kThreads)
-    return own;
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  Partial total = merge_over_lanes(own, cells);
-  shared.values[threadIdx.x] = total.values;
-  shared.stats[threadIdx.x] = {total.base, total.sum};
-  ptx::sync_block();
-  if (int(threadIdx.x) < cells) {
-    Partial parts[kWarps] = {total};
+// Merges every `ways`-th run of pieces, from run `way` on. Each lane of a run weighs one piece.
+template <int kSlices>
+DEVICE void merge_runs(Partial (&totals)[kSlices], const AttentionParams &params,
+                       const Pieces &pieces, int way, int ways, int row, int channel) {
+  constexpr int kRun = kLoads / kSlices;
+#pragma unroll 1
+  for (int first = way * kRun; first < pieces.count; first += ways * kRun) {
+    const auto cell = [&](int i) {
+      return PartialCell(params, row + pieces.start(first + i), channel);
+    };
+    ptx::await_previous_kernel();
+    const int own = lane_index() % kRun;
+    const float2 stats =
+        first + own < pieces.count ? cell(own).load_stats() : float2{kLowestScore, 0};
+    float4 values[kLoads];
 #pragma unroll
-    for (int i = 1; i < kWarps; ++i)
-      if (const int other = int(threadIdx.x) + i * max(cells, kWarpLanes); other < kThreads)
-        parts[i] = {shared.stats[other].x, shared.stats[other].y, shared.values[other]};
-    total = merge(parts);
+    for (int i = 0; i < kLoads; ++i)
+      values[i] = first + i / kSlices < pieces.count
+                      ? cell(i / kSlices).load_values(i % kSlices * kSliceChannels)
+                      : float4{};
+
+    const float base = fmaxf(totals[0].base, max_over_lanes(stats.x, 1, kRun));
+    const float factor = ptx::exp2(stats.x - base), shrink = ptx::exp2(totals[0].base - base);
+    const float sum = fmaf(totals[0].sum, shrink, sum_over_lanes(factor * stats.y, 1, kRun));
+#pragma unroll
+    for (Partial &total : totals)
+      total = {base, sum, times(total.values, shrink)};
+#pragma unroll
+    for (int piece = 0; piece < kRun; ++piece) {
+      const float weight = from_lane(factor, piece);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice)
+        totals[slice].add_values(weight, values[piece * kSlices + slice]);
+    }
   }
+}
+
+// The first of each `ways` warps gets their total.
+DEVICE Partial merge_warps(const Partial &own, int warp, int ways) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  shared.values[warp][lane_index()] = own.values;
+  if (lane_index() == 0)
+    shared.stats[warp] = {own.base, own.sum};
   ptx::sync_block();
-  return total;
+  Partial parts[kWarps] = {own};
+#pragma unroll
+  for (int i = 1; i < kWarps; ++i)
+    if (i < ways && warp + i < kWarps)
+      parts[i] = {shared.stats[warp + i].x, shared.stats[warp + i].y,
+                  shared.values[warp + i][lane_index()]};
+  ptx::sync_block();
+  return merge(parts);
+}
+
+// A unit is kSlices slices of a row, and 2^way_shift warps share it.
+template <int kSlices>
+DEVICE void combine_units(const AttentionParams &params, const Task &task, int way_shift) {
+  constexpr int kRowUnits = kRowSlices / kSlices;
+  const RowGroup rows = find_rows(params, task.request.queries, params.combined_rows);
+  const Pieces pieces = locate_pieces(params, task, rows);
+  const int warp = find_warp_index(), ways = 1 << way_shift, way = warp & (ways - 1);
+  const int at_once = kWarps >> way_shift;
+  // The units are a multiple of at_once wherever warps meet.
+#pragma unroll 1
+  for (int unit = task.rank * at_once + (warp >> way_shift); unit < rows.count * kRowUnits;
+       unit += task.blocks * at_once) {
+    const int row = unit / kRowUnits,
+              channel = unit % kRowUnits * kSliceChannels + 4 * lane_index();
+    const ResultRow result = locate_result(params, item_of_rows(task.request, rows), row);
+    Partial totals[kSlices];
+    merge_runs(totals, params, pieces, way, ways, row, channel);
+    if (ways > 1)
+      totals[0] = merge_warps(totals[0], warp, ways);
+    if (way != 0)
+      continue;
+    const float factor = finish_row(params, result, totals[0].base, totals[0].sum, channel == 0);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice)
+      store_channels(params, row_address(params.out, result.token, result.head), result.head,
+                     channel + slice * kSliceChannels, times(totals[slice].values, factor));
+  }
 }
 
 DEVICE void combine(const AttentionParams &params) {
   const Task task = find_task(params);
-  if (task.pieces < 2)
-    return;
-  const RowGroup rows = find_rows(params, task.request.queries, params.combined_rows);
-  const Item item = item_of_rows(task.request, rows);
-  const Pieces pieces = locate_pieces(params, task, rows);
-  const int split_shift = split_shift_for(pieces), cells = kThreads >> split_shift;
-  const int first_piece = int(threadIdx.x) >> (kThreadShift - split_shift);
-  const int end = rows.count * kCellsPerRow;
-
-#pragma unroll 1
-  for (int base = task.rank * cells; base < end; base += task.blocks * cells) {
-    const int own = base + (int(threadIdx.x) & (cells - 1));
-    const u32 cell = u32(min(own, end - 1));
-    const int row = int(cell / kCellsPerRow), channel = int(cell % kCellsPerRow * 4);
-    const ResultCell result(params, locate_result(params, item, row), channel);
-    const Partial total = merge_over_threads(
-        merge_pieces(params, pieces, first_piece, 1 << split_shift, row, channel), cells);
-    if (own < end && first_piece == 0)
-      result.store(total);
-  }
+  if (task.pieces > kLoads / kRowSlices)
+    combine_units<1>(params, task, int(task.pieces > kLoads) + int(task.pieces > 2 * kLoads));
+  else if (task.pieces > 1)
+    combine_units<kRowSlices>(params, task, 0);
 }
 
 } // namespace
 
 KERNEL_TRAITS("attention", "latent_combine",
-              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0), kThreads,
-              sizeof(SharedStorage), 4, sizeof(AttentionParams), {})
+              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0),
+              kWarps *kWarpLanes, sizeof(SharedStorage), 4, sizeof(AttentionParams), {})
 
-KERNEL_ENTRY(AttentionParams, 64) {
+KERNEL_ENTRY(AttentionParams, 128) {
   run_after_pieces(params, [](const AttentionParams &own) { combine(own); });
 }

@@ -28,7 +28,13 @@ constexpr int kHeldChannels = 320;
 constexpr int kGroupValues = kValueChannels / 2, kSumColumns = 128;
 constexpr int kMessages = 2;
 
-constexpr int kLoaderRegisters = 48, kScoreRegisters = 144, kGatherRegisters = 160;
+// A tile's products can run under the softmax of the one before. That takes registers and a stage
+// of the ring, both of which the loader needs where it widens.
+constexpr bool kOverlaps = Cache::kBits == 16;
+
+// A spill in a loop would wait behind the tiles in flight.
+constexpr int kLoaderRegisters = kOverlaps ? 40 : 56, kScoreRegisters = 192 - kLoaderRegisters;
+constexpr int kGatherRegisters = 160;
 constexpr int kRegisters = (kLoaderRegisters + kScoreRegisters + 2 * kGatherRegisters) / 4;
 
 using QueryTail = PanelTile<kTileRows, kKeyChannels - kHeldChannels>;
@@ -42,7 +48,8 @@ struct SharedStorage {
   RingTiles tiles;
   char query_tail[QueryTail::kBytes];
   char weights[WeightTile::kBytes];
-  // For the two rows of each quad: how their sums shrink, or their largest scores and sums.
+  // For the two rows of each quad: how their sums shrink and whether they do, or their largest
+  // scores and sums.
   float4 notes[kMessages][kGroupThreads];
   Item items[kMessages];
   PipeBarriers<kRingStages> tile_barriers;
@@ -80,41 +87,57 @@ public:
       rows = warp_ / 2 == i ? tile_at(shared_, pipes_) + warp_ % 2 * 16 * 128 : rows;
     }
     u32 passing[4];
-#pragma unroll
+#pragma unroll 4
     for (int channel = 0; channel < kKeyChannels && Scale::kConverts; channel += 16) {
       ptx::load_matrices(passing, RingTile::slab(rows, 0, channel, true));
       scale_.measure(passing);
     }
     scale_.settle(params_);
     ptx::await_signal<kGroupThreads>(1); // no product reads the old tail any more
+#pragma unroll 4
+    for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16) {
+      ptx::load_matrices(passing, RingTile::slab(rows, 0, channel, true));
+      scale_.convert(passing);
+      ptx::store_matrices(
+          QueryTail::slab(own_rows(shared_.query_tail), 0, channel - kHeldChannels, true), passing);
+    }
 #pragma unroll
-    for (int channel = 0; channel < kKeyChannels; channel += 16) {
-      u32(&fragment)[4] = channel < kHeldChannels ? queries_[channel / 16] : passing;
-      ptx::load_matrices(fragment, RingTile::slab(rows, 0, channel, true));
-      scale_.convert(fragment);
-      if (channel >= kHeldChannels)
-        ptx::store_matrices(
-            QueryTail::slab(own_rows(shared_.query_tail), 0, channel - kHeldChannels, true),
-            fragment);
+    for (int i = 0; i < kHeldChannels / 16; ++i) {
+      ptx::load_matrices(queries_[i], RingTile::slab(rows, 0, 16 * i, true));
+      scale_.convert(queries_[i]);
     }
   }
 
-  DEVICE void run(const Item &item, int first_key, int steps) {
-    const int end = first_key + steps * kStepTokens;
+  // `item` is the copy of `found` in shared memory.
+  DEVICE void run(const Item &item, const Item &found) {
+    const int end = found.keys.begin + found.steps * kStepTokens;
+    if (kOverlaps) {
+      start_products();
+      ptx::await_products<0>(products_);
+    }
 #pragma unroll 1
-    for (int key = first_key; key < end; key += kRingTileRows, pipes_.tiles.advance()) {
+    for (int key = found.keys.begin; key < end; key += kRingTileRows) {
+      if (!kOverlaps) {
+        start_products();
+        ptx::await_products<0>(products_);
+      }
       float scores[kRingTileRows / 8][4];
+      scale_.apply(scores, products_);
+      ptx::pin(scores);
+      if (kOverlaps && key + kRingTileRows < end)
+        start_products();
       u32 weights[kRingTileRows / 16][4];
-      multiply_keys(scores);
-      scale_.apply(scores);
-      weigh_tile(weights, scores, softmax_, params_, item, 16 * warp_, key);
+      const bool moved =
+          softmax_.weigh_tile(weights, scores, params_, item, found.unmasked, 16 * warp_, key);
       pipes_.weights.await_space();
 #pragma unroll
       for (int i = 0; i < kRingTileRows / 16; ++i)
         ptx::store_matrices(WeightTile::slab(own_rows(shared_.weights), 0, 16 * i, true) ^
                                 pipes_.weights.stage() * 2 * kRingTileRows,
                             weights[i]);
-      send({softmax_.shrink[0], softmax_.shrink[1], 0, 0});
+      send({softmax_.shrink[0], softmax_.shrink[1], float(moved), 0});
+      if (kOverlaps)
+        ptx::await_products<0>(products_);
     }
     pipes_.weights.await_space();
     send({softmax_.largest[0], softmax_.largest[1], softmax_.sum[0], softmax_.sum[1]});
@@ -127,23 +150,23 @@ private:
     return ptx::shared_address(tile) + warp_ * 16 * 128;
   }
 
-  DEVICE void multiply_keys(float (&scores)[kRingTileRows / 8][4]) {
+  DEVICE void start_products() {
     const u64 keys = ptx::describe_operand(tile_at(shared_, pipes_), 16);
     const u64 tail = ptx::describe_operand(ptx::shared_address(shared_.query_tail), 16);
     pipes_.tiles.await_data();
     ptx::fence_for_products();
     ptx::open_products();
-    ScoreProduct::start<false>(scores, queries_[0], keys);
+    ScoreProduct::start<false>(products_, queries_[0], keys);
 #pragma unroll
     for (int channel = 16; channel < kHeldChannels; channel += 16)
-      ScoreProduct::start<true>(scores, queries_[channel / 16],
+      ScoreProduct::start<true>(products_, queries_[channel / 16],
                                 keys + RingTile::to_channels(channel));
 #pragma unroll
     for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16)
-      ScoreProduct::start<true>(scores, tail + QueryTail::to_channels(channel - kHeldChannels),
+      ScoreProduct::start<true>(products_, tail + QueryTail::to_channels(channel - kHeldChannels),
                                 keys + RingTile::to_channels(channel));
     ptx::commit_products();
-    ptx::await_products<0>(scores);
+    pipes_.tiles.advance();
   }
 
   DEVICE void send(float4 note) {
@@ -158,7 +181,8 @@ private:
   int warp_;
   u32 queries_[kHeldChannels / 16][4];
   Scale scale_;
-  RowSoftmax<Operand> softmax_;
+  float products_[kRingTileRows / 8][4];
+  LazySoftmax<Operand> softmax_;
 };
 
 DEVICE void score_items(const AttentionParams &params, const Share &share, SharedStorage &shared,
@@ -176,7 +200,7 @@ DEVICE void score_items(const AttentionParams &params, const Share &share, Share
     scorer.take_queries();
     pipes.items.publish();
     pipes.items.await_data();
-    scorer.run(item, found.keys.begin, found.steps);
+    scorer.run(item, found);
   }
 }
 
@@ -193,7 +217,8 @@ DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipes &pipe
                                            RingTile::kPanelBytes);
   pipes.weights.await_data();
   const float4 note = own_note(shared, pipes);
-  rescale_if_needed(sums, RowSoftmax<Operand>{{}, {}, {note.x, note.y}});
+  if (ptx::ballot(note.z != 0) != 0)
+    RowSoftmax<Operand>{{}, {}, {note.x, note.y}}.rescale(sums);
   ptx::fence_for_products();
   ptx::pin(sums);
   ptx::open_products();
@@ -259,12 +284,12 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   auto &shared = aligned_for_products<SharedStorage>();
   if (threadIdx.x == 4 * kGroupThreads - 1) {
-    shared.tile_barriers.create(kGroupThreads, 8);
-    shared.item_barriers.create(kGroupThreads, 8);
-    shared.weight_barriers.create(kGroupThreads, 8);
+    shared.tile_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.item_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.weight_barriers.create(kGroupThreads, 2 * kGroupThreads);
   }
   if (params.has_options != 0)
-    attend_share(params, shared);
+    attend_share(knowing_options(params, true), shared);
   else
-    attend_share(without_options(params), shared);
+    attend_share(knowing_options(params, false), shared);
 }

@@ -13,13 +13,13 @@ using RingTiles = char[kRingStages][RingTile::kBytes];
 
 template <class Cache>
 class RingLoader {
-  // Eight lanes share a row, so the group takes a tile in two halves.
-  static constexpr int kHalfRows = kRingTileRows / 2;
-  using Stream = RowStream<kGroupThreads, kHalfRows, true>;
+  // The lanes of a row take a ninth of it at a time, so 16-bit tiles take two passes.
+  static constexpr int kPasses = Cache::kBits / 8, kPassRows = kRingTileRows / kPasses;
+  using Stream = RowStream<kGroupThreads, kPassRows, true>;
+  static constexpr int kLanes = Stream::kLanesPerRow;
 
   // Of codes. The ring's other tiles are being widened, scored and gathered.
   static constexpr int kTilesInFlight = kRingStages - 3;
-  static constexpr int kCodeRounds = (kKeyChannels + 127) / 128;
 
 public:
   DEVICE RingLoader(const AttentionParams &params, const Share &share, RingTiles &tiles,
@@ -45,49 +45,61 @@ public:
   }
 
 private:
-  // Of this thread's row in the tile's first half.
-  static DEVICE int place_of(int chunk) {
+  // Of a chunk of this thread's row in the first pass, given as the lane's part and a constant one.
+  static DEVICE int place_of(int own, int chunk) {
     const int row = Stream::own_row();
-    return row * 128 + (chunk ^ row) % 8 * 16 + chunk / 8 * RingTile::kPanelBytes;
+    return (row * 128 + (own ^ row) % 8 * 16 ^ chunk % 8 * 16) + chunk / 8 * RingTile::kPanelBytes;
   }
 
-  // A lane's 16 codes become two chunks, and wait in the first.
-  static DEVICE int place_of_codes(int round, int chunk) {
-    return place_of(2 * Stream::lane_in_row() + chunk) + 2 * round * RingTile::kPanelBytes;
-  }
-
-  static DEVICE bool has_codes(int round) {
-    return 128 * round + 16 * Stream::lane_in_row() < kKeyChannels;
+  // A lane's 16 codes of a panel become two chunks, and wait in the first.
+  static DEVICE int place_of_codes(int panel, int which) {
+    return place_of(2 * Stream::lane_in_row(), 8 * panel + which);
   }
 
   DEVICE TileKind fetch() {
-    TileKind kind = TileKind::kNone;
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const RowSource row = stream_.next();
-      kind = row.kind;
-      if (kind == TileKind::kNone)
-        break;
-      if (half == 0)
-        fetched_.await_space();
-      copy_row(ptx::shared_address(tiles_[fetched_.stage()]) + half * kHalfRows * 128, row);
-    }
-    return kind;
+    RowSource rows[kPasses];
+    stream_.next(rows);
+    if (rows[0].kind == TileKind::kNone)
+      return TileKind::kNone;
+    fetched_.await_space();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      copy_row(ptx::shared_address(tiles_[fetched_.stage()]) + pass * kPassRows * 128, rows[pass]);
+    return rows[0].kind;
   }
 
   static DEVICE void copy_row(SharedAddress rows, const RowSource &row) {
     const u64 source = row.address + u32(16 * Stream::lane_in_row());
     if (Cache::kBits == 8 && row.kind == TileKind::kKeys) {
 #pragma unroll
-      for (int round = 0; round < kCodeRounds; ++round)
-        if (has_codes(round))
-          ptx::copy_async(rows + place_of_codes(round, 0), source + u32(128 * round),
-                          row.address != 0);
+      for (int panel = 0; panel < RingTile::kPanels; ++panel)
+        ptx::copy_async(rows + place_of_codes(panel, 0), source + u32(kPanelChannels * panel),
+                        row.address != 0);
     } else {
 #pragma unroll
-      for (int panel = 0; panel < RingTile::kPanels; ++panel)
-        ptx::copy_async(rows + place_of(Stream::lane_in_row()) + panel * RingTile::kPanelBytes,
-                        source + u32(128 * panel), row.address != 0);
+      for (int chunk = 0; chunk < kKeyChannels / 8; chunk += kLanes)
+        ptx::copy_async(rows + place_of(Stream::lane_in_row(), chunk), source + u32(16 * chunk),
+                        row.address != 0);
+    }
+  }
+
+  // Three loads at a time wait together, and that is what the registers hold.
+  static DEVICE void widen(char *tile) {
+    constexpr int kAtOnce = 3;
+    const auto chunk = [&](int panel, int which) {
+      return reinterpret_cast<uint4 *>(tile + place_of_codes(panel, which));
+    };
+#pragma unroll
+    for (int first = 0; first < RingTile::kPanels; first += kAtOnce) {
+      uint4 codes[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        codes[i] = *chunk(first + i, 0);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        *chunk(first + i, 0) = widen_chunk<Cache>({codes[i].x, codes[i].y});
+        *chunk(first + i, 1) = widen_chunk<Cache>({codes[i].z, codes[i].w});
+      }
     }
   }
 
@@ -95,20 +107,8 @@ private:
     if (kind == TileKind::kNone)
       return;
     ptx::await_copies<kTilesInFlight>();
-#pragma unroll 1
-    for (int half = 0; half < 2 && kind == TileKind::kKeys; ++half) {
-      char *rows = tiles_[widened_.stage()] + half * kHalfRows * 128;
-      const auto chunk = [&](int round, int which) {
-        return reinterpret_cast<uint4 *>(rows + place_of_codes(round, which));
-      };
-#pragma unroll
-      for (int round = 0; round < kCodeRounds; ++round)
-        if (has_codes(round)) {
-          const uint4 codes = *chunk(round, 0);
-          *chunk(round, 0) = widen_chunk<Cache>({codes.x, codes.y});
-          *chunk(round, 1) = widen_chunk<Cache>({codes.z, codes.w});
-        }
-    }
+    if (kind == TileKind::kKeys)
+      widen(tiles_[widened_.stage()]);
     widened_.publish();
     widened_.advance();
   }

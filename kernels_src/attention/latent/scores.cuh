@@ -40,10 +40,10 @@ public:
   }
 
   template <int kFragments>
-  DEVICE void apply(float (&products)[kFragments][4]) const {
+  DEVICE void apply(float (&scores)[kFragments][4], const float (&products)[kFragments][4]) const {
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      products[i / 4][i % 4] *= scale_[i % 4 / 2];
+      scores[i / 4][i % 4] = products[i / 4][i % 4] * scale_[i % 4 / 2];
   }
 
 private:
@@ -52,23 +52,61 @@ private:
   float scale_[2];
 };
 
-// Takes the scores of the tile that starts at `key`, and overwrites them.
-template <class Operand, int kFragments>
-DEVICE void weigh_tile(u32 (&weights)[kFragments / 2][4], float (&scores)[kFragments][4],
-                       RowSoftmax<Operand> &softmax, const AttentionParams &params,
-                       const Item &item, int first_row, int key) {
-  if (params.has_options)
-    shape_scores(scores, params, item, first_row, key);
-  if (key < item.unmasked.begin || key + 8 * kFragments > item.unmasked.end)
-    mask_scores(scores, params, item, first_row, key);
-  softmax.weigh(scores, 1);
-  softmax.add(scores);
-  pack_weights<Operand>(weights, scores);
-}
+// A tile has far fewer scores than there are sums to rescale. So `largest` is kept a little above
+// the largest score, and moves only when one passes it by much. Scores are in base 2.
+template <class Operand>
+struct LazySoftmax : RowSoftmax<Operand> {
+  // Makes the weights of the tile that starts at `key`. Returns whether the warp must rescale.
+  template <int kFragments>
+  DEVICE bool weigh_tile(u32 (&weights)[kFragments / 2][4], float (&scores)[kFragments][4],
+                         const AttentionParams &params, const Item &item, const Span &unmasked,
+                         int first_row, int key) {
+    if (params.has_options)
+      shape_scores(scores, params, item, first_row, key);
+    const bool masked = key < unmasked.begin || key + 8 * kFragments > unmasked.end;
+    if (masked && params.has_options)
+      mask_scores(scores, params, item, first_row, key);
+    else if (masked)
+#pragma unroll
+      for (int i = 0; i < 4 * kFragments; ++i)
+        if (column_of(i / 4, i) >= unmasked.end - key)
+          scores[i / 4][i % 4] = minus_infinity();
+    const bool moved = follow(scores);
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) {
+      const float above = scores[i / 4][i % 4] - this->largest[i % 4 / 2];
+      scores[i / 4][i % 4] = ptx::exp2(this->kLift != 0 ? above + this->kLift : above);
+    }
+    pack_weights<Operand>(weights, scores);
+    // Summing the weights as rounded makes the result a true average of the rows of V.
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i)
+      this->sum[i % 2] +=
+          Operand::first(weights[i / 4][i % 4]) + Operand::second(weights[i / 4][i % 4]);
+    return moved;
+  }
 
-// A tile has far fewer scores than there are sums, and it seldom raises a row's largest.
-template <class Operand, int kFragments>
-DEVICE void rescale_if_needed(float (&sums)[kFragments][4], const RowSoftmax<Operand> &softmax) {
-  if (ptx::ballot(softmax.shrink[0] != 1 || softmax.shrink[1] != 1) != 0)
-    softmax.rescale(sums);
-}
+private:
+  static constexpr float kMargin = 3, kMostAbove = 1.5f; // fp16 has room for 2^(kLift + 2)
+
+  template <int kFragments>
+  DEVICE bool follow(const float (&scores)[kFragments][4]) {
+    float own[2];
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments; ++i) {
+      const float larger = fmaxf(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+      own[i % 2] = i < 2 ? larger : fmaxf(own[i % 2], larger);
+    }
+    if (ptx::ballot(fmaxf(own[0] - this->largest[0], own[1] - this->largest[1]) > kMostAbove) == 0)
+      return false;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float old = this->largest[side], found = max_over_lanes(own[side], 1, 4);
+      // Each row moves by its own scores alone, so that its bits do not depend on the others.
+      this->largest[side] = found - old > kMostAbove ? found + kMargin : old;
+      this->shrink[side] = ptx::exp2(old - this->largest[side]);
+      this->sum[side] *= this->shrink[side];
+    }
+    return true;
+  }
+};

@@ -30,14 +30,18 @@ public:
     look_up_step();
   }
 
-  DEVICE RowSource next() {
+  // For that many tiles.
+  template <int kCount>
+  DEVICE void next(RowSource (&rows)[kCount]) {
+    static_assert(kStepTiles % kCount == 0);
     if (tile_ == 0) {
       step_ = {ahead_kind_, address_ahead()};
       look_up_step();
     }
-    const int owner = (lane_index() & -kLanesPerRow) + tile_;
-    tile_ = (tile_ + 1) & (kStepTiles - 1);
-    return {step_.kind, from_lane(step_.address, owner)};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      rows[i] = {step_.kind, from_lane(step_.address, (lane_index() & -kLanesPerRow) + tile_ + i)};
+    tile_ = (tile_ + kCount) & (kStepTiles - 1);
   }
 
 private:

@@ -28,6 +28,10 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
+inline void prefetch(const void *address) {
+  sim::check_global(address, 1);
+}
+
 inline int take_ticket(int *counter) {
   sim::check_previous_kernel_awaited();
   sim::check_global(counter, sizeof *counter);

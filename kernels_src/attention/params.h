@@ -149,8 +149,6 @@ typedef struct AttentionParams {
   int step_shift;  /* log2 of the tokens in a step */
   int has_options; /* 0 for one query over all keys, with nothing else asked for */
   Divisor shares;
-  unsigned dense_entries; /* that K's page table surely has; 0 unless its rows are the requests */
-  int combined_rows;      /* by each block of the latent combining kernel */
 
   long long page_table_stride; /* in entries */
   Divisor page_size;           /* zeros for a contiguous cache: one page holds the request */
@@ -174,6 +172,8 @@ typedef struct AttentionParams {
   float *partial_stats;  /* [slots][rows][2]: base score, sum of weights */
   int slot_rows;         /* in decode: group_rows for each KV head */
   int slots_per_request; /* for CUT_BY_LENGTH */
+  int combined_rows;     /* by each block of the latent combining kernel */
+  int unused;
 
   RowParams out;
   RowParams lse;      /* data may be null */

@@ -35,6 +35,12 @@ struct Narrowing {
   }
 };
 
+// Whether there may be scales or zero points for each channel. For int4 they are no option.
+template <class Cache>
+DEVICE bool expects_channel_scales(const AttentionParams &params) {
+  return Cache::kBits == 4 || (Cache::kBits == 8 && params.has_options);
+}
+
 // Rounding a query times the scales of K's channels puts an error into each score that grows with
 // it, and that an fp16 result would show. So there a second product takes what was left over.
 template <class Query, class Cache>
@@ -42,7 +48,8 @@ constexpr bool kMayRefine = Cache::kBits < 16 && format::kSame<Query, format::fp
 
 template <class Query, class Cache>
 DEVICE bool refines_queries(const AttentionParams &params) {
-  return kMayRefine<Query, Cache> && params.has_options && params.k_fine.of_channels != nullptr;
+  return kMayRefine<Query, Cache> && expects_channel_scales<Cache>(params) &&
+         params.k_fine.of_channels != nullptr;
 }
 
 // A token's own V scale multiplies its weight before that is rounded to fp16. So the softmax keeps

@@ -69,7 +69,7 @@ $(call decode,fp16,int4,256,16,$(CROWDED))
 
 $(call decode,bf16,int4,128,8,$(TIGHT))
 $(call decode,bf16,int4,128,16,$(TIGHT))
-$(call decode,bf16,int4,256,8,$(TIGHT))
+$(call decode,bf16,int4,256,8,$(FULL))
 $(call decode,bf16,int4,256,16,$(CROWDED))
 
 # append(query format, cache format, largest head dims of K and V, rows per block, more macros)

@@ -33,11 +33,6 @@ DEVICE T load_fresh(const T *address) {
   return __ldcg(address);
 }
 
-// Starts to bring a line into L2.
-DEVICE void prefetch(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Adds one to a counter in global memory, and returns what it held.
 DEVICE int take_ticket(int *counter) {
   int ticket;
@@ -55,16 +50,25 @@ DEVICE u64 evict_first_policy() {
   return policy;
 }
 
-// Starts a 16-byte copy. Unless `present`, it writes zeros and does not touch `source`.
+// Starts a 16-byte copy. Unless `present`, it writes zeros and does not touch `source`. With
+// kWholeLines, L2 fetches all 128 bytes around it.
 //
 // `target` must not be a sum with a term that the whole warp shares. From sm_90 on, CUDA 13.0 turns
 // that into an illegal instruction when there is a policy; the cubin compiler refuses the result.
+template <bool kWholeLines = false>
 DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 policy) {
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-               "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }"
-               :
-               : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
-               : "memory");
+  if (kWholeLines)
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }"
+                 :
+                 : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
+                 : "memory");
+  else
+    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %3; }"
+                 :
+                 : "r"(target), "l"(source), "r"(u32(present)), "l"(policy)
+                 : "memory");
 }
 
 // The same, for data that other blocks will read too.

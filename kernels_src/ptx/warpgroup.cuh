@@ -58,9 +58,9 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 #define PTX_NAMES_128                                                                              \
   PTX_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "     \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PTX_SHARED_32 "%16, %17, %18, 1, 1, 0, %19;"
-#define PTX_SHARED_64 "%32, %33, %34, 1, 1, 0, %35;"
-#define PTX_SHARED_128 "%64, %65, %66, 1, 1, 0, %67;"
+#define PTX_SHARED_32 "%16, %17, %18, 1, 1, 0, 0;"
+#define PTX_SHARED_64 "%32, %33, %34, 1, 1, 0, 0;"
+#define PTX_SHARED_128 "%64, %65, %66, 1, 1, 0, 0;"
 #define PTX_REGISTERS_32 "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
 #define PTX_REGISTERS_64 "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
 #define PTX_REGISTERS_128 "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
@@ -71,11 +71,10 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 #define PTX_DEFINE_PRODUCTS(columns, is_bf16, type)                                                \
   template <>                                                                                      \
   struct GroupProduct<columns, is_bf16> {                                                          \
-    template <bool kAdds, bool kTransposed = false>                                                \
+    template <bool kAdds>                                                                          \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
       asm volatile(PTX_PRODUCT(columns, type) PTX_SHARED_##columns                                 \
-                   : PTX_SUMS_##columns                                                            \
-                   : "l"(a), "l"(b), "n"(int(kAdds)), "n"(int(kTransposed)));                      \
+                   : PTX_SUMS_##columns : "l"(a), "l"(b), "n"(int(kAdds)));                        \
     }                                                                                              \
     template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], const u32 (&a)[4], u64 b) {                            \

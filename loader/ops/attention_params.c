@@ -28,9 +28,9 @@ static bool has_options(const cubinet_attention_args *args, const AttentionPlan 
   const bool ranges = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
                       args->first_positions || args->first_keys || args->window || args->chunk ||
                       args->tree_mask;
-  const bool fine_scales = args->k.scale_mode > CUBINET_SCALE_PER_HEAD ||
-                           args->v.scale_mode > CUBINET_SCALE_PER_HEAD ||
-                           args->kv_dtype == CUBINET_INT4;
+  const bool fine_scales =
+      args->kv_dtype != CUBINET_INT4 && /* whose kernels always expect them */
+      (args->k.scale_mode > CUBINET_SCALE_PER_HEAD || args->v.scale_mode > CUBINET_SCALE_PER_HEAD);
   return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
          args->soft_cap != 0 || params->shaping.scale != 0 || plan->decode.cut == CUT_BY_LENGTH ||
          args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max;
@@ -52,14 +52,6 @@ void bind_attention_memory(const cubinet_attention_args *args, const AttentionPl
   }
 }
 
-static unsigned dense_entries(const cubinet_attention_args *args) {
-  if (args->page_size == 0 || args->page_table_rows != NULL || args->page_table_offsets != NULL)
-    return 0;
-  const int64_t entries =
-      (args->batch - 1) * args->page_table_stride + (args->max_kv_len - 1) / args->page_size + 1;
-  return entries < INT32_MAX ? (unsigned)entries : INT32_MAX;
-}
-
 static void fill_decode(const cubinet_attention_args *args, const DecodePlan *decode,
                         AttentionParams *params) {
   params->cut = decode->cut;
@@ -67,7 +59,6 @@ static void fill_decode(const cubinet_attention_args *args, const DecodePlan *de
   params->shares = divisor(decode->shares);
   params->group_rows = decode->most_queries * (int)params->queries.q_per_kv.value;
   params->rows_per_block = decode->rows_per_block;
-  params->dense_entries = dense_entries(args);
   params->combined_rows = decode->combined_rows;
   params->slot_rows = params->group_rows * args->kv_heads;
   params->slots_per_request = decode->slots_per_request;

@@ -75,7 +75,6 @@ DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
 }
 
 DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
-  ptx::prefetch(in + 3);
   out.load_constant[0] = ptx::load_constant(in + 3);
   out.load_now[0] = ptx::load_now(reinterpret_cast<const int *>(in + 4));
   out.load_fresh[0] = ptx::load_fresh(in + 5);

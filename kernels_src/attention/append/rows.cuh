@@ -192,8 +192,8 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
   const float scale =
       kUnlift *
       (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::widened_unit() : 1);
-  const bool fine =
-      kQuantised && params.has_options && (params.v_fine.of_channels || params.v_fine.zero_points);
+  const bool fine = expects_channel_scales<Cache>(params) &&
+                    (params.v_fine.of_channels || params.v_fine.zero_points);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = row_of_side(first_row, side);

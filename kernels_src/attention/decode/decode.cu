@@ -104,8 +104,9 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, int re
 }
 
 DEVICE const float *channels_of_head(const AttentionParams &params, const float *table) {
-  return params.has_options && table != nullptr ? table + u64(blockIdx.y) * u32(params.head_dim)
-                                                : nullptr;
+  return expects_channel_scales<Cache>(params) && table != nullptr
+             ? table + u64(blockIdx.y) * u32(params.head_dim)
+             : nullptr;
 }
 
 DEVICE int rest_index(int column, int fragment) {
@@ -115,7 +116,7 @@ DEVICE int rest_index(int column, int fragment) {
 template <bool kRefines>
 DEVICE void prepare_queries(Queries &queries, SharedStorage &shared, const AttentionParams &params,
                             float score_scale) {
-  const float *scales = kQuantised ? channels_of_head(params, params.k_fine.of_channels) : nullptr;
+  const float *scales = channels_of_head(params, params.k_fine.of_channels);
   const float *zeros = kNibbles ? channels_of_head(params, params.k_fine.zero_points) : nullptr;
   const bool narrows = kRefines || !format::kSame<Query, Operand>;
 #pragma unroll
@@ -297,7 +298,7 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
       Partial total = merge_warps(shared, stage, own, channel);
       if (channel >= params.head_dim_v)
         continue;
-      if (kQuantised && params.has_options)
+      if (expects_channel_scales<Cache>(params))
         total.values = scale_channels(params, rows.kv_head, channel, total.sum, total.values);
       total.values = times(total.values, value_scale);
       if (piece.steps == piece.request_steps)
@@ -394,6 +395,6 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   if (params.has_options != 0)
     attend_share(knowing_options(params, true));
-  else if (!kNibbles) // int4 counts as an option
+  else
     attend_share(knowing_options(params, false));
 }

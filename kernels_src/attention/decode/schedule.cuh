@@ -143,18 +143,8 @@ DEVICE Share find_share(const AttentionParams &params) {
   return share;
 }
 
-// A block can look up no page before it has read the lengths. Meanwhile the first blocks bring the
-// start of a dense table into L2.
-DEVICE void prefetch_page_table(const AttentionParams &params) {
-  constexpr u32 kLineEntries = 32;
-  const u32 entry = (blockIdx.z * kWarpLanes + threadIdx.x) * kLineEntries;
-  if (blockIdx.x + blockIdx.y == 0 && threadIdx.x < kWarpLanes && entry < params.dense_entries)
-    ptx::prefetch(params.k.page_table + entry);
-}
-
 // The share or, for CUT_BY_LENGTH, what is left of it after a piece that an earlier one started.
 DEVICE Share find_own_pieces(const AttentionParams &params) {
-  prefetch_page_table(params);
   Share share = find_share(params);
   if (!cuts_by_length(params) || share.steps <= 0)
     return share;

@@ -122,9 +122,9 @@ private:
       const int channels = row < kTileTokens ? params_.head_dim : params_.head_dim_v;
 #pragma unroll
       for (int chunk = 0; chunk < Layout::kRowChunks; chunk += kLanesPerRow)
-        ptx::copy_async(Layout::address(tile, lane_row, lane_chunk, row, chunk),
-                        source + u64(chunk) * 16,
-                        readable && (lane_chunk + chunk) * kChunkChannels < channels, policy);
+        ptx::copy_async<(kRowBytes < 128)>(
+            Layout::address(tile, lane_row, lane_chunk, row, chunk), source + u64(chunk) * 16,
+            readable && (lane_chunk + chunk) * kChunkChannels < channels, policy);
     }
   }
 

@@ -38,7 +38,6 @@ constexpr int kGatherRegisters = 160;
 constexpr int kRegisters = (kLoaderRegisters + kScoreRegisters + 2 * kGatherRegisters) / 4;
 
 using QueryTail = PanelTile<kTileRows, kKeyChannels - kHeldChannels>;
-using WeightTile = PanelTile<kTileRows, kMessages * kRingTileRows>; // the messages side by side
 using ScoreProduct = ptx::GroupProduct<kRingTileRows, Operand::kDtype == KERNEL_BF16>;
 using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16>;
 
@@ -47,10 +46,9 @@ static_assert(kTileRows == kStepTokens, "the queries are one step");
 struct SharedStorage {
   RingTiles tiles;
   char query_tail[QueryTail::kBytes];
-  char weights[WeightTile::kBytes];
-  // For the two rows of each quad: how their sums shrink and whether they do, or their largest
-  // scores and sums.
-  float4 notes[kMessages][kGroupThreads];
+  uint4 weights[kMessages][kRingTileRows / 16][kGroupThreads];
+  // For the two rows of each quad: how their sums shrink, or their largest scores and sums.
+  float4 notes[kMessages][kGroupThreads / 4];
   Item items[kMessages];
   PipeBarriers<kRingStages> tile_barriers;
   PipeBarriers<kMessages> item_barriers, weight_barriers;
@@ -68,8 +66,13 @@ DEVICE SharedAddress tile_at(const SharedStorage &shared, const Pipes &pipes) {
   return ptx::shared_address(shared.tiles) + pipes.tiles.stage() * RingTile::kBytes;
 }
 
+// A gathering thread has the same place in the same rows as a scoring one.
+DEVICE uint4 &own_weights(SharedStorage &shared, const Pipes &pipes, int fragment) {
+  return shared.weights[pipes.weights.stage()][fragment][threadIdx.x % kGroupThreads];
+}
+
 DEVICE float4 &own_note(SharedStorage &shared, const Pipes &pipes) {
-  return shared.notes[pipes.weights.stage()][threadIdx.x % kGroupThreads];
+  return shared.notes[pipes.weights.stage()][threadIdx.x % kGroupThreads / 4];
 }
 
 // The scoring warpgroup
@@ -99,7 +102,9 @@ public:
       ptx::load_matrices(passing, RingTile::slab(rows, 0, channel, true));
       scale_.convert(passing);
       ptx::store_matrices(
-          QueryTail::slab(own_rows(shared_.query_tail), 0, channel - kHeldChannels, true), passing);
+          QueryTail::slab(ptx::shared_address(shared_.query_tail) + warp_ * 16 * 128, 0,
+                          channel - kHeldChannels, true),
+          passing);
     }
 #pragma unroll
     for (int i = 0; i < kHeldChannels / 16; ++i) {
@@ -132,24 +137,21 @@ public:
       pipes_.weights.await_space();
 #pragma unroll
       for (int i = 0; i < kRingTileRows / 16; ++i)
-        ptx::store_matrices(WeightTile::slab(own_rows(shared_.weights), 0, 16 * i, true) ^
-                                pipes_.weights.stage() * 2 * kRingTileRows,
-                            weights[i]);
-      send({softmax_.shrink[0], softmax_.shrink[1], float(moved), 0});
+        own_weights(shared_, pipes_, i) = {weights[i][0], weights[i][1], weights[i][2],
+                                           weights[i][3]};
+      send(moved ? float4{softmax_.shrink[0], softmax_.shrink[1], 0, 0} : float4{1, 1, 0, 0});
       if (kOverlaps)
         ptx::await_products<0>(products_);
     }
     pipes_.weights.await_space();
-    send({softmax_.largest[0], softmax_.largest[1], softmax_.sum[0], softmax_.sum[1]});
+    send({softmax_.largest[0], softmax_.largest[1], sum_over_lanes(softmax_.sum[0], 1, 4),
+          sum_over_lanes(softmax_.sum[1], 1, 4)});
   }
 
 private:
   using Scale = QueryScale<Query, Cache>;
 
-  DEVICE SharedAddress own_rows(const char *tile) const {
-    return ptx::shared_address(tile) + warp_ * 16 * 128;
-  }
-
+  // The fence serves the gathering groups too, which learn of the tile from this one.
   DEVICE void start_products() {
     const u64 keys = ptx::describe_operand(tile_at(shared_, pipes_), 16);
     const u64 tail = ptx::describe_operand(ptx::shared_address(shared_.query_tail), 16);
@@ -170,7 +172,8 @@ private:
   }
 
   DEVICE void send(float4 note) {
-    own_note(shared_, pipes_) = note;
+    if (lane_in_quad() == 0)
+      own_note(shared_, pipes_) = note;
     pipes_.weights.publish();
     pipes_.weights.advance();
   }
@@ -208,32 +211,31 @@ DEVICE void score_items(const AttentionParams &params, const Share &share, Share
 
 using Sums = float[kGroupValues / 8][4];
 
-DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipes &pipes,
-                            int first_channel) {
-  const u64 weights = ptx::describe_operand(
-      ptx::shared_address(shared.weights) + pipes.weights.stage() * 2 * kRingTileRows, 16);
-  const u64 values = ptx::describe_operand(tile_at(shared, pipes) + first_channel / kPanelChannels *
-                                                                        RingTile::kPanelBytes,
-                                           RingTile::kPanelBytes);
+// The registers hold the weights of only 16 keys.
+DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipes &pipes, int warp) {
+  const u64 values = ptx::describe_operand(
+      tile_at(shared, pipes) + warp / 4 * kGroupValues / kPanelChannels * RingTile::kPanelBytes,
+      RingTile::kPanelBytes);
   pipes.weights.await_data();
   const float4 note = own_note(shared, pipes);
-  if (ptx::ballot(note.z != 0) != 0)
+  if (ptx::ballot(note.x != 1 || note.y != 1) != 0)
     RowSoftmax<Operand>{{}, {}, {note.x, note.y}}.rescale(sums);
-  ptx::fence_for_products();
-  ptx::pin(sums);
-  ptx::open_products();
 #pragma unroll
-  for (int keys = 0; keys < kRingTileRows; keys += 16)
+  for (int i = 0; i < kRingTileRows / 16; ++i) {
+    const uint4 weights = own_weights(shared, pipes, i);
+    const u32 operand[] = {weights.x, weights.y, weights.z, weights.w};
+    ptx::pin(sums);
+    ptx::open_products();
 #pragma unroll
     for (int channel = 0; channel < kGroupValues; channel += kSumColumns)
-      SumProduct::start<true, true>(sums + channel / 8, weights + WeightTile::to_channels(keys),
-                                    values + RingTile::to_channels(channel) + u64(keys) * 8);
-  ptx::commit_products();
-  ptx::await_products<0>(sums);
+      SumProduct::start<true, true>(sums + channel / 8, operand,
+                                    values + RingTile::to_channels(channel) + u64(i) * 128);
+    ptx::commit_products();
+    ptx::await_products<0>(sums);
+  }
 }
 
 DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, int warp) {
-  const int first_channel = warp / 4 * kGroupValues;
   for (Pipes pipes(shared);; pipes.items.release()) {
     pipes.items.await_data();
     const Item &item = shared.items[pipes.items.stage()];
@@ -246,15 +248,17 @@ DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, i
     Sums sums = {};
 #pragma unroll 1
     do {
-      multiply_values(sums, shared, pipes, first_channel);
+      multiply_values(sums, shared, pipes, warp);
       pipes.weights.release();
       pipes.tiles.release();
     } while (--tiles > 0);
     pipes.weights.await_data();
     const float4 totals = own_note(shared, pipes);
     pipes.weights.release();
+    // Each lane of a quad stands for a quarter of the sums.
     store_rows<Query, Cache>(params, item, warp % 4 * 16,
-                             {{totals.x, totals.y}, {totals.z, totals.w}}, 1, sums, first_channel);
+                             {{totals.x, totals.y}, {totals.z / 4, totals.w / 4}}, 1, sums,
+                             warp / 4 * kGroupValues);
   }
 }
 

@@ -65,15 +65,14 @@ public:
       fetch();
   }
 
-  // The whole block moves on to the next tile.
-  DEVICE SharedAddress next() {
+  // The whole block moves on to the next tile, which frees the one before.
+  DEVICE SharedAddress next() const {
     ptx::await_copies<kStages - 2>();
     ptx::sync_block();
-    fetch();
-    return start_ + free_stage_ * kTileBytes;
+    return start_ + (free_stage_ + 1 == kStages ? 0 : free_stage_ + 1) * kTileBytes;
   }
 
-private:
+  // Once after each next().
   DEVICE void fetch() {
     RowSource rows[1];
     stream_.next(rows);
@@ -84,13 +83,14 @@ private:
 #pragma unroll
       for (int at = 0; at < kRowBytes; at += 16 * Stream::kLanesPerRow)
         if (at + own < kRowBytes)
-          ptx::copy_async(target_ + at, source + u32(at), row.address != 0, policy);
+          ptx::copy_async<true>(target_ + at, source + u32(at), row.address != 0, policy);
     ptx::commit_copies();
     const bool wraps = free_stage_ + 1 == kStages;
     free_stage_ = wraps ? 0 : free_stage_ + 1;
     target_ += wraps ? (1 - kStages) * kTileBytes : kTileBytes;
   }
 
+private:
   Stream stream_;
   SharedAddress start_;
   SharedAddress target_; // of this thread, in the free stage
@@ -211,6 +211,7 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
     Scores scores = {};
     multiply_keys(scores, tile, queries, warp);
     add_quarters(scores, shared, warp);
+    ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
     Weights weights;
     if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key))
       softmax.rescale(sums);

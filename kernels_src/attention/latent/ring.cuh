@@ -18,8 +18,8 @@ class RingLoader {
   using Stream = RowStream<kGroupThreads, kPassRows, true>;
   static constexpr int kLanes = Stream::kLanesPerRow;
 
-  // Of codes. The ring's other tiles are being widened, scored and gathered.
-  static constexpr int kTilesInFlight = kRingStages - 3;
+  // Of codes, beside the one being widened. A second leaves the other groups waiting: 5% slower.
+  static constexpr int kTilesInFlight = 1;
 
 public:
   DEVICE RingLoader(const AttentionParams &params, const Share &share, RingTiles &tiles,
@@ -46,14 +46,16 @@ public:
 
 private:
   // Of a chunk of this thread's row in the first pass, given as the lane's part and a constant one.
-  static DEVICE int place_of(int own, int chunk) {
+  // The XOR comes after the sum, which copy_async needs.
+  static DEVICE u32 place_of(u32 tile, int own, int chunk) {
     const int row = Stream::own_row();
-    return (row * 128 + (own ^ row) % 8 * 16 ^ chunk % 8 * 16) + chunk / 8 * RingTile::kPanelBytes;
+    return ((tile + row * 128) ^ ((own ^ row) % 8 ^ chunk % 8) * 16) +
+           chunk / 8 * RingTile::kPanelBytes;
   }
 
   // A lane's 16 codes of a panel become two chunks, and wait in the first.
-  static DEVICE int place_of_codes(int panel, int which) {
-    return place_of(2 * Stream::lane_in_row(), 8 * panel + which);
+  static DEVICE u32 place_of_codes(u32 tile, int panel, int which) {
+    return place_of(tile, 2 * Stream::lane_in_row(), 8 * panel + which);
   }
 
   DEVICE TileKind fetch() {
@@ -64,22 +66,24 @@ private:
     fetched_.await_space();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      copy_row(ptx::shared_address(tiles_[fetched_.stage()]) + pass * kPassRows * 128, rows[pass]);
+      copy_row(ptx::shared_address(tiles_[fetched_.stage()]), pass * kPassRows * 128, rows[pass]);
     return rows[0].kind;
   }
 
-  static DEVICE void copy_row(SharedAddress rows, const RowSource &row) {
-    const u64 source = row.address + u32(16 * Stream::lane_in_row());
+  static DEVICE void copy_row(SharedAddress tile, int offset, const RowSource &row) {
+    const auto copy = [&](SharedAddress target, int bytes) {
+      ptx::copy_async<true>(target + offset,
+                            row.address + u32(16 * Stream::lane_in_row()) + u32(bytes),
+                            row.address != 0, ptx::evict_first_policy());
+    };
     if (Cache::kBits == 8 && row.kind == TileKind::kKeys) {
 #pragma unroll
       for (int panel = 0; panel < RingTile::kPanels; ++panel)
-        ptx::copy_async(rows + place_of_codes(panel, 0), source + u32(kPanelChannels * panel),
-                        row.address != 0);
+        copy(place_of_codes(tile, panel, 0), kPanelChannels * panel);
     } else {
 #pragma unroll
       for (int chunk = 0; chunk < kKeyChannels / 8; chunk += kLanes)
-        ptx::copy_async(rows + place_of(Stream::lane_in_row(), chunk), source + u32(16 * chunk),
-                        row.address != 0);
+        copy(place_of(tile, Stream::lane_in_row(), chunk), 16 * chunk);
     }
   }
 
@@ -87,7 +91,7 @@ private:
   static DEVICE void widen(char *tile) {
     constexpr int kAtOnce = 3;
     const auto chunk = [&](int panel, int which) {
-      return reinterpret_cast<uint4 *>(tile + place_of_codes(panel, which));
+      return reinterpret_cast<uint4 *>(tile + place_of_codes(0, panel, which));
     };
 #pragma unroll
     for (int first = 0; first < RingTile::kPanels; first += kAtOnce) {

@@ -28,10 +28,6 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
-inline void prefetch(const void *address) {
-  sim::check_global(address, 1);
-}
-
 inline int take_ticket(int *counter) {
   sim::check_previous_kernel_awaited();
   sim::check_global(counter, sizeof *counter);
@@ -42,7 +38,8 @@ inline u64 evict_first_policy() {
   return 0;
 }
 
-inline void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
+template <bool kWholeLines = false>
+void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
   sim::start_copy(target, reinterpret_cast<const void *>(source), present, 16);
 }
 

@@ -158,7 +158,7 @@ typedef struct AttentionParams {
   int head_dim;
   int head_dim_v;
 
-  int group_rows; /* of one KV head, in a request of decode_limit queries */
+  int group_rows; /* of one KV head, in a request of decode_limit queries or in one lap */
   int rows_per_block;
   RowParams q;
   ScaleParams k_scales;
@@ -173,7 +173,7 @@ typedef struct AttentionParams {
   int slot_rows;         /* in decode: group_rows for each KV head */
   int slots_per_request; /* for CUT_BY_LENGTH */
   int combined_rows;     /* by each block of the latent combining kernel */
-  int unused;
+  int lap_shift;         /* log2 of the laps that a request may have; see decode/schedule.cuh */
 
   RowParams out;
   RowParams lse;      /* data may be null */

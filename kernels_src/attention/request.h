@@ -18,7 +18,8 @@ typedef struct Request {
   int first_key;
   int first_query; /* its row of q */
   int queries;
-  int position; /* of the first query */
+  int position;  /* of the first query */
+  int first_row; /* of the lap, where there are laps */
 } Request;
 
 SHARED_FUNCTION int clamped(int value, int low, int high) {

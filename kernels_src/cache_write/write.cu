@@ -21,6 +21,9 @@ constexpr int kThreads = 128;
 constexpr int kChunks = (HEAD_DIM / 8 + kWarpLanes - 1) / kWarpLanes; // of a lane
 constexpr bool kServesLatent = HEAD_DIM == LATENT_HEAD_DIM;
 
+constexpr int kRegisters = kChunks == 1 ? 64 : kChunks == 2 ? 128 : 168;
+constexpr int kBlocksPerSm = 65536 / kRegisters / kThreads;
+
 using Slots = uint4[kThreads]; // one load of each thread
 
 // For eight channels: x becomes x * cosine + partner * sine.
@@ -329,8 +332,8 @@ DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const To
 
 } // namespace
 
-KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 8,
-              sizeof(WriteParams),
+KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage),
+              kBlocksPerSm, sizeof(WriteParams),
               {
                   {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
                   {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
@@ -339,7 +342,7 @@ KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedSt
                   {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
               })
 
-KERNEL_ENTRY(WriteParams, 8 + 56 * kChunks) {
+KERNEL_ENTRY(WriteParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
                 [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });

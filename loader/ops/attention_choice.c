@@ -4,9 +4,8 @@
 
 #include "match.h"
 
-/* In a batch-invariant call, the queries of a request that a latent kernel still takes. Its
- * workspace grows with them. */
-enum { INVARIANT_LATENT_QUERIES = 8 };
+/* The queries of a request that a latent kernel takes in every call. */
+enum { DRAFT_QUERIES = 8 };
 
 typedef struct Chooser {
   const cubinet_attention_args *args;
@@ -116,17 +115,16 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
   return choose_decode(chooser, args->max_q_len);
 }
 
-/* Only prompts are left to an append kernel. A batch-invariant choice ignores max_q_len. */
+/* Only prompts are left to an append kernel. Beside those, and in a batch-invariant call, the tile
+ * is chosen for one query. */
 static cubinet_status choose_latent(const Chooser *chooser, bool invariant) {
-  const int queries = chooser->args->max_q_len;
-  if (!invariant && queries <= LATENT_MOST_QUERIES)
-    return choose_decode(chooser, queries);
-  if (!invariant || queries > INVARIANT_LATENT_QUERIES)
+  const cubinet_attention_args *args = chooser->args;
+  if (!invariant && args->max_q_len <= LATENT_MOST_QUERIES)
+    return choose_decode(chooser, args->max_q_len);
+  if (args->max_q_len > DRAFT_QUERIES)
     TRY(choose_append(chooser, ATTENTION_MAX_INDEX));
-  if (!invariant)
-    return share_with_append(chooser);
   TRY(choose_decode(chooser, 1));
-  chooser->plan->decode.most_queries = (int)smaller(queries, INVARIANT_LATENT_QUERIES);
+  chooser->plan->decode.most_queries = (int)smaller(args->max_q_len, DRAFT_QUERIES);
   return CUBINET_OK;
 }
 

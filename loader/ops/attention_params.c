@@ -57,7 +57,8 @@ static void fill_decode(const cubinet_attention_args *args, const DecodePlan *de
   params->cut = decode->cut;
   params->step_shift = shift_of(decode->row, ATTENTION_TILE_TOKENS);
   params->shares = divisor(decode->shares);
-  params->group_rows = decode->most_queries * (int)params->queries.q_per_kv.value;
+  params->group_rows = decode->group_rows;
+  params->lap_shift = decode->lap_shift;
   params->rows_per_block = decode->rows_per_block;
   params->combined_rows = decode->combined_rows;
   params->slot_rows = params->group_rows * args->kv_heads;

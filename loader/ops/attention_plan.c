@@ -110,28 +110,43 @@ static cubinet_status plan_latent_combine(Planner *planner, int rows, int shares
   return CUBINET_OK;
 }
 
-static cubinet_status plan_decode(Planner *planner) {
+/* Ragged latent requests go in laps of the tiles that one query needs; see decode/schedule.cuh. */
+static void plan_laps(const Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   DecodePlan *decode = &planner->result->decode;
   const int rows = decode->most_queries * planner->q_per_kv;
+  const int lap_rows = ceiling(planner->q_per_kv, tile_rows(decode->row)) * tile_rows(decode->row);
+  const bool laps =
+      decode->latent && args->q_offsets != NULL && !planner->invariant && rows > lap_rows;
+  decode->group_rows = laps ? lap_rows : rows;
+  while (decode->group_rows << decode->lap_shift < rows)
+    ++decode->lap_shift;
+}
+
+static cubinet_status plan_decode(Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  DecodePlan *decode = &planner->result->decode;
+  plan_laps(planner);
+  const int rows = decode->group_rows;
   const int blocks_per_head = ceiling(rows, tile_rows(decode->row));
   decode->rows_per_block = decode->latent ? tile_rows(decode->row) : ceiling(rows, blocks_per_head);
 
   const int request_steps = most_steps(args, decode->row, decode->most_queries);
-  const int64_t steps = (int64_t)args->batch * request_steps;
+  const int64_t requests = (int64_t)args->batch << decode->lap_shift,
+                steps = requests * request_steps;
   if (steps > ATTENTION_MAX_INDEX)
     return FAIL(CUBINET_UNSUPPORTED,
                 "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld",
                 args->batch, args->max_kv_len,
-                (long long)ATTENTION_MAX_INDEX *
+                (long long)(ATTENTION_MAX_INDEX >> decode->lap_shift) *
                     decode->row->properties[ATTENTION_TILE_TOKENS].max);
 
   /* As many shares as keep every SM full in a single wave; see attention/decode/schedule.cuh. */
   const int fitting = planner->sms * resident_blocks(decode->row, planner->device) /
                       (blocks_per_head * args->kv_heads);
   const int most = fitting > 1 ? fitting : 1;
-  const bool whole = args->batch <= most && request_steps <= WHOLE_REQUEST_STEPS;
-  decode->shares = whole ? args->batch : (int)smaller(steps, most);
+  const bool whole = requests <= most && request_steps <= WHOLE_REQUEST_STEPS;
+  decode->shares = (int)(whole ? requests : smaller(steps, most));
   decode->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
   int combined = !whole && decode->shares > 1 ? decode->shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */

@@ -10,6 +10,8 @@ typedef struct DecodePlan {
   const KernelRow *row; /* null if every request goes to the append kernel */
   int most_queries;     /* of a request that it serves */
   bool latent;          /* it is a latent kernel, which divides a batch in the same way */
+  int group_rows;       /* of a KV head, that the grid's x covers */
+  int lap_shift;
   int rows_per_block;
   int combined_rows; /* by each block of a latent kernel's helper */
   int shares;

@@ -289,4 +289,6 @@ void make_attention_cache(AttentionCase *test, Random *random) {
     make_scales(test, random);
   if (spec->kv_dtype == CUBINET_INT4 && !spec->symmetric)
     make_zero_points(test, random);
+  if (spec->latent)
+    test->laid.v = (cubinet_cache){0};
 }

@@ -229,8 +229,13 @@ static void leave_defaults_zero(AttentionCase *test) {
   if (test->spec.layout == TOKEN_MAJOR)
     args->k.page_stride = args->k.token_stride = args->k.head_stride = args->v.page_stride =
         args->v.token_stride = args->v.head_stride = 0;
-  if (test->spec.latent)
-    args->v = test->spec.padded ? args->k : (cubinet_cache){0};
+  if (test->spec.latent && test->spec.padded)
+    args->v = args->k;
+}
+
+static bool match(AttentionCase *test, Verdict *verdict) {
+  return cubinet_attention_match(&test->laid, &gpu.device, &test->plan) == CUBINET_OK ||
+         fail(verdict, "%s", cubinet_last_error());
 }
 
 bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Random *random,
@@ -239,10 +244,12 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
   if (spec->head_dim_v == 0)
     test->spec.head_dim_v = spec->head_dim;
   describe_shape(test);
-  if (cubinet_attention_match(&test->laid, &gpu.device, &test->plan) != CUBINET_OK)
-    return fail(verdict, "%s", cubinet_last_error());
+  if (!match(test, verdict))
+    return false;
   make_attention_cache(test, random);
   make_options(test, random);
+  if (!match(test, verdict)) /* the scales may change the plan */
+    return false;
   make_queries(test, random);
   make_outputs(test);
   leave_defaults_zero(test);

@@ -87,7 +87,7 @@ typedef struct AttentionSpec {
 typedef struct AttentionCase {
   AttentionSpec spec;
   cubinet_attention_args args; /* as the call gets them, with defaults left zero */
-  cubinet_attention_args laid; /* the same, with every stride spelled out */
+  cubinet_attention_args laid; /* the same, with every stride spelled out; a latent v is zero */
   cubinet_plan plan;
   size_t v_offset; /* from K, in elements of the pool */
   Buffer q, out, lse, pool, tables, lengths, scales, workspace;

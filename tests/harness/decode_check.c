@@ -121,6 +121,11 @@ void check_latent(int index, Random *random, Verdict *verdict) {
   const Entry entry = make_entry(index, random, verdict);
   check_decode(index, random, verdict);
   check_at_scale(&entry);
+  const int step = entry.tile_tokens, lengths[] = {3 * step + 1, 9, step, 6 * step, 2 * step - 1};
+  run_case(&entry, "laps",
+           (AttentionSpec){LENGTHS(lengths), .queries = (int[]){8, 1, 0, 2, 5},
+                           .q_per_kv = entry.tile_rows / 2 + 3, .page_size = 16, .sm_budget = 5,
+                           .tree = true, .peaked = true});
 }
 
 static void check_latent_splits(const Entry *entry) {

@@ -2,16 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/rows.h"
 #include "harness/write_case.h"
 #include "scenarios/scenario.h"
-
-static bool launches_role(const cubinet_plan *plan, const char *role) {
-  for (int i = 0; i < plan->launch_count; ++i)
-    if (strcmp(kernel_at(plan->launches[i].kernel).role, role) == 0)
-      return true;
-  return false;
-}
 
 /* Prefills, decodes, a draft and an idle request. */
 static AttentionSpec mixed_spec(void) {
@@ -52,35 +44,8 @@ static void mixed_batch(void) {
   }
 }
 
-/* Each request alone, under its own tight bounds and without q_offsets, gives the batch's bits. */
 static void batch_invariance(void) {
-  AttentionSpec spec = mixed_spec();
-  spec.invariant = true;
-  AttentionCase test = make_case(spec);
-  expect_right(&test);
-  unsigned char *among = allocate(test.out.bytes, 1);
-  memcpy(among, test.out.host, test.out.bytes);
-  fill_device(&test.out, POISON);
-  for (int request = 0; request < spec.batch; ++request) {
-    cubinet_attention_args args = test.laid;
-    const int first = first_query_of(&test, request);
-    args.batch = spec.queries[request] > 0;
-    args.q_offsets = NULL;
-    args.q_count = 0;
-    args.max_q_len = spec.queries[request];
-    args.max_kv_len = spec.lengths[request] + (spec.lengths[request] == 0);
-    args.sm_budget = 1 + request;
-    args.kv_lens += request;
-    args.k.page_table += request * args.page_table_stride;
-    args.q = device_pointer(&test.q, 2 * (size_t)(first * args.q_token_stride));
-    args.out = device_pointer(&test.out, 2 * (size_t)(first * args.out_token_stride));
-    args.lse = NULL;
-    EXPECT(cubinet_attention(&args, gpu.stream) == CUBINET_OK);
-  }
-  await_attention_case(&test);
-  EXPECT(download(&test.out) && memcmp(among, test.out.host, test.out.bytes) == 0);
-  free(among);
-  destroy_attention_case(&test);
+  expect_batch_invariance(mixed_spec());
 }
 
 /* Writes tokens `first` to `end` of the one request, and attends to all up to them. */

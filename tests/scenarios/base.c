@@ -1,4 +1,5 @@
 /* The small request that most scenarios vary, and what they expect of it. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/rows.h"
@@ -94,6 +95,42 @@ void expect_untouched(const AttentionCase *test) {
     for (size_t at = 0; at < outputs[i]->bytes; ++at)
       EXPECT(outputs[i]->host[at] == POISON);
   }
+}
+
+void expect_batch_invariance(AttentionSpec spec) {
+  spec.invariant = true;
+  AttentionCase test = make_case(spec);
+  expect_right(&test);
+  unsigned char *among = allocate(test.out.bytes, 1);
+  memcpy(among, test.out.host, test.out.bytes);
+  fill_device(&test.out, POISON);
+  for (int request = 0; request < spec.batch; ++request) {
+    cubinet_attention_args args = test.laid;
+    const int first = first_query_of(&test, request);
+    args.batch = spec.queries[request] > 0;
+    args.q_offsets = NULL;
+    args.q_count = 0;
+    args.max_q_len = spec.queries[request];
+    args.max_kv_len = spec.lengths[request] + (spec.lengths[request] == 0);
+    args.sm_budget = 1 + request;
+    args.kv_lens += request;
+    args.k.page_table += request * args.page_table_stride;
+    args.q = device_pointer(&test.q, 2 * (size_t)(first * args.q_token_stride));
+    args.out = device_pointer(&test.out, 2 * (size_t)(first * args.out_token_stride));
+    args.lse = NULL;
+    EXPECT(cubinet_attention(&args, gpu.stream) == CUBINET_OK);
+  }
+  await_attention_case(&test);
+  EXPECT(download(&test.out) && memcmp(among, test.out.host, test.out.bytes) == 0);
+  free(among);
+  destroy_attention_case(&test);
+}
+
+bool launches_role(const cubinet_plan *plan, const char *role) {
+  for (int i = 0; i < plan->launch_count; ++i)
+    if (strcmp(kernel_at(plan->launches[i].kernel).role, role) == 0)
+      return true;
+  return false;
 }
 
 bool error_names(const char *words) {

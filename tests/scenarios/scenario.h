@@ -64,9 +64,15 @@ void expect_mean(AttentionSpec spec);
 /* Neither out nor lse has been written since they were poisoned. */
 void expect_untouched(const AttentionCase *test);
 
+/* Of ragged requests, each alone, under its own tight bounds and without q_offsets, gives the
+ * batch's bits. */
+void expect_batch_invariance(AttentionSpec spec);
+
+bool launches_role(const cubinet_plan *plan, const char *role);
+
 bool error_names(const char *words);
 
 extern const Scenario attention_scenarios[], option_scenarios[], append_scenarios[],
-    context_scenarios[], process_scenarios[];
+    latent_scenarios[], context_scenarios[], process_scenarios[];
 
 #endif

@@ -110,6 +110,12 @@ TEST(match_knows_every_operator) {
   assert_contains(output, "attention_decode_bf16_kvint8_d128");
   assert_int_equal(run("match Cache_Write --kv-dtype int4 --kv-scales channel"), 0);
   assert_contains(output, "cache_write_bf16_d256");
+  assert_int_equal(run("match attention --head-dim 576 --head-dim-v 512 --q-per-kv 128"), 0);
+  assert_contains(output, "attention_latent_bf16_kvbf16_d576x512");
+  assert_int_equal(run("match attention --head-dim 576 --own-v"), 0);
+  assert_contains(output, "attention_append_bf16_kvbf16_d576x576");
+  assert_int_equal(run("match cache-write --latent --kv-dtype fp8"), 0);
+  assert_contains(output, "cache_write_bf16_d576");
   assert_int_equal(run("match merge --dtype half"), 0);
   assert_contains(output, "merge_fp16");
   assert_int_equal(run("match attention --kv-dtype int4 --kv-scales token"), 1);
@@ -143,6 +149,7 @@ TEST(bad_usage_exits_with_two) {
                                          {"match attention --sm hopper", "hopper"},
                                          {"match attention --m 4", "--m"},
                                          {"match merge --tree", "--tree"},
+                                         {"match attention --latent --own-v", "--own-v"},
                                          {"list-kernels --colour", "--colour"},
                                          {"list-kernels --op nothing", "nothing"},
                                          {"list-kernels --json=yes", "--json"},

@@ -149,6 +149,64 @@ TEST(every_target_serves_every_format) {
   }
 }
 
+static cubinet_attention_args latent_request(void) {
+  cubinet_attention_args args = usual_request();
+  args.flags = CUBINET_ATTENTION_LATENT;
+  args.kv_heads = 1;
+  args.head_dim = 576;
+  args.head_dim_v = 512;
+  args.v = (cubinet_cache){0};
+  return args;
+}
+
+TEST(every_target_has_latent_kernels) {
+  for (int i = 0, last_sm = 0; i < cubinet_kernel_count(); ++i) {
+    const cubinet_kernel kernel = kernel_at(i);
+    const cubinet_device device = model_of(kernel_capability(&kernel));
+    for (int n = 0; n < 2 * 2 * 8 * 128 && device.sm != last_sm; ++n) {
+      cubinet_attention_args args = latent_request();
+      cubinet_plan plan;
+      args.dtype = n % 2 ? CUBINET_BF16 : CUBINET_FP16;
+      args.kv_dtype = n / 2 % 2 ? CUBINET_E4M3 : args.dtype;
+      args.max_q_len = 1 + n / 4 % 8;
+      args.q_heads = 1 + n / 32;
+      assert_ok(match_on(&args, device, &plan));
+      assert_string_equal(role_of(&plan, 0), "latent");
+    }
+    last_sm = device.sm;
+  }
+}
+
+TEST(ragged_drafts_leave_a_latent_grid_narrow) {
+  cubinet_attention_args args = latent_request();
+  const uint32_t for_one_query = plan_for(&args).launches[0].grid[0];
+  args.max_q_len = 8;
+  assert_true(plan_for(&args).launches[0].grid[0] > for_one_query);
+  args.q_offsets = args.kv_lens;
+  args.q_count = 20;
+  assert_int_equal(plan_for(&args).launches[0].grid[0], for_one_query);
+}
+
+TEST(latent_refusals_name_the_field) {
+  cubinet_attention_args args = latent_request();
+  const cubinet_plan plan = plan_for(&args);
+  args.kv_heads = 2;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "kv_heads 2");
+  args = latent_request();
+  args.head_dim = 192;
+  assert_refused(match_request(&args), CUBINET_INVALID_ARGUMENT, "head_dim_v is 512");
+  args = latent_request();
+  args.v.token_stride = 512;
+  assert_refused(match_request(&args), CUBINET_INVALID_ARGUMENT, "v differs from k");
+  args = latent_request();
+  args.kv_dtype = CUBINET_INT8;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "kv_dtype int8");
+  args = latent_request();
+  args.kernel_name = kernel_at(plan.launches[0].kernel).name;
+  args.flags = 0;
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "CUBINET_ATTENTION_LATENT");
+}
+
 TEST(a_window_bounds_the_plan) {
   cubinet_attention_args args = usual_request();
   args.max_kv_len = 131072;
@@ -217,6 +275,9 @@ int match_tests(void) {
       cmocka_unit_test(the_tile_follows_the_queries),
       cmocka_unit_test(only_a_mixed_batch_gets_both_kernels),
       cmocka_unit_test(every_target_serves_every_format),
+      cmocka_unit_test(every_target_has_latent_kernels),
+      cmocka_unit_test(ragged_drafts_leave_a_latent_grid_narrow),
+      cmocka_unit_test(latent_refusals_name_the_field),
       cmocka_unit_test(a_window_bounds_the_plan),
       cmocka_unit_test(only_split_requests_are_combined),
       cmocka_unit_test(refusals_name_the_field_and_what_is_accepted),

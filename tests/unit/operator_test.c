@@ -49,10 +49,10 @@ TEST(a_write_needs_a_shape_and_its_memory) {
   cubinet_cache_write_args args = usual_write();
   assert_ok(match_write(&args));
   assert_changed(match_write, size, 16, INVALID_ARGUMENT);
-  assert_changed(match_write, flags, 8, UNSUPPORTED);
+  assert_changed(match_write, flags, 16, UNSUPPORTED);
   assert_changed(match_write, kv_dtype, CUBINET_FP16, UNSUPPORTED);
   assert_changed(match_write, head_dim, 100, UNSUPPORTED);
-  assert_changed(match_write, head_dim_v, 520, UNSUPPORTED);
+  assert_changed(match_write, head_dim_v, 584, UNSUPPORTED);
   assert_changed(match_write, kv_heads, 0, INVALID_ARGUMENT);
   assert_changed(match_write, q_heads, 0, INVALID_ARGUMENT);
   assert_changed(match_write, q_count, INT64_MAX, INVALID_ARGUMENT);
@@ -90,6 +90,23 @@ TEST(a_write_has_one_way_to_place_and_to_turn) {
   assert_ok(launch_write(&args));
 }
 
+TEST(a_latent_write_has_one_input_or_two) {
+  cubinet_cache_write_args args = usual_write();
+  args.flags = CUBINET_WRITE_LATENT;
+  args.kv_heads = 1;
+  args.head_dim = 576;
+  args.head_dim_v = 512;
+  assert_ok(match_write(&args));
+  assert_changed(match_write, kv_heads, 2, UNSUPPORTED);
+  assert_changed(match_write, head_dim_v, 576, INVALID_ARGUMENT);
+  assert_changed(match_write, new_k.norm_weights, aligned, INVALID_ARGUMENT);
+  args.new_v.data = NULL;
+  args.new_k.norm_weights = aligned;
+  assert_ok(match_write(&args));
+  args.new_v.bias = aligned;
+  assert_refused(match_write(&args), CUBINET_INVALID_ARGUMENT, "new_v is set");
+}
+
 static cubinet_status match_merge(const cubinet_merge_args *args) {
   const cubinet_device device = served_device();
   return cubinet_merge_match(args, &device, &(cubinet_plan){.size = sizeof(cubinet_plan)});
@@ -113,6 +130,7 @@ int operator_tests(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_write_needs_a_shape_and_its_memory),
       cmocka_unit_test(a_write_has_one_way_to_place_and_to_turn),
+      cmocka_unit_test(a_latent_write_has_one_input_or_two),
       cmocka_unit_test(a_merge_needs_a_shape_and_parts),
   };
   return cmocka_run_group_tests_name("cache write and merge", tests, NULL, NULL);

@@ -36,8 +36,16 @@ static cubinet_attention_args random_request(void) {
   args.kv_heads = field(kv_heads);
   args.q_heads = field(kv_heads * (1 + random_below(&random_source, (int)PICK(8, 20, 130))));
   args.head_dim =
-      field(PICK(64, 128, 192, 256, 512, 8 + 8 * (int64_t)random_below(&random_source, 72)));
+      field(PICK(64, 128, 192, 256, 512, 576, 8 + 8 * (int64_t)random_below(&random_source, 72)));
   args.head_dim_v = field(PICK(0, 0, 0, 64, 128));
+  if (one_in(&random_source, 6)) {
+    args.flags |= CUBINET_ATTENTION_LATENT;
+    args.kv_heads = field(1);
+    args.q_heads = field(1 + random_below(&random_source, (int)PICK(16, 130)));
+    args.head_dim = field(PICK(576, 576, 576, 192));
+    args.head_dim_v = field(PICK(512, 512, 512, 128));
+    args.v = (cubinet_cache){0};
+  }
   args.max_q_len = field(PICK(1, 1, 2, 4, 12, 1 + random_below(&random_source, 100000)));
   if (one_in(&random_source, 3)) {
     args.q_offsets = args.kv_lens;

@@ -27,5 +27,5 @@ KERNEL_TRAITS("attention", "combine",
               0, kBlocksPerSm, sizeof(AttentionParams), {})
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  run_after_pieces(params, [](const AttentionParams &own) { combine(own); });
+  run_after_pieces(params, false, [](const AttentionParams &own) { combine(own); });
 }

@@ -7,33 +7,39 @@
 // A block works through its share in pieces, each within one request. Usually a piece is all that
 // the share has of that request. In a batch-invariant call a request's length alone decides its
 // pieces, and a share takes those that start in it.
+//
+// Where latent requests differ much in their rows, a grid as wide as the largest would stand mostly
+// idle. So it is narrow, and each request counts as 2^lap_shift of them, its laps, with group_rows
+// rows each. Laps beyond its rows have no steps.
 #pragma once
 
 #include "attention/output.cuh"
 
 // Skipping an option costs a miss in the instruction cache. So each kernel's body is compiled
-// twice, on copies in which the compiler knows whether there are any.
-DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_options) {
+// twice, on copies in which the compiler knows whether there are any. Laps are one.
+DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_options,
+                                       bool may_lap = false) {
   AttentionParams known = params;
   known.has_options = int(has_options);
+  known.lap_shift = may_lap ? params.lap_shift : 0;
   return known;
 }
 
-// The rows of one block, among those of its KV head.
+// The rows of one block, among those of its KV head or of the lap.
 struct RowGroup {
   int kv_head;
   int first;
   int count; // zero or less if the request has none of them
 };
 
-DEVICE RowGroup find_rows(const AttentionParams &params, int queries, int rows_per_block) {
+DEVICE RowGroup block_of_rows(int rows, int rows_per_block) {
   const int first = int(blockIdx.x) * rows_per_block;
-  const int rows = params.has_options ? rows_of(params, queries) : params.group_rows;
   return {int(blockIdx.y), first, min(rows_per_block, rows - first)};
 }
 
 DEVICE RowGroup find_rows(const AttentionParams &params, int queries) {
-  return find_rows(params, queries, params.rows_per_block);
+  return block_of_rows(params.has_options ? rows_of(params, queries) : params.group_rows,
+                       params.rows_per_block);
 }
 
 // ALiBi distances are taken from the last visible key, where they are exact.
@@ -46,16 +52,24 @@ DEVICE ResultRow locate_result(const AttentionParams &params, const Request &req
 
 // A request that has no query, or that belongs to the append kernel, has no rows and no keys here.
 DEVICE Request own_request(const AttentionParams &params, int index, int length) {
-  Request request = describe_request(&params, index, length);
-  if (params.has_options && u32(request.queries - 1) >= u32(params.queries.decode_limit)) {
+  Request request = describe_request(&params, index >> params.lap_shift, length);
+  request.first_row = (index & ((1 << params.lap_shift) - 1)) * params.group_rows;
+  const bool spare_lap =
+      params.lap_shift != 0 && request.first_row >= rows_of(params, request.queries);
+  if (spare_lap ||
+      (params.has_options && u32(request.queries - 1) >= u32(params.queries.decode_limit))) {
     request.queries = 0;
     request.keys = {};
   }
   return request;
 }
 
+DEVICE int own_length(const AttentionParams &params, int index) {
+  return stored_length(params, index >> params.lap_shift);
+}
+
 DEVICE Request own_request(const AttentionParams &params, int index) {
-  return own_request(params, index, stored_length(params, index));
+  return own_request(params, index, own_length(params, index));
 }
 
 DEVICE int steps_for(const AttentionParams &params, int keys) {
@@ -63,7 +77,9 @@ DEVICE int steps_for(const AttentionParams &params, int keys) {
 }
 
 DEVICE int steps_of(const AttentionParams &params, const Request &request) {
-  return steps_for(params, request.keys.end - request.keys.begin);
+  return params.lap_shift != 0 && request.queries == 0
+             ? 0
+             : steps_for(params, request.keys.end - request.keys.begin);
 }
 
 DEVICE bool cuts_by_length(const AttentionParams &params) {
@@ -116,14 +132,14 @@ DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
 // Each warp finds its block's share alone, by a 32-way search over the sums of steps. A short call
 // spends more time on such instructions than on waiting for memory, hence the short cut.
 DEVICE Share find_share(const AttentionParams &params) {
-  if (params.cut == CUT_NOWHERE || params.batch == 1) {
-    const int request = params.batch == 1 ? 0 : int(blockIdx.z);
+  int candidates = params.batch << params.lap_shift;
+  if (params.cut == CUT_NOWHERE || candidates == 1) {
+    const int request = candidates == 1 ? 0 : int(blockIdx.z);
     const int steps = steps_of(params, own_request(params, request));
     return params.cut == CUT_NOWHERE ? Share{request, 0, steps, steps} : cut_share(params, steps);
   }
 
   Share share = {};
-  int candidates = params.batch;
   do {
     const int per_lane = int((u32(candidates) + kWarpLanes - 1) / kWarpLanes);
     const int begin = lane_index() * per_lane;
@@ -171,7 +187,7 @@ class PieceWalker {
 public:
   DEVICE PieceWalker(const AttentionParams &params, const Share &share)
       : index_(share.request), step_(share.first_step), steps_left_(share.steps),
-        length_(stored_length(params, share.request)) {}
+        length_(own_length(params, share.request)) {}
 
   DEVICE bool done() const { return steps_left_ <= 0; }
 
@@ -187,7 +203,9 @@ public:
     step_ += piece.steps;
     if (step_ == all && !done()) {
       step_ = 0;
-      length_ = stored_length(params, ++index_);
+      if (request.first_row + params.group_rows >= rows_of(params, request.queries))
+        index_ |= (1 << params.lap_shift) - 1;
+      length_ = own_length(params, ++index_);
     }
     return piece;
   }

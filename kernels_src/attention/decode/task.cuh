@@ -45,11 +45,11 @@ DEVICE Pieces locate_pieces(const AttentionParams &params, const Task &task, con
 
 // From sm_90 on the kernel starts early, and `combine` works out all it can before it waits.
 template <class Combine>
-DEVICE void run_after_pieces(const AttentionParams &params, Combine combine) {
+DEVICE void run_after_pieces(const AttentionParams &params, bool may_lap, Combine combine) {
   if (params.has_options == 0)
     combine(knowing_options(params, false));
   else
-    combine(knowing_options(params, true));
+    combine(knowing_options(params, true, may_lap));
   // Some blocks always wait, so that the end of this kernel always means the end of the call.
   if (blockIdx.z == 0)
     ptx::await_previous_kernel();

@@ -76,7 +76,7 @@ DEVICE Partial merge_warps(const Partial &own, int warp, int ways) {
 template <int kSlices>
 DEVICE void combine_units(const AttentionParams &params, const Task &task, int way_shift) {
   constexpr int kRowUnits = kRowSlices / kSlices;
-  const RowGroup rows = find_rows(params, task.request.queries, params.combined_rows);
+  const RowGroup rows = find_lap_rows(params, task.request, params.combined_rows);
   const Pieces pieces = locate_pieces(params, task, rows);
   const int warp = find_warp_index(), ways = 1 << way_shift, way = warp & (ways - 1);
   const int at_once = kWarps >> way_shift;
@@ -116,5 +116,5 @@ KERNEL_TRAITS("attention", "latent_combine",
               kWarps *kWarpLanes, sizeof(SharedStorage), 4, sizeof(AttentionParams), {})
 
 KERNEL_ENTRY(AttentionParams, 128) {
-  run_after_pieces(params, [](const AttentionParams &own) { combine(own); });
+  run_after_pieces(params, true, [](const AttentionParams &own) { combine(own); });
 }

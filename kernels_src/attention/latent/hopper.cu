@@ -293,7 +293,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
     shared.weight_barriers.create(kGroupThreads, 2 * kGroupThreads);
   }
   if (params.has_options != 0)
-    attend_share(knowing_options(params, true), shared);
+    attend_share(knowing_options(params, true, true), shared);
   else
     attend_share(knowing_options(params, false), shared);
 }

@@ -10,8 +10,16 @@ constexpr int kKeyChannels = LATENT_HEAD_DIM, kValueChannels = LATENT_HEAD_DIM_V
 // A piece leaves 2 KB in the workspace for each row, so it should not be shorter than this.
 constexpr int kStepTokens = 64;
 
+DEVICE RowGroup find_lap_rows(const AttentionParams &params, const Request &request,
+                              int rows_per_block) {
+  const int rows = params.has_options ? min(rows_of(params, request.queries) - request.first_row,
+                                            params.group_rows)
+                                      : params.group_rows;
+  return block_of_rows(rows, rows_per_block);
+}
+
 DEVICE Item item_of_rows(const Request &request, const RowGroup &rows) {
-  return {request, rows.kv_head, rows.first, rows.count};
+  return {request, rows.kv_head, request.first_row + rows.first, rows.count};
 }
 
 // Hands out the pieces of a share, but for those of requests that have none of the block's rows.
@@ -24,7 +32,7 @@ public:
     while (!pieces_.done()) {
       const Piece piece = pieces_.next(params);
       const Request &request = piece.request;
-      const RowGroup rows = find_rows(params, request.queries);
+      const RowGroup rows = find_lap_rows(params, request, params.rows_per_block);
       if (rows.count <= 0)
         continue;
       Item item = item_of_rows(request, rows);

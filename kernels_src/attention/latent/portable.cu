@@ -254,7 +254,7 @@ KERNEL_TRAITS("attention", "latent", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
 KERNEL_ENTRY(AttentionParams, 192) {
   ptx::allow_next_kernel();
   if (params.has_options != 0)
-    attend_share(knowing_options(params, true));
+    attend_share(knowing_options(params, true, true));
   else
     attend_share(knowing_options(params, false));
 }

@@ -71,14 +71,13 @@ def main() -> None:
     parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
     options = parser.parse_args()
 
-    device, rows = time_cubinet(options.check, options.filter or ["decode/*", "append/*"])
+    device, rows = time_cubinet(options.check, options.filter or ["decode/*", "append/*", "mla/*"])
     try:
-        from peers import attention, timing
+        from peers import attention, latent, timing
     except ImportError as error:
         sys.exit(f"timing the peers needs PyTorch ({error})")
-    operators = {"decode": attention.time_peers, "append": attention.time_peers}
     for row in rows:
-        time_peers = operators[row["case"].split("/")[0]]
+        time_peers = (latent if row["case"].startswith("mla/") else attention).time_peers
         row["peers"] = time_peers(row["request"], int(row["bytes"]), options.peers)
         print(format_table([row]).splitlines()[2], file=sys.stderr)  # a run can take minutes
 

@@ -55,7 +55,8 @@ static char *describe_in_json(const BenchCase *shape) {
           "\"head_dim\": %d, \"page_size\": %d, \"q_len\": %d, \"plain\": %s, \"lengths\": [",
           cubinet_dtype_name(spec->dtype), cubinet_dtype_name(spec->kv_dtype),
           spec->kv_heads * spec->q_per_kv, spec->kv_heads, spec->head_dim, spec->page_size,
-          spec->q_len, shape->plain && spec->head_dim == spec->head_dim_v ? "true" : "false");
+          spec->q_len,
+          shape->plain && (spec->latent || spec->head_dim == spec->head_dim_v) ? "true" : "false");
   for (int i = 0; i < spec->batch; ++i)
     fprintf(json, "%d%s", spec->lengths[i], i + 1 < spec->batch ? ", " : "]}");
   fclose(json);

@@ -9,7 +9,8 @@ $(call variant,attention_latent_combine,attention/latent/combine.cu)
 decode = $(call variant,attention_decode_$1_kv$2_d$3_h$4,attention/decode/decode.cu,\
   QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 TILE_ROWS=$4 $5)
 
-# The widest tiles keep 192 registers of queries, scores and sums, and spill others on some targets.
+# The widest tiles keep up to 192 registers of queries, scores and sums, and spill others on some
+# targets.
 TIGHT := ALLOWED_STACK_BYTES=32
 FULL := ALLOWED_STACK_BYTES=128
 CROWDED := ALLOWED_STACK_BYTES=256
@@ -47,7 +48,7 @@ $(call decode,bf16,bf16,256,16,$(CROWDED))
 $(call decode,bf16,bf16,512,8,$(FULL))
 
 $(call decode,bf16,int8,64,8)
-$(call decode,bf16,int8,64,16)
+$(call decode,bf16,int8,64,16,$(TIGHT))
 $(call decode,bf16,int8,128,8)
 $(call decode,bf16,int8,128,16,$(TIGHT))
 $(call decode,bf16,int8,256,8,$(TIGHT))
@@ -101,7 +102,7 @@ $(call append,fp16,e4m3,576,576,64)
 $(call append,fp16,int4,64,64,128,$(FULL))
 $(call append,fp16,int4,128,128,64)
 $(call append,fp16,int4,128,128,128,$(FULL))
-$(call append,fp16,int4,256,256,64)
+$(call append,fp16,int4,256,256,64,$(TIGHT))
 
 $(call append,bf16,bf16,64,64,64)
 $(call append,bf16,bf16,64,64,128,$(FULL))

@@ -7,7 +7,8 @@
 // A thread first starts to copy all its inputs to its own part of shared memory, so that they
 // arrive while the first warp finds the token's place and angles. One barrier publishes those.
 //
-// A variant defines FORMAT, and HEAD_DIM as the largest that it serves.
+// A variant defines FORMAT, and HEAD_DIM as the largest that it serves. The widest also serves
+// latent rows, where V has no heads and its input may be the start of K's.
 #include "attention/scales.cuh"
 #include "cache_write/token.cuh"
 #include "common/kernel.cuh"

@@ -67,20 +67,18 @@ static cubinet_status plan_write(CacheWrite *write, const cubinet_device *device
   return resolve_write_strides(write);
 }
 
-/* The library links no libm. Each squaring of the fraction yields one more bit. */
+/* The library links no libm. ln x = 2 atanh((x - 1) / (x + 1)), whose series ends soon below 2. */
 static double binary_logarithm(double value) {
   int exponent = 0;
   for (; value >= 2; ++exponent)
     value /= 2;
   for (; value < 1; --exponent)
     value *= 2;
-  double result = exponent;
-  for (int bit = 1; bit <= 48; ++bit) {
-    value *= value;
-    result += value >= 2 ? 1 / (double)(1LL << bit) : 0;
-    value *= value >= 2 ? 0.5 : 1;
-  }
-  return result;
+  const double z = (value - 1) / (value + 1);
+  double series = 0;
+  for (int power = 33; power > 0; power -= 2)
+    series = series * (z * z) + 1.0 / power;
+  return exponent + 2 * z * series / 0.6931471805599453;
 }
 
 static RopeParams rope_params(const cubinet_cache_write_args *args) {

@@ -16,7 +16,7 @@
 #include "attention/output.cuh"
 
 // Skipping an option costs a miss in the instruction cache. So each kernel's body is compiled
-// twice, on copies in which the compiler knows whether there are any. Laps are one.
+// twice, on copies in which the compiler knows whether there are any. Only latent kernels may lap.
 DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_options,
                                        bool may_lap = false) {
   AttentionParams known = params;

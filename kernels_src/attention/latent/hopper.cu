@@ -2,9 +2,9 @@
 //
 // One block on each SM serves 64 rows over one share of the batch (items.cuh), with four
 // warpgroups. The first loads a ring of five tiles of 32 rows (ring.cuh); an item's queries pass
-// through it ahead of its keys. The second makes S = Q K' and the softmax. It keeps most of the
-// queries in registers, which leaves the ring its room. The last two each gather 256 channels of O
-// += P V.
+// through it ahead of its keys. The second makes S = Q K' and the softmax. It holds as much of the
+// queries in registers as fits, which leaves the ring its room; the rest is their tail. The last
+// two each gather 256 channels of O += P V.
 //
 // The scoring group sends to those through two pipes. `items` says that an item has begun and that
 // its queries are taken. `weights` has each tile's weights and, last, the softmax's totals. So only

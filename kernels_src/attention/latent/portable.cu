@@ -34,8 +34,8 @@ constexpr int kTileBytes = kTileTokens * kRowPitch;
 
 // One block fits the targets with the least shared memory, and two fit sm_80.
 using Quarter = float4[kKeyFragments][kWarpLanes];
-constexpr int kStages =
-    ((kBlocksPerSm == 1 ? 98 : 80) * 1024 - kWarps * sizeof(Quarter)) / kTileBytes;
+constexpr int kSharedBytes = (kBlocksPerSm == 1 ? 98 : 80) * 1024;
+constexpr int kStages = (kSharedBytes - kWarps * int(sizeof(Quarter))) / kTileBytes;
 
 struct SharedStorage {
   char tiles[kStages][kTileBytes];

@@ -24,6 +24,7 @@ using Operand = Cache::Operand;
 constexpr bool kQuantised = Cache::kBits < 16;
 constexpr int kWarps = TILE_ROWS / 16 * 4, kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 8 / kWarps;
+constexpr int kRegisters = ptx::kHasDependentLaunch ? 192 : 255; // room for the combining kernel
 constexpr int kTileTokens = kQuantised ? 32 : 16;
 constexpr int kKeyFragments = kTileTokens / 8;
 constexpr int kQueryFragments = kKeyChannels / 4 / 16, kWarpValues = kValueChannels / 4;
@@ -251,7 +252,7 @@ DEVICE void attend_share(const AttentionParams &params) {
 KERNEL_TRAITS("attention", "latent", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
               sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, TILE_ROWS, kStepTokens))
 
-KERNEL_ENTRY(AttentionParams, 192) {
+KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   if (params.has_options != 0)
     attend_share(knowing_options(params, true, true));

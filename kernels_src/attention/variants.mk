@@ -57,7 +57,7 @@ $(call decode,bf16,int8,512,8,$(FULL))
 
 $(call decode,bf16,e4m3,64,8)
 $(call decode,bf16,e4m3,64,16,$(TIGHT))
-$(call decode,bf16,e4m3,128,8)
+$(call decode,bf16,e4m3,128,8,$(TIGHT))
 $(call decode,bf16,e4m3,128,16,$(TIGHT))
 $(call decode,bf16,e4m3,256,8,$(TIGHT))
 $(call decode,bf16,e4m3,256,16,$(CROWDED))

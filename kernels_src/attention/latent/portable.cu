@@ -27,16 +27,25 @@ constexpr int kBlocksPerSm = 8 / kWarps;
 constexpr int kRegisters = ptx::kHasDependentLaunch ? 192 : 255; // room for the combining kernel
 constexpr int kTileTokens = kQuantised ? 32 : 16;
 constexpr int kKeyFragments = kTileTokens / 8;
-constexpr int kQueryFragments = kKeyChannels / 4 / 16, kWarpValues = kValueChannels / 4;
+constexpr int kRowBytes = kKeyChannels * Cache::kBits / 8, kTileBytes = kTileTokens * kRowBytes;
 
-// With an odd number of 16-byte chunks from row to row, eight rows cover all banks.
-constexpr int kRowBytes = kKeyChannels * Cache::kBits / 8, kRowPitch = kRowBytes + 16;
-constexpr int kTileBytes = kTileTokens * kRowPitch;
+// A warp's quarter is the channels of its sums, and one fragment of those that only K has.
+constexpr int kWarpValues = kValueChannels / 4, kQueryFragments = kWarpValues / 16 + 1;
+constexpr int kWarpBytes = kWarpValues * Cache::kBits / 8;
 
-// One block fits the targets with the least shared memory, and two fit sm_80.
+// A row's 16-byte chunks are XOR-swizzled within this many bytes, so that eight rows cover all
+// banks. Padding would do that too, but copies to shifted rows get 3% less from memory.
+constexpr int kSwizzleBytes = kQuantised ? 64 : 128;
+
+// Of a chunk in a tile.
+DEVICE int place_of(int row, int chunk) {
+  return row * kRowBytes + 16 * (chunk ^ (kQuantised ? row / 2 % 4 : row % 8));
+}
+
+// With two blocks on an H200, a fourth stage costs 2 to 5%.
+constexpr int kStages = kBlocksPerSm == 2 ? 3 : 4;
+
 using Quarter = float4[kKeyFragments][kWarpLanes];
-constexpr int kSharedBytes = (kBlocksPerSm == 1 ? 98 : 80) * 1024;
-constexpr int kStages = (kSharedBytes - kWarps * int(sizeof(Quarter))) / kTileBytes;
 
 struct SharedStorage {
   char tiles[kStages][kTileBytes];
@@ -58,7 +67,7 @@ class TileRing {
 public:
   DEVICE TileRing(const AttentionParams &params, const Share &share, const SharedStorage &shared)
       : stream_(params, share), start_(ptx::shared_address(shared.tiles)),
-        target_(start_ + Stream::own_row() * kRowPitch + 16 * Stream::lane_in_row()) {}
+        target_(start_ + place_of(Stream::own_row(), Stream::lane_in_row())) {}
 
   DEVICE void fill() {
 #pragma unroll 1
@@ -84,7 +93,7 @@ public:
 #pragma unroll
       for (int at = 0; at < kRowBytes; at += 16 * Stream::kLanesPerRow)
         if (at + own < kRowBytes)
-          ptx::copy_async<true>(target_ + at, source + u32(at), row.address != 0, policy);
+          ptx::copy_async(target_ + at, source + u32(at), row.address != 0, policy);
     ptx::commit_copies();
     const bool wraps = free_stage_ + 1 == kStages;
     free_stage_ = wraps ? 0 : free_stage_ + 1;
@@ -104,11 +113,14 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, const 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const ResultRow row = locate_result(params, item, row_of_side(warp / 4 * 16, side));
-    const char *own = row_address(params.q, row.token, row.head) +
-                      u32(warp % 4 * kQueryFragments * 32 + lane_in_quad() * (kQuantised ? 8 : 4));
+    const char *own =
+        row_address(params.q, row.token, row.head) + u32(lane_in_quad() * (kQuantised ? 8 : 4));
 #pragma unroll
     for (u64 f = 0; f < kQueryFragments; ++f) {
-      const auto *pairs = reinterpret_cast<const u32 *>(own + 32 * f);
+      const char *fragment = f + 1 < kQueryFragments
+                                 ? own + u32(warp % 4 * 2 * kWarpValues) + 32 * f
+                                 : own + u32(2 * kValueChannels + warp % 4 * 32);
+      const auto *pairs = reinterpret_cast<const u32 *>(fragment);
       const uint2 both = kQuantised
                              ? ptx::load_constant(reinterpret_cast<const uint2 *>(pairs))
                              : uint2{ptx::load_constant(pairs), ptx::load_constant(pairs + 4)};
@@ -128,22 +140,32 @@ DEVICE void prepare_queries(Queries &queries, const AttentionParams &params) {
     queries.scale.convert(fragment);
 }
 
-// This lane's address for the matrix loads of the warp's quarter of the first `channels`.
-DEVICE SharedAddress own_slab(SharedAddress tile, int channels, int warp, bool by_column) {
+// This lane's address for a matrix load of 16 tokens by the `slab`-th 32 bytes of the warp's
+// values.
+DEVICE SharedAddress own_slab(SharedAddress tile, int first_token, int slab, int warp,
+                              bool by_column) {
   const SlabPlace place = place_in_slab(by_column);
-  return tile + place.row * kRowPitch + 16 * place.chunk +
-         warp % 4 * (channels / 4 * Cache::kBits / 8);
+  const int own = place_of(place.row, place.chunk) ^ 32 * slab % kSwizzleBytes;
+  return tile + own + warp % 4 * kWarpBytes + first_token * kRowBytes +
+         32 * slab / kSwizzleBytes * kSwizzleBytes;
+}
+
+// The same for the last fragment of its keys. With 8-bit codes, that comes twice.
+DEVICE SharedAddress last_slab(SharedAddress tile, int first_token, int warp) {
+  const SlabPlace place = place_in_slab(false);
+  const int chunk = kQuantised ? warp % 4 : warp % 4 * 2 + place.chunk;
+  return tile + place_of(place.row, chunk) + 4 * kWarpBytes + first_token * kRowBytes;
 }
 
 template <class Codes = Cache>
 DEVICE void multiply_keys(Scores &scores, SharedAddress tile, const Queries &queries, int warp) {
-  const SharedAddress own = own_slab(tile, kKeyChannels, warp, false);
 #pragma unroll
-  for (int slab = 0; 32 * slab < kRowBytes / 4; ++slab)
+  for (int slab = 0; slab <= kWarpBytes / 32; ++slab)
 #pragma unroll
     for (int keys = 0; keys < kKeyFragments; keys += 2) {
       u32 m[4];
-      ptx::load_matrices(m, own + 8 * keys * kRowPitch + 32 * slab);
+      ptx::load_matrices(m, slab < kWarpBytes / 32 ? own_slab(tile, 8 * keys, slab, warp, false)
+                                                   : last_slab(tile, 8 * keys, warp));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (Codes::kBits == 8) {
@@ -179,13 +201,12 @@ DEVICE void add_quarters(Scores &scores, SharedStorage &shared, int warp) {
 // With 8-bit codes, two fragments of sums take the even and the odd of 16 channels.
 template <class Codes = Cache>
 DEVICE void multiply_values(Sums &sums, SharedAddress tile, const Weights &weights, int warp) {
-  const SharedAddress own = own_slab(tile, kValueChannels, warp, true);
 #pragma unroll
   for (int keys = 0; keys < kTileTokens / 16; ++keys)
 #pragma unroll
-    for (int slab = 0; slab < kWarpValues * Cache::kBits / 8 / 32; ++slab) {
+    for (int slab = 0; slab < kWarpBytes / 32; ++slab) {
       u32 m[4];
-      ptx::load_matrices_transposed(m, own + 16 * keys * kRowPitch + 32 * slab);
+      ptx::load_matrices_transposed(m, own_slab(tile, 16 * keys, slab, warp, true));
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         if constexpr (Codes::kBits == 8) {

@@ -20,8 +20,8 @@ enum {
   CUBINET_ATTENTION_LSE_BASE2 = 2, /* lse is a base-2 logarithm */
   CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
   CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
-  CUBINET_ATTENTION_LATENT =
-      16 /* MLA: one KV head, whose V is the first head_dim_v channels of K */
+  /* MLA: one KV head, whose V is the first head_dim_v channels of K; see docs/latent.md */
+  CUBINET_ATTENTION_LATENT = 16
 };
 
 /* How a quantised cache is scaled: a value is its code, less any zero point, times its scale. */

@@ -79,8 +79,7 @@ static cubinet_status choose_decode(const Chooser *chooser, int queries) {
                         : choose(chooser, "decode", decode_cost, queries, &decode->row);
 }
 
-/* Beside an append kernel, decode takes the requests that fit the tile that is best for one query.
- */
+/* Beside an append kernel, decode takes the requests that fit its best tile for one query. */
 static cubinet_status share_with_append(const Chooser *chooser) {
   DecodePlan *decode = &chooser->plan->decode;
   if (chooser->args->q_offsets == NULL || chooser->args->batch == 1)

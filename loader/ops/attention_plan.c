@@ -132,8 +132,8 @@ static cubinet_status plan_decode(Planner *planner) {
   decode->rows_per_block = decode->latent ? tile_rows(decode->row) : ceiling(rows, blocks_per_head);
 
   const int request_steps = most_steps(args, decode->row, decode->most_queries);
-  const int64_t requests = (int64_t)args->batch << decode->lap_shift,
-                steps = requests * request_steps;
+  const int64_t requests = (int64_t)args->batch << decode->lap_shift;
+  const int64_t steps = requests * request_steps;
   if (steps > ATTENTION_MAX_INDEX)
     return FAIL(CUBINET_UNSUPPORTED,
                 "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld",

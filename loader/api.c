@@ -32,6 +32,15 @@ const cubinet_api *cubinet_get_api(uint32_t api_version) {
       .cache_write = cubinet_cache_write,
       .merge_match = cubinet_merge_match,
       .merge = cubinet_merge,
+      .gemm_match = cubinet_gemm_match,
+      .gemm_workspace = cubinet_gemm_workspace,
+      .gemm = cubinet_gemm,
+      .gemm_validate = cubinet_gemm_validate,
+      .pack_query = cubinet_pack_query,
+      .pack_match = cubinet_pack_match,
+      .pack = cubinet_pack,
+      .quantize_match = cubinet_quantize_match,
+      .quantize = cubinet_quantize,
   };
   if (api_version >= 1 && api_version <= CUBINET_API_VERSION)
     return &api;

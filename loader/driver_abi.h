@@ -7,6 +7,7 @@
 #define CUBINET_DRIVER_ABI_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 typedef unsigned DriverResult;
 typedef unsigned long long DriverAddress;
@@ -14,6 +15,7 @@ typedef struct CUctx_st *DriverContext;
 typedef struct CUmod_st *DriverModule;
 typedef struct CUfunc_st *DriverFunction;
 typedef struct CUstream_st *DriverStream;
+typedef struct CUtensorMap_st DriverTensorMap;
 
 /* X(name, value): DRIVER_name here is CUDA_name in cuda.h. */
 #define DRIVER_RESULTS(X)                                                                          \
@@ -35,7 +37,15 @@ typedef struct CUstream_st *DriverStream;
   X(DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                        \
   X(FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                               \
   X(POINTER_ATTRIBUTE_CONTEXT, 1)                                                                  \
-  X(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)
+  X(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4) \
+  X(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
+  X(TENSOR_MAP_DATA_TYPE_UINT8, 0) \
+  X(TENSOR_MAP_DATA_TYPE_UINT16, 1) \
+  X(TENSOR_MAP_INTERLEAVE_NONE, 0) \
+  X(TENSOR_MAP_SWIZZLE_128B, 3) \
+  X(TENSOR_MAP_L2_PROMOTION_L2_128B, 2) \
+  X(TENSOR_MAP_L2_PROMOTION_L2_256B, 3) \
+  X(TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)
 
 #define DRIVER_ENUMERATOR(name, value) DRIVER_##name = (value),
 enum { DRIVER_RESULTS(DRIVER_ENUMERATOR) DRIVER_CONSTANTS(DRIVER_ENUMERATOR) };
@@ -83,6 +93,8 @@ typedef struct DriverLaunchConfig {
   X(cuModuleUnload, DriverModule)                                                                  \
   X(cuModuleGetFunction, DriverFunction *, DriverModule, const char *)                             \
   X(cuFuncSetAttribute, DriverFunction, unsigned, int)                                             \
+  X(cuTensorMapEncodeTiled, DriverTensorMap *, unsigned, uint32_t, void *, const uint64_t *,       \
+    const uint64_t *, const uint32_t *, const uint32_t *, unsigned, unsigned, unsigned, unsigned)  \
   X(cuLaunchKernel, DriverFunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \
     unsigned, DriverStream, void **, void **)                                                      \
   X(cuLaunchKernelEx, const DriverLaunchConfig *, DriverFunction, void **, void **)

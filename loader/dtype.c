@@ -13,6 +13,8 @@ static const Dtype *describe(cubinet_dtype dtype) {
       [CUBINET_INT8] = {"int8", 8},
       [CUBINET_E4M3] = {"e4m3", 8},
       [CUBINET_INT4] = {"int4", 4},
+      [CUBINET_NVFP4] = {"nvfp4", 4},
+      [CUBINET_MXFP4] = {"mxfp4", 4},
   };
   return &dtypes[(size_t)dtype < sizeof dtypes / sizeof *dtypes ? dtype : 0];
 }

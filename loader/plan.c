@@ -12,6 +12,7 @@ cubinet_status report_plan(const Plan *plan, cubinet_plan *result) {
                          .workspace_bytes = plan->workspace_bytes};
   for (int i = 0; i < plan->launch_count; ++i) {
     report.launches[i].kernel = row_index(plan->launches[i].row);
+    report.launches[i].cluster = plan->launches[i].cluster;
     memcpy(report.launches[i].grid, plan->launches[i].grid, sizeof report.launches[i].grid);
   }
   return write_sized(SIZED_TYPE(cubinet_plan, launches), &report, result);
@@ -34,12 +35,19 @@ static cubinet_status start(const Launch *launch, DriverFunction function, bool 
   const unsigned threads = (unsigned)launch->row->threads;
   const unsigned shared_bytes = (unsigned)launch->row->shared_bytes;
   const uint32_t *grid = launch->grid;
-  if (!follows_our_own || !(launch->row->features & KERNEL_DEPENDENT_LAUNCH))
+  DriverLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (follows_our_own && (launch->row->features & KERNEL_DEPENDENT_LAUNCH))
+    attributes[count++] =
+        (DriverLaunchAttribute){DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+  if (launch->cluster != 0)
+    attributes[count++] = (DriverLaunchAttribute){DRIVER_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                                  {1, (int)launch->cluster, 1}};
+  if (count == 0)
     return DRIVER_CALL(cuLaunchKernel, function, grid[0], grid[1], grid[2], threads, 1, 1,
                        shared_bytes, stream, &params, NULL);
-  DriverLaunchAttribute early = {DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   const DriverLaunchConfig config = {
-      {grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, &early, 1};
+      {grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, attributes, count};
   return DRIVER_CALL(cuLaunchKernelEx, &config, function, &params, NULL);
 }
 
@@ -48,7 +56,7 @@ cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *param
   DriverFunction functions[CUBINET_MAX_LAUNCHES] = {0};
   for (int i = 0; i < plan->launch_count; ++i) {
     const KernelRow *row = plan->launches[i].row;
-    if ((size_t)row->params_bytes != params_bytes)
+    if ((size_t)row->params_bytes > params_bytes)
       return FAIL(CUBINET_BAD_IMAGE, "%s takes %d bytes of parameters, but the loader has %zu",
                   row->name, row->params_bytes, params_bytes);
     TRY(load_kernel(scope->state, row, &functions[i]));

@@ -8,6 +8,7 @@
 typedef struct Launch {
   const KernelRow *row;
   uint32_t grid[3];
+  uint32_t cluster; /* blocks, along y; 0 for none */
 } Launch;
 
 typedef struct Plan {
@@ -25,7 +26,7 @@ cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 
 cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes);
 
-/* Every launch gets the same `params`. All kernels are loaded before the first is launched. */
+/* Every launch gets the same `params`, or as much of their start as it takes. All kernels are loaded before the first is launched. */
 cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
                         size_t params_bytes);
 

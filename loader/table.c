@@ -8,7 +8,7 @@
 
 #define MIRRORED(name) ((int)(KERNEL_##name) == (int)(CUBINET_##name))
 _Static_assert(MIRRORED(FP16) && MIRRORED(BF16) && MIRRORED(INT8) && MIRRORED(E4M3) &&
-                   MIRRORED(INT4),
+                   MIRRORED(INT4) && MIRRORED(NVFP4) && MIRRORED(MXFP4),
                "data types");
 _Static_assert(MIRRORED(PROPERTY_NUMBER) && MIRRORED(PROPERTY_RANGE) && MIRRORED(PROPERTY_DTYPE),
                "kinds of property");

@@ -3,14 +3,16 @@
 add_library(harness STATIC
   harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c
   harness/gpu.c harness/report.c harness/write_case.c harness/write_verify.c reference/attention.c
-  reference/cache_write.c reference/formats.c ../tools/cli/json.c)
+  reference/cache_write.c reference/formats.c ../tools/cli/json.c harness/gemm_case.c
+  harness/gemm_verify.c harness/quantize_case.c reference/weights.c)
 target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)
 target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
 
 add_executable(cubinet-check
   harness/main.c harness/append_check.c harness/attention_check.c harness/bench_cases.c
   harness/decode_check.c harness/host_bench.c harness/layer_bench.c harness/merge_check.c
-  harness/timing.c harness/write_check.c)
+  harness/timing.c harness/write_check.c harness/gemm_bench.c harness/gemm_cases.c
+  harness/gemm_check.c harness/quantize_check.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
 
 if(NOT CUBINET_TESTS)

@@ -38,7 +38,9 @@ enum {
   CUBINET_BF16 = 2,
   CUBINET_INT8 = 3,
   CUBINET_E4M3 = 4, /* 8-bit float without infinities: float8_e4m3fn */
-  CUBINET_INT4 = 5  /* signed, two a byte, the even channel in the low half */
+  CUBINET_INT4 = 5,  /* signed, two a byte, the even channel in the low half */
+  CUBINET_NVFP4 = 6, /* e2m1, packed like int4, with an e4m3 scale for every 16 */
+  CUBINET_MXFP4 = 7  /* the same, with a power of two for every 32 */
 };
 
 /* The library's own CUBINET_VERSION. */
@@ -101,7 +103,7 @@ typedef struct cubinet_kernel {
   uint32_t size;
   uint32_t features;
   const char *name;   /* also the entry symbol and the file name; ends in the target */
-  const char *op;     /* "attention", "cache_write", "merge" */
+  const char *op;     /* "attention", "cache_write", "merge", "gemm", "pack", "quantize" */
   const char *role;   /* its part in that operator: "decode", "append", "combine" and so on */
   const char *target; /* "80", "90a", "120f" */
   const char *sha256; /* of the image, in hex */
@@ -131,6 +133,7 @@ CUBINET_EXPORT cubinet_status cubinet_kernel_runs_on(int32_t index, const cubine
 typedef struct cubinet_launch {
   int32_t kernel; /* index into the table */
   uint32_t grid[3];
+  uint32_t cluster; /* blocks of a cluster, which lie along y; 0 without clusters */
 } cubinet_launch;
 
 enum { CUBINET_MAX_LAUNCHES = 8 };

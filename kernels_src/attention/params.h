@@ -3,6 +3,7 @@
 #ifndef CUBINET_ATTENTION_PARAMS_H
 #define CUBINET_ATTENTION_PARAMS_H
 
+#include "common/divisor.h"
 #include "traits.h"
 
 /* The order in which decode, append and latent kernels list their properties. */
@@ -39,13 +40,6 @@ enum {
 
 /* For CUT_BY_LENGTH, in powers of two: the fewest steps in a piece, and the most pieces. */
 enum { PIECE_STEPS_SHIFT = 3, PIECE_COUNT_SHIFT = 5 };
-
-/* n / value == n * reciprocal >> shift, for every n below 2^31. All zeros gives 0 for every n. */
-typedef struct Divisor {
-  unsigned value;
-  unsigned reciprocal;
-  unsigned shift;
-} Divisor;
 
 /* K or V. */
 typedef struct CacheParams {

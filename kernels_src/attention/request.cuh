@@ -6,7 +6,6 @@
 #include "common/warp.cuh"
 #include "ptx/memory.cuh"
 
-#define SHARED_FUNCTION DEVICE
 #define READ_ITEM(array, index) ptx::load_constant((array) + (index))
 #include "attention/request.h"
 

@@ -1,6 +1,6 @@
 /* Which queries a request has, which keys they see, and where its page ids are. The kernels and the
  * validation call share this, so it is valid as C11 and under NVRTC. The includer defines
- * SHARED_FUNCTION, and READ_ITEM to read from one of the arrays in AttentionParams. */
+ * READ_ITEM, to read from one of the arrays in AttentionParams. */
 #ifndef CUBINET_ATTENTION_REQUEST_H
 #define CUBINET_ATTENTION_REQUEST_H
 
@@ -25,10 +25,6 @@ typedef struct Request {
 SHARED_FUNCTION int clamped(int value, int low, int high) {
   const int raised = value < low ? low : value;
   return raised > high ? high : raised;
-}
-
-SHARED_FUNCTION unsigned divide(unsigned count, Divisor divisor) {
-  return (unsigned)((unsigned long long)count * divisor.reciprocal >> divisor.shift);
 }
 
 /* Sets first_entry, and returns `length` less any keys that have no entry inside the table. */

@@ -283,14 +283,36 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
   return scale >= 0x1p-126f ? ptx::reciprocal(scale) : 0.0f;
 }
 
-template <class Codes>
-DEVICE void store_codes(const float (&x)[8], u64 row, int channel) {
-  const u32 low = Codes::encode({x[0], x[1], x[2], x[3]}),
-            high = Codes::encode({x[4], x[5], x[6], x[7]});
-  if (Codes::kBits == 8)
-    *reinterpret_cast<uint2 *>(row + u32(channel)) = {low, high};
-  else
-    *reinterpret_cast<u32 *>(row + u32(channel) / 2) = low | high << 16;
+DEVICE uint2 encode_bytes(float (&x)[8], const SectionParams &section, u32 place, float factor) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    x[i] *= factor;
+  // A channel with a scale of zero reads as zero whatever its code, unless that is NaN.
+  change_by(x, section.fine.of_channels, place, [](float value, float scale) {
+    return value == 0 ? value : value * ptx::reciprocal(scale);
+  });
+  const float4 low = {x[0], x[1], x[2], x[3]}, high = {x[4], x[5], x[6], x[7]};
+  if (section.dtype == KERNEL_INT8)
+    return {format::int8::encode(low), format::int8::encode(high)};
+  return {format::e4m3::encode(low), format::e4m3::encode(high)};
+}
+
+// Both tables are asked for before either is used, so that they wait for memory together.
+DEVICE u32 encode_nibbles(float (&x)[8], const FineScaleParams &fine, u32 place, float factor) {
+  float scales[8], zeros[8] = {};
+  if (fine.zero_points != nullptr)
+    load_eight(zeros, fine.zero_points + place);
+  if (fine.of_channels != nullptr) {
+    load_eight(scales, fine.of_channels + place);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      x[i] = fmaf(x[i], ptx::reciprocal(scales[i]), zeros[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      x[i] = fmaf(x[i], factor, zeros[i]);
+  }
+  return format::int4::encode(x);
 }
 
 DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const Token &token) {
@@ -308,26 +330,15 @@ DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const To
     const int channel = first_channel(params, chunk);
     if (!stored || !pass.has(channel))
       continue;
-    if (!quantised) {
+    if (!quantised)
       *reinterpret_cast<uint4 *>(row + u64(u32(channel)) * 2) =
           format::pack_chunk<Format>(x[chunk]);
-      continue;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      x[chunk][i] *= factor;
-    // A channel with a scale of zero reads as zero whatever its code, unless that is NaN.
-    change_by(x[chunk], section.fine.of_channels, pass.place(channel),
-              [](float value, float scale) {
-                return value == 0 ? value : value * ptx::reciprocal(scale);
-              });
-    change_by(x[chunk], section.fine.zero_points, pass.place(channel), sum);
-    if (section.dtype == KERNEL_INT8)
-      store_codes<format::int8>(x[chunk], row, channel);
-    else if (section.dtype == KERNEL_E4M3)
-      store_codes<format::e4m3>(x[chunk], row, channel);
+    else if (section.dtype == KERNEL_INT4)
+      *reinterpret_cast<u32 *>(row + u32(channel) / 2) =
+          encode_nibbles(x[chunk], section.fine, pass.place(channel), factor);
     else
-      store_codes<format::int4>(x[chunk], row, channel);
+      *reinterpret_cast<uint2 *>(row + u32(channel)) =
+          encode_bytes(x[chunk], section, pass.place(channel), factor);
   }
 }
 

@@ -27,6 +27,7 @@ struct fp16 {
   static DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     ptx::mma_fp16(c, a, b);
   }
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return ptx::multiply_add_fp16_pairs(a, b, c); }
 };
 
 struct bf16 {
@@ -42,11 +43,27 @@ struct bf16 {
   static DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     ptx::mma_bf16(c, a, b);
   }
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return ptx::multiply_add_bf16_pairs(a, b, c); }
 };
 
+constexpr u32 kPairOfSigns = 0x80008000;
+
+// Of pairs. Before sm_90, bf16 has no instruction but multiply_add.
+template <class Format>
+DEVICE u32 multiply(u32 a, u32 b) {
+  return Format::multiply_add(a, b, kPairOfSigns);
+}
+
+template <class Format>
+DEVICE u32 subtract(u32 a, u32 b) {
+  return Format::multiply_add(b, Format::kPairOfOnes | kPairOfSigns, a);
+}
+
 // Adding 1.5 * 2^23 leaves the nearest integer, in two's complement, in the low bits.
+constexpr float kRounder = 12582912.0f;
+
 DEVICE u32 nearest_integer(float value, float lowest, float highest) {
-  return __float_as_uint(fminf(fmaxf(value, lowest), highest) + 12582912.0f);
+  return __float_as_uint(fminf(fmaxf(value, lowest), highest) + kRounder);
 }
 
 DEVICE u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
@@ -142,9 +159,13 @@ struct int4 {
                               0x00080008 << kShift);
   }
 
-  static DEVICE u32 encode(float4 x) {
-    const auto code = [](float value) { return nearest_integer(value, -8, 7) & 0xf; };
-    return code(x.x) | code(x.y) << 4 | code(x.z) << 8 | code(x.w) << 12;
+  // Biased by 8, the codes add up without carries. NaN becomes -8.
+  static DEVICE u32 encode(const float (&x)[8]) {
+    u32 sum = 0;
+#pragma unroll
+    for (int i = 7; i >= 0; --i)
+      sum = 16 * sum + nearest_integer(x[i], -8, 7);
+    return (sum + 0x11111111 * (8 - __float_as_uint(kRounder))) ^ 0x88888888;
   }
 };
 

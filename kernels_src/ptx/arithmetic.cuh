@@ -33,6 +33,21 @@ DEVICE u32 multiply_add_fp16_pairs(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+DEVICE u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// One half of a pair in both halves. Arithmetic on pairs takes such an operand for free.
+template <int kHalf>
+DEVICE u32 repeat_half(u32 pair) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
+  return pair;
+}
+
 DEVICE u32 subtract_fp16_pairs(u32 a, u32 b) {
   u32 pair;
   asm("sub.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));

@@ -4,7 +4,6 @@
 
 #include "driver.h"
 
-#define SHARED_FUNCTION static inline
 #define READ_ITEM(array, index) ((array)[index])
 #include "attention/request.h"
 

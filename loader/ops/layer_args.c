@@ -49,6 +49,9 @@ static cubinet_status resolve_dtypes(cubinet_attention_args *args) {
     args->kv_dtype = args->dtype;
   if (dtype_bits(args->kv_dtype) == 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "kv_dtype is %d, which is no data type", args->kv_dtype);
+  if (args->kv_dtype > CUBINET_INT4)
+    return FAIL(CUBINET_UNSUPPORTED, "kv_dtype is %s; accepted: fp16, bf16, int8, e4m3, int4",
+                cubinet_dtype_name(args->kv_dtype));
   return CUBINET_OK;
 }
 

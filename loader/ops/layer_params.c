@@ -6,16 +6,6 @@
 
 /* With s = ceil(log2(value)), multiplying by ceil(2^(31 + s) / value) and shifting divides every
  * number below 2^31 exactly. */
-Divisor divisor(int32_t count) {
-  if (count == 0)
-    return (Divisor){0};
-  const unsigned value = (unsigned)count;
-  const unsigned shift = 31 + (value == 1 ? 0 : 32 - (unsigned)__builtin_clz(value - 1));
-  if ((value & (value - 1)) == 0)
-    return (Divisor){value, 1U << 31, shift};
-  return (Divisor){value, (unsigned)(((1ULL << shift) + value - 1) / value), shift};
-}
-
 /* Packed tokens are pages of one token that need no table. */
 static CacheParams cache_params(const cubinet_cache *cache, int64_t bits, bool packed) {
   return (CacheParams){

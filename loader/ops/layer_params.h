@@ -5,8 +5,6 @@
 #include "attention/params.h"
 #include "cubinet/attention.h"
 
-Divisor divisor(int32_t count);
-
 static inline RowParams row_params(const void *data, int64_t token_stride, int64_t head_stride,
                                    int64_t element_bytes) {
   return (RowParams){(char *)data, token_stride * element_bytes, head_stride * element_bytes};

@@ -1,7 +1,6 @@
 #include "harness/bench_cases.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include "harness/case_names.h"
 
 #define DECODE_CASES(cache)                                                                        \
   "decode/" cache "/32q8kv/d128/p64/1x1024", "decode/" cache "/32q8kv/d128/p64/1x8192",            \
@@ -29,7 +28,7 @@ const char *const usual_cases[] = {
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
     LLAMA("decode", "bf16", "63x4096"), LLAMA("write", "bf16", "1x8192/q8192"),
-    LLAMA("write", "e4m3", "1x8192/q8192/token"), LATENT_CASES("bf16/16q"),
+    LLAMA("write", "e4m3", "1x8192/q8192/token"), LLAMA("write", "int8", "1x8192/q8192/token"), LLAMA("write", "int4", "1x8192/q8192/channel"), LATENT_CASES("bf16/16q"),
     LATENT_CASES("bf16/128q"), LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), NULL};
 
 enum { UNEVEN_BATCH = 64 };
@@ -39,24 +38,6 @@ static const int mixed_lengths[UNEVEN_BATCH] = {
     59, 32, 110, 88, 23, 108, 14, 26, 18, 13, 118, 43, 12, 119, 117, 178, 14, 33, 11, 76, 9,  93,
     22, 34, 34,  31, 26, 40,  88, 72, 53, 41, 13,  96, 38, 37,  33,  22,  38, 46, 8,  2,  44, 57,
     5,  24, 9,   15, 62, 18,  8,  27, 33, 86, 4,   4,  63, 92,  8,   21,  14, 11, 3,  66};
-
-/* Each of these moves `*text` past what it reads. */
-static bool take_word(const char **text, const char *word) {
-  if (strncmp(*text, word, strlen(word)) != 0)
-    return false;
-  *text += strlen(word);
-  return true;
-}
-
-static bool take_number(const char **text, long min, long max, int *number, const char *then) {
-  char *end = NULL;
-  const long value = strtol(*text, &end, 10);
-  if (end == *text || value < min || value > max)
-    return false;
-  *number = (int)value;
-  *text = end;
-  return take_word(text, then);
-}
 
 static bool parse_switch(const char **text, AttentionSpec *spec) {
   const struct {

@@ -15,10 +15,20 @@ void check_append(int index, Random *random, Verdict *verdict);
 void check_append_helper(int index, Random *random, Verdict *verdict);
 void check_write(int index, Random *random, Verdict *verdict);
 void check_merge(int index, Random *random, Verdict *verdict);
+void check_gemm(int index, Random *random, Verdict *verdict);
+void check_prepare(int index, Random *random, Verdict *verdict);
+void check_combine_parts(int index, Random *random, Verdict *verdict);
+void check_pack(int index, Random *random, Verdict *verdict);
+void check_order(int index, Random *random, Verdict *verdict);
+void check_quantize(int index, Random *random, Verdict *verdict);
 
 /* Each checks and times the case that result->name describes. A null kernel_name leaves the
  * choice to the library. */
 void bench_layer(const char *kernel_name, Random *random, Result *result);
+void bench_gemm(const char *kernel_name, Random *random, Result *result);
 void bench_host_time(const char *kernel_name, Random *random, Result *result);
+
+/* Reports a GEMM case with every kernel that serves it, in each number of parts. */
+void sweep_gemm(const char *name, Random *random);
 
 #endif

@@ -9,6 +9,7 @@
 #include "cli/rows.h"
 #include "harness/bench_cases.h"
 #include "harness/families.h"
+#include "harness/gemm_cases.h"
 #include "harness/gpu.h"
 
 static const char usage[] =
@@ -23,15 +24,18 @@ static const char usage[] =
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
-    "  --kernel NAME  with --bench: forces this kernel\n";
+    "  --kernel NAME  with --bench: forces this kernel\n"
+    "  --sweep        with --bench: times a GEMM with every kernel and number of parts\n";
 
-static const char host_case[] = "host/warm-call";
+static const char *const host_cases[] = {"host/warm-call", NULL};
+static const char *const *const case_lists[] = {usual_cases, usual_gemm_cases, host_cases};
 
 typedef struct Options {
   const char **filters;
   int filter_count;
   uint64_t seed;
   bool bench;
+  bool sweep;
   bool json;
   const char *kernel_name;
   Verdict absence; /* a skip, if there is no GPU */
@@ -58,7 +62,8 @@ static void parse_options(int argc, char **argv, Options *options) {
                                         {"seed", required_argument, NULL, 's'},
                                         {"kernel", required_argument, NULL, 'k'},
                                         {"bench", no_argument, NULL, 'b'},
-                                        {"json", no_argument, NULL, 'j'},
+                                        {"sweep", no_argument, NULL, 'w'},
+{"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
                                         {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
@@ -69,6 +74,7 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 'k')
       options->kernel_name = optarg;
     options->bench |= flag == 'b';
+    options->sweep |= flag == 'w';
     options->json |= flag == 'j';
     if (flag == 'h')
       exit(fputs(usage, stdout) < 0);
@@ -79,6 +85,8 @@ static void parse_options(int argc, char **argv, Options *options) {
     misused("unexpected argument", argv[optind]);
   if (!options->bench && options->kernel_name != NULL)
     misused("--kernel needs", "--bench");
+  if (!options->bench && options->sweep)
+    misused("--sweep needs", "--bench");
 }
 
 static bool is_selected(const Options *options, const char *name) {
@@ -100,7 +108,8 @@ static void check_role(int index, Random *random, Verdict *verdict) {
                {"schedule", check_append_helper},
                {"append_combine", check_append_helper},
                {"write", check_write},
-               {"merge", check_merge}};
+               {"merge", check_merge},
+{"gemm", check_gemm}, {"prepare", check_prepare}, {"combine_parts", check_combine_parts}, {"pack", check_pack}, {"order", check_order}, {"quantize", check_quantize}};
   int i = 0;
   while (i < COUNT(roles) && strcmp(roles[i].role, kernel_at(index).role) != 0)
     ++i;
@@ -123,32 +132,39 @@ static void check_entry(const Options *options, int index) {
   report(&result);
 }
 
-static void bench_case(const Options *options, const char *name,
-                       void (*bench)(const char *, Random *, Result *)) {
+static void bench_case(const Options *options, const char *name) {
   Result result = {.name = name, .verdict = options->absence};
   Random random = random_for(options->seed, name);
-  if (result.verdict.outcome != SKIPPED)
-    bench(options->kernel_name, &random, &result);
+  GemmBench gemm;
+  const bool is_gemm = parse_gemm_case(name, &gemm), runs = result.verdict.outcome != SKIPPED;
+  if (runs && is_gemm && gemm.work == MULTIPLYING && options->sweep) {
+    sweep_gemm(name, &random);
+    return;
+  }
+  if (runs)
+    (is_gemm ? bench_gemm : strncmp(name, "host/", 5) == 0 ? bench_host_time : bench_layer)(options->kernel_name, &random, &result);
   report(&result);
   free(result.request);
 }
 
 static bool is_usual_case(const char *name) {
-  for (const char *const *usual = usual_cases; *usual != NULL; ++usual)
-    if (strcmp(*usual, name) == 0)
-      return true;
+  for (int i = 0; i < COUNT(case_lists); ++i)
+    for (const char *const *usual = case_lists[i]; *usual != NULL; ++usual)
+      if (strcmp(*usual, name) == 0)
+        return true;
   return false;
 }
 
 static void bench_all(const Options *options) {
-  for (const char *const *name = usual_cases; *name != NULL; ++name)
-    if (is_selected(options, *name))
-      bench_case(options, *name, bench_layer);
-  for (int i = 0; i < options->filter_count; ++i)
-    if (parse_case(options->filters[i], &(BenchCase){0}) && !is_usual_case(options->filters[i]))
-      bench_case(options, options->filters[i], bench_layer);
-  if (is_selected(options, host_case))
-    bench_case(options, host_case, bench_host_time);
+  for (int i = 0; i < COUNT(case_lists); ++i)
+    for (const char *const *name = case_lists[i]; *name != NULL; ++name)
+      if (is_selected(options, *name))
+        bench_case(options, *name);
+  for (int i = 0; i < options->filter_count; ++i) {
+    const char *name = options->filters[i];
+    if ((parse_case(name, &(BenchCase){0}) || parse_gemm_case(name, &(GemmBench){0})) && !is_usual_case(name))
+      bench_case(options, name);
+  }
 }
 
 int main(int argc, char **argv) {

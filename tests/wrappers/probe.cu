@@ -6,6 +6,7 @@
 #include "ptx/launch.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/streaming.cuh"
 #include "ptx/threads.cuh"
 
 namespace {
@@ -36,6 +37,10 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
   const auto near_one = [&](int i) { return (in[i] & 0x83ff83ff) | 0x3c003c00; };
   out.multiply_add_fp16_pairs[0] =
       ptx::multiply_add_fp16_pairs(near_one(0), near_one(1), near_one(2));
+  const auto small = [&](int i) { return (in[i] & 0x807f807f) | 0x3f803f80; };
+  out.multiply_add_bf16_pairs[0] = ptx::multiply_add_bf16_pairs(small(0), small(1), small(2));
+  out.repeat_half[0] = ptx::repeat_half<0>(in[0]);
+  out.repeat_half[1] = ptx::repeat_half<1>(in[0]);
   out.mask_and_flip[0] = ptx::mask_and_flip(in[0], in[1], in[2]);
   out.reciprocal_root[0] = __float_as_uint(ptx::reciprocal_root(random_float(in[0] >> 1, -40, 80)));
   const float angle = float(int(in[0])) * (3.14159f * 0x1p-31f);
@@ -46,7 +51,7 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
   out.reciprocal[0] = __float_as_uint(ptx::reciprocal(random_float(in[0], -127, 160)));
 }
 
-template <bool kBf16>
+template <auto kProduct>
 DEVICE void probe_product(const u32 *in, u32 mask, u32 bits, u32 (&out)[4]) {
   u32 a[4], b[2];
   float c[4];
@@ -56,10 +61,7 @@ DEVICE void probe_product(const u32 *in, u32 mask, u32 bits, u32 (&out)[4]) {
     b[i % 2] = (in[4 + i % 2] & mask) | bits;
     c[i] = random_float(in[6 + i], -2, 4);
   }
-  if (kBf16)
-    ptx::mma_bf16(c, a, b);
-  else
-    ptx::mma_fp16(c, a, b);
+  kProduct(c, a, b);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     out[i] = __float_as_uint(c[i]);
@@ -70,13 +72,25 @@ DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
   out.shuffle[0] = ptx::shuffle(in[0], int(in[1]));
   out.shuffle_xor[0] = ptx::shuffle_xor(in[0], int(blockIdx.x % kWarpLanes));
   out.transpose_matrix[0] = ptx::transpose_matrix(in[0]);
-  probe_product<false>(in, 0xbfffbfff, 0, out.mma_fp16);
-  probe_product<true>(in, 0x81ff81ff, 0x3e003e00, out.mma_bf16);
+  probe_product<ptx::mma_fp16>(in, 0xbfffbfff, 0, out.mma_fp16);
+  probe_product<ptx::mma_bf16>(in, 0x81ff81ff, 0x3e003e00, out.mma_bf16);
+  const bool has_e4m3 = ptx::has_e4m3_conversion();
+  for (u32 &word : out.mma_e4m3)
+    word = 0;
+  if (has_e4m3)
+    probe_product<ptx::mma_e4m3>(in, 0xb7b7b7b7, 0, out.mma_e4m3);
 }
 
 DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   out.load_constant[0] = ptx::load_constant(in + 3);
   out.load_now[0] = ptx::load_now(reinterpret_cast<const int *>(in + 4));
+  uint4 chunk = {};
+  ptx::load_once(chunk, in, in[0] % 4 != 0);
+  out.load_once[0] = chunk.y;
+  ptx::load_ahead(chunk, in + 4, in[1] % 4 != 0);
+  ptx::load_ahead(chunk.x, in + 2, in[2] % 4 != 0);
+  ptx::load_ahead(chunk.w, reinterpret_cast<const u16 *>(in) + 1, in[3] % 4 != 0);
+  out.load_ahead[0] = chunk.x ^ chunk.z ^ chunk.w;
   out.load_fresh[0] = ptx::load_fresh(in + 5);
 
   const u32 thread = threadIdx.x;

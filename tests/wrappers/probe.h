@@ -15,7 +15,9 @@ enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_TH
   X(copy_async, 4, 0) X(load_now, 1, 0) X(sync_warp, 1, 0) X(sync_block, 1, 0)                     \
   X(unpack_fp16, 2, 0) X(multiply_add_fp16_pairs, 1, 0) X(mask_and_flip, 1, 0)                     \
   X(reciprocal_root, 1, 1e-6) X(sine, 1, 1e-6) X(cosine, 1, 1e-6) X(copy_word_async, 1, 0)         \
-  X(take_ticket, 2, 0) X(load_matrices, 4, 0) X(load_matrices_transposed, 4, 0) X(pack_e4m3, 1, 0)
+  X(take_ticket, 2, 0) X(load_matrices, 4, 0) X(load_matrices_transposed, 4, 0) X(pack_e4m3, 1, 0) \
+  X(multiply_add_bf16_pairs, 1, 0) X(repeat_half, 2, 0) X(mma_e4m3, 4, 1e-3) X(load_once, 1, 0)    \
+  X(load_ahead, 1, 0)
 /* clang-format on */
 
 #define PROBE_MEMBER(wrapper, words, tolerance) unsigned wrapper[words];

@@ -159,3 +159,16 @@ DriverResult cuLaunchKernel(DriverFunction function, unsigned grid_x, unsigned g
       {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, NULL, 0};
   return launch(&config, function, params, extra);
 }
+
+/* Only kernels that cannot be simulated take a tensor map. */
+DriverResult cuTensorMapEncodeTiled(DriverTensorMap *map, unsigned type, uint32_t rank, void *data,
+                                    const uint64_t *extents, const uint64_t *strides,
+                                    const uint32_t *box, const uint32_t *steps, unsigned interleave,
+                                    unsigned swizzle, unsigned promotion, unsigned fill) {
+  BEGIN_CONTEXT_CALL();
+  (void)map, (void)type, (void)steps, (void)interleave, (void)swizzle, (void)promotion, (void)fill;
+  return rank == 2 && (uintptr_t)data % 16 == 0 && strides[0] % 16 == 0 && extents[0] > 0 &&
+                 extents[1] > 0 && box[0] <= 256 && box[1] <= 256
+             ? DRIVER_SUCCESS
+             : DRIVER_ERROR_INVALID_VALUE;
+}

@@ -78,6 +78,19 @@ inline u32 multiply_add_fp16_pairs(u32 a, u32 b, u32 c) {
                    fmaf(unpack_fp16<1>(a), unpack_fp16<1>(b), unpack_fp16<1>(c)));
 }
 
+inline u32 multiply_add_bf16_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    return fmaf(sim::bf16_value(u16(a >> shift)), sim::bf16_value(u16(b >> shift)),
+                sim::bf16_value(u16(c >> shift)));
+  };
+  return pack_bf16(half(0), half(16));
+}
+
+template <int kHalf>
+u32 repeat_half(u32 pair) {
+  return (pair >> 16 * kHalf & 0xffff) * 0x10001;
+}
+
 inline u32 subtract_fp16_pairs(u32 a, u32 b) {
   return pack_fp16(sim::fp16_value(u16(a)) - sim::fp16_value(u16(b)),
                    sim::fp16_value(u16(a >> 16)) - sim::fp16_value(u16(b >> 16)));

@@ -1,0 +1,39 @@
+// e2m1 codes, and the e4m3 scales of their blocks as checkpoints lay them out.
+#pragma once
+
+#include "common/formats.cuh"
+
+#include "common/scale_layouts.h"
+
+namespace format {
+
+// Under fp16's exponent, the three magnitude bits stand for 2^-14 of their value.
+DEVICE float e2m1_value(u32 code) {
+  return fp16::first((code & 7) << 9 | (code & 8) << 12) * 0x1p14f;
+}
+
+// The code's magnitude is a concave function of the value, made of three lines. Ties go to the even
+// code, and NaN to 6.
+DEVICE u32 e2m1_code(float value) {
+  const float size = fabsf(value);
+  const float code = fminf(fminf(fmaf(size, 2, kRounder), size + (kRounder + 2)),
+                           fminf(fmaf(size, 0.5f, kRounder + 4), kRounder + 7));
+  return (__float_as_uint(code) & 7) | (__float_as_uint(value) >> 28 & 8);
+}
+
+DEVICE float e4m3_value(u32 code) {
+  return (code & 0x7f) == 0x7f ? __uint_as_float(0x7fffffff)
+                               : fp16::first((code & 0x7f) << 7 | (code & 0x80) << 8) * 256;
+}
+
+} // namespace format
+
+// Of the scale in `row` and block `column`, where a row has `columns` blocks.
+DEVICE u64 scale_offset(int layout, u32 row, u32 column, u32 columns) {
+  const u64 quads = (columns + 3) / 4;
+  if (layout == SCALES_8X4)
+    return (row / 8 * quads + column / 4) * 32 + (row % 8 * 4 + column % 4);
+  if (layout == SCALES_128X4)
+    return (row / 128 * quads + column / 4) * 512 + (row % 32 * 16 + row % 128 / 32 * 4 + column % 4);
+  return row * u64(columns) + column;
+}

@@ -1,0 +1,38 @@
+// Adds the parts of K that the main kernel left in the workspace, in their order. A thread has one
+// cell, and block x one token.
+#include "gemm/output.cuh"
+#include "gemm/tiles.cuh"
+
+namespace {
+
+constexpr int kThreads = 128;
+constexpr u32 kLoads = 8; // that a thread has in flight
+
+} // namespace
+
+KERNEL_TRAITS("gemm", "combine_parts", KERNEL_PORTABLE | kStartsEarly, kThreads, 0, 8,
+              sizeof(GemmParams), {})
+
+KERNEL_ENTRY(GemmParams, 64) {
+  const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
+  const FinishInputs inputs[] = {
+      {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};
+  const Finish finishes[] = {inputs[0].finish(params), inputs[1].finish(params),
+                             inputs[2].finish(params), inputs[3].finish(params)};
+  ptx::await_previous_kernel();
+  if (channel >= params.n)
+    return;
+  float4 sums = {};
+#pragma unroll 1
+  for (u32 first = 0; first < params.parts.value; first += kLoads) {
+    float4 parts[kLoads] = {};
+#pragma unroll
+    for (u32 i = 0; i < kLoads; ++i)
+      if (first + i < params.parts.value)
+        parts[i] = ptx::load_fresh(partial_cell(params, first + i, token, channel));
+#pragma unroll
+    for (const float4 &part : parts)
+      add_cell(sums, part);
+  }
+  store_cell(params, token, channel, sums, finishes);
+}

@@ -1,0 +1,133 @@
+// e4m3 weights, as a checkpoint stores them, on any target (portable.cuh). A step is one unit, whose
+// products are scaled and added to the sums in fp32.
+//
+// Codes are widened in registers where the activations have 16 bits, or where the target cannot
+// multiply e4m3. A lane then has four adjacent columns, on both sides.
+//
+// A variant defines FORMAT, that of the activations, and TOKENS.
+#include "gemm/fp8/scales.cuh"
+#include "gemm/portable.cuh"
+
+namespace {
+
+using Format = format::FORMAT;
+using format::e4m3;
+
+constexpr bool kWideX = Format::kBits == 16;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kChannels = kWarps * kWarpChannels;
+constexpr int kColumns = TOKENS / 8;
+constexpr int kSteps = UNIT_DEPTH / 32;
+
+struct Stage {
+  RowTile<kChannels> w;
+  RowTile<TOKENS, Format::kBits / 8> x[Format::kBits / 8];
+  UnitScales<TOKENS, kChannels> scales;
+};
+
+using SharedStorage = TiledStorage<Stage, kWarps>;
+using Sums = float[kWarpStrips][kColumns][4];
+
+DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile, int unit) {
+  constexpr int kBytes = Format::kBits / 8;
+  stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, unit * kRowBytes);
+#pragma unroll
+  for (int i = 0; i < kBytes; ++i)
+    stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token, (kBytes * unit + i) * kRowBytes);
+  stage.scales.fetch<kThreads>(params, tile, unit, int(threadIdx.x));
+}
+
+// One half of four codes. In bf16 their bits stand for 2^-120 of their value.
+template <int kHalf>
+DEVICE u32 widen(u32 codes) {
+  if (!format::kSame<Format, format::bf16>)
+    return e4m3::widen<2 * kHalf, 2 * kHalf + 1>(codes);
+  const u32 high_bytes = ptx::permute_bytes(codes, 0, kHalf == 0 ? 0x1404 : 0x3424);
+  return format::multiply<format::bf16>((high_bytes & format::kPairOfSigns) | (high_bytes >> 4 & 0x07f007f0),
+                                        0x7b807b80);
+}
+
+// What the products lack.
+DEVICE float widened_unit() {
+  return format::kSame<Format, format::bf16> ? 1
+         : kWideX                            ? e4m3::widened_unit()
+                                             : e4m3::widened_unit() * e4m3::widened_unit();
+}
+
+DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&x)[2]) {
+  if (ptx::has_e4m3_conversion())
+    return ptx::mma_e4m3(products, w, x);
+  ptx::mma_fp16(products, {widen<0>(w[0]), widen<0>(w[1]), widen<0>(w[2]), widen<0>(w[3])},
+                {widen<0>(x[0]), widen<0>(x[1])});
+  ptx::mma_fp16(products, {widen<1>(w[0]), widen<1>(w[1]), widen<1>(w[2]), widen<1>(w[3])},
+                {widen<1>(x[0]), widen<1>(x[1])});
+}
+
+// 32 columns.
+DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWarpStrips][4], int step) {
+  if (!kWideX) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 2) {
+      u32 x[4];
+      stage.x[0].load(x, 8 * column, step, false);
+#pragma unroll
+      for (int strip = 0; strip < kWarpStrips; ++strip) {
+        multiply_codes(products[strip][column], w[strip], {x[0], x[1]});
+        multiply_codes(products[strip][column + 1], w[strip], {x[2], x[3]});
+      }
+    }
+    return;
+  }
+  const auto &tile = stage.x[kWideX ? step / 2 : 0];
+#pragma unroll
+  for (int half = 0; half < 4; half += 2)
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const int chunk = step % 2 * 4 + half + lane_in_quad() / 2;
+      const uint2 x = reinterpret_cast<const uint2 *>(
+          &tile.bytes[8 * column * kRowBytes + tile.offset(quad_index(), chunk)])[lane_in_quad() % 2];
+#pragma unroll
+      for (int strip = 0; strip < kWarpStrips; ++strip) {
+        const u32 upper = w[strip][half], lower = w[strip][half + 1];
+        Format::Operand::mma(products[strip][column],
+                             {widen<0>(upper), widen<0>(lower), widen<1>(upper), widen<1>(lower)}, {x.x, x.y});
+      }
+    }
+}
+
+DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &params, int warp) {
+  Sums products = {};
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    u32 w[kWarpStrips][4];
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+      stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
+    multiply_step(products, stage, w, step);
+  }
+  const float factor = stage.scales.of_weights(params, 0) * widened_unit();
+#pragma unroll
+  for (int strip = 0; strip < kWarpStrips; ++strip)
+    stage.scales.promote(sums[strip], products[strip], factor, !kWideX);
+}
+
+} // namespace
+
+KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 2,
+              sizeof(GemmParams),
+              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, METHOD_TILED, TOKENS, kChannels))
+
+KERNEL_ENTRY(GemmParams, TOKENS > 16 ? 240 : 128) {
+  static_assert(kChannels == FP8_BLOCK);
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  const int warp = find_warp_index();
+  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const Units units = own_units(params);
+  Sums sums = {};
+  run_ring(
+      shared, params, tile, units.first, units.end,
+      [&](Stage &stage, int unit) { fetch_unit(stage, params, tile, unit); },
+      [&](const Stage &stage, int) { multiply_unit(sums, stage, params, warp); });
+  deliver_tile(shared, params, tile, warp, sums);
+}

@@ -1,0 +1,183 @@
+// The frame of Hopper's GEMM kernels. A block has GROUPS warpgroups that multiply, and one whose
+// first warps each load one operand into a ring of stages, a unit of K at a time. A stage's `full`
+// barrier counts its bytes, and its `empty` barrier the warps that are done with it.
+//
+// Each multiplying group has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
+// the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
+//
+// Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
+// Two of a cluster may take neighbouring tiles and each load half of x for both. Or else a cluster
+// has a single tile, and each block a part of K (output.cuh).
+//
+// A variant also defines BLOCKS, the number that an SM holds.
+#pragma once
+
+#include "gemm/output.cuh"
+#include "gemm/tiles.cuh"
+#include "ptx/bulk.cuh"
+#include "ptx/pipeline.cuh"
+#include "ptx/warpgroup.cuh"
+
+#ifndef TOKEN_ROWS
+#define TOKEN_ROWS 0
+#endif
+
+constexpr bool kTokenRows = TOKEN_ROWS;
+constexpr int kGroups = GROUPS;
+constexpr int kSlabs = SLABS;
+constexpr int kSlabRows = 64;
+constexpr int kFragments = COLUMNS / 8;
+constexpr int kGroupRows = kSlabs * kSlabRows;
+constexpr int kTokens = kTokenRows ? kGroups * kGroupRows : COLUMNS;
+constexpr int kChannels = kTokenRows ? COLUMNS : kGroups * kGroupRows;
+constexpr int kGroupTokens = kTokenRows ? kGroupRows : COLUMNS;
+constexpr int kGroupChannels = kTokenRows ? COLUMNS : kGroupRows;
+constexpr int kMultipliers = kGroups * kGroupThreads;
+constexpr int kThreads = kMultipliers + kGroupThreads;
+
+// Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
+constexpr int kRowBytes = 128;
+
+constexpr int kLoaderRegisters = 32;
+constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
+constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
+constexpr int kMultiplierRegisters =
+    (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
+
+using Sums = float[kSlabs][kFragments][4];
+
+template <class Stage>
+struct BlockStorage {
+  static constexpr int kOutputBytes = 2 * kGroupTokens * kGroupChannels;
+  static constexpr int kSpareBytes = 228 * 1024 / BLOCKS - 1024 -
+                                     kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
+  static constexpr int kFit = kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
+#ifndef MOST_STAGES
+#define MOST_STAGES 16
+#endif
+  static constexpr int kStages = kFit < MOST_STAGES ? kFit : MOST_STAGES;
+
+  union {
+    struct {
+      typename Stage::Tiles tiles[kStages]; // a multiple of 1024 bytes, as the swizzle needs
+      char outputs[kGroups][kOutputBytes];
+    } ring;
+    float parts[kGroups][kGroupTokens][kGroupChannels + 4];
+  };
+  typename Stage::Rest rests[kStages];
+  Finish finishes[kGroups][kGroupChannels];
+  u64 full[kStages];
+  u64 empty[kStages];
+
+  static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
+};
+
+// One warp's way around the ring.
+template <class Storage>
+class Cursor {
+public:
+  DEVICE Cursor(Storage &shared, const GemmParams &params) : shared_(shared), params_(params) {}
+
+  DEVICE auto &tiles() const { return shared_.ring.tiles[stage_]; }
+  // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
+  DEVICE u64 operand(u32 offset) const {
+    const u32 ring = ptx::shared_address(shared_.ring.tiles) / 16;
+    return ptx::describe_operand(0, 0) | (ring + stage_ * u32(sizeof(tiles()) / 16) + offset / 16);
+  }
+
+  DEVICE auto &rest() const { return shared_.rests[stage_]; }
+  DEVICE SharedAddress full() const { return ptx::shared_address(&shared_.full[stage_]); }
+  DEVICE SharedAddress empty() const { return ptx::shared_address(&shared_.empty[stage_]); }
+
+  DEVICE void await_full() const { ptx::await_phase(full(), parity_); }
+  DEVICE void await_empty() const { ptx::await_phase(empty(), parity_ ^ 1); }
+
+  // Takes what empty() gave, since the stage may be an earlier one.
+  DEVICE void release(SharedAddress barrier) const {
+    ptx::sync_warp();
+    if (params_.paired && lane_index() < 2)
+      ptx::arrive_in_cluster(ptx::in_block(barrier, u32(lane_index())));
+    if (!params_.paired && lane_index() == 0)
+      ptx::arrive(barrier);
+  }
+
+  DEVICE void advance() {
+    if (++stage_ == Storage::kStages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+private:
+  Storage &shared_;
+  const GemmParams &params_;
+  u32 stage_ = 0;
+  u32 parity_ = 0;
+};
+
+template <class Use>
+DEVICE void for_each_tile(const GemmParams &params, Use use) {
+#pragma unroll 1
+  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
+    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << params.paired);
+    tile.channel += params.paired * int(blockIdx.y) * kChannels;
+    use(tile);
+  }
+}
+
+// Calls load(cursor, tile, unit) whenever a stage is free.
+template <class Storage, class Load>
+DEVICE void keep_loading(Storage &shared, const GemmParams &params, Load load) {
+  const Units units = own_units(params);
+  Cursor<Storage> cursor(shared, params);
+  for_each_tile(params, [&](const Tile &tile) {
+#pragma unroll 1
+    for (int unit = units.first; unit < units.end; ++unit, cursor.advance()) {
+      cursor.await_empty();
+      load(cursor, tile, unit);
+    }
+  });
+}
+
+// Weights that only one tile uses should not push x out of L2.
+DEVICE u64 weight_policy(const GemmParams &params) {
+  return params.m <= kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
+}
+
+// 128 bytes of each of the tile's tokens. The caller expects them at `full`.
+DEVICE void load_x(char *target, const HopperGemmParams &params, const Tile &tile, int column,
+                   SharedAddress full) {
+  const int half = int(blockIdx.y) * (kTokens / 2);
+  if (params.gemm.paired)
+    ptx::load_box_for_pair(ptx::shared_address(target) + half * kRowBytes, &params.x, tile.token + half, column, full);
+  else
+    ptx::load_box(ptx::shared_address(target), &params.x, tile.token, column, full, ptx::usual_policy());
+}
+
+// Calls load(warp) in the loading group and multiply(warp) in the others. `arrivals` fill a stage.
+// kOwnRegisters is what a multiplying thread holds besides its sums.
+template <int kOwnRegisters, class Storage, class Load, class Multiply>
+DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
+                      Multiply multiply) {
+  constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
+  const int warp = find_warp_index(), paired = params.gemm.paired;
+  if (threadIdx.x == kMultipliers + kWarpLanes)
+    ptx::prefetch_map(&params.x);
+  if (threadIdx.x < Storage::kStages) {
+    ptx::create_barrier(ptx::shared_address(&shared.full[threadIdx.x]), arrivals);
+    ptx::create_barrier(ptx::shared_address(&shared.empty[threadIdx.x]), 4 * kGroups << paired);
+    ptx::publish_barriers();
+  }
+  ptx::sync_block();
+  if (paired)
+    ptx::sync_cluster<false>();
+  if (warp >= 4 * kGroups) {
+    if constexpr (kMovesRegisters)
+      ptx::shrink_registers<kLoaderRegisters>();
+    load(warp - 4 * kGroups);
+  } else {
+    if constexpr (kMovesRegisters)
+      ptx::grow_registers<kMultiplierRegisters>();
+    multiply(warp);
+  }
+}

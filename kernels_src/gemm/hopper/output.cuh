@@ -1,0 +1,148 @@
+// How a multiplying group of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's own.
+//
+// With all of K and an aligned y, it finishes them in registers and lays them in its own buffer,
+// from which the copy engine stores them during the next tile. Otherwise the block has one tile,
+// and lays the sums over the ring. After a cluster barrier, each block adds up some of the cells
+// from all blocks, in their order; a second barrier keeps every block alive until that is done.
+#pragma once
+
+#include "gemm/hopper/block.cuh"
+
+template <class Storage>
+class GroupOutput {
+public:
+  DEVICE GroupOutput(Storage &shared, const HopperGemmParams &params, int warp)
+      : shared_(shared), params_(params), group_(warp / 4), warp_(warp % 4) {}
+
+  // Calls multiply(sums) for each of the block's tiles.
+  template <class Multiply>
+  DEVICE void run(Multiply multiply) const {
+    const GemmParams &params = params_.gemm;
+    const bool is_whole = params.parts.value == 1 && params.out.is_aligned;
+    if (is_whole && thread() == 0)
+      ptx::prefetch_map(&params_.y);
+    for_each_tile(params, [&](Tile tile) {
+      (kTokenRows ? tile.token : tile.channel) += group_ * kGroupRows;
+      const int own = thread() % kGroupChannels;
+      const FinishInputs inputs(params, tile.channel + own);
+      Sums sums = {};
+      multiply(sums);
+      if (thread() < kGroupChannels)
+        shared_.finishes[group_][own] = inputs.finish(params);
+      if (is_whole)
+        store_whole(sums, tile);
+      else
+        add_parts(sums, tile);
+    });
+    if (is_whole && thread() == 0)
+      ptx::await_stores();
+    if (params.paired || params.parts.value > 1)
+      ptx::sync_cluster<false>();
+  }
+
+private:
+  static constexpr int kBoxTokens = kTokens < OUTPUT_BOX_TOKENS ? kTokens : OUTPUT_BOX_TOKENS;
+
+  static DEVICE int thread() { return int(threadIdx.x) % kGroupThreads; }
+  DEVICE void sync_group() const { ptx::await_signal<kGroupThreads>(1 + group_); }
+
+  // Where item i of a fragment lies in the group's share of the tile.
+  DEVICE Tile place_of(int slab, int fragment, int i) const {
+    const int row = slab * kSlabRows + 16 * warp_ + quad_index() + i / 2 * 8;
+    const int column = 8 * fragment + 2 * lane_in_quad() + i % 2;
+    return kTokenRows ? Tile{row, column} : Tile{column, row};
+  }
+
+  // The buffer is [panels][tokens][64 channels].
+  DEVICE SharedAddress row_address(int panel, int token) const {
+    return ptx::shared_address(shared_.ring.outputs[group_]) + (panel * kGroupTokens + token) * kRowBytes;
+  }
+
+  template <class Format>
+  DEVICE void lay_boxes(const Sums &y) const {
+    const SlabPlace place = place_in_slab(kTokenRows);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+#pragma unroll
+      for (int first = 0; first < kFragments; first += 2) {
+        u32 pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          pairs[i] = Format::pack(y[slab][first + i / 2][i % 2 * 2], y[slab][first + i / 2][i % 2 * 2 + 1]);
+        const int token = (kTokenRows ? slab * kSlabRows + 16 * warp_ : 8 * first) + place.row;
+        const int chunk = (kTokenRows ? first % 8 : 2 * warp_) + place.chunk;
+        const SharedAddress target = row_address(kTokenRows ? first / 8 : slab, token) + (chunk ^ lane_index() % 8) * 16;
+        (kTokenRows ? ptx::store_matrices : ptx::store_matrices_transposed)(target, pairs);
+      }
+  }
+
+  DEVICE void store_whole(Sums &y, const Tile &tile) const {
+    const GemmParams &params = params_.gemm;
+    if (thread() == 0)
+      ptx::await_stores();
+    sync_group();
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments * kSlabs; ++i) {
+      const int slab = i / 4 % kSlabs, fragment = i / 4 / kSlabs;
+      const Finish finish = shared_.finishes[group_][place_of(slab, fragment, i % 4).channel];
+      y[slab][fragment][i % 4] = fmaf(y[slab][fragment][i % 4], finish.factor, finish.bias);
+    }
+    if (params.out.activation != ACTIVATION_NONE)
+#pragma unroll
+      for (auto &slab : y)
+        activate(slab, params.out.activation);
+    if (params.out.dtype == KERNEL_FP16)
+      lay_boxes<format::fp16>(y);
+    else
+      lay_boxes<format::bf16>(y);
+    ptx::fence_for_products();
+    sync_group();
+    if (thread() != 0)
+      return;
+#pragma unroll
+    for (int channel = 0; channel < kGroupChannels; channel += PANEL_CHANNELS)
+#pragma unroll
+      for (int token = 0; token < kGroupTokens; token += kBoxTokens)
+        if (tile.token + token < params.m && tile.channel + channel < params.n)
+          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel, row_address(channel / PANEL_CHANNELS, token));
+  }
+
+  DEVICE void add_parts(const Sums &sums, const Tile &tile) const {
+    constexpr int kRowCells = kGroupChannels / 4;
+    const GemmParams &params = params_.gemm;
+    const int parts = int(params.parts.value);
+    auto &own = shared_.parts[group_];
+    ptx::await_signal<kMultipliers>(1 + kGroups);
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments * kSlabs; ++i) {
+      const int slab = i / 4 % kSlabs, fragment = i / 4 / kSlabs;
+      const Tile place = place_of(slab, fragment, i % 4);
+      own[place.token][place.channel] = sums[slab][fragment][i % 4];
+    }
+    if (parts > 1)
+      ptx::sync_cluster<true>();
+    else
+      sync_group();
+    const int cells = min(params.m - tile.token, kGroupTokens) * kRowCells;
+#pragma unroll 1
+    for (int cell = int(blockIdx.y) * kGroupThreads + thread(); cell < cells; cell += parts * kGroupThreads) {
+      const int token = cell / kRowCells, channel = cell % kRowCells * 4;
+      float4 loaded[MOST_CLUSTER_BLOCKS] = {}, total = {};
+#pragma unroll
+      for (int part = 0; part < MOST_CLUSTER_BLOCKS; ++part)
+        if (part < parts)
+          loaded[part] = ptx::load_from_cluster(ptx::in_block(ptx::shared_address(&own[token][channel]), u32(part)));
+#pragma unroll
+      for (const float4 &part : loaded)
+        add_cell(total, part);
+      if (tile.channel + channel < params.n)
+        store_cell(params, tile.token + token, tile.channel + channel, total, &shared_.finishes[group_][channel]);
+    }
+    ptx::sync_warp();
+  }
+
+  Storage &shared_;
+  const HopperGemmParams &params_;
+  int group_;
+  int warp_; // within the group
+};

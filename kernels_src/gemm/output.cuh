@@ -1,0 +1,115 @@
+// From sums to the caller's y: scales, bias, activation and the store. A cell is four adjacent
+// channels of one token.
+#pragma once
+
+#include "common/formats.cuh"
+#include "gemm/params.h"
+#include "ptx/memory.cuh"
+
+// y = activation(sum * factor + bias)
+struct alignas(8) Finish {
+  float factor;
+  float bias;
+};
+
+// What a channel's Finish is made from. Kernels load it at their start and use it at their end,
+// where it then costs no wait.
+class FinishInputs {
+public:
+  DEVICE FinishInputs(const GemmParams &params, int channel) {
+    const OutputParams &out = params.out;
+    const u32 own = u32(min(channel, params.n - 1));
+    if (out.channel_scales != nullptr)
+      scale_ = ptx::load_constant(out.channel_scales + own * out.channel_scale_stride);
+    if (out.bias != nullptr)
+      bias_ = ptx::load_constant(out.bias + own);
+    if (out.global_scale != nullptr)
+      global_ = ptx::load_constant(out.global_scale);
+    if (params.packed.header != nullptr)
+      tag_ = ptx::load_constant(reinterpret_cast<const u64 *>(params.packed.header));
+  }
+
+  // A buffer that was not packed as the caller says gives NaN.
+  DEVICE Finish finish(const GemmParams &params) const {
+    const OutputParams &out = params.out;
+    const float factor =
+        out.alpha * scale_ * (out.global_divides ? ptx::reciprocal(global_) : global_);
+    return {tag_ == params.packed.tag ? factor : __uint_as_float(0x7fffffff),
+            out.dtype == KERNEL_FP16 ? format::fp16::first(bias_) : format::bf16::first(bias_)};
+  }
+
+private:
+  float scale_ = 1;
+  u32 bias_ = 0;
+  float global_ = 1;
+  u64 tag_ = 0;
+};
+
+DEVICE float relu(float value) {
+  return value < 0 ? 0 : value;
+}
+
+// (1 + tanh u) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative values.
+DEVICE float gelu(float value) {
+  constexpr float kLinear = -2 * 0.7978845608f * 1.4426950409f, kCubic = kLinear * 0.044715f;
+  return value * ptx::reciprocal(1 + ptx::exp2(value * fmaf(value * value, kCubic, kLinear)));
+}
+
+template <int kCount>
+DEVICE void activate(float (&values)[kCount][4], int activation) {
+  if (activation == ACTIVATION_RELU) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i)
+      values[i / 4][i % 4] = relu(values[i / 4][i % 4]);
+  } else if (activation == ACTIVATION_GELU) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i)
+      values[i / 4][i % 4] = gelu(values[i / 4][i % 4]);
+  }
+}
+
+DEVICE void add_cell(float4 &sums, float4 more) {
+  sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
+}
+
+// `finishes` are those of the cell's channels. It must start inside y.
+DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums,
+                       const Finish *finishes) {
+  const OutputParams &out = params.out;
+  float y[1][4] = {{sums.x, sums.y, sums.z, sums.w}};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    y[0][i] = fmaf(y[0][i], finishes[i].factor, finishes[i].bias);
+  activate(y, out.activation);
+  const auto pack = [&](int i) {
+    return out.dtype == KERNEL_FP16 ? format::fp16::pack(y[0][i], y[0][i + 1])
+                                    : format::bf16::pack(y[0][i], y[0][i + 1]);
+  };
+  const u32 pairs[] = {pack(0), pack(2)};
+  u16 *target = reinterpret_cast<u16 *>(out.y + token * out.stride) + channel;
+  if (out.is_aligned) {
+    *reinterpret_cast<uint2 *>(target) = {pairs[0], pairs[1]};
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (channel + i < params.n)
+      target[i] = u16(pairs[i / 2] >> i % 2 * 16);
+}
+
+DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int channel) {
+  const u64 row = part * u32(params.m) + u32(token);
+  return reinterpret_cast<float4 *>(params.out.partials + row * u32(params.out.partial_stride) +
+                                    channel);
+}
+
+// To y or, if the block has only a part of K, to the workspace. Cells outside y are dropped.
+DEVICE void deliver_cell(const GemmParams &params, int token, int channel, float4 sums,
+                         const Finish *finishes) {
+  if (token >= params.m || channel >= params.n)
+    return;
+  if (params.out.partials != nullptr)
+    *partial_cell(params, blockIdx.y, token, channel) = sums;
+  else
+    store_cell(params, token, channel, sums, finishes);
+}

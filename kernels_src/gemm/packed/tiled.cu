@@ -1,0 +1,82 @@
+// Packed weights times many tokens, on any target (portable.cuh). A step is one slice, which each
+// warp widens once for all the block's tokens.
+//
+// A variant defines FORMAT, CODES and TOKENS.
+#include "gemm/packed/slices.cuh"
+#include "gemm/portable.cuh"
+
+namespace {
+
+using Format = format::FORMAT;
+using Codes = codes::CODES<Format>;
+
+constexpr int kWarps = TOKENS > 64 ? 8 : 4;
+constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kChannels = kWarps * kWarpChannels;
+constexpr int kPanelThreads = PANEL_CHANNELS / kWarpChannels * kWarpLanes;
+constexpr int kColumns = TOKENS / 8;
+
+struct Stage {
+  RowTile<TOKENS> x;
+  struct {
+    char codes[kSliceBytes<Codes>];
+    char scales[MOST_SCALE_BYTES]; // of the whole unit
+  } panels[kChannels / PANEL_CHANNELS];
+};
+
+using SharedStorage = TiledStorage<Stage, kWarps>;
+using Sums = float[kWarpStrips][kColumns][4];
+
+// The warps of a panel copy it.
+DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile, int slice) {
+  static_assert(16 * kPanelThreads == MOST_SCALE_BYTES);
+  const int panel = int(threadIdx.x) / kPanelThreads, own = int(threadIdx.x) % kPanelThreads * 16;
+  const u64 unit = u64(locate_unit(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
+  auto &target = stage.panels[panel];
+#pragma unroll
+  for (int i = 0; i < kSliceBytes<Codes>; i += 16 * kPanelThreads)
+    ptx::copy_async(ptx::shared_address(target.codes + own + i), unit + u32(slice % 2 * kSliceBytes<Codes> + i), true);
+  if (kCodeBytes<Codes> + own < params.packed.unit_bytes)
+    ptx::copy_async(ptx::shared_address(target.scales + own), unit + kCodeBytes<Codes>, true);
+  stage.x.fetch<kThreads>(params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
+}
+
+DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &params, int slice, int warp) {
+  u32 weights[kWarpStrips][kSliceSteps][4];
+  const auto &panel = stage.panels[warp / 2];
+#pragma unroll
+  for (int strip = 0; strip < kWarpStrips; ++strip)
+    widen_slice<Codes>(weights[strip], params.packed, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
+                       warp % 2 * kWarpStrips + strip);
+#pragma unroll
+  for (int step = 0; step < kSliceSteps; ++step)
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 2) {
+      u32 x[4];
+      stage.x.load(x, 8 * column, step, false);
+#pragma unroll
+      for (int strip = 0; strip < kWarpStrips; ++strip) {
+        Format::mma(sums[strip][column], weights[strip][step], {x[0], x[1]});
+        Format::mma(sums[strip][column + 1], weights[strip][step], {x[2], x[3]});
+      }
+    }
+}
+
+} // namespace
+
+KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage),
+              TOKENS > 64 ? 1 : 3, sizeof(GemmParams),
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, METHOD_TILED, TOKENS, kChannels))
+
+KERNEL_ENTRY(GemmParams, TOKENS > 64 ? 255 : 168) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  const int warp = find_warp_index();
+  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const Units units = own_units(params);
+  Sums sums = {};
+  run_ring(
+      shared, params, tile, 2 * units.first, 2 * units.end,
+      [&](Stage &stage, int slice) { fetch_slice(stage, params, tile, slice); },
+      [&](const Stage &stage, int slice) { multiply_slice(sums, stage, params, slice, warp); });
+  deliver_tile(shared, params, tile, warp, sums);
+}

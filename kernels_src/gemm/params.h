@@ -1,0 +1,126 @@
+/* The contract between loader/ops/gemm.c and the GEMM kernels. Valid as C11 and under NVRTC.
+ * Strides are in bytes unless they say otherwise. A row of x and y is a token, and a row of the
+ * weights a channel. */
+#ifndef CUBINET_GEMM_PARAMS_H
+#define CUBINET_GEMM_PARAMS_H
+
+#include "common/divisor.h"
+#include "gemm/packing.h"
+
+/* The order in which the main kernels list their properties. */
+enum {
+  GEMM_WEIGHT,
+  GEMM_ACT_DTYPE,
+  GEMM_DTYPE,
+  GEMM_M,
+  GEMM_N,
+  GEMM_K,
+  GEMM_GROUP_SIZE,
+  GEMM_METHOD,
+  GEMM_TILE_M, /* tokens of a block */
+  GEMM_TILE_N, /* channels of a block; of a warp, with METHOD_NARROW */
+};
+
+enum {
+  METHOD_NARROW, /* warps load straight into registers */
+  METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
+  METHOD_HOPPER  /* resident blocks, or a cluster for each tile that adds its parts itself */
+};
+
+enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
+enum { MOST_CLUSTER_BLOCKS = 8 };
+enum { OUTPUT_BOX_TOKENS = 64 }; /* or the whole of a smaller tile */
+enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
+
+/* The channels, and the columns, that share one scale of e4m3 weights. */
+enum { FP8_BLOCK = 128 };
+
+typedef struct MatrixParams {
+  const char *data;
+  long long stride;
+} MatrixParams;
+
+/* fp32 scales of e4m3 codes, with one for each FP8_BLOCK columns. */
+typedef struct BlockScaleParams {
+  const char *data; /* null for scales of 1 */
+  long long row_stride;
+  long long unit_stride;
+} BlockScaleParams;
+
+/* Tiles are numbered down the columns of a band of tokens, so that those that run together share
+ * their operands in L2. */
+typedef struct TileParams {
+  int count;
+  int full_bands;
+  Divisor band;        /* the tiles of a full one */
+  Divisor height;      /* of a full one, in tiles */
+  Divisor last_height; /* of the one after those */
+} TileParams;
+
+/* y = activation(sum * alpha * channel scale * global scale + bias) */
+typedef struct OutputParams {
+  char *y;
+  long long stride;
+  const float *channel_scales;    /* or null */
+  long long channel_scale_stride; /* in floats */
+  const unsigned short *bias;     /* or null */
+  const float *global_scale;      /* or null */
+  int global_divides;
+  float alpha;
+  int activation;
+  int dtype;
+  int is_aligned;     /* every row of y is made of aligned 16-byte chunks */
+  int partial_stride; /* in floats */
+  float *partials;    /* [parts][m][partial_stride], where the combining kernel follows */
+} OutputParams;
+
+/* What the preparing kernel turns into the x of the main kernel. */
+typedef struct PrepareParams {
+  MatrixParams x;
+  const unsigned char *nvfp4_scales; /* null unless x is NVFP4 */
+  int scale_layout;
+  Divisor chunks; /* of eight columns, in a row */
+} PrepareParams;
+
+typedef struct GemmParams {
+  int m;
+  int n;
+  int k;
+  int units; /* of UNIT_DEPTH, in K */
+  Divisor parts;
+  int strip_warps;     /* METHOD_NARROW: the warps of a block that lie side by side, */
+  Divisor depth_warps; /* and those that share K */
+  int paired;          /* METHOD_HOPPER: two blocks share their loads of x */
+  MatrixParams x;
+  PackedParams packed;
+  const unsigned short *input_scales; /* [k], or null */
+  OutputParams out;
+  TileParams tiles;
+  int unused;
+  MatrixParams w; /* e4m3 */
+  BlockScaleParams x_scales;
+  BlockScaleParams w_scales;
+  PrepareParams prepare;
+} GemmParams;
+
+typedef struct TensorMap {
+#ifdef __cplusplus
+  alignas(128)
+#else
+  _Alignas(128)
+#endif
+      char opaque[128];
+} TensorMap;
+
+/* The other kernels take only its start. */
+typedef struct HopperGemmParams {
+  GemmParams gemm;
+  TensorMap x;
+  TensorMap w;
+  TensorMap y;
+} HopperGemmParams;
+
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 352 && sizeof(HopperGemmParams) == 768,
+                     "host and device must agree on the layout");
+
+#endif

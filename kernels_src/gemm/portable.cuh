@@ -1,0 +1,115 @@
+// What the portable tiled kernels share. Each warp has 32 channels of all the block's tokens, with
+// the weights as the wide operand.
+//
+// Shared memory holds a ring of stages that the whole block fills. One barrier a step publishes a
+// stage and frees the one before. At the end, each warp turns its sums around in the ring's place.
+#pragma once
+
+#include "gemm/output.cuh"
+#include "gemm/tiles.cuh"
+
+constexpr int kWarpChannels = 32;
+constexpr int kWarpStrips = kWarpChannels / STRIP_CHANNELS;
+constexpr int kRowBytes = 128;
+
+// Rows of 128 bytes, with their 16-byte chunks XOR-swizzled. kSpread is 1 for matrix loads, and 2
+// for loads of 8 bytes a lane.
+template <int kRows, int kSpread = 1>
+struct alignas(128) RowTile {
+  char bytes[kRows * kRowBytes];
+
+  static DEVICE int offset(int row, int chunk) { return row * kRowBytes + (chunk ^ row * kSpread % 8) * 16; }
+
+  // Of 16 rows by 32 bytes, from `row` and step * 32 on; see place_in_slab.
+  DEVICE void load(u32 (&matrices)[4], int row, int step, bool by_column) const {
+    const SlabPlace place = place_in_slab(by_column);
+    ptx::load_matrices(matrices, ptx::shared_address(bytes) + row * kRowBytes +
+                                     offset(place.row, 2 * step + place.chunk));
+  }
+
+  // Starts to copy the tile at `first_row` and `first_byte` of a matrix of `rows` by `width` bytes.
+  // What lies outside becomes zeros.
+  template <int kThreads>
+  DEVICE void fetch(const MatrixParams &matrix, int rows, int width, int first_row, int first_byte) {
+    constexpr int kRowsAtOnce = kThreads / 8;
+    const int own_row = int(threadIdx.x) / 8, chunk = int(threadIdx.x) % 8;
+    const int byte = first_byte + 16 * chunk, rows_left = rows - first_row - own_row;
+    const SharedAddress target = ptx::shared_address(bytes) + offset(own_row, chunk);
+    const u64 source = u64(matrix.data + (first_row + own_row) * matrix.stride + byte);
+    if ((matrix.stride | width) % 16 == 0) {
+#pragma unroll
+      for (int row = 0; row < kRows; row += kRowsAtOnce)
+        ptx::copy_async(target + row * kRowBytes, source + row * matrix.stride, row < rows_left && byte < width);
+      return;
+    }
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += kRowsAtOnce)
+#pragma unroll
+      for (int i = 0; i < 16; i += 4)
+        ptx::copy_word_async(target + row * kRowBytes + i, source + row * matrix.stride + i,
+                             row < rows_left && byte + i < width);
+  }
+};
+
+template <class Stage, int kWarps>
+struct TiledStorage {
+  // As many as fit the 99 KB of the smallest targets, up to four.
+  static constexpr int kFit = int((99 * 1024 - kWarps * kWarpChannels * sizeof(Finish)) / sizeof(Stage));
+  static constexpr int kStages = kFit < 4 ? kFit : 4;
+
+  union {
+    Stage stages[kStages];
+    float sums[kWarps][16][kWarpChannels + 4];
+  };
+  Finish finishes[kWarps * kWarpChannels];
+};
+
+// Calls fetch(stage, step) ahead of multiply(stage, step), for the steps from `first` up to `end`.
+template <class Storage, class Fetch, class Multiply>
+DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile, int first, int end,
+                     Fetch fetch, Multiply multiply) {
+  constexpr int kStages = Storage::kStages;
+  ptx::await_previous_kernel();
+#pragma unroll 1
+  for (int i = 0; i < kStages - 1; ++i) {
+    if (first + i < end)
+      fetch(shared.stages[i], first + i);
+    ptx::commit_copies();
+  }
+  ptx::allow_next_kernel();
+  shared.finishes[threadIdx.x] = FinishInputs(params, tile.channel + int(threadIdx.x)).finish(params);
+#pragma unroll 1
+  for (int step = first, free = kStages - 1; step < end; ++step) {
+    ptx::await_copies<kStages - 2>();
+    ptx::sync_block();
+    if (step + kStages - 1 < end)
+      fetch(shared.stages[free], step + kStages - 1);
+    ptx::commit_copies();
+    free = free + 1 == kStages ? 0 : free + 1;
+    multiply(shared.stages[free], step);
+  }
+  ptx::sync_block();
+}
+
+template <class Storage, int kColumns>
+DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &tile, int warp,
+                         const float (&sums)[kWarpStrips][kColumns][4]) {
+  constexpr int kRowCells = kWarpChannels / 4;
+  const int channel = lane_index() % kRowCells * 4, in_block = warp * kWarpChannels + channel;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 2) {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        shared.sums[warp][i / 4 * 8 + 2 * lane_in_quad() + i % 2]
+                   [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][column + i / 4][i % 4];
+    ptx::sync_warp();
+#pragma unroll 1
+    for (int token = lane_index() / kRowCells; token < 16; token += kWarpLanes / kRowCells)
+      deliver_cell(params, tile.token + 8 * column + token, tile.channel + in_block,
+                   *reinterpret_cast<const float4 *>(&shared.sums[warp][token][channel]),
+                   &shared.finishes[in_block]);
+    ptx::sync_warp();
+  }
+}

@@ -1,0 +1,50 @@
+# The GEMM kernels. Makefile.cubin defines `variant` and `variant_for`.
+
+$(call variant,gemm_prepare,gemm/prepare.cu)
+$(call variant,gemm_combine,gemm/combine.cu)
+
+X := ALLOWED_STACK_BYTES=400
+narrow = $(call variant,gemm_narrow_$1_$2_m$3_s$4$6,gemm/packed/narrow.cu,CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$4 $5 $X)
+tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3 $X)
+packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3_g$4s$5b$6,gemm/packed/hopper.cu,CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=$4 SLABS=$5 BLOCKS=$6 $X)
+fp8_tiled = $(call variant,gemm_tiled_e4m3_$1_m$2,gemm/fp8/tiled.cu,FORMAT=$1 TOKENS=$2 $X)
+fp8_hopper = $(call variant_for,90a,gemm_hopper_e4m3_e4m3_c$1_g$2s$3b$4t$5,gemm/fp8/hopper.cu,COLUMNS=$1 GROUPS=$2 SLABS=$3 BLOCKS=$4 TOKEN_ROWS=$5 $X)
+
+define common
+$(call narrow,$1,$2,8,1)
+$(call narrow,$1,$2,16,2)
+$(call tiled,$1,$2,64)
+$(call packed_hopper,$1,$2,16,2,1,2)
+endef
+define tried
+$(call narrow,$1,$2,8,2)
+$(call narrow,$1,$2,8,1,WARPS=8,w8)
+$(call narrow,$1,$2,8,2,WARPS=8,w8)
+$(call tiled,$1,$2,128)
+$(call packed_hopper,$1,$2,16,1,1,2)
+$(call packed_hopper,$1,$2,16,2,1,1)
+$(call packed_hopper,$1,$2,16,4,1,1)
+$(call packed_hopper,$1,$2,64,2,1,1)
+$(call packed_hopper,$1,$2,64,1,1,2)
+$(call packed_hopper,$1,$2,64,4,1,1)
+$(call packed_hopper,$1,$2,128,2,1,1)
+$(call packed_hopper,$1,$2,128,3,1,1)
+endef
+$(foreach c,int4 int8 fp4,$(foreach f,fp16 bf16,$(call common,$c,$f)))
+$(foreach c,int4 int8 fp4,$(call tried,$c,bf16))
+$(call packed_hopper,int4,bf16,128,2,2,1)
+$(call narrow,int4,bf16,8,1,AHEAD=1,a1)
+$(call packed_hopper,int4,bf16,64,2,2,1)
+$(foreach f,e4m3 fp16 bf16,$(call fp8_tiled,$f,16)$(call fp8_tiled,$f,64))
+$(call fp8_hopper,16,1,1,2,0)
+$(call fp8_hopper,16,1,1,1,0)
+$(call fp8_hopper,16,2,1,1,0)
+$(call fp8_hopper,16,2,1,2,0)
+$(call fp8_hopper,64,1,1,2,0)
+$(call fp8_hopper,64,2,1,1,0)
+$(call fp8_hopper,64,1,1,1,1)
+$(call fp8_hopper,64,2,1,1,1)
+$(call fp8_hopper,128,1,1,1,1)
+$(call fp8_hopper,128,2,1,1,1)
+$(call fp8_hopper,128,3,1,1,1)
+$(call fp8_hopper,128,2,2,1,1)

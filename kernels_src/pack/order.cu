@@ -1,0 +1,21 @@
+// Sorts the columns by their group, keeping the order within each. Warp x lists those of group x.
+#include "common/kernel.cuh"
+#include "common/warp.cuh"
+#include "pack/params.h"
+#include "ptx/memory.cuh"
+
+KERNEL_TRAITS("pack", "order", KERNEL_PORTABLE, kWarpLanes, 0, 16, sizeof(PackParams), {})
+
+KERNEL_ENTRY(PackParams, 32) {
+  const int group = int(blockIdx.x);
+  int next = group * params.group_size;
+#pragma unroll 4
+  for (int first = 0; first < params.k; first += kWarpLanes) {
+    const int column = first + lane_index();
+    const bool is_member = column < params.k && ptx::load_constant(params.group_index + column) == group;
+    const u32 members = ptx::ballot(is_member);
+    if (is_member)
+      params.packed.order[next + __popc(members & ((1U << lane_index()) - 1))] = column;
+    next += __popc(members);
+  }
+}

@@ -1,0 +1,45 @@
+/* The contract between loader/ops/pack.c and the packing kernels. Valid as C11 and under NVRTC. */
+#ifndef CUBINET_PACK_PARAMS_H
+#define CUBINET_PACK_PARAMS_H
+
+#include "gemm/packing.h"
+
+/* The order in which the kernels list their properties. */
+enum { PACK_WEIGHT, PACK_DTYPE };
+
+/* What a scale is stored as, besides KERNEL_FP16, KERNEL_BF16 and KERNEL_E4M3. */
+enum { PACK_FP32 = -1, PACK_E8M0 = -2 };
+
+/* A matrix of channels by columns, or by groups. Strides are in bits. Every layout but AWQ's keeps
+ * the items of a word in order; a word's worth lies along one axis, and steps along that axis go
+ * `bits` at a time within a word and by its stride between words. */
+typedef struct SourceParams {
+  const unsigned char *data;
+  long long channel_stride;
+  long long column_stride;
+  int channel_shift; /* log2 of the channels in a word */
+  int column_shift;  /* log2 of the columns in a word */
+  int interleaved;   /* the nibbles of a word hold channels 0, 2, 4, 6, 1, 3, 5, 7 */
+  int addend;        /* makes an unsigned code or zero point of it, modulo its range */
+} SourceParams;
+
+typedef struct PackParams {
+  int n;
+  int k;
+  int units;
+  int group_size; /* k, for a whole channel */
+  int groups;
+  int scale_dtype;
+  int scale_layout;
+  int global_divides;
+  SourceParams codes;
+  SourceParams scales;
+  SourceParams zeros;
+  const float *global_scale; /* or null */
+  const int *group_index;    /* or null */
+  PackedParams packed;
+} PackParams;
+
+KERNEL_STATIC_ASSERT(sizeof(PackParams) == 216, "host and device must agree on the layout");
+
+#endif

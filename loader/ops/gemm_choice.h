@@ -1,0 +1,49 @@
+/* Chooses a GEMM kernel and how to lay it over the GPU, by a model of the time that each takes. */
+#ifndef CUBINET_GEMM_CHOICE_H
+#define CUBINET_GEMM_CHOICE_H
+
+#include "cubinet/gemm.h"
+#include "table.h"
+
+/* All that the choice depends on, besides the device. It has no padding. */
+typedef struct GemmShape {
+  cubinet_dtype w_dtype;
+  cubinet_dtype x_dtype;
+  cubinet_dtype dtype;
+  int m;
+  int n;
+  int k;
+  int k_parts;
+  int is_portable;
+  int has_whole_chunks; /* x and w have rows that the copy engine can load */
+  int has_aligned_y;
+  int has_input_scales;
+  int has_order;
+} GemmShape;
+
+typedef struct GemmChoice {
+  const KernelRow *row;
+  const KernelRow *prepare; /* or null */
+  const KernelRow *combine; /* or null */
+  int token_tiles;
+  int channel_tiles; /* of a pair, where blocks are paired */
+  int blocks;        /* along x */
+  int parts;
+  int strip_warps;
+  bool paired;
+  int nanoseconds;
+} GemmChoice;
+
+GemmShape gemm_shape(const cubinet_gemm_args *args);
+
+cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name, const cubinet_device *device,
+                           GemmChoice *choice);
+
+/* x as the preparing kernel leaves it, which starts the workspace; and the parts, which follow. */
+size_t prepared_bytes(const GemmShape *shape, const GemmChoice *choice);
+size_t partial_bytes(const GemmShape *shape, const GemmChoice *choice);
+
+/* No choice for up to shape->m tokens needs more. */
+size_t most_workspace(const GemmShape *shape, const cubinet_device *device);
+
+#endif

@@ -69,7 +69,8 @@ set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/loader/exports.map)
 
 add_executable(cubinet-cli
-  tools/cli/doctor.c tools/cli/extract.c tools/cli/json.c tools/cli/list.c tools/cli/main.c
+  tools/cli/attention_requests.c tools/cli/doctor.c tools/cli/extract.c tools/cli/gemm_requests.c
+  tools/cli/json.c tools/cli/list.c tools/cli/main.c
   tools/cli/match.c tools/cli/options.c tools/cli/spellings.c)
 target_link_libraries(cubinet-cli PRIVATE cubinet)
 set_target_properties(cubinet-cli PROPERTIES OUTPUT_NAME cubinet)

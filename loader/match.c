@@ -37,7 +37,7 @@ static const KernelRow *cheapest_row(const KernelGroup *group, const KernelQuery
     if (demands_met(row, query) < query->demand_count || !row_fits(row, device) ||
         !is_allowed(row, query))
       continue;
-    const int cost = query->cost != NULL ? query->cost(row, query->demands) : 0;
+    const int cost = query->cost != NULL ? query->cost(row, query->work) : 0;
     if (cost < best_cost) {
       best = row;
       best_cost = cost;
@@ -59,8 +59,10 @@ static void add_accepted(Phrase *phrase, const cubinet_property *property) {
   if (phrase->text[0] != '\0')
     phrase_add(phrase, ", ");
   add_value(phrase, property, property->min);
-  if (property->max != property->min)
-    phrase_add(phrase, " to %d", property->max);
+  if (property->max != property->min) {
+    phrase_add(phrase, " to ");
+    add_value(phrase, property, property->max);
+  }
   if (property->multiple > 1)
     phrase_add(phrase, " in steps of %d", property->multiple);
 }

@@ -12,7 +12,8 @@ typedef struct KernelQuery {
   int demand_count;
   const char *forced_name; /* or null */
   bool portable_only;
-  int (*cost)(const KernelRow *row, const int *demands); /* or null; lower wins, then order */
+  int (*cost)(const KernelRow *row, const void *work); /* or null; lower wins, then order */
+  const void *work;                                    /* what that needs to know */
 } KernelQuery;
 
 /* A refusal names the first demand that no row meets together with those before it. */

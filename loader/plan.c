@@ -6,12 +6,18 @@
 
 #include "sized.h"
 
+static uint32_t shared_bytes_of(const Launch *launch) {
+  return (uint32_t)launch->row->shared_bytes * launch->threads / (uint32_t)launch->row->threads;
+}
+
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result) {
   cubinet_plan report = {.launch_count = plan->launch_count,
                          .main_launch = plan->main_launch,
                          .workspace_bytes = plan->workspace_bytes};
   for (int i = 0; i < plan->launch_count; ++i) {
     report.launches[i].kernel = row_index(plan->launches[i].row);
+    report.launches[i].threads = plan->launches[i].threads;
+    report.launches[i].shared_bytes = shared_bytes_of(&plan->launches[i]);
     report.launches[i].cluster = plan->launches[i].cluster;
     memcpy(report.launches[i].grid, plan->launches[i].grid, sizeof report.launches[i].grid);
   }
@@ -32,8 +38,7 @@ cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t
 /* Only a call's later kernels start early: overlap with the caller's own is not ours to assume. */
 static cubinet_status start(const Launch *launch, DriverFunction function, bool follows_our_own,
                             DriverStream stream, void *params) {
-  const unsigned threads = (unsigned)launch->row->threads;
-  const unsigned shared_bytes = (unsigned)launch->row->shared_bytes;
+  const unsigned threads = launch->threads, shared_bytes = shared_bytes_of(launch);
   const uint32_t *grid = launch->grid;
   DriverLaunchAttribute attributes[2];
   unsigned count = 0;

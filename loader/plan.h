@@ -8,6 +8,7 @@
 typedef struct Launch {
   const KernelRow *row;
   uint32_t grid[3];
+  uint32_t threads; /* if fewer than the row's, they take as much less shared memory */
   uint32_t cluster; /* blocks, along y; 0 for none */
 } Launch;
 
@@ -19,7 +20,7 @@ typedef struct Plan {
 } Plan;
 
 static inline void add_launch(Plan *plan, const KernelRow *row, int x, int y, int z) {
-  plan->launches[plan->launch_count++] = (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}};
+  plan->launches[plan->launch_count++] = (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
 }
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);

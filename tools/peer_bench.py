@@ -15,6 +15,7 @@ from typing import Any
 Row = dict[str, Any]
 
 DEFAULT_CHECK = Path(__file__).resolve().parent.parent / "build" / "bin" / "cubinet-check"
+USUAL_FILTERS = ["decode/*", "append/*", "mla/*", "int[48]/*", "nvfp4/*", "fp8/*"]
 
 
 def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
@@ -71,14 +72,15 @@ def main() -> None:
     parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
     options = parser.parse_args()
 
-    device, rows = time_cubinet(options.check, options.filter or ["decode/*", "append/*", "mla/*"])
+    device, rows = time_cubinet(options.check, options.filter or USUAL_FILTERS)
     try:
-        from peers import attention, latent, timing
+        from peers import attention, gemm, latent, timing
     except ImportError as error:
         sys.exit(f"timing the peers needs PyTorch ({error})")
     for row in rows:
-        time_peers = (latent if row["case"].startswith("mla/") else attention).time_peers
-        row["peers"] = time_peers(row["request"], int(row["bytes"]), options.peers)
+        is_latent = row["case"].startswith("mla/")
+        family = gemm if "weight" in row["request"] else latent if is_latent else attention
+        row["peers"] = family.time_peers(row["request"], int(row["bytes"]), options.peers)
         print(format_table([row]).splitlines()[2], file=sys.stderr)  # a run can take minutes
 
     versions = timing.versions()

@@ -133,6 +133,8 @@ CUBINET_EXPORT cubinet_status cubinet_kernel_runs_on(int32_t index, const cubine
 typedef struct cubinet_launch {
   int32_t kernel; /* index into the table */
   uint32_t grid[3];
+  uint32_t threads;      /* at most the kernel's */
+  uint32_t shared_bytes; /* the same */
   uint32_t cluster; /* blocks of a cluster, which lie along y; 0 without clusters */
 } cubinet_launch;
 

@@ -13,6 +13,9 @@ enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
 /* The 16-byte loads that a thread has in flight. */
 enum { WRITE_LOADS = 6 };
 
+/* Heads of 72 to 128 channels have a shorter path. */
+enum { PLAIN_LANE_SHIFT = 4 };
+
 /* Q, K or V. Q's target is a cache of one page. */
 typedef struct SectionParams {
   RowParams input;
@@ -52,7 +55,7 @@ typedef struct WriteParams {
   float norm_epsilon;
   int norm_channels;   /* the first so many; any number beyond a head's stands for all */
   int joined_channels; /* of a latent K, the first so many come from V's input */
-  int unused;
+  int has_options;     /* int32 input, scales, a bias, a norm, or not PLAIN_LANE_SHIFT */
   const long long *slots; /* or null */
   RopeParams rope;
   AttentionParams layer; /* only what describe_request and look_up_token read */

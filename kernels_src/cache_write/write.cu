@@ -342,19 +342,7 @@ DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const To
   }
 }
 
-} // namespace
-
-KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage),
-              kBlocksPerSm, sizeof(WriteParams),
-              {
-                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
-                  {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
-                  {"head_dim_v", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
-                  {"latent", KERNEL_PROPERTY_RANGE, 0, kServesLatent},
-                  {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
-              })
-
-KERNEL_ENTRY(WriteParams, kRegisters) {
+DEVICE void write_token(const WriteParams &params) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
                 [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });
@@ -385,4 +373,36 @@ KERNEL_ENTRY(WriteParams, kRegisters) {
       normalise(x, params, pass);
     store(x, params, pass, token);
   });
+}
+
+// What the compiler may know of a plain call.
+DEVICE WriteParams without_options(const WriteParams &params) {
+  WriteParams known = params;
+  known.int32_input = 0;
+  known.lane_shift = PLAIN_LANE_SHIFT;
+#pragma unroll
+  for (SectionParams &section : known.sections) {
+    section.is_affine = 0;
+    section.norm_weights = nullptr;
+  }
+  return known;
+}
+
+} // namespace
+
+KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage),
+              kBlocksPerSm, sizeof(WriteParams),
+              {
+                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
+                  {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
+                  {"head_dim_v", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
+                  {"latent", KERNEL_PROPERTY_RANGE, 0, kServesLatent},
+                  {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
+              })
+
+KERNEL_ENTRY(WriteParams, kRegisters) {
+  if (kChunks > 1 || params.has_options == 1)
+    write_token(params);
+  else
+    write_token(without_options(params));
 }

@@ -12,13 +12,18 @@ DEVICE float e2m1_value(u32 code) {
   return fp16::first((code & 7) << 9 | (code & 8) << 12) * 0x1p14f;
 }
 
-// The code's magnitude is a concave function of the value, made of three lines. Ties go to the even
-// code, and NaN to 6.
-DEVICE u32 e2m1_code(float value) {
-  const float size = fabsf(value);
-  const float code = fminf(fminf(fmaf(size, 2, kRounder), size + (kRounder + 2)),
-                           fminf(fmaf(size, 0.5f, kRounder + 4), kRounder + 7));
-  return (__float_as_uint(code) & 7) | (__float_as_uint(value) >> 28 & 8);
+// The magnitude bits of the nearest codes, ties to even. A code is a concave function of the
+// value's size, made of three lines. NaN becomes 6.
+DEVICE u32 e2m1_magnitudes(const float (&values)[8]) {
+  u32 sum = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float size = fabsf(values[i]);
+    const float code = fminf(fminf(fmaf(size, 2, kRounder), size + (kRounder + 2)),
+                             fminf(fmaf(size, 0.5f, kRounder + 4), kRounder + 7));
+    sum = 16 * sum + __float_as_uint(code);
+  }
+  return sum - 0x11111111 * __float_as_uint(kRounder);
 }
 
 DEVICE float e4m3_value(u32 code) {

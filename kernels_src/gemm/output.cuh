@@ -97,13 +97,29 @@ DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 
       target[i] = u16(pairs[i / 2] >> i % 2 * 16);
 }
 
-DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int channel) {
+DEVICE float *partial_sum(const GemmParams &params, u32 part, int token, int channel) {
   const u64 row = part * u32(params.m) + u32(token);
-  return reinterpret_cast<float4 *>(params.out.partials + row * u32(params.out.partial_stride) +
-                                    channel);
+  return params.out.partials + row * u32(params.out.partial_stride) + channel;
 }
 
-// To y or, if the block has only a part of K, to the workspace. Cells outside y are dropped.
+DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int channel) {
+  return reinterpret_cast<float4 *>(partial_sum(params, part, token, channel));
+}
+
+// To y or, if the block has only a part of K, to the workspace.
+DEVICE void deliver_value(const GemmParams &params, int token, int channel, float sum, Finish finish) {
+  const OutputParams &out = params.out;
+  float y = fmaf(sum, finish.factor, finish.bias);
+  if (out.activation != ACTIVATION_NONE)
+    y = out.activation == ACTIVATION_RELU ? relu(y) : gelu(y);
+  if (out.partials != nullptr)
+    *partial_sum(params, blockIdx.y, token, channel) = sum;
+  else
+    reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
+        u16(out.dtype == KERNEL_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
+}
+
+// The same for a cell. Those outside y are dropped.
 DEVICE void deliver_cell(const GemmParams &params, int token, int channel, float4 sums,
                          const Finish *finishes) {
   if (token >= params.m || channel >= params.n)

@@ -1,7 +1,8 @@
 /* The layout of packed weights. Valid as C11 and under NVRTC.
  *
  * A buffer is a header, an fp32 scale for each channel, the order of K if it has one, and panels.
- * A panel is 64 channels, cut along K into units of 128. Both are padded with weights of zero.
+ * A panel is 64 channels, cut along K into units of 128. Both are padded with weights of zero,
+ * though a partial group keeps its addend.
  *
  * A unit holds codes as [2 slices of 64][4 strips of 16 channels][planes][512 bytes], with one
  * plane for 4-bit codes and two for 8. Then come its scales and then its zeros, if it has them, as
@@ -31,6 +32,14 @@ enum {
   ZEROS_ADDENDS /* added to the scaled codes */
 };
 
+/* How integer codes get their scales. */
+enum {
+  SCALING_NONE,  /* they have neither scales nor zeros, besides that of their channel */
+  SCALING_PAIRS, /* two at a time, in the activations' format */
+  SCALING_FINE,  /* in fp32, from scales and addends that are kept in fp16 because bf16 would round them */
+  SCALING_LATER  /* a kernel's own choice: it scales their products */
+};
+
 typedef struct PackedParams {
   char *header;
   unsigned long long tag;
@@ -40,6 +49,8 @@ typedef struct PackedParams {
   int scale_bytes; /* of a unit; 0 if the channels' scales are all there is */
   int group_shift; /* log2 of the columns of a unit that share a scale */
   int zeros;
+  int scaling;
+  int unused;
 } PackedParams;
 
 #endif

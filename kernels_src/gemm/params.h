@@ -15,21 +15,22 @@ enum {
   GEMM_M,
   GEMM_N,
   GEMM_K,
-  GEMM_GROUP_SIZE,
+  GEMM_GROUP_SIZE, /* 128 stands for its multiples too */
   GEMM_METHOD,
   GEMM_TILE_M, /* tokens of a block */
-  GEMM_TILE_N, /* channels of a block; of a warp, with METHOD_NARROW */
+  GEMM_TILE_N, /* channels of a block; of a warp, in a narrow kernel */
 };
 
 enum {
-  METHOD_NARROW, /* warps load straight into registers */
+  METHOD_GEMV,   /* warps load straight into registers, four units at a time */
+  METHOD_NARROW, /* the same, with a ring of units; "narrow" below stands for both */
   METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
   METHOD_HOPPER  /* resident blocks, or a cluster for each tile that adds its parts itself */
 };
 
 enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 enum { MOST_CLUSTER_BLOCKS = 8 };
-enum { OUTPUT_BOX_TOKENS = 64 }; /* or the whole of a smaller tile */
+enum { BOX_ROWS = 64 }; /* the most that the copy engine moves at a time */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
@@ -77,6 +78,7 @@ typedef struct OutputParams {
 /* What the preparing kernel turns into the x of the main kernel. */
 typedef struct PrepareParams {
   MatrixParams x;
+  const unsigned short *input_scales; /* [k], or null */
   const unsigned char *nvfp4_scales; /* null unless x is NVFP4 */
   int scale_layout;
   Divisor chunks; /* of eight columns, in a row */
@@ -88,18 +90,20 @@ typedef struct GemmParams {
   int k;
   int units; /* of UNIT_DEPTH, in K */
   Divisor parts;
-  int strip_warps;     /* METHOD_NARROW: the warps of a block that lie side by side, */
+  int strip_warps;     /* narrow: the warps of a block that lie side by side, */
   Divisor depth_warps; /* and those that share K */
   int paired;          /* METHOD_HOPPER: two blocks share their loads of x */
   MatrixParams x;
   PackedParams packed;
-  const unsigned short *input_scales; /* [k], or null */
+  const unsigned short *input_scales; /* narrow: [k], or null */
   OutputParams out;
   TileParams tiles;
-  int unused;
+  int box_tokens; /* METHOD_HOPPER: of the boxes in which x is loaded */
   MatrixParams w; /* e4m3 */
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
+  int gathers_scales; /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
+  int unused;
   PrepareParams prepare;
 } GemmParams;
 
@@ -120,7 +124,7 @@ typedef struct HopperGemmParams {
   TensorMap y;
 } HopperGemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 352 && sizeof(HopperGemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 376 && sizeof(HopperGemmParams) == 768,
                      "host and device must agree on the layout");
 
 #endif

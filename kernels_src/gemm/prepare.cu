@@ -44,8 +44,8 @@ DEVICE uint4 prepare_chunk(const GemmParams &params, u32 token, u32 chunk) {
     read_nvfp4(x, params, token, chunk);
   else
     read_columns<Format>(x, params, params.prepare.x.data + token * params.prepare.x.stride, chunk);
-  if (params.input_scales != nullptr) {
-    read_columns<Format>(scales, params, params.input_scales, chunk);
+  if (params.prepare.input_scales != nullptr) {
+    read_columns<Format>(scales, params, params.prepare.input_scales, chunk);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       x[i] *= scales[i];

@@ -79,12 +79,12 @@ public:
     const auto scale = [&](int lower) { return number_at(params_.scales, row + lower, column); };
     if constexpr (Codes::kHasZeros) {
       if (packed.scale_bytes != 0)
-        *reinterpret_cast<Entry *>(entry) = Format::pack(scale(0), scale(8));
+        *reinterpret_cast<Entry *>(entry) = pack_numbers(scale(0), scale(8));
       if (packed.zeros != ZEROS_NONE)
         *reinterpret_cast<Entry *>(entry + packed.scale_bytes) =
             packed.zeros == ZEROS_POINTS
                 ? Codes::zero_points(zero_point_at(row, column), zero_point_at(row + 8, column))
-                : Format::pack(number_at(params_.zeros, row, column), number_at(params_.zeros, row + 8, column));
+                : pack_numbers(number_at(params_.zeros, row, column), number_at(params_.zeros, row + 8, column));
     } else {
       const auto byte = [&](int lower) { return Codes::scale_byte(fabsf(scale(lower)), packed) & 0xff; };
       *reinterpret_cast<Entry *>(entry) = Entry(byte(0) | byte(8) << 8);
@@ -96,6 +96,10 @@ private:
   static DEVICE int channel_of(int row) { return int(blockIdx.x) * STRIP_CHANNELS + row; }
   DEVICE bool has(int row, int column) const { return channel_of(row) < params_.n && column < params_.k; }
   DEVICE int group_of(int column) const { return int(u32(column) / u32(params_.group_size)); }
+
+  DEVICE u32 pack_numbers(float first, float second) const {
+    return params_.packed.scaling == SCALING_FINE ? format::fp16::pack(first, second) : Format::pack(first, second);
+  }
 
   DEVICE char *unit_at(int unit) const {
     return params_.packed.panels +
@@ -111,9 +115,12 @@ private:
   }
 
   DEVICE u32 code_at(int row, int column) const {
+    const PackedParams &packed = params_.packed;
+    if (!has(row, column) && packed.zeros == ZEROS_POINTS)
+      return u32(zero_point_at(row, column >> packed.group_shift << packed.group_shift));
     if (!has(row, column))
       return Codes::kHasZeros ? 1 << (kBits - 1) : 0;
-    const int *order = params_.packed.order;
+    const int *order = packed.order;
     const u32 code = read_code<kBits>(params_.codes, channel_of(row),
                                       order != nullptr ? ptx::load_constant(order + column) : column);
     if (Codes::kHasZeros)

@@ -40,6 +40,6 @@ typedef struct PackParams {
   PackedParams packed;
 } PackParams;
 
-KERNEL_STATIC_ASSERT(sizeof(PackParams) == 216, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(PackParams) == 224, "host and device must agree on the layout");
 
 #endif

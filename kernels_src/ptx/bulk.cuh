@@ -5,6 +5,14 @@
 
 namespace ptx {
 
+// True in one lane of the warp. Behind it, the compiler gives the copy engine its operands directly;
+// behind a test of the lane's index, it loops over their values.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // Arrives, and holds the phase open until so many bytes have landed.
 DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

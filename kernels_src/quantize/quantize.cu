@@ -80,6 +80,12 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
     reinterpret_cast<uint2 *>(target)[1] = {words[2], words[3]};
 }
 
+// Those of eight 16-bit values, each as the top bit of a nibble.
+DEVICE u32 gather_signs(uint4 chunk) {
+  const u32 low = ptx::permute_bytes(chunk.x, chunk.y, 0x7351), high = ptx::permute_bytes(chunk.z, chunk.w, 0x7351);
+  return (ptx::permute_bytes(low, high, 0x5410) >> 4 & 0x08080808) | (ptx::permute_bytes(low, high, 0x7632) & 0x80808080);
+}
+
 DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8], float largest,
                         float global) {
   const u32 scale = format::e4m3::encode({Division(6 * global).of(largest), 0, 0, 0}) & 0xff;
@@ -88,10 +94,15 @@ DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const 
   if (!piece.has(params, 0))
     return;
   const Division division(format::e4m3_value(scale) * global);
-  u32 words[2] = {};
+  u32 words[2];
 #pragma unroll
-  for (int i = 0; i < 16; ++i)
-    words[i / 8] += format::e2m1_code(division.of(x[i / 8][i % 8])) << i % 8 * 4;
+  for (int half = 0; half < 2; ++half) {
+    float quotients[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      quotients[i] = division.of(x[half][i]);
+    words[half] = format::e2m1_magnitudes(quotients) | gather_signs(piece.chunks[half]);
+  }
   reinterpret_cast<uint2 *>(params.codes + piece.row * params.code_stride)[piece.index] =
       scale == 0 ? uint2{0, 0} : uint2{words[0], words[1]};
 }
@@ -100,13 +111,13 @@ DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const 
 
 constexpr int kTarget = TO_NVFP4 ? KERNEL_NVFP4 : KERNEL_E4M3;
 
-KERNEL_TRAITS("quantize", "quantize", KERNEL_PORTABLE, kThreads, 0, 5, sizeof(QuantizeParams),
+KERNEL_TRAITS("quantize", "quantize", KERNEL_PORTABLE, kThreads, 0, 4, sizeof(QuantizeParams),
               {
                   {"act_dtype", KERNEL_PROPERTY_DTYPE, kTarget, kTarget},
                   {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
               })
 
-KERNEL_ENTRY(QuantizeParams, 48) {
+KERNEL_ENTRY(QuantizeParams, 64) {
   Piece pieces[QUANTIZE_PIECES];
 #pragma unroll
   for (u32 i = 0; i < QUANTIZE_PIECES; ++i)

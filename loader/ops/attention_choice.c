@@ -21,14 +21,14 @@ static int rows_demanded(const int *demands) {
 
 /* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
  * multiplies its padding too. */
-static int decode_cost(const KernelRow *row, const int *demands) {
+static int decode_cost(const KernelRow *row, const void *demands) {
   return ceiling(rows_demanded(demands), tile_rows(row)) * (16 + tile_rows(row)) *
          row->properties[ATTENTION_HEAD_DIM].max;
 }
 
 /* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
  * and take rows 64 at a time. */
-static int append_cost(const KernelRow *row, const int *demands) {
+static int append_cost(const KernelRow *row, const void *demands) {
   const int rows = rows_demanded(demands);
   const int work = row->features & KERNEL_PORTABLE
                        ? ceiling(rows, tile_rows(row)) * (32 + tile_rows(row))
@@ -38,13 +38,13 @@ static int append_cost(const KernelRow *row, const int *demands) {
 }
 
 /* As decode's. Warpgroup products take 64 rows in the time that others take 24. */
-static int latent_cost(const KernelRow *row, const int *demands) {
+static int latent_cost(const KernelRow *row, const void *demands) {
   return ceiling(rows_demanded(demands), tile_rows(row)) *
          (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 24));
 }
 
 static cubinet_status choose(const Chooser *chooser, const char *role,
-                             int (*cost)(const KernelRow *, const int *), int queries,
+                             int (*cost)(const KernelRow *, const void *), int queries,
                              const KernelRow **row) {
   const cubinet_attention_args *args = chooser->args;
   const int demands[] = {
@@ -64,6 +64,7 @@ static cubinet_status choose(const Chooser *chooser, const char *role,
       .forced_name = args->kernel_name,
       .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
       .cost = cost,
+      .work = demands,
   };
   return match_kernel(&query, chooser->device, row);
 }

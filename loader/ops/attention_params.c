@@ -13,27 +13,12 @@ static int shift_of(const KernelRow *row, int property) {
 
 static ShapingParams shaping_params(const cubinet_attention_args *args) {
   const bool clamps = args->out_min != 0 || args->out_max != 0;
-  if (!clamps && args->out_dtype == args->dtype && args->out_scale == 0 && !args->out_shift &&
-      !args->out_smooth)
+  if (!shapes_output(args))
     return (ShapingParams){0};
   const float limit = args->out_dtype == CUBINET_INT8 ? 127 : INFINITY;
   return (ShapingParams){.scale = args->out_scale != 0 ? args->out_scale : 1,
                          .min = clamps ? args->out_min : -limit,
                          .max = clamps ? args->out_max : limit};
-}
-
-static bool has_options(const cubinet_attention_args *args, const AttentionPlan *plan,
-                        const AttentionParams *params) {
-  const bool several_queries = plan->append.row != NULL || args->max_q_len > 1 || args->q_offsets;
-  const bool ranges = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
-                      args->first_positions || args->first_keys || args->window || args->chunk ||
-                      args->tree_mask;
-  const bool fine_scales =
-      args->kv_dtype != CUBINET_INT4 && /* whose kernels always expect them */
-      (args->k.scale_mode > CUBINET_SCALE_PER_HEAD || args->v.scale_mode > CUBINET_SCALE_PER_HEAD);
-  return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
-         args->soft_cap != 0 || params->shaping.scale != 0 || plan->decode.cut == CUT_BY_LENGTH ||
-         args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max;
 }
 
 void bind_attention_memory(const cubinet_attention_args *args, const AttentionPlan *plan,
@@ -81,7 +66,7 @@ void fill_attention_params(const cubinet_attention_args *args, const AttentionPl
   params->lse_scale = args->flags & CUBINET_ATTENTION_LSE_BASE2 ? 1 : kLn2;
   params->out_dtype = args->out_dtype;
   params->shaping = shaping_params(args);
-  params->has_options = has_options(args, plan, params);
+  params->has_options = plan->has_options;
   if (plan->decode.row != NULL)
     fill_decode(args, &plan->decode, params);
   if (plan->append.row != NULL)

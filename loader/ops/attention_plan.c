@@ -123,6 +123,19 @@ static void plan_laps(const Planner *planner) {
     ++decode->lap_shift;
 }
 
+static bool has_options(const cubinet_attention_args *args, const AttentionPlan *plan) {
+  const bool several_queries = plan->append.row != NULL || args->max_q_len > 1 || args->q_offsets;
+  const bool ranges = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
+                      args->first_positions || args->first_keys || args->window || args->chunk ||
+                      args->tree_mask;
+  const bool fine_scales =
+      args->kv_dtype != CUBINET_INT4 && /* whose kernels always expect them */
+      (args->k.scale_mode > CUBINET_SCALE_PER_HEAD || args->v.scale_mode > CUBINET_SCALE_PER_HEAD);
+  return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
+         args->soft_cap != 0 || shapes_output(args) || plan->decode.cut == CUT_BY_LENGTH ||
+         args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max;
+}
+
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   DecodePlan *decode = &planner->result->decode;
@@ -170,7 +183,7 @@ static cubinet_status plan_decode(Planner *planner) {
     return CUBINET_OK;
   return decode->latent
              ? plan_latent_combine(planner, rows, combined)
-             : add_helper(plan, decode->row, "combine", blocks_per_head, args->kv_heads, combined);
+             : add_helper(plan, decode->row, has_options(args, planner->result) ? "options_combine" : "combine", blocks_per_head, args->kv_heads, combined);
 }
 
 static cubinet_status lay_out_workspace(const Planner *planner) {
@@ -205,6 +218,7 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
     TRY(plan_append(&planner));
   if (result->decode.row != NULL)
     TRY(plan_decode(&planner));
+  result->has_options = has_options(args, result);
   if (args->batch == 0)
     result->plan = (Plan){0};
   return lay_out_workspace(&planner);

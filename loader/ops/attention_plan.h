@@ -31,9 +31,15 @@ typedef struct AttentionPlan {
   Plan plan;
   DecodePlan decode;
   AppendPlan append;
+  bool has_options; /* anything beyond a plain decode step */
   size_t stats_offset;
   size_t schedule_offset;
 } AttentionPlan;
+
+static inline bool shapes_output(const cubinet_attention_args *args) {
+  return args->out_min != 0 || args->out_max != 0 || args->out_dtype != args->dtype ||
+         args->out_scale != 0 || args->out_shift || args->out_smooth;
+}
 
 cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
                               AttentionPlan *result);

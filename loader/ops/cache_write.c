@@ -20,8 +20,8 @@ static int heads_in(const cubinet_cache_write_args *args, int section) {
                                                  : args->kv_heads;
 }
 
-static int fewest_channels(const KernelRow *row, const int *demands) {
-  (void)demands;
+static int fewest_channels(const KernelRow *row, const void *work) {
+  (void)work;
   return row->properties[WRITE_LANE_CHANNELS].max;
 }
 
@@ -122,6 +122,7 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
       .norm_epsilon = args->norm_epsilon,
       .norm_channels = is_latent(args) ? write->layer.head_dim_v : INT32_MAX,
       .joined_channels = joins_inputs(args) ? write->layer.head_dim_v : 0,
+      .has_options = int32_input || passes->lane_shift != PLAIN_LANE_SHIFT,
       .slots = (const long long *)args->slots,
       .rope = rope_params(args),
   };
@@ -132,6 +133,7 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
   bind_cache_memory(&write->layer, layer);
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
     SectionParams *section = &params->sections[i];
+    params->has_options |= section->is_affine || section->norm_weights != NULL;
     section->first_pass = passes->first[i];
     section->end_pass = passes->first[i + 1];
     section->head_dim = i == WRITE_V ? layer->head_dim_v : layer->head_dim;

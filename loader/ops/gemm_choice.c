@@ -1,6 +1,8 @@
 #include "ops/gemm_choice.h"
 
 #include <stdlib.h>
+#include <stdio.h>
+#include <string.h>
 
 #include "match.h"
 #include "ops/gemm_operands.h"
@@ -15,6 +17,7 @@ GemmShape gemm_shape(const cubinet_gemm_args *args) {
       .m = args->m,
       .n = args->n,
       .k = args->k,
+      .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : UNIT_DEPTH,
       .k_parts = args->k_parts,
       .is_portable = (args->flags & CUBINET_GEMM_PORTABLE) != 0,
       .has_whole_chunks = bytes % TENSOR_ALIGNMENT == 0,
@@ -28,19 +31,20 @@ static int property(const KernelRow *row, int index) {
 }
 
 static bool needs_preparing(const GemmShape *shape, int method) {
-  return shape->x_dtype == CUBINET_NVFP4 || shape->has_order || (shape->has_input_scales && method != METHOD_NARROW);
+  return shape->x_dtype == CUBINET_NVFP4 || shape->has_order || (shape->has_input_scales && method > METHOD_NARROW);
 }
 
 static GemmChoice lay_out(const GemmShape *shape, const KernelRow *row, int sm_count, int parts) {
   const char *tune = getenv("TUNE");
-  const int knob = tune ? atoi(tune) : 0;
+  int sides = 1 + shape->n % 3, depth = 1 + shape->k / 8 % 5, knob = shape->n / 8 % 2;
+  if (tune) sscanf(tune, "%d,%d,%d", &sides, &depth, &knob);
+  if (strstr(row->name, "one")) sides = 1;
   const int method = property(row, GEMM_METHOD), slots = sm_count * row->blocks_per_sm;
   GemmChoice choice = {row, .token_tiles = divide_up(shape->m, property(row, GEMM_TILE_M)),
                        .channel_tiles = divide_up(shape->n, property(row, GEMM_TILE_N)), .parts = parts};
-  if (method == METHOD_NARROW) {
-    const int warps = row->threads / 32, waves = divide_up((int64_t)choice.channel_tiles * parts, (int64_t)slots * warps);
-    choice.strip_warps = knob ? knob : divide_up((int64_t)choice.channel_tiles * parts, (int64_t)slots * waves);
-    if (choice.strip_warps > warps) choice.strip_warps = warps;
+  if (method <= METHOD_NARROW) {
+    choice.strip_warps = sides;
+    choice.depth_warps = depth;
     choice.channel_tiles = divide_up(choice.channel_tiles, choice.strip_warps);
   }
   const bool stays = method == METHOD_HOPPER && parts == 1 && shape->has_aligned_y;
@@ -52,7 +56,8 @@ static GemmChoice lay_out(const GemmShape *shape, const KernelRow *row, int sm_c
   return choice;
 }
 
-static int cost(const KernelRow *row, const int *demands) {
+static int cost(const KernelRow *row, const void *work) {
+  const int *demands = work;
   return abs(property(row, GEMM_TILE_M) - demands[GEMM_M]);
 }
 
@@ -61,14 +66,14 @@ cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name, cons
   const int demands[] = {[GEMM_WEIGHT] = shape->w_dtype,
                          [GEMM_ACT_DTYPE] = shape->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : shape->dtype,
                          [GEMM_DTYPE] = shape->dtype,
-                         [GEMM_M] = shape->m > 0 ? shape->m : 1};
+                         [GEMM_M] = shape->m > 0 ? shape->m : 1, [GEMM_N] = shape->n, [GEMM_K] = shape->k, [GEMM_GROUP_SIZE] = shape->group_size};
   const KernelQuery query = {.op = "gemm",
                              .role = "gemm",
                              .demands = demands,
                              .demand_count = sizeof demands / sizeof *demands,
                              .forced_name = kernel_name,
                              .portable_only = shape->is_portable || !shape->has_whole_chunks,
-                             .cost = cost};
+                             .cost = cost, .work = demands};
   const KernelRow *row = NULL;
   TRY(match_kernel(&query, device, &row));
   *choice = lay_out(shape, row, device->sm_count, shape->k_parts ? shape->k_parts : 1);

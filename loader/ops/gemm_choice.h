@@ -13,6 +13,7 @@ typedef struct GemmShape {
   int m;
   int n;
   int k;
+  int group_size; /* as the table has it */
   int k_parts;
   int is_portable;
   int has_whole_chunks; /* x and w have rows that the copy engine can load */
@@ -30,6 +31,7 @@ typedef struct GemmChoice {
   int blocks;        /* along x */
   int parts;
   int strip_warps;
+  int depth_warps; /* 0 unless the kernel is narrow */
   bool paired;
   int nanoseconds;
 } GemmChoice;

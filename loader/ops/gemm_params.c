@@ -17,8 +17,18 @@ static TileParams tile_params(const GemmChoice *choice, int tile_tokens) {
                       .last_height = divisor(choice->token_tiles - full_bands * height)};
 }
 
+/* The copy engine takes longer to fill a row with zeros than to load one. */
+static int box_tokens(int m, int of_block) {
+  const int most = of_block < BOX_ROWS ? of_block : BOX_ROWS;
+  return m < most ? m : most;
+}
+
 static BlockScaleParams scale_params(const cubinet_block_scales *scales) {
   return (BlockScaleParams){(const char *)scales->data, 4 * scales->row_stride, 4 * scales->k_stride};
+}
+
+static bool lie_in_chunks(const cubinet_block_scales *scales, int m) {
+  return scales->row_stride == 1 && ((uintptr_t)scales->data | (uintptr_t)(4 * (scales->k_stride | m))) % TENSOR_ALIGNMENT == 0;
 }
 
 static void describe_weights(const cubinet_gemm_args *args, GemmParams *params) {
@@ -53,12 +63,12 @@ static cubinet_status map_matrices(const cubinet_gemm_args *args, const KernelRo
   const GemmParams *gemm = &params->gemm;
   const int tokens = row->properties[GEMM_TILE_M].max;
   const bool is_e4m3 = args->w_dtype == CUBINET_E4M3;
-  TRY(map_matrix(&params->x, gemm->x, args->m, args->k, is_e4m3 ? 1 : 2, tokens >> gemm->paired));
+  TRY(map_matrix(&params->x, gemm->x, args->m, args->k, is_e4m3 ? 1 : 2, gemm->box_tokens));
   if (is_e4m3)
-    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1, row->properties[GEMM_TILE_N].max));
+    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1, BOX_ROWS));
   if (gemm->parts.value > 1 || !gemm->out.is_aligned)
     return CUBINET_OK;
-  return map_matrix(&params->y, (MatrixParams){gemm->out.y, gemm->out.stride}, args->m, args->n, 2, tokens < OUTPUT_BOX_TOKENS ? tokens : OUTPUT_BOX_TOKENS);
+  return map_matrix(&params->y, (MatrixParams){gemm->out.y, gemm->out.stride}, args->m, args->n, 2, tokens < BOX_ROWS ? tokens : BOX_ROWS);
 }
 
 cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *shape,
@@ -72,7 +82,7 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
       .units = divide_up(args->k, UNIT_DEPTH),
       .parts = divisor(choice->parts),
       .strip_warps = choice->strip_warps,
-      .depth_warps = divisor(choice->strip_warps > 0 ? row->threads / 32 / choice->strip_warps : 0),
+      .depth_warps = divisor(choice->depth_warps),
       .paired = choice->paired,
       .x = {args->x, args->x_stride * dtype_bits(args->x_dtype) / 8},
       .input_scales = args->input_scales,
@@ -87,10 +97,13 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
               .is_aligned = shape->has_aligned_y,
               .partial_stride = 4 * divide_up(args->n, 4)},
       .tiles = tile_params(choice, row->properties[GEMM_TILE_M].max),
+      .box_tokens = box_tokens(args->m, row->properties[GEMM_TILE_M].max >> choice->paired),
+      .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
       .x_scales = scale_params(&args->x_scales)};
   describe_weights(args, gemm);
   if (choice->prepare != NULL) {
-    gemm->prepare = (PrepareParams){gemm->x, args->x_nvfp4_scales, args->x_scale_layout, divisor(args->k / 8)};
+    gemm->prepare = (PrepareParams){gemm->x, args->input_scales, args->x_nvfp4_scales, args->x_scale_layout, divisor(args->k / 8)};
+    gemm->input_scales = NULL;
     gemm->x = (MatrixParams){args->workspace, 2 * (int64_t)args->k};
   }
   if (choice->combine != NULL)

@@ -46,13 +46,16 @@ static Packing choose_packing(const cubinet_pack_args *args) {
                     : args->layout == CUBINET_LAYOUT_PLAIN ? ZEROS_ADDENDS
                                                            : ZEROS_POINTS;
   const int columns = is_grouped && args->group_size < UNIT_DEPTH ? args->group_size : UNIT_DEPTH;
+  const bool has_scales = is_grouped || zeros == ZEROS_ADDENDS;
+  const bool outgrows_bf16 = args->scale_dtype == CUBINET_FP16 || args->flags & CUBINET_PACK_FP32_SCALES;
   return (Packing){.version = PACKING_VERSION,
                    .dtype = args->dtype,
                    .w_dtype = args->w_dtype,
                    .n = args->n,
                    .k = args->k,
                    .group_shift = __builtin_ctz((unsigned)columns),
-                   .has_scales = is_grouped || zeros == ZEROS_ADDENDS,
+                   .has_scales = has_scales,
+.is_fine = has_scales && outgrows_bf16 && args->dtype == CUBINET_BF16,
                    .zeros = zeros,
                    .has_order = is_grouped && args->group_index != NULL};
 }

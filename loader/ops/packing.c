@@ -5,7 +5,7 @@
 /* X(field, lowest bit, bits, unit). The version keeps its place for good. */
 /* clang-format off */
 #define TAG_FIELDS(X)                                                                              \
-  X(version, 58, 6, 1) X(dtype, 56, 2, 1) X(w_dtype, 53, 3, 1) X(group_shift, 50, 3, 1)            \
+  X(version, 59, 5, 1) X(is_fine, 58, 1, 1) X(dtype, 56, 2, 1) X(w_dtype, 53, 3, 1) X(group_shift, 50, 3, 1)            \
   X(has_scales, 49, 1, 1) X(zeros, 47, 2, 1) X(has_order, 46, 1, 1) X(k, 24, 22, 8) X(n, 0, 24, 1)
 /* clang-format on */
 
@@ -54,7 +54,8 @@ PackedParams packed_params(const Packing *packing, const void *buffer) {
                         .unit_bytes = unit_bytes(packing),
                         .scale_bytes = packing->has_scales * entry_bytes(packing),
                         .group_shift = packing->group_shift,
-                        .zeros = packing->zeros};
+                        .zeros = packing->zeros,
+ .scaling = packing->is_fine ? SCALING_FINE : packing->has_scales || packing->zeros != ZEROS_NONE ? SCALING_PAIRS : SCALING_NONE};
 }
 
 Phrase describe_packing(const Packing *packing) {

@@ -13,6 +13,7 @@ typedef struct Packing {
   int k;
   int group_shift; /* as in PackedParams */
   int has_scales;  /* in its units */
+  int is_fine;     /* those are fp16, under bf16 activations */
   int zeros;
   int has_order;
 } Packing;

@@ -44,32 +44,11 @@ static void check_edges(const Entry *entry) {
 }
 
 /* Requests in two pieces, in a few, and in more than a warp has lanes to load at once. */
-static void check_splits(const Entry *entry) {
+static void check_plain_splits(const Entry *entry) {
   const int step = entry->tile_tokens;
   const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
-  run_case(entry, "batch-invariant",
-           (AttentionSpec){.batch = 3,
-                           .lengths = lengths + 2,
-                           .kv_heads = 1,
-                           .q_per_kv = 3,
-                           .page_size = 32,
-                           .sm_budget = 2,
-                           .invariant = true,
-                           .sinks = true});
-  run_case(entry, "long drafts",
-           (AttentionSpec){.batch = 2,
-                           .lengths = lengths + 3,
-                           .q_len = 5,
-                           .kv_heads = 2,
-                           .q_per_kv = 3,
-                           .page_size = 16,
-                           .sm_budget = 6,
-                           .causal = true,
-                           .alibi = true,
-                           .scales = PER_TOKEN,
-                           .out_dtype = CUBINET_E4M3});
   run_case(entry, "long shares",
            (AttentionSpec){.batch = 2,
                            .lengths = lengths + 4,
@@ -81,6 +60,36 @@ static void check_splits(const Entry *entry) {
                            .scales = PER_HEAD,
                            .padded = true,
                            .peaked = true});
+}
+
+static void check_splits_with_options(const Entry *entry) {
+  const int step = entry->tile_tokens, lengths[] = {0, 5 * step, 9 * step - 1};
+  run_case(entry, "batch-invariant",
+           (AttentionSpec){.batch = 3,
+                           .lengths = lengths,
+                           .kv_heads = 1,
+                           .q_per_kv = 3,
+                           .page_size = 32,
+                           .sm_budget = 2,
+                           .invariant = true,
+                           .sinks = true});
+  run_case(entry, "long drafts",
+           (AttentionSpec){.batch = 2,
+                           .lengths = lengths + 1,
+                           .q_len = 5,
+                           .kv_heads = 2,
+                           .q_per_kv = 3,
+                           .page_size = 16,
+                           .sm_budget = 6,
+                           .causal = true,
+                           .alibi = true,
+                           .scales = PER_TOKEN,
+                           .out_dtype = CUBINET_E4M3});
+}
+
+static void check_splits(const Entry *entry) {
+  check_plain_splits(entry);
+  check_splits_with_options(entry);
 }
 
 /* Enough requests for three levels of the search for a share. */
@@ -143,5 +152,9 @@ void check_latent_combine(int index, Random *random, Verdict *verdict) {
 }
 
 void check_combine(int index, Random *random, Verdict *verdict) {
-  check_helper(index, "decode", check_splits, random, verdict);
+  check_helper(index, "decode", check_plain_splits, random, verdict);
+}
+
+void check_options_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "decode", check_splits_with_options, random, verdict);
 }

@@ -9,6 +9,7 @@
 /* Each runs a table entry, which the GPU can run, against the reference. */
 void check_decode(int index, Random *random, Verdict *verdict);
 void check_combine(int index, Random *random, Verdict *verdict);
+void check_options_combine(int index, Random *random, Verdict *verdict);
 void check_latent(int index, Random *random, Verdict *verdict);
 void check_latent_combine(int index, Random *random, Verdict *verdict);
 void check_append(int index, Random *random, Verdict *verdict);

@@ -2,6 +2,8 @@
  * of as many bytes. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "cli/rows.h"
 #include "gemm/params.h"
@@ -176,7 +178,7 @@ static bool is_worth_timing(const cubinet_gemm_args *args, const cubinet_plan *p
   const cubinet_kernel kernel = kernel_at(launch->kernel);
   const int tokens = find_property(&kernel, "tile_m")->max;
   return (args->m <= 4 * tokens || tokens >= 64) && (tokens <= 4 * args->m || tokens <= 16) &&
-         (args->k_parts == 1 || (int)(launch->grid[0] * launch->grid[1]) <= 2 * gpu.device.sm_count * kernel.blocks_per_sm);
+         (args->k_parts == 1 || find_property(&kernel, "method")->max <= METHOD_NARROW || (int)(launch->grid[0] * launch->grid[1]) <= 2 * gpu.device.sm_count * kernel.blocks_per_sm);
 }
 
 static void time_choice(Rotation *rotation, const char *name, double floor_us) {
@@ -190,6 +192,7 @@ static void time_choice(Rotation *rotation, const char *name, double floor_us) {
                    .bytes = (double)checkpoint_bytes(&rotation->test)};
   rotation->verdict = &result.verdict;
   result.us = time_calls(queue_gemm, rotation, rotation->copies);
+  if (args->m >= 1024) usleep((unsigned)(result.us * 200));
   rotation->verdict = NULL;
   report(&result);
 }
@@ -208,11 +211,37 @@ void sweep_gemm(const char *name, Random *random) {
     for (int i = 0; i < cubinet_kernel_count(); ++i)
       for (test->args.k_parts = 1; test->args.k_parts <= MOST_CLUSTER_BLOCKS; ++test->args.k_parts) {
         test->args.kernel_name = kernel_at(i).name;
-        const bool narrow = strstr(test->args.kernel_name, "narrow");
-        if (narrow && test->args.k_parts > 1) continue;
-        for (int knob = 0; knob <= (narrow ? 8 : test->args.k_parts == 1 && test->spec.m >= 64 && strstr(test->args.kernel_name, "hopper")); knob += knob ? knob : 1) {
-        setenv("TUNE", (char[]){(char)('0' + knob), 0}, 1);
-        time_choice(&rotation, name, floor_us);
+        const cubinet_kernel kernel = kernel_at(i);
+        if (strcmp(kernel.role, "gemm") != 0) continue;
+        const int method = find_property(&kernel, "method")->max, parts = test->args.k_parts, m = test->spec.m;
+        const int channels = find_property(&kernel, "tile_n")->max;
+        char text[32];
+        if (method <= METHOD_NARROW) {
+          const int tiles = (test->spec.n + channels - 1) / channels, most = kernel.threads / 32;
+          const int steps = (test->spec.k / 128 + (method == METHOD_GEMV ? 3 : 0)) / (method == METHOD_GEMV ? 4 : 1) / parts;
+          if (parts > 1 && (tiles * parts > 140 || (parts & (parts - 1)))) continue;
+          if (m <= 8 && find_property(&kernel, "tile_m")->max == 16 && m != 4) continue;
+          for (int sides = 1; sides <= (strstr(kernel.name, "one") ? 1 : 8); ++sides)
+            for (int depth = 1; depth * sides <= most && depth <= steps; ++depth) {
+              const int each = (steps + depth - 1) / depth;
+              if (depth > 1 && (steps + depth - 2) / (depth - 1) == each) continue;
+              if (depth > 8 && depth % 2 && steps % depth) continue;
+              if (tiles * depth * parts < 800 && depth * 2 * sides <= most && depth * 2 <= steps) continue;
+              const int per_sm = (tiles + 131) / 132;
+              if (sides > 1 && sides != per_sm && !((sides == 2 || sides == 4) && sides <= per_sm)) continue;
+              if (method == METHOD_NARROW && tiles * depth > 132 * 16 * 4) continue;
+              snprintf(text, sizeof text, "%d,%d,0", sides, depth);
+              setenv("TUNE", text, 1);
+              time_choice(&rotation, name, floor_us);
+            }
+          continue;
+        }
+        if (m >= 1024 && find_property(&kernel, "tile_m")->max < 128 && (method != METHOD_TILED || m > 1024)) continue;
+        if (method == METHOD_TILED && (parts & (parts - 1)) && parts != 3) continue;
+        for (int pair = 0; pair <= (parts == 1 && m >= 32 && method == METHOD_HOPPER); ++pair) {
+          snprintf(text, sizeof text, "0,0,%d", pair);
+          setenv("TUNE", text, 1);
+          time_choice(&rotation, name, floor_us);
         }
       }
   } else {

@@ -31,12 +31,12 @@ static Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, d
   return matrix;
 }
 
-/* About `size`; one in 16 is negative, and one in 64 zero. A dtype of 0 stands for fp32. */
-static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, Random *random) {
+/* About `size`; one in `negatives` is negative, and one in 64 zero. A dtype of 0 stands for fp32. */
+static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, int negatives, Random *random) {
   const size_t bytes = dtype == 0 ? sizeof(float) : format_bits(dtype) / 8;
   const Buffer numbers = create_repeating(count * bytes);
   for (size_t i = 0; i < numbers.period / bytes; ++i) {
-    const double sign = i % 64 == 63 ? 0 : one_in(random, 16) ? -1 : 1;
+    const double sign = i % 64 == 63 ? 0 : one_in(random, negatives) ? -1 : 1;
     const double value = sign * size * (0.5 + random_fraction(random));
     if (dtype == 0)
       ((float *)numbers.host)[i] = (float)value;
@@ -75,9 +75,9 @@ static void create_integers(GemmCase *test, double size, Random *random) {
   test->pack.scale_dtype = spec->scale_bits < 0 ? other : 0;
   test->codes = create_noise(4 * (spec->layout == CUBINET_LAYOUT_AWQ ? across * (size_t)spec->k
                                                                      : (size_t)spec->n * ceiling(spec->k, per_word)), random);
-  test->scales = create_numbers(type, groups * (size_t)spec->n, size / (per_word == 8 ? 5 : 75), random);
+  test->scales = create_numbers(type, groups * (size_t)spec->n, size / (per_word == 8 ? 5 : 75), 16, random);
   if (spec->zeros)
-    test->zeros = spec->layout == CUBINET_LAYOUT_PLAIN ? create_numbers(type, groups * (size_t)spec->n, size / 2, random)
+    test->zeros = spec->layout == CUBINET_LAYOUT_PLAIN ? create_numbers(type, groups * (size_t)spec->n, size / 2, 2, random)
                                                        : create_noise(4 * groups * across, random);
   if (spec->shuffled)
     test->group_index = create_shuffled_groups(spec->k, group_size, random);
@@ -90,7 +90,7 @@ static void create_fp4(GemmCase *test, double size, Random *random) {
   if (spec->w_dtype == CUBINET_NVFP4) {
     test->pack.flags = spec->global == GLOBAL_DIVIDES ? CUBINET_PACK_GLOBAL_DIVIDES : 0;
     test->w_global = create_global(spec->global, size / 600, random);
-    test->scales = create_numbers(CUBINET_E4M3, count, spec->global != NO_GLOBAL ? 200 : size / 3, random);
+    test->scales = create_numbers(CUBINET_E4M3, count, spec->global != NO_GLOBAL ? 200 : size / 3, 16, random);
     return;
   }
   test->scales = create_repeating(count);
@@ -151,7 +151,7 @@ static void create_activations(GemmCase *test, Random *random) {
   if (spec->x_dtype == CUBINET_NVFP4) {
     test->x = create_noise((size_t)spec->m * (size_t)(spec->k + spec->x_gap) / 2, random);
     test->x_scales = create_numbers(CUBINET_E4M3, scale_count(spec->scale_layout, (size_t)spec->m, (size_t)spec->k / 16),
-                                    spec->global != NO_GLOBAL ? 200 : 0.3, random);
+                                    spec->global != NO_GLOBAL ? 200 : 0.3, 16, random);
     test->x_global = create_global(spec->global, 1.0 / 600, random);
     args->flags |= spec->global == GLOBAL_DIVIDES ? CUBINET_GEMM_GLOBAL_DIVIDES : 0;
     args->x_nvfp4_scales = device_pointer(&test->x_scales, 0);
@@ -164,7 +164,7 @@ static void create_activations(GemmCase *test, Random *random) {
       args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m, spec->k, 0.01, random);
   }
   if (spec->input_scales)
-    test->input_scales = create_numbers(spec->dtype, (size_t)spec->k, 1, random);
+    test->input_scales = create_numbers(spec->dtype, (size_t)spec->k, 1, 16, random);
   args->x = device_pointer(&test->x, 0);
   args->x_stride = spec->x_gap > 0 ? spec->k + spec->x_gap : 0;
   args->input_scales = device_pointer(&test->input_scales, 0);

@@ -30,7 +30,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
   const int units = (spec->k + UNIT_DEPTH - 1) / UNIT_DEPTH;
   spec->bias = one_in(random, 2);
   spec->alpha = one_in(random, 2) ? 0 : 0.7F;
-  spec->activation = spec->n > 100 ? random_below(random, 3) : 0;
+  spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
   spec->y_gap = one_in(random, 2) ? 0 : one_in(random, 3) ? 3 : 8;
   spec->x_gap = one_in(random, 2) ? 0 : 32;
   spec->k_parts = random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
@@ -67,7 +67,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                 {tokens, 4104, 4224},
                 {2 * tokens + 3, 1000, 2080},
                 {tokens - 3, 70000, 272},
-                {2500, 4360, 528},
+                {2502, 4360, 528},
                 {4500, 2120, 1168}};
   for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
     const int turn = i % COUNT(shapes);
@@ -79,6 +79,8 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                      .kernel_name = kernel.name};
     draw_weights(&spec, i, random);
     draw_options(&spec, random);
+    if (!property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))
+      spec.group_size = 128;
     if (i >= COUNT(shapes)) {
       spec.k_parts = 1;
       spec.y_gap &= 8;
@@ -116,7 +118,7 @@ static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *v
         kernel.features & CUBINET_KERNEL_PORTABLE &&
         property_accepts(find_property(&kernel, "weight"), spec.w_dtype) &&
         property_accepts(find_property(&kernel, "dtype"), spec.dtype) &&
-        (packs || property_accepts(find_property(&kernel, "m"), spec.m)))
+        (packs || (property_accepts(find_property(&kernel, "m"), spec.m) && property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))))
       *(packs ? &spec.pack_kernel_name : &spec.kernel_name) = kernel.name;
   }
   run_gemm_case(&spec, random, verdict);

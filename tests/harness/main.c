@@ -102,6 +102,7 @@ static void check_role(int index, Random *random, Verdict *verdict) {
     void (*check)(int, Random *, Verdict *);
   } roles[] = {{"decode", check_decode},
                {"combine", check_combine},
+{"options_combine", check_options_combine},
                {"latent", check_latent},
                {"latent_combine", check_latent_combine},
                {"append", check_append},

@@ -6,6 +6,8 @@
 #include "json.h"
 #include "spellings.h"
 
+enum { CELL_SIZE = 32 };
+
 static bool has_target(int sm) {
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
     const cubinet_kernel kernel = kernel_at(i);
@@ -29,29 +31,42 @@ static bool passes_op(const cubinet_kernel *kernel, const char *op) {
   return op == NULL || is_spelled(op, kernel->op) || is_spelled(op, kernel->role);
 }
 
+/* The table has what a kernel meets: NVFP4 activations reach it in 16 bits, and groups of more than
+ * 128 columns as several of 128. */
+static bool serves(const cubinet_kernel *kernel, const cubinet_property *property, Flag flag, int value) {
+  if (flag == FLAG_ACT_DTYPE && value == CUBINET_NVFP4 && strcmp(kernel->op, "gemm") == 0)
+    return property_accepts(find_property(kernel, "weight"), value);
+  return property_accepts(property, flag == FLAG_GROUP_SIZE ? value % 128 : value);
+}
+
 static bool passes_properties(const cubinet_kernel *kernel, const Options *options) {
   for (Flag flag = 0; flag < FLAG_COUNT; ++flag) {
-    const Flag source = flag == FLAG_KV_DTYPE && !has(options, flag) ? FLAG_DTYPE : flag;
+    const bool follows_dtype = flag == FLAG_KV_DTYPE || (flag == FLAG_ACT_DTYPE && strcmp(kernel->op, "gemm") == 0);
+    const Flag source = follows_dtype && !has(options, flag) ? FLAG_DTYPE : flag;
     const int value = options->values[source];
     if (flag_property(flag) == NULL || !has(options, source) || value == ANY_DTYPE)
       continue;
     const cubinet_property *property = find_property(kernel, flag_property(flag));
-    if (property == NULL ? source == flag : !property_accepts(property, value))
+    if (property == NULL ? source == flag : !serves(kernel, property, flag, value))
       return false;
   }
   return !has(options, FLAG_PORTABLE) || (kernel->features & CUBINET_KERNEL_PORTABLE);
 }
 
 static void check_op(const char *op) {
-  bool known = op == NULL || is_spelled(op, "gemm");
+  bool known = op == NULL;
   for (int i = 0; i < cubinet_kernel_count() && !known; ++i) {
     const cubinet_kernel kernel = kernel_at(i);
     known = passes_op(&kernel, op);
   }
   if (!known)
-    misused(
-        "--op is \"%s\"; it takes attention, cache-write, merge, gemm, or a role such as decode",
-        op);
+    misused("--op is \"%s\"; it takes " OPERATOR_NAMES ", or a role such as decode", op);
+}
+
+/* Such as "bf16", or "nvfp4|mxfp4" for a kernel that serves both. */
+static void name_dtypes(const cubinet_property *property, char text[CELL_SIZE]) {
+  snprintf(text, CELL_SIZE, property->min == property->max ? "%s" : "%s|%s", cubinet_dtype_name(property->min),
+           cubinet_dtype_name(property->max));
 }
 
 void print_kernel_json(const cubinet_kernel *kernel) {
@@ -61,8 +76,10 @@ void print_kernel_json(const cubinet_kernel *kernel) {
   print_json_member(", ", "sm", kernel->target);
   for (int i = 0; i < kernel->property_count; ++i) {
     const cubinet_property *property = &kernel->properties[i];
+    char names[CELL_SIZE];
+    name_dtypes(property, names);
     if (property->kind == CUBINET_PROPERTY_DTYPE)
-      print_json_member(", ", property->name, cubinet_dtype_name(property->min));
+      print_json_member(", ", property->name, names);
     else if (property->kind == CUBINET_PROPERTY_RANGE)
       printf(", \"%s\": {\"min\": %d, \"max\": %d, \"step\": %d}", property->name, property->min,
              property->max, property->multiple > 1 ? property->multiple : 1);
@@ -83,7 +100,7 @@ void print_kernel_json(const cubinet_kernel *kernel) {
 
 static const struct {
   const char *property, *heading;
-} columns[] = {{"dtype", "DTYPE"},
+} columns[] = {{"dtype", "DTYPE    "}, {"weight", "WEIGHTS    "},
                {"kv_dtype", "CACHE"},
                {"head_dim", "HEAD DIM"},
                {"q_per_kv", "Q PER KV"},
@@ -100,9 +117,9 @@ static void print_line(const cubinet_kernel *kernel) {
   printf("%-54s %-11s %-4s", kernel->name, kernel->op, kernel->target);
   for (size_t i = 0; i < sizeof columns / sizeof *columns; ++i) {
     const cubinet_property *property = find_property(kernel, columns[i].property);
-    char cell[32] = "-";
+    char cell[CELL_SIZE] = "-";
     if (property != NULL && property->kind == CUBINET_PROPERTY_DTYPE)
-      snprintf(cell, sizeof cell, "%s", cubinet_dtype_name(property->min));
+      name_dtypes(property, cell);
     else if (property != NULL && property->max >= 1 << 30)
       snprintf(cell, sizeof cell, "any");
     else if (property != NULL)

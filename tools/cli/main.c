@@ -12,10 +12,12 @@ static const struct CommandInfo {
   const char *details;
 } commands[] = {
     {"list-kernels", LIST, list_kernels, "[FILTERS] [--json]", "Lists the kernels in the library.",
-     "Filters keep the kernels that serve such a request. --kv-dtype any keeps every cache type."},
-    {"match", MATCH, match_request, "attention|cache-write|merge|gemm [FILTERS] [--json]",
+     "Filters keep the kernels that serve such a request.\n"
+"--kv-dtype any keeps every cache type, and --act-dtype any every type of activations."},
+    {"match", MATCH, match_request, "attention|cache-write|merge|gemm|pack|quantize [FILTERS] [--json]",
      "Shows the kernel that a request gets, its launch and its workspace.",
-     "Flags left out stand for sm_90, bf16, 32/8 heads of 128, pages of 16 and 8 x 4096 tokens.\n"
+     "Flags left out stand for sm_90, bf16, 32/8 heads of 128, pages of 16 and 8 x 4096 tokens;\n"
+     "in a GEMM, for 16 rows and int4 weights of 4096 x 4096 in groups of 128.\n"
      "Exits with 1, and the reason, if no kernel serves it."},
     {"extract", EXTRACT, extract_kernel, "NAME -o FILE", "Writes a kernel's cubin out.",
      "cuobjdump -sass FILE then shows its code."},

@@ -44,7 +44,9 @@ typedef enum Flag {
   FLAG_COUNT
 } Flag;
 
-/* What --kv-dtype any stands for. */
+#define OPERATOR_NAMES "attention, cache-write, merge, gemm, pack or quantize"
+
+/* What --kv-dtype any and --act-dtype any stand for. */
 enum { ANY_DTYPE = -1 };
 
 typedef struct Options {

@@ -81,13 +81,17 @@ static bool parse_cache_dtype(const char *text, int *value) {
   return strcmp(text, "any") == 0 || parse_dtype(text, value);
 }
 
+static bool parse_fp4(const char *text, int *value) {
+  static const char *const entries[] = {[CUBINET_NVFP4] = " nvfp4 fp4 e2m1", [CUBINET_MXFP4] = " mxfp4"};
+  return look_up(entries, sizeof entries / sizeof *entries, text, value);
+}
+
 static bool parse_activation_dtype(const char *text, int *value) {
-  return strcmp(text, "nvfp4") == 0 || parse_dtype(text, value);
+  return parse_fp4(text, value) || parse_cache_dtype(text, value);
 }
 
 static bool parse_weight_format(const char *text, int *value) {
-  static const char *const entries[] = {" int8", " int4", " fp8-block fp8", " nvfp4", " mxfp4"};
-  return look_up(entries, sizeof entries / sizeof *entries, text, value);
+  return parse_fp4(text, value) || (parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value) && *value > CUBINET_BF16);
 }
 
 static bool parse_scale_mode(const char *text, int *value) {

@@ -1,5 +1,7 @@
 // Finishes the requests that the decode kernel left in pieces, on that kernel's grid (task.cuh).
 // There is no shared memory and no barrier.
+//
+// A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us more.
 #include "attention/decode/task.cuh"
 #include "common/kernel.cuh"
 
@@ -22,10 +24,17 @@ DEVICE void combine(const AttentionParams &params) {
 
 } // namespace
 
-KERNEL_TRAITS("attention", "combine",
+#if HAS_OPTIONS
+#define ROLE "options_combine"
+#else
+#define ROLE "combine"
+#endif
+
+KERNEL_TRAITS("attention", ROLE,
               KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0), kThreads,
               0, kBlocksPerSm, sizeof(AttentionParams), {})
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  run_after_pieces(params, false, [](const AttentionParams &own) { combine(own); });
+  combine(knowing_options(params, HAS_OPTIONS));
+  end_after_pieces();
 }

@@ -43,14 +43,9 @@ DEVICE Pieces locate_pieces(const AttentionParams &params, const Task &task, con
           first_row_in(params, task.later_slots, rows), task.slot_stride * params.slot_rows};
 }
 
-// From sm_90 on the kernel starts early, and `combine` works out all it can before it waits.
-template <class Combine>
-DEVICE void run_after_pieces(const AttentionParams &params, bool may_lap, Combine combine) {
-  if (params.has_options == 0)
-    combine(knowing_options(params, false));
-  else
-    combine(knowing_options(params, true, may_lap));
-  // Some blocks always wait, so that the end of this kernel always means the end of the call.
+// From sm_90 on a combining kernel starts early, and works out all it can before it waits. Some
+// blocks always wait, so that its end always means the end of the call.
+DEVICE void end_after_pieces() {
   if (blockIdx.z == 0)
     ptx::await_previous_kernel();
 }

@@ -116,5 +116,9 @@ KERNEL_TRAITS("attention", "latent_combine",
               kWarps *kWarpLanes, sizeof(SharedStorage), 4, sizeof(AttentionParams), {})
 
 KERNEL_ENTRY(AttentionParams, 128) {
-  run_after_pieces(params, true, [](const AttentionParams &own) { combine(own); });
+  if (params.has_options == 0)
+    combine(knowing_options(params, false));
+  else
+    combine(knowing_options(params, true, true));
+  end_after_pieces();
 }

@@ -4,32 +4,19 @@
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
-template <int kTokens, int kChannels>
+DEVICE const char *locate_scale(const BlockScaleParams &scales, int row, int unit) {
+  return scales.data + row * scales.row_stride + unit * scales.unit_stride;
+}
+
+// A tile lies within one block of the weights.
+template <int kTokens>
 struct alignas(16) UnitScales {
-  static constexpr int kPanels = kChannels / PANEL_CHANNELS;
-
   float of_tokens[kTokens];
-  float of_panels[kPanels];
-
-  // By kThreads threads, of which this is number `thread`.
-  template <int kThreads>
-  DEVICE void fetch(const GemmParams &params, const Tile &tile, int unit, int thread) {
-    const auto copy = [&](float &target, const BlockScaleParams &scales, int row, bool present) {
-      ptx::copy_word_async(ptx::shared_address(&target),
-                           u64(scales.data + row * scales.row_stride + unit * scales.unit_stride), present);
-    };
-    if (params.x_scales.data != nullptr)
-#pragma unroll 2
-      for (int i = thread; i < kTokens; i += kThreads)
-        copy(of_tokens[i], params.x_scales, tile.token + i, tile.token + i < params.m);
-    const int channel = tile.channel + thread * PANEL_CHANNELS;
-    if (params.w_scales.data != nullptr && thread < kPanels)
-      copy(of_panels[thread], params.w_scales, channel / FP8_BLOCK, channel < params.n);
-  }
+  float of_block;
 
   // Weights with a scale for each channel get it at the end.
-  DEVICE float of_weights(const GemmParams &params, int panel) const {
-    return params.w_scales.data != nullptr ? of_panels[panel] : 1;
+  DEVICE float of_weights(const GemmParams &params) const {
+    return params.w_scales.data != nullptr ? of_block : 1;
   }
 
   // Adds a unit's products, whose columns are tokens, to the sums.

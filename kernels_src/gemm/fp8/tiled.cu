@@ -23,7 +23,7 @@ constexpr int kSteps = UNIT_DEPTH / 32;
 struct Stage {
   RowTile<kChannels> w;
   RowTile<TOKENS, Format::kBits / 8> x[Format::kBits / 8];
-  UnitScales<TOKENS, kChannels> scales;
+  UnitScales<TOKENS> scales;
 };
 
 using SharedStorage = TiledStorage<Stage, kWarps>;
@@ -35,7 +35,11 @@ DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile,
 #pragma unroll
   for (int i = 0; i < kBytes; ++i)
     stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token, (kBytes * unit + i) * kRowBytes);
-  stage.scales.fetch<kThreads>(params, tile, unit, int(threadIdx.x));
+  const int own = int(threadIdx.x);
+  if (!kWideX && own < TOKENS)
+    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_tokens[own]), u64(locate_scale(params.x_scales, tile.token + own, unit)), tile.token + own < params.m);
+  if (own == kThreads - 1 && params.w_scales.data != nullptr)
+    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_block), u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
 }
 
 // One half of four codes. In bf16 their bits stand for 2^-120 of their value.
@@ -106,7 +110,7 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
       stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
     multiply_step(products, stage, w, step);
   }
-  const float factor = stage.scales.of_weights(params, 0) * widened_unit();
+  const float factor = stage.scales.of_weights(params) * widened_unit();
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
     stage.scales.promote(sums[strip], products[strip], factor, !kWideX);
@@ -116,7 +120,7 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 2,
               sizeof(GemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, METHOD_TILED, TOKENS, kChannels))
+              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS, kChannels))
 
 KERNEL_ENTRY(GemmParams, TOKENS > 16 ? 240 : 128) {
   static_assert(kChannels == FP8_BLOCK);

@@ -38,11 +38,12 @@ constexpr int kThreads = kMultipliers + kGroupThreads;
 // Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
 constexpr int kRowBytes = 128;
 
-constexpr int kLoaderRegisters = 32;
+constexpr int kLoaderRegisters = kGroups <= 2 ? 40 : 32;
 constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
 constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
-constexpr int kMultiplierRegisters =
+constexpr int kSpareRegisters =
     (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
+constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
 
 using Sums = float[kSlabs][kFragments][4];
 
@@ -125,16 +126,18 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
   }
 }
 
-// Calls load(cursor, tile, unit) whenever a stage is free.
-template <class Storage, class Load>
-DEVICE void keep_loading(Storage &shared, const GemmParams &params, Load load) {
+// start(tile, first unit) gives a function, which is called with the cursor and each unit as soon
+// as its stage is free. A lone thread takes 6 to 10 cycles an instruction, so that must do little.
+template <class Storage, class Start>
+DEVICE void keep_loading(Storage &shared, const GemmParams &params, Start start) {
   const Units units = own_units(params);
   Cursor<Storage> cursor(shared, params);
   for_each_tile(params, [&](const Tile &tile) {
+    auto load = start(tile, units.first);
 #pragma unroll 1
     for (int unit = units.first; unit < units.end; ++unit, cursor.advance()) {
       cursor.await_empty();
-      load(cursor, tile, unit);
+      load(cursor, unit);
     }
   });
 }
@@ -144,15 +147,41 @@ DEVICE u64 weight_policy(const GemmParams &params) {
   return params.m <= kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
 }
 
-// 128 bytes of each of the tile's tokens. The caller expects them at `full`.
-DEVICE void load_x(char *target, const HopperGemmParams &params, const Tile &tile, int column,
-                   SharedAddress full) {
-  const int half = int(blockIdx.y) * (kTokens / 2);
-  if (params.gemm.paired)
-    ptx::load_box_for_pair(ptx::shared_address(target) + half * kRowBytes, &params.x, tile.token + half, column, full);
-  else
-    ptx::load_box(ptx::shared_address(target), &params.x, tile.token, column, full, ptx::usual_policy());
-}
+// The loads of a tile's x: whole boxes, as far as they have any token. The other rows are left as
+// they are, and what comes of them is dropped.
+class TokenBoxes {
+public:
+  DEVICE TokenBoxes(const HopperGemmParams &params, const Tile &tile)
+      : params_(params), first_(tile.token) {
+    const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
+    tokens_ = left <= box ? box : min((left + box - 1) & -box, kTokens);
+  }
+
+  // That each call of load brings.
+  DEVICE u32 bytes() const { return u32(tokens_) * kRowBytes; }
+
+  DEVICE void load(const char *target, int column, SharedAddress full) const {
+    const SharedAddress start = ptx::shared_address(target);
+    if (params_.gemm.paired) {
+#pragma unroll
+      for (int i = 0; i < kTokens; i += 2 * kPairedBox)
+        if (const int token = i + int(blockIdx.y) * kPairedBox; token < tokens_)
+          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column, full);
+    } else {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += BOX_ROWS)
+        if (token == 0 || token < tokens_)
+          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full, ptx::usual_policy());
+    }
+  }
+
+private:
+  static constexpr int kPairedBox = kTokens / 2 < BOX_ROWS ? kTokens / 2 : BOX_ROWS;
+
+  const HopperGemmParams &params_;
+  int first_;
+  int tokens_;
+};
 
 // Calls load(warp) in the loading group and multiply(warp) in the others. `arrivals` fill a stage.
 // kOwnRegisters is what a multiplying thread holds besides its sums.

@@ -41,7 +41,7 @@ public:
   }
 
 private:
-  static constexpr int kBoxTokens = kTokens < OUTPUT_BOX_TOKENS ? kTokens : OUTPUT_BOX_TOKENS;
+  static constexpr int kBoxTokens = kTokens < BOX_ROWS ? kTokens : BOX_ROWS;
 
   static DEVICE int thread() { return int(threadIdx.x) % kGroupThreads; }
   DEVICE void sync_group() const { ptx::await_signal<kGroupThreads>(1 + group_); }

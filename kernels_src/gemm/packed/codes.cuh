@@ -36,6 +36,7 @@ public:
   static constexpr int kPlanes = kCodeBits / 4;
   static constexpr int kSmallestGroup = 32;
   static constexpr bool kHasZeros = true;
+  static constexpr bool kMayBeFine = kBf16;
   static constexpr int kMiddle = 1 << (kCodeBits - 1);
 
   // log2 of a channel's largest scale. It leaves the most room below that fp16 allows.
@@ -58,16 +59,60 @@ public:
   // What stands for the entries that a unit lacks.
   static DEVICE GroupEntries absent() { return {Format::kPairOfOnes, zero_points(kMiddle, kMiddle)}; }
 
+  // Of row r or r + 8.
+  template <int kRow>
+  static DEVICE float number(u32 pair, bool is_fine) {
+    if (is_fine || !kBf16)
+      return ptx::unpack_fp16<kRow>(pair);
+    return kRow == 0 ? Format::first(pair) : Format::second(pair);
+  }
+
+  // For widen, the compiler must know packed.scaling; see with_known_groups.
   DEVICE Integers(const GroupEntries &entries, const PackedParams &packed)
-      : scales_(entries.scales), points_(packed.zeros == ZEROS_ADDENDS ? absent().zeros : entries.zeros),
+      : scaling_(packed.scaling), scales_(entries.scales),
+        points_(packed.zeros == ZEROS_ADDENDS ? absent().zeros : entries.zeros),
         addends_(packed.zeros == ZEROS_ADDENDS ? entries.zeros : 0) {}
 
   template <int kPair>
   DEVICE u32 widen(const u32 (&words)[kPlanes]) const {
     constexpr int kRow = kPair % 2;
-    return Format::multiply_add(
-        format::subtract<Format>(biased<kPair>(words), ptx::repeat_half<kRow>(points_)),
-        ptx::repeat_half<kRow>(scales_), ptx::repeat_half<kRow>(addends_));
+    const u32 codes = biased<kPair>(words);
+    if (scaling_ == SCALING_NONE && kBf16 && kCodeBits == 8)
+      return codes;
+    if (scaling_ == SCALING_FINE) {
+      const float scale = number<kRow>(scales_, true);
+      const float addend = fmaf(-number<kRow>(points_, false), scale, number<kRow>(addends_, true));
+      return Format::pack(fmaf(Format::first(codes), scale, addend), fmaf(Format::second(codes), scale, addend));
+    }
+    const u32 whole = format::subtract<Format>(codes, ptx::repeat_half<kRow>(points_));
+    return scaling_ != SCALING_PAIRS
+               ? whole
+               : Format::multiply_add(whole, ptx::repeat_half<kRow>(scales_), ptx::repeat_half<kRow>(addends_));
+  }
+
+  // The codes plus an offset, which is left only where it is too small to cost the sums precision.
+  static DEVICE void widen_with_offset(u32 (&pairs)[4], const u32 (&words)[kPlanes]) {
+    pairs[0] = biased<0>(words);
+    pairs[1] = biased<1>(words);
+    pairs[2] = biased<2>(words);
+    pairs[3] = biased<3>(words);
+#pragma unroll
+    for (int i = 0; i < 4 && !kBf16; ++i)
+      pairs[i] = format::subtract<Format>(pairs[i], (zero_points(kMiddle, kMiddle) >> i % 2 * 16 & 0xffff) * 0x10001);
+  }
+
+  // weight = (what that gives - point) * scale + addend
+  struct Line {
+    float point;
+    float scale;
+    float addend;
+  };
+
+  template <int kRow>
+  DEVICE Line line() const {
+    const bool is_fine = scaling_ == SCALING_FINE;
+    const u32 points = kBf16 ? points_ : format::subtract<Format>(points_, zero_points(kMiddle, kMiddle));
+    return {number<kRow>(points, false), number<kRow>(scales_, is_fine), number<kRow>(addends_, is_fine)};
   }
 
 private:
@@ -87,6 +132,7 @@ private:
                                     ptx::mask_and_flip(bytes, 0x00800080, 0x43004300));
   }
 
+  int scaling_;
   u32 scales_;
   u32 points_;
   u32 addends_;
@@ -115,6 +161,7 @@ public:
   static constexpr int kPlanes = 1;
   static constexpr int kSmallestGroup = NVFP4_BLOCK;
   static constexpr bool kHasZeros = false;
+  static constexpr bool kMayBeFine = false;
   static constexpr int kTopExponent = 0;
 
   static DEVICE void place(u32 (&words)[1], int pair, int side, u32 code) {
@@ -189,19 +236,35 @@ DEVICE void read_entries(GroupEntries &entries, const PackedParams &packed, cons
     read(entries.zeros, reinterpret_cast<const Entry *>(scales + packed.scale_bytes), packed.zeros != ZEROS_NONE);
 }
 
-// Calls use(known), in which the compiler knows the usual groups and zeros as constants. That saves
-// a quarter of a main loop's instructions.
-template <class Codes, class Use>
+// Calls use(known), in which the compiler knows the scaling and, in the usual cases, the groups and
+// zeros too. That saves a quarter of a main loop's instructions. With kScalesLater, integers with
+// one group a unit and no addends are left unscaled.
+template <class Codes, bool kScalesLater, class Use>
 DEVICE void with_known_groups(const PackedParams &packed, Use use) {
-  constexpr int kUsualShift = Codes::kHasZeros ? 7 : 4;
-  PackedParams known = packed;
-  if (packed.group_shift == kUsualShift && packed.zeros != ZEROS_ADDENDS) {
-    known.group_shift = kUsualShift;
-    known.zeros &= ZEROS_POINTS;
+  const auto use_as = [&](int scaling, int group_shift, int zeros, int scale_bytes) {
+    PackedParams known = packed;
+    known.scaling = scaling;
+    known.group_shift = group_shift;
+    known.zeros = zeros;
+    known.scale_bytes = scale_bytes;
     use(known);
+  };
+  constexpr int kUnitShift = 7;
+  const bool is_usual = packed.group_shift == kUnitShift && packed.zeros != ZEROS_ADDENDS;
+  const bool is_fine = Codes::kMayBeFine && packed.scaling == SCALING_FINE;
+  if (!Codes::kHasZeros) {
+    if (1 << packed.group_shift == NVFP4_BLOCK)
+      use_as(SCALING_PAIRS, 4, ZEROS_NONE, 0);
+    else
+      use_as(SCALING_PAIRS, 5, ZEROS_NONE, 0);
+  } else if (Codes::kPlanes == 2 && packed.scaling == SCALING_NONE) {
+    use_as(SCALING_NONE, kUnitShift, ZEROS_NONE, 0);
+  } else if (is_usual && (kScalesLater || !is_fine)) {
+    use_as(kScalesLater ? SCALING_LATER : SCALING_PAIRS, kUnitShift, packed.zeros & ZEROS_POINTS, packed.scale_bytes);
+  } else if (is_fine) {
+    use_as(SCALING_FINE, packed.group_shift, packed.zeros, packed.scale_bytes);
   } else {
-    known.group_shift = Codes::kHasZeros ? packed.group_shift : kUsualShift + 1;
-    use(known);
+    use_as(SCALING_PAIRS, packed.group_shift, packed.zeros, packed.scale_bytes);
   }
 }
 

@@ -27,22 +27,30 @@ using Ring = Cursor<SharedStorage>;
 DEVICE void load_weights(SharedStorage &shared, const GemmParams &params) {
   const u64 policy = weight_policy(params);
   const u32 bytes = u32(params.packed.unit_bytes);
-  keep_loading(shared, params, [&](const Ring &ring, const Tile &tile, int unit) {
-    ptx::arrive_expecting(ring.full(), kPanels * bytes);
+  keep_loading(shared, params, [&](const Tile &tile, int first) {
+    const char *source = locate_unit(params, tile.channel, first);
+    const u64 panel_bytes = u32(params.units) * u64(bytes);
+    const int panels = min((params.n - tile.channel + PANEL_CHANNELS - 1) / PANEL_CHANNELS, kPanels);
+    return [=](const Ring &ring, int) mutable {
+      ptx::arrive_expecting(ring.full(), u32(max(panels, 0)) * bytes);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      ptx::load_bytes(ptx::shared_address(ring.tiles().units[panel]),
-                      locate_unit(params, tile.channel + panel * PANEL_CHANNELS, unit), bytes, ring.full(), policy);
+      for (int panel = 0; panel < kPanels; ++panel)
+        if (panel < panels)
+          ptx::load_bytes(ptx::shared_address(ring.tiles().units[panel]), source + panel * panel_bytes, bytes, ring.full(), policy);
+      source += bytes;
+    };
   });
 }
 
 DEVICE void load_tokens(SharedStorage &shared, const HopperGemmParams &params) {
   ptx::await_previous_kernel();
-  keep_loading(shared, params.gemm, [&](const Ring &ring, const Tile &tile, int unit) {
-    ptx::arrive_expecting(ring.full(), sizeof(ring.tiles().x));
+  keep_loading(shared, params.gemm, [&](const Tile &tile, int) {
+    return [boxes = TokenBoxes(params, tile)](const Ring &ring, int unit) {
+      ptx::arrive_expecting(ring.full(), 2 * boxes.bytes());
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      load_x(ring.tiles().x[half], params, tile, unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
+      for (int half = 0; half < 2; ++half)
+        boxes.load(ring.tiles().x[half], unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
+    };
   });
 }
 
@@ -84,22 +92,22 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, cons
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_DEPENDENT_LAUNCH, kThreads, sizeof(SharedStorage), BLOCKS,
               sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, METHOD_HOPPER, kTokens, kChannels))
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_HOPPER, kTokens, kChannels))
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  run_roles<88>(
+  run_roles<112>(
       shared, params, 2,
       [&](int warp) {
-        if (warp == 0 && lane_index() == 0)
+        if (warp == 0 && ptx::is_elected())
           load_weights(shared, params.gemm);
-        if (warp == 1 && lane_index() == 0)
+        if (warp == 1 && ptx::is_elected())
           load_tokens(shared, params);
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
-          with_known_groups<Codes>(params.gemm.packed, [&](const PackedParams &known) { multiply_tile(sums, ring, params.gemm, known, warp); });
+          with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) { multiply_tile(sums, ring, params.gemm, known, warp); });
         });
       });
 }

@@ -44,10 +44,12 @@ DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile
 DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &params, int slice, int warp) {
   u32 weights[kWarpStrips][kSliceSteps][4];
   const auto &panel = stage.panels[warp / 2];
+  with_known_groups<Codes, false>(params.packed, [&](const PackedParams &known) {
 #pragma unroll
-  for (int strip = 0; strip < kWarpStrips; ++strip)
-    widen_slice<Codes>(weights[strip], params.packed, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
-                       warp % 2 * kWarpStrips + strip);
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+      widen_slice<Codes>(weights[strip], known, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
+                         warp % 2 * kWarpStrips + strip);
+  });
 #pragma unroll
   for (int step = 0; step < kSliceSteps; ++step)
 #pragma unroll
@@ -66,7 +68,7 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage),
               TOKENS > 64 ? 1 : 3, sizeof(GemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, METHOD_TILED, TOKENS, kChannels))
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS, kChannels))
 
 KERNEL_ENTRY(GemmParams, TOKENS > 64 ? 255 : 168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());

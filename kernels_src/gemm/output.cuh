@@ -72,29 +72,41 @@ DEVICE void add_cell(float4 &sums, float4 more) {
   sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
 }
 
-// `finishes` are those of the cell's channels. It must start inside y.
-DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums,
-                       const Finish *finishes) {
+// Cells of the same channels, which must start inside y. Their tokens are `step` apart, and those
+// from `end` on are dropped.
+template <int kCount>
+DEVICE void store_cells(const GemmParams &params, int token, int step, int end, int channel, const float4 (&sums)[kCount],
+                        const Finish *finishes) {
   const OutputParams &out = params.out;
-  float y[1][4] = {{sums.x, sums.y, sums.z, sums.w}};
+  float y[kCount][4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    y[0][i] = fmaf(y[0][i], finishes[i].factor, finishes[i].bias);
+  for (int i = 0; i < 4 * kCount; ++i) {
+    const float4 &cell = sums[i / 4];
+    y[i / 4][i % 4] = fmaf(i % 4 == 0 ? cell.x : i % 4 == 1 ? cell.y : i % 4 == 2 ? cell.z : cell.w, finishes[i % 4].factor, finishes[i % 4].bias);
+  }
   activate(y, out.activation);
-  const auto pack = [&](int i) {
-    return out.dtype == KERNEL_FP16 ? format::fp16::pack(y[0][i], y[0][i + 1])
-                                    : format::bf16::pack(y[0][i], y[0][i + 1]);
-  };
-  const u32 pairs[] = {pack(0), pack(2)};
-  u16 *target = reinterpret_cast<u16 *>(out.y + token * out.stride) + channel;
-  if (out.is_aligned) {
-    *reinterpret_cast<uint2 *>(target) = {pairs[0], pairs[1]};
+  u32 pairs[kCount][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kCount; ++i) {
+    const float *pair = &y[i / 2][i % 2 * 2];
+    pairs[i / 2][i % 2] = out.dtype == KERNEL_FP16 ? format::fp16::pack(pair[0], pair[1]) : format::bf16::pack(pair[0], pair[1]);
+  }
+  const auto target = [&](int cell) { return reinterpret_cast<u16 *>(out.y + (token + cell * step) * out.stride) + channel; };
+  if (out.is_aligned == 0) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i)
+      if (token + i / 4 * step < end && channel + i % 4 < params.n)
+        target(i / 4)[i % 4] = u16(pairs[i / 4][i % 4 / 2] >> i % 2 * 16);
     return;
   }
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (channel + i < params.n)
-      target[i] = u16(pairs[i / 2] >> i % 2 * 16);
+  for (int cell = 0; cell < kCount; ++cell)
+    if (token + cell * step < end)
+      *reinterpret_cast<uint2 *>(target(cell)) = {pairs[cell][0], pairs[cell][1]};
+}
+
+DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums, const Finish *finishes) {
+  store_cells<1>(params, token, 0, token + 1, channel, {sums}, finishes);
 }
 
 DEVICE float *partial_sum(const GemmParams &params, u32 part, int token, int channel) {

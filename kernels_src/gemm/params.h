@@ -18,12 +18,13 @@ enum {
   GEMM_GROUP_SIZE, /* 128 stands for its multiples too */
   GEMM_METHOD,
   GEMM_TILE_M, /* tokens of a block */
-  GEMM_TILE_N, /* channels of a block; of a warp, in a narrow kernel */
+  GEMM_TILE_N, /* channels of a block */
+  GEMM_STAGES, /* steps of K whose loads are in flight together */
 };
 
 enum {
   METHOD_GEMV,   /* warps load straight into registers, four units at a time */
-  METHOD_NARROW, /* the same, with a ring of units; "narrow" below stands for both */
+  METHOD_NARROW, /* the same, one or two at a time; "narrow" below stands for both */
   METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
   METHOD_HOPPER  /* resident blocks, or a cluster for each tile that adds its parts itself */
 };
@@ -43,9 +44,9 @@ typedef struct MatrixParams {
 
 /* fp32 scales of e4m3 codes, with one for each FP8_BLOCK columns. */
 typedef struct BlockScaleParams {
-  const char *data; /* null for scales of 1 */
-  long long row_stride;
-  long long unit_stride;
+  const float *data; /* null for scales of 1 */
+  unsigned row_stride; /* both in floats */
+  unsigned unit_stride;
 } BlockScaleParams;
 
 /* Tiles are numbered down the columns of a band of tokens, so that those that run together share
@@ -90,8 +91,8 @@ typedef struct GemmParams {
   int k;
   int units; /* of UNIT_DEPTH, in K */
   Divisor parts;
-  int strip_warps;     /* narrow: the warps of a block that lie side by side, */
-  Divisor depth_warps; /* and those that share K */
+  int warps;  /* narrow: of a block */
+  int stagger; /* METHOD_HOPPER: blocks start at different places in K */
   int paired;          /* METHOD_HOPPER: two blocks share their loads of x */
   MatrixParams x;
   PackedParams packed;
@@ -124,7 +125,7 @@ typedef struct HopperGemmParams {
   TensorMap y;
 } HopperGemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 376 && sizeof(HopperGemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 352 && sizeof(HopperGemmParams) == 768,
                      "host and device must agree on the layout");
 
 #endif

@@ -17,6 +17,8 @@ namespace ptx {
 PTX_LOAD_CHUNK(load_ahead, "")
 // For data that is read once: it takes no room in L1.
 PTX_LOAD_CHUNK(load_once, ".L1::no_allocate")
+// The same, and L2 fetches the 256 bytes around it.
+PTX_LOAD_CHUNK(load_lines_once, ".L1::no_allocate.L2::256B")
 #undef PTX_LOAD_CHUNK
 
 #define PTX_LOAD_ITEM(type)                                                                        \
@@ -29,5 +31,9 @@ PTX_LOAD_CHUNK(load_once, ".L1::no_allocate")
 PTX_LOAD_ITEM(u16)
 PTX_LOAD_ITEM(u32)
 #undef PTX_LOAD_ITEM
+
+DEVICE void prefetch(const void *address, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
+}
 
 } // namespace ptx

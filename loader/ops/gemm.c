@@ -19,8 +19,8 @@ static Plan plan_gemm(const GemmShape *shape, const GemmChoice *choice) {
   const int across = choice->paired ? 2 : choice->parts;
   plan.main_launch = plan.launch_count;
   add_launch(&plan, choice->row, choice->blocks, across, 1);
-  if (choice->depth_warps > 0)
-    plan.launches[plan.main_launch].threads = (uint32_t)(32 * choice->strip_warps * choice->depth_warps);
+  if (choice->warps > 0)
+    plan.launches[plan.main_launch].threads = (uint32_t)(32 * choice->warps);
   if (choice->combine != NULL)
     add_launch(&plan, choice->combine, shape->m, divide_up(shape->n, 4 * (int64_t)choice->combine->threads), 1);
   else if (across > 1)

@@ -9,7 +9,7 @@
 #include "ops/packing.h"
 
 GemmShape gemm_shape(const cubinet_gemm_args *args) {
-  const int64_t bytes = args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : 0;
+  const int64_t bytes = args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : args->w_stride;
   return (GemmShape){
       .w_dtype = args->w_dtype,
       .x_dtype = args->x_dtype,
@@ -38,15 +38,14 @@ static GemmChoice lay_out(const GemmShape *shape, const KernelRow *row, int sm_c
   const char *tune = getenv("TUNE");
   int sides = 1 + shape->n % 3, depth = 1 + shape->k / 8 % 5, knob = shape->n / 8 % 2;
   if (tune) sscanf(tune, "%d,%d,%d", &sides, &depth, &knob);
-  if (strstr(row->name, "one")) sides = 1;
   const int method = property(row, GEMM_METHOD), slots = sm_count * row->blocks_per_sm;
   GemmChoice choice = {row, .token_tiles = divide_up(shape->m, property(row, GEMM_TILE_M)),
                        .channel_tiles = divide_up(shape->n, property(row, GEMM_TILE_N)), .parts = parts};
-  if (method <= METHOD_NARROW) {
-    choice.strip_warps = sides;
-    choice.depth_warps = depth;
-    choice.channel_tiles = divide_up(choice.channel_tiles, choice.strip_warps);
-  }
+  choice.knob = sides;
+  if (method <= METHOD_NARROW)
+    choice.warps = depth;
+  else
+    choice.staggered = depth % 2;
   const bool stays = method == METHOD_HOPPER && parts == 1 && shape->has_aligned_y;
   choice.paired = stays && knob == 1;
   choice.channel_tiles = divide_up(choice.channel_tiles, 1 + choice.paired);

@@ -30,8 +30,9 @@ typedef struct GemmChoice {
   int channel_tiles; /* of a pair, where blocks are paired */
   int blocks;        /* along x */
   int parts;
-  int strip_warps;
-  int depth_warps; /* 0 unless the kernel is narrow */
+  int warps; /* of a narrow kernel's block */
+  int knob;
+  bool staggered;
   bool paired;
   int nanoseconds;
 } GemmChoice;

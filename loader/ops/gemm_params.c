@@ -24,7 +24,7 @@ static int box_tokens(int m, int of_block) {
 }
 
 static BlockScaleParams scale_params(const cubinet_block_scales *scales) {
-  return (BlockScaleParams){(const char *)scales->data, 4 * scales->row_stride, 4 * scales->k_stride};
+  return (BlockScaleParams){scales->data, (unsigned)scales->row_stride, (unsigned)scales->k_stride};
 }
 
 static bool lie_in_chunks(const cubinet_block_scales *scales, int m) {
@@ -81,8 +81,9 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
       .k = args->k,
       .units = divide_up(args->k, UNIT_DEPTH),
       .parts = divisor(choice->parts),
-      .strip_warps = choice->strip_warps,
-      .depth_warps = divisor(choice->depth_warps),
+      .warps = choice->warps,
+      .stagger = choice->staggered,
+      .unused = choice->knob,
       .paired = choice->paired,
       .x = {args->x, args->x_stride * dtype_bits(args->x_dtype) / 8},
       .input_scales = args->input_scales,

@@ -43,6 +43,7 @@ static bool create_rotation(Rotation *rotation, const GemmSpec *spec, Random *ra
   for (int i = 0; i < ROTATED; ++i)
     rotation->starts[i + 1] = rotation->starts[i] + (originals[i]->bytes + 4095) / 4096 * 4096;
   rotation->copies = copies_for(rotation->starts[ROTATED]);
+  if (getenv("FEW")) rotation->copies = rotation->copies / 3 + 2 > 100 ? 100 : rotation->copies / 3 + 2;
   rotation->pool = create_scratch((size_t)(rotation->copies - 1) * rotation->starts[ROTATED]);
   for (int copy = 1; copy < rotation->copies; ++copy)
     for (int i = 0; i < RESULT; ++i)
@@ -178,7 +179,7 @@ static bool is_worth_timing(const cubinet_gemm_args *args, const cubinet_plan *p
   const cubinet_kernel kernel = kernel_at(launch->kernel);
   const int tokens = find_property(&kernel, "tile_m")->max;
   return (args->m <= 4 * tokens || tokens >= 64) && (tokens <= 4 * args->m || tokens <= 16) &&
-         (args->k_parts == 1 || find_property(&kernel, "method")->max <= METHOD_NARROW || (int)(launch->grid[0] * launch->grid[1]) <= 2 * gpu.device.sm_count * kernel.blocks_per_sm);
+         (args->k_parts == 1 || find_property(&kernel, "method")->max <= METHOD_NARROW || (int)(launch->grid[0] * launch->grid[1]) <= (find_property(&kernel, "method")->max == METHOD_HOPPER ? 1 : 2) * gpu.device.sm_count * kernel.blocks_per_sm);
 }
 
 static void time_choice(Rotation *rotation, const char *name, double floor_us) {
@@ -218,32 +219,37 @@ void sweep_gemm(const char *name, Random *random) {
         char text[32];
         if (method <= METHOD_NARROW) {
           const int tiles = (test->spec.n + channels - 1) / channels, most = kernel.threads / 32;
-          const int steps = (test->spec.k / 128 + (method == METHOD_GEMV ? 3 : 0)) / (method == METHOD_GEMV ? 4 : 1) / parts;
-          if (parts > 1 && (tiles * parts > 140 || (parts & (parts - 1)))) continue;
-          if (m <= 8 && find_property(&kernel, "tile_m")->max == 16 && m != 4) continue;
-          for (int sides = 1; sides <= (strstr(kernel.name, "one") ? 1 : 8); ++sides)
-            for (int depth = 1; depth * sides <= most && depth <= steps; ++depth) {
+          const bool fp8 = test->spec.w_dtype == CUBINET_E4M3;
+          const int ahead = find_property(&kernel, "stages")->max, batch = method == METHOD_GEMV || fp8 ? ahead : 1;
+          const int steps = ((test->spec.k + 127) / 128 / parts + batch - 1) / batch;
+          if (parts > 1 && (tiles * parts > 280 || (parts & (parts - 1)))) continue;
+          if (m <= 8 && find_property(&kernel, "tile_m")->max == 16) continue;
+          for (int depth = 1; depth <= most && depth <= steps; ++depth) {
               const int each = (steps + depth - 1) / depth;
               if (depth > 1 && (steps + depth - 2) / (depth - 1) == each) continue;
               if (depth > 8 && depth % 2 && steps % depth) continue;
-              if (tiles * depth * parts < 800 && depth * 2 * sides <= most && depth * 2 <= steps) continue;
-              const int per_sm = (tiles + 131) / 132;
-              if (sides > 1 && sides != per_sm && !((sides == 2 || sides == 4) && sides <= per_sm)) continue;
-              if (method == METHOD_NARROW && tiles * depth > 132 * 16 * 4) continue;
-              snprintf(text, sizeof text, "%d,%d,0", sides, depth);
+              if (tiles * depth * parts < 800 && depth * 2 <= most && depth * 2 <= steps) continue;
+              if (tiles * depth > 132 * 16 * 5 && depth > 2) continue;
+              for (int knob = 0; knob <= (!fp8 && ahead == 1); ++knob) {
+              snprintf(text, sizeof text, "%d,%d,0", knob, depth);
               setenv("TUNE", text, 1);
               time_choice(&rotation, name, floor_us);
+              }
             }
           continue;
         }
         if (m >= 1024 && find_property(&kernel, "tile_m")->max < 128 && (method != METHOD_TILED || m > 1024)) continue;
         if (method == METHOD_TILED && (parts & (parts - 1)) && parts != 3) continue;
-        for (int pair = 0; pair <= (parts == 1 && m >= 32 && method == METHOD_HOPPER); ++pair) {
-          snprintf(text, sizeof text, "0,0,%d", pair);
+        if (method == METHOD_TILED && getenv("KNOBS")) continue;
+        for (int pair = 0; pair <= (parts == 1 && m >= 32 && method == METHOD_HOPPER); ++pair)
+         for (int stagger = 0; stagger <= (getenv("KNOBS") != NULL); ++stagger)
+          for (int head = 0; head <= (getenv("KNOBS") && test->spec.w_dtype == CUBINET_E4M3 ? 3 : 0); head += head ? 1 : 2) {
+          snprintf(text, sizeof text, "%d,%d,%d", head, stagger, pair);
           setenv("TUNE", text, 1);
           time_choice(&rotation, name, floor_us);
         }
       }
+  unsetenv("TUNE");
   } else {
     report(&result);
   }

@@ -50,6 +50,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
   enum { SIMULATED = 10 };
   const cubinet_kernel kernel = kernel_at(index);
   const int tokens = find_property(&kernel, "tile_m")->max, channels = find_property(&kernel, "tile_n")->max;
+  const int k_step = find_property(&kernel, "k")->multiple;
   const int most_m = find_property(&kernel, "m")->max, wide = channels < 64 ? 128 : channels;
   const struct {
     int m, n, k;
@@ -75,7 +76,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                      .w_dtype = any_value(&kernel, "weight", random),
                      .m = shapes[turn].m < most_m ? shapes[turn].m : most_m,
                      .n = shapes[turn].n,
-                     .k = shapes[turn].k,
+                     .k = (shapes[turn].k + k_step - 1) & -k_step,
                      .kernel_name = kernel.name};
     draw_weights(&spec, i, random);
     draw_options(&spec, random);

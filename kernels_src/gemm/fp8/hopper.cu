@@ -5,6 +5,7 @@
 // Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
 #include "gemm/fp8/scales.cuh"
 #include "gemm/hopper/output.cuh"
+#include "ptx/streaming.cuh"
 
 namespace {
 
@@ -23,70 +24,67 @@ struct Stage {
 using SharedStorage = BlockStorage<Stage>;
 using Ring = Cursor<SharedStorage>;
 
-constexpr int kGatheringLanes = kTokens > 64 ? 2 * kWarpLanes : kWarpLanes;
+class TileLoader {
+public:
+  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile)
+      : params_(params), gemm_(params.gemm), boxes_(params, tile), channel_(tile.channel),
+        tokens_(min(gemm_.m - tile.token, kTokens)),
+        w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
+        x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
+    const int channels = max(min((gemm_.n - channel_ + BOX_ROWS - 1) & -BOX_ROWS, kChannels), 0);
+    bytes_ = u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
+  }
 
-DEVICE void load_weights(SharedStorage &shared, const HopperGemmParams &params) {
-  const GemmParams &gemm = params.gemm;
-  const u64 policy = weight_policy(gemm);
-  keep_loading(shared, gemm, [&](const Tile &tile, int first) {
-    const int channels = gemm.n - tile.channel;
-    const u32 bytes = u32(max(min((channels + BOX_ROWS - 1) & -BOX_ROWS, kChannels), 0)) * kRowBytes;
-    const char *scale = locate_scale(gemm.w_scales, tile.channel / FP8_BLOCK, first);
-    const bool has_scale = gemm.w_scales.data != nullptr && channels > 0;
-    return [=, &params](const Ring &ring, int unit) mutable {
-      ptx::arrive_expecting(ring.full(), bytes);
-#pragma unroll
-      for (int row = 0; row < kChannels; row += BOX_ROWS)
-        if (row < channels)
-          ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params.w, tile.channel + row, unit * UNIT_DEPTH, ring.full(), policy);
-      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_block), u64(scale), has_scale);
+  DEVICE void load(const Ring &ring, int unit) const {
+    const float *x_scales = x_scales_ + u32(unit) * u64(gemm_.x_scales.unit_stride);
+    if (ptx::is_elected()) {
+      load_boxes(ring, unit * UNIT_DEPTH);
+      if (!gemm_.gathers_scales)
+        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_), ring.full(), ptx::usual_policy());
+      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_block), u64(w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride)),
+                           gemm_.w_scales.data != nullptr && channel_ < gemm_.n);
       ptx::arrive_after_copies(ring.full());
-      scale += params.gemm.w_scales.unit_stride;
-    };
-  });
-}
+    }
+    if (!gemm_.gathers_scales)
+      return;
+#pragma unroll 2
+    for (int i = lane_index(); i < tokens_; i += kWarpLanes)
+      ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + i), u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
+    ptx::arrive_after_copies(ring.full());
+  }
 
-DEVICE void load_tokens(SharedStorage &shared, const HopperGemmParams &params) {
-  const GemmParams &gemm = params.gemm;
-  keep_loading(shared, gemm, [&](const Tile &tile, int first) {
-    const TokenBoxes boxes(params, tile);
-    const u32 scale_bytes = gemm.gathers_scales ? 0 : 4 * u32(min(gemm.m - tile.token, kTokens));
-    const char *scales = locate_scale(gemm.x_scales, tile.token, first);
-    return [=, &gemm](const Ring &ring, int unit) mutable {
-      ptx::arrive_expecting(ring.full(), boxes.bytes() + scale_bytes);
-      boxes.load(ring.tiles().x, unit * UNIT_DEPTH, ring.full());
-      if (scale_bytes != 0)
-        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), scales, scale_bytes, ring.full(), ptx::usual_policy());
-      scales += gemm.x_scales.unit_stride;
-    };
-  });
-}
-
-DEVICE void gather_scales(SharedStorage &shared, const GemmParams &params) {
-  const int own = int(threadIdx.x) % kGatheringLanes;
-  keep_loading(shared, params, [&](const Tile &tile, int first) {
-    const char *scales = locate_scale(params.x_scales, tile.token + own, first);
-    const int tokens = min(params.m - tile.token, kTokens) - own;
-    return [=, &params](const Ring &ring, int) mutable {
+private:
+  DEVICE void load_boxes(const Ring &ring, int column) const {
+    ptx::arrive_expecting(ring.full(), bytes_);
 #pragma unroll
-      for (int i = 0; i < kTokens; i += kGatheringLanes)
-        if (i < tokens)
-          ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + own + i), u64(scales + i * params.x_scales.row_stride), true);
-      ptx::arrive_after_copies(ring.full());
-      scales += params.x_scales.unit_stride;
-    };
-  });
-}
+    for (int row = 0; row < kChannels; row += BOX_ROWS)
+      if (channel_ + row < gemm_.n)
+        ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w, channel_ + row, column, ring.full(), weight_policy(gemm_));
+    boxes_.load(ring.tiles().x, column, ring.full());
+  }
 
-DEVICE void load_operand(SharedStorage &shared, const HopperGemmParams &params, int warp) {
-  if (warp == 0 && ptx::is_elected())
-    load_weights(shared, params);
-  if (warp == 1 && ptx::is_elected())
-    load_tokens(shared, params);
-  if (warp >= 2 && warp < 2 + kGatheringLanes / kWarpLanes && params.gemm.gathers_scales)
-    gather_scales(shared, params.gemm);
-  ptx::commit_copies();
-  ptx::await_copies<0>();
+  const HopperGemmParams &params_;
+  const GemmParams &gemm_;
+  TokenBoxes boxes_;
+  int channel_;
+  int tokens_;
+  u32 bytes_;
+  const float *w_scales_;
+  const float *x_scales_;
+};
+
+// Until the copy engine has its maps, memory would idle. So L2 is asked for the first units.
+DEVICE void ask_for_first_units(const GemmParams &params) {
+  const Units units = own_units(params);
+  const int count = units.end - units.first;
+  const int start = units.first + int(u32(count) * (blockIdx.x % 8) / 8) * params.stagger;
+  Tile tile = locate_tile(params.tiles, blockIdx.x, kTokens, kChannels << params.paired);
+  tile.channel += params.paired * int(blockIdx.y) * kChannels;
+  const int shift = params.unused;
+  for (int i = int(threadIdx.x); i < kChannels << shift && threadIdx.x < kMultipliers; i += kMultipliers) {
+    const int row = tile.channel + (i >> shift), column = start * UNIT_DEPTH + (i & ((1 << shift) - 1)) * 64;
+    ptx::prefetch(params.w.data + row * params.w.stride + column, row < params.n && column < params.k);
+  }
 }
 
 DEVICE void start_products(float (&products)[kFragments][4], const Ring &ring, int slab) {
@@ -200,14 +198,20 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 } // namespace
 
 KERNEL_TRAITS("gemm", "gemm", 0, kThreads, sizeof(SharedStorage), BLOCKS, sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER, kTokens, kChannels))
+              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER, kTokens, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   if (threadIdx.x == kMultipliers)
     ptx::prefetch_map(&params.w);
+  if (params.gemm.unused != 0)
+    ask_for_first_units(params.gemm);
   run_roles<(MODE == 3 ? COLUMNS : COLUMNS / 2) + 40>(
-      shared, params, 3 + params.gemm.gathers_scales * kGatheringLanes, [&](int warp) { load_operand(shared, params, warp); },
+      shared, params, 2 + params.gemm.gathers_scales * kWarpLanes, [&](int warp) {
+        keep_loading<TileLoader>(shared, params, warp);
+        ptx::commit_copies();
+        ptx::await_copies<0>();
+      },
       [&](int warp) {
         Ring ring(shared, params.gemm);
         if (kTakesTurns && warp / 4 == kGroups - 1)

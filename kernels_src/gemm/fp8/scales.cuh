@@ -4,8 +4,8 @@
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
-DEVICE const char *locate_scale(const BlockScaleParams &scales, int row, int unit) {
-  return scales.data + row * scales.row_stride + unit * scales.unit_stride;
+DEVICE const float *locate_scale(const BlockScaleParams &scales, int row, int unit) {
+  return scales.data + (u32(row) * u64(scales.row_stride) + u32(unit) * u64(scales.unit_stride));
 }
 
 // A tile lies within one block of the weights.

@@ -5,13 +5,13 @@
 // multiply e4m3. A lane then has four adjacent columns, on both sides.
 //
 // A variant defines FORMAT, that of the activations, and TOKENS.
+#include "gemm/fp8/codes.cuh"
 #include "gemm/fp8/scales.cuh"
 #include "gemm/portable.cuh"
 
 namespace {
 
 using Format = format::FORMAT;
-using format::e4m3;
 
 constexpr bool kWideX = Format::kBits == 16;
 constexpr int kWarps = 4;
@@ -42,30 +42,11 @@ DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile,
     ptx::copy_word_async(ptx::shared_address(&stage.scales.of_block), u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
 }
 
-// One half of four codes. In bf16 their bits stand for 2^-120 of their value.
-template <int kHalf>
-DEVICE u32 widen(u32 codes) {
-  if (!format::kSame<Format, format::bf16>)
-    return e4m3::widen<2 * kHalf, 2 * kHalf + 1>(codes);
-  const u32 high_bytes = ptx::permute_bytes(codes, 0, kHalf == 0 ? 0x1404 : 0x3424);
-  return format::multiply<format::bf16>((high_bytes & format::kPairOfSigns) | (high_bytes >> 4 & 0x07f007f0),
-                                        0x7b807b80);
-}
-
-// What the products lack.
-DEVICE float widened_unit() {
-  return format::kSame<Format, format::bf16> ? 1
-         : kWideX                            ? e4m3::widened_unit()
-                                             : e4m3::widened_unit() * e4m3::widened_unit();
-}
-
 DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&x)[2]) {
   if (ptx::has_e4m3_conversion())
     return ptx::mma_e4m3(products, w, x);
-  ptx::mma_fp16(products, {widen<0>(w[0]), widen<0>(w[1]), widen<0>(w[2]), widen<0>(w[3])},
-                {widen<0>(x[0]), widen<0>(x[1])});
-  ptx::mma_fp16(products, {widen<1>(w[0]), widen<1>(w[1]), widen<1>(w[2]), widen<1>(w[3])},
-                {widen<1>(x[0]), widen<1>(x[1])});
+  multiply_widened<Format>(products, w[0], w[1], x[0]);
+  multiply_widened<Format>(products, w[2], w[3], x[1]);
 }
 
 // 32 columns.
@@ -92,11 +73,8 @@ DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWa
       const uint2 x = reinterpret_cast<const uint2 *>(
           &tile.bytes[8 * column * kRowBytes + tile.offset(quad_index(), chunk)])[lane_in_quad() % 2];
 #pragma unroll
-      for (int strip = 0; strip < kWarpStrips; ++strip) {
-        const u32 upper = w[strip][half], lower = w[strip][half + 1];
-        Format::Operand::mma(products[strip][column],
-                             {widen<0>(upper), widen<0>(lower), widen<1>(upper), widen<1>(lower)}, {x.x, x.y});
-      }
+      for (int strip = 0; strip < kWarpStrips; ++strip)
+        multiply_widened<Format>(products[strip][column], w[strip][half], w[strip][half + 1], {x.x, x.y});
     }
 }
 
@@ -110,7 +88,7 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
       stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
     multiply_step(products, stage, w, step);
   }
-  const float factor = stage.scales.of_weights(params) * widened_unit();
+  const float factor = stage.scales.of_weights(params) * widened_unit<Format>();
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
     stage.scales.promote(sums[strip], products[strip], factor, !kWideX);
@@ -120,9 +98,9 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 2,
               sizeof(GemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS, kChannels))
+              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS, kChannels, SharedStorage::kStages))
 
-KERNEL_ENTRY(GemmParams, TOKENS > 16 ? 240 : 128) {
+KERNEL_ENTRY(GemmParams, TOKENS > 32 ? 240 : 168) {
   static_assert(kChannels == FP8_BLOCK);
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();

@@ -1,5 +1,5 @@
 // The frame of Hopper's GEMM kernels. A block has GROUPS warpgroups that multiply, and one whose
-// first warps each load one operand into a ring of stages, a unit of K at a time. A stage's `full`
+// warps take turns to load a unit of K into a ring of stages. A stage's `full`
 // barrier counts its bytes, and its `empty` barrier the warps that are done with it.
 //
 // Each multiplying group has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
@@ -102,9 +102,10 @@ public:
       ptx::arrive(barrier);
   }
 
-  DEVICE void advance() {
-    if (++stage_ == Storage::kStages) {
-      stage_ = 0;
+  DEVICE void advance(u32 stages = 1) {
+    stage_ += stages;
+    if (stage_ >= Storage::kStages) {
+      stage_ -= Storage::kStages;
       parity_ ^= 1;
     }
   }
@@ -126,19 +127,29 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
   }
 }
 
-// start(tile, first unit) gives a function, which is called with the cursor and each unit as soon
-// as its stage is free. A lone thread takes 6 to 10 cycles an instruction, so that must do little.
-template <class Storage, class Start>
-DEVICE void keep_loading(Storage &shared, const GemmParams &params, Start start) {
+// Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that unit's stage is free. Loading a unit
+// takes a warp longer than multiplying one may, so several take turns. More of them than stages
+// could mistake one phase of a barrier for another.
+template <class Loader, class Storage>
+DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp) {
+  const GemmParams &params = all.gemm;
+  constexpr int kWarps = Storage::kStages < 4 ? Storage::kStages : 4;
+  if (warp >= kWarps)
+    return;
   const Units units = own_units(params);
+  const int count = units.end - units.first;
+  const int start = int(u32(count) * (blockIdx.x % 8) / 8) * params.stagger;
   Cursor<Storage> cursor(shared, params);
+  cursor.advance(u32(warp));
+  int step = warp;
   for_each_tile(params, [&](const Tile &tile) {
-    auto load = start(tile, units.first);
+    const Loader loader(all, tile);
 #pragma unroll 1
-    for (int unit = units.first; unit < units.end; ++unit, cursor.advance()) {
+    for (; step < count; step += kWarps, cursor.advance(kWarps)) {
       cursor.await_empty();
-      load(cursor, unit);
+      loader.load(cursor, units.first + start + step - (start + step < count ? 0 : count));
     }
+    step -= count;
   });
 }
 

@@ -107,6 +107,24 @@ private:
           ptx::store_box(&params_.y, tile.token + token, tile.channel + channel, row_address(channel / PANEL_CHANNELS, token));
   }
 
+  // The loads that a thread has in flight.
+  static constexpr int kCells = kGroupTokens * kGroupChannels >= 4096 ? 4 : 2;
+  static constexpr int kParts = kRegisters >= 128 ? 3 : 2;
+
+  // Cells `step` tokens apart, of which the first `tokens` exist, from block `first` on.
+  DEVICE void add_from_cluster(float4 (&totals)[kCells], const float *cell, int step, int tokens, int first) const {
+    float4 loaded[kParts][kCells] = {};
+#pragma unroll
+    for (int i = 0; i < kParts * kCells; ++i) {
+      const int part = first + i / kCells, token = i % kCells * step;
+      if (part < int(params_.gemm.parts.value) && token < tokens)
+        loaded[i / kCells][i % kCells] = ptx::load_from_cluster(ptx::in_block(ptx::shared_address(cell), u32(part)) + token * sizeof(shared_.parts[0][0]));
+    }
+#pragma unroll
+    for (int i = 0; i < kParts * kCells; ++i)
+      add_cell(totals[i % kCells], loaded[i / kCells][i % kCells]);
+  }
+
   DEVICE void add_parts(const Sums &sums, const Tile &tile) const {
     constexpr int kRowCells = kGroupChannels / 4;
     const GemmParams &params = params_.gemm;
@@ -123,20 +141,15 @@ private:
       ptx::sync_cluster<true>();
     else
       sync_group();
-    const int cells = min(params.m - tile.token, kGroupTokens) * kRowCells;
+    const int channel = thread() % kRowCells * 4, step = parts * (kGroupThreads / kRowCells);
+    const int tokens = tile.channel + channel < params.n ? min(params.m - tile.token, kGroupTokens) : 0;
 #pragma unroll 1
-    for (int cell = int(blockIdx.y) * kGroupThreads + thread(); cell < cells; cell += parts * kGroupThreads) {
-      const int token = cell / kRowCells, channel = cell % kRowCells * 4;
-      float4 loaded[MOST_CLUSTER_BLOCKS] = {}, total = {};
-#pragma unroll
-      for (int part = 0; part < MOST_CLUSTER_BLOCKS; ++part)
-        if (part < parts)
-          loaded[part] = ptx::load_from_cluster(ptx::in_block(ptx::shared_address(&own[token][channel]), u32(part)));
-#pragma unroll
-      for (const float4 &part : loaded)
-        add_cell(total, part);
-      if (tile.channel + channel < params.n)
-        store_cell(params, tile.token + token, tile.channel + channel, total, &shared_.finishes[group_][channel]);
+    for (int token = (int(blockIdx.y) * kGroupThreads + thread()) / kRowCells; token < tokens; token += kCells * step) {
+      float4 totals[kCells] = {};
+#pragma unroll 1
+      for (int part = 0; part < parts; part += kParts)
+        add_from_cluster(totals, &own[token][channel], step, tokens - token, part);
+      store_cells(params, tile.token + token, step, tile.token + tokens, tile.channel + channel, totals, &shared_.finishes[group_][channel]);
     }
     ptx::sync_warp();
   }

@@ -3,7 +3,7 @@
 // A warp has one strip, and takes four adjacent units at a time. The eight columns of a product are
 // those units' two tokens, so x is loaded once for all four, and lane t of a quad keeps only what
 // comes of unit t. Codes are multiplied with their offset; the zero points and addends then meet the
-// sums of x. That takes half the instructions of narrow.cu.
+// sums of x. That takes a third fewer instructions than narrow.cu.
 //
 // A variant defines FORMAT.
 #include "gemm/packed/direct.cuh"
@@ -15,9 +15,8 @@ using Codes = codes::int4<Format>;
 
 constexpr int kTokens = 2;
 constexpr int kBatch = 4;
-constexpr int kMostWarps = GEMV_WARPS;
 
-using Shared = WarpSums<kTokens, STRIP_CHANNELS>;
+using Shared = WarpSums<kTokens, 1>;
 using Sums = float[1][4];
 
 struct Batch {
@@ -27,18 +26,18 @@ struct Batch {
 };
 
 // Units beyond the last repeat it, with an x of zeros.
-DEVICE void fetch(Batch &batch, const GemmParams &params, const WarpPlace &place, int first) {
+DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
   const PackedParams &packed = params.packed;
-  const int strip = strip_of(place.channel);
-  const char *panel = locate_unit(params, place.channel, 0);
-  const auto unit_offset = [&](int i) { return u32(max(min(first + i, place.units.end - 1), 0) * packed.unit_bytes); };
+  const int strip = strip_of(Shared::first_channel());
+  const char *panel = locate_unit(params, Shared::first_channel(), 0);
+  const auto unit_offset = [&](int i) { return u32(min(first + i, end - 1) * packed.unit_bytes); };
   const char *codes = panel + (strip * PLANE_BYTES + chunk_offset(quad_index(), lane_in_quad()));
 #pragma unroll
   for (int i = 0; i < 2 * kBatch; ++i)
     ptx::load_once(batch.codes[i / 2][i % 2], codes + unit_offset(i / 2) + i % 2 * kSliceBytes<Codes>, true);
 
   const int token = quad_index() % 2, column = (first + quad_index() / 2) * UNIT_DEPTH + 16 * lane_in_quad();
-  const int columns = token < params.m ? min(params.k, place.units.end * UNIT_DEPTH) - column : 0;
+  const int columns = token < params.m ? min(params.k, end * UNIT_DEPTH) - column : 0;
   const char *x = params.x.data + token * params.x.stride + 2 * u32(column);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -99,32 +98,31 @@ DEVICE void multiply(Sums &sums, const Batch &batch, const PackedParams &packed)
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kMostWarps *kWarpLanes,
-              kMostWarps * sizeof(Shared), 1, sizeof(GemmParams),
-              GEMM_PROPERTIES(KERNEL_INT4, Format::kDtype, kTokens, UNIT_DEPTH, METHOD_GEMV, kTokens, STRIP_CHANNELS))
+NARROW_TRAITS(Shared, KERNEL_INT4, Format::kDtype, kTokens, UNIT_DEPTH, METHOD_GEMV, kTokens, STRIP_CHANNELS, kBatch)
 
-KERNEL_ENTRY(GemmParams, 2048 / kMostWarps / 8 * 8) {
-  const WarpPlace place = place_warp(params, STRIP_CHANNELS);
-  int first = place.units.first + kBatch * place.depth;
+KERNEL_ENTRY(GemmParams, 128) {
+  const int warp = find_warp_index();
+  const Units units = own_units(params);
+  int first = units.first + kBatch * warp;
   Batch batch = {};
   ptx::await_previous_kernel();
-  fetch(batch, params, place, first);
+  fetch(batch, params, first, units.end);
   ptx::allow_next_kernel();
-  const FinishInputs inputs(params, place.channel + Shared::own_channel());
+  const FinishInputs inputs(params, Shared::own_channel());
 
   Sums sums = {};
 #pragma unroll 1
-  while (first < place.units.end) {
+  while (first < units.end) {
     multiply(sums, batch, params.packed);
-    first += kBatch * int(params.depth_warps.value);
-    if (first < place.units.end)
-      fetch(batch, params, place, first);
+    first += kBatch * params.warps;
+    if (first < units.end)
+      fetch(batch, params, first, units.end);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float sum = sum_over_lanes(sums[0][i], 1, 4);
     if (lane_in_quad() == 0)
-      Shared::of_warp(place.warp).of[i % 2][i / 2 * 8 + quad_index()] = sum;
+      Shared::of_warp(warp).of[i % 2][i / 2 * 8 + quad_index()] = sum;
   }
-  Shared::deliver(params, place, inputs.finish(params));
+  Shared::deliver(params, inputs.finish(params));
 }

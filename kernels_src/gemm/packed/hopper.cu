@@ -24,35 +24,33 @@ struct Stage {
 using SharedStorage = BlockStorage<Stage>;
 using Ring = Cursor<SharedStorage>;
 
-DEVICE void load_weights(SharedStorage &shared, const GemmParams &params) {
-  const u64 policy = weight_policy(params);
-  const u32 bytes = u32(params.packed.unit_bytes);
-  keep_loading(shared, params, [&](const Tile &tile, int first) {
-    const char *source = locate_unit(params, tile.channel, first);
-    const u64 panel_bytes = u32(params.units) * u64(bytes);
-    const int panels = min((params.n - tile.channel + PANEL_CHANNELS - 1) / PANEL_CHANNELS, kPanels);
-    return [=](const Ring &ring, int) mutable {
-      ptx::arrive_expecting(ring.full(), u32(max(panels, 0)) * bytes);
+// Panels beyond the last repeat it.
+class TileLoader {
+public:
+  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile) : params_(params.gemm), boxes_(params, tile) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        if (panel < panels)
-          ptx::load_bytes(ptx::shared_address(ring.tiles().units[panel]), source + panel * panel_bytes, bytes, ring.full(), policy);
-      source += bytes;
-    };
-  });
-}
+    for (int i = 0; i < kPanels; ++i)
+      panels_[i] = locate_unit(params_, tile.channel + i * PANEL_CHANNELS, 0);
+  }
 
-DEVICE void load_tokens(SharedStorage &shared, const HopperGemmParams &params) {
-  ptx::await_previous_kernel();
-  keep_loading(shared, params.gemm, [&](const Tile &tile, int) {
-    return [boxes = TokenBoxes(params, tile)](const Ring &ring, int unit) {
-      ptx::arrive_expecting(ring.full(), 2 * boxes.bytes());
+  DEVICE void load(const Ring &ring, int unit) const {
+    const u32 bytes = u32(params_.packed.unit_bytes);
+    if (!ptx::is_elected())
+      return;
+    ptx::arrive_expecting(ring.full(), kPanels * bytes + 2 * boxes_.bytes());
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        boxes.load(ring.tiles().x[half], unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
-    };
-  });
-}
+    for (int i = 0; i < kPanels; ++i)
+      ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]), panels_[i] + u32(unit) * bytes, bytes, ring.full(), weight_policy(params_));
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      boxes_.load(ring.tiles().x[half], unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
+  }
+
+private:
+  const GemmParams &params_;
+  TokenBoxes boxes_;
+  const char *panels_[kPanels];
+};
 
 DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, const PackedParams &known, int warp) {
   const Units units = own_units(params);
@@ -92,17 +90,15 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, cons
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_DEPENDENT_LAUNCH, kThreads, sizeof(SharedStorage), BLOCKS,
               sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_HOPPER, kTokens, kChannels))
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_HOPPER, kTokens, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   run_roles<112>(
-      shared, params, 2,
+      shared, params, 1,
       [&](int warp) {
-        if (warp == 0 && ptx::is_elected())
-          load_weights(shared, params.gemm);
-        if (warp == 1 && ptx::is_elected())
-          load_tokens(shared, params);
+        ptx::await_previous_kernel();
+        keep_loading<TileLoader>(shared, params, warp);
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);

@@ -1,6 +1,6 @@
 // Packed weights times a few tokens (direct.cuh), with the weights as the wide operand.
 //
-// A warp has STRIPS strips of 16 channels. Warps along K take the units in turn, and each loads
+// A warp has STRIPS strips of 16 channels. Warps take the units in turn, and each loads
 // several slices ahead.
 //
 // A variant defines FORMAT, CODES, TOKENS and STRIPS.
@@ -11,10 +11,8 @@ namespace {
 using Format = format::FORMAT;
 using Codes = codes::CODES<Format>;
 
-constexpr int kMostWarps = 16;
 constexpr int kStrips = STRIPS;
 constexpr int kColumns = TOKENS / 8;
-constexpr int kWarpChannels = kStrips * STRIP_CHANNELS;
 
 // What a lane holds of a slice.
 struct Slice {
@@ -26,7 +24,7 @@ struct Slice {
 // In flight for each warp: as many as the registers hold.
 constexpr int kUnitsAhead = sizeof(Slice) <= 80 ? 2 : 1;
 
-using Shared = WarpSums<TOKENS, kWarpChannels>;
+using Shared = WarpSums<TOKENS, kStrips>;
 using Sums = float[kStrips][kColumns][4];
 
 // Then a unit's second slice has the entries of both.
@@ -78,11 +76,23 @@ public:
     ptx::sync_warp();
     if (half == 1)
       advance();
+    if (half == 1 && kUnitsAhead == 1)
+      prefetch();
+  }
+
+  // With one unit in flight, memory would idle during the products. So L2 is asked for the unit
+  // after it: each lane for 64 of its bytes.
+  DEVICE void prefetch() const {
+    constexpr int kSliceLanes = kStrips * kStripBytes<Codes> / 64;
+    const int own = lane_index() % kSliceLanes * 64 + lane_index() / kSliceLanes * kSliceBytes<Codes> - int(chunk_offset(quad_index(), lane_in_quad()));
+#pragma unroll
+    for (int half = 0; half < 2; half += kWarpLanes / kSliceLanes)
+      ptx::prefetch(codes_ + own + half * kSliceBytes<Codes>, lane_index() < 2 * kSliceLanes && column_ < end_ && params_.unused != 0);
   }
 
 private:
   DEVICE void advance() {
-    const u32 units = params_.depth_warps.value;
+    const u32 units = u32(params_.warps);
     column_ += int(units) * UNIT_DEPTH;
     codes_ += units * u64(u32(params_.packed.unit_bytes));
     scales_ += units * u64(u32(params_.packed.unit_bytes));
@@ -164,21 +174,19 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
       if (scales_later && i % 2 == 1)
         add_scaled<Codes>(sums, products, slices[i], params.packed.scaling == SCALING_FINE);
       stream.fetch(slices[i], known, i % 2);
-      unit += i % 2 * int(params.depth_warps.value);
+      unit += i % 2 * params.warps;
     }
 }
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kMostWarps *kWarpLanes, kMostWarps * sizeof(Shared), 1,
-              sizeof(GemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, TOKENS, NVFP4_BLOCK, METHOD_NARROW, TOKENS,
-                              kWarpChannels))
+NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, TOKENS, NVFP4_BLOCK, METHOD_NARROW, TOKENS, Shared::kChannels, kUnitsAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {
-  const WarpPlace place = place_warp(params, kWarpChannels);
-  const Units units = {place.units.first + place.depth, place.units.end};
-  Stream stream(params, place.channel, units.first, units.end);
+  const int warp = find_warp_index();
+  Units units = own_units(params);
+  units.first += warp;
+  Stream stream(params, Shared::first_channel(), units.first, units.end);
   Slice slices[2 * kUnitsAhead] = {};
   ptx::await_previous_kernel();
 #pragma unroll
@@ -189,15 +197,10 @@ KERNEL_ENTRY(GemmParams, 128) {
     stream.fetch(slices[i], params.packed, i % 2);
   }
   ptx::allow_next_kernel();
-  const Finish finish = FinishInputs(params, place.channel + Shared::own_channel()).finish(params);
+  const Finish finish = FinishInputs(params, Shared::own_channel()).finish(params);
 
   Sums sums = {};
   with_known_groups<Codes, true>(params.packed, [&](const PackedParams &known) { multiply_units(sums, params, known, stream, slices, units); });
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip)
-#pragma unroll
-    for (int i = 0; i < 4 * kColumns; ++i)
-      Shared::of_warp(place.warp).of[i / 4 * 8 + 2 * lane_in_quad() + i % 2]
-                 [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
-  Shared::deliver(params, place, finish);
+  Shared::of_warp(warp).store(sums);
+  Shared::deliver(params, finish);
 }

@@ -68,7 +68,7 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage),
               TOKENS > 64 ? 1 : 3, sizeof(GemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS, kChannels))
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(GemmParams, TOKENS > 64 ? 255 : 168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());

@@ -1,0 +1,128 @@
+// e4m3 weights, as a checkpoint stores them, times a few tokens (narrow.cuh). Warps take batches of
+// adjacent units in turn: they load one whole, and then multiply it. In each half of a unit, lane t
+// of a quad has columns 16t to 16t + 15.
+//
+// Codes are widened in registers, which costs less than their loads take.
+//
+// A variant defines FORMAT, that of the activations, TOKENS and STRIPS.
+#include "gemm/fp8/codes.cuh"
+#include "gemm/fp8/scales.cuh"
+#include "gemm/narrow.cuh"
+
+namespace {
+
+using Format = format::FORMAT;
+
+constexpr int kXBytes = Format::kBits / 8;
+constexpr int kColumns = TOKENS / 8;
+constexpr int kRows = 2 * STRIPS; // of a lane
+
+using Shared = WarpSums<TOKENS, STRIPS>;
+using Sums = float[STRIPS][kColumns][4];
+
+struct Unit {
+  uint4 w[2][kRows];
+  uint4 x[2][kColumns][kXBytes];
+};
+
+#ifndef BATCH
+#define BATCH (sizeof(Unit) <= 128 ? 2 : 1)
+#endif
+constexpr int kBatch = BATCH;
+
+// Rows beyond the last repeat it.
+class Operands {
+public:
+  DEVICE explicit Operands(const GemmParams &params) : params_(params) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      w_[i] = params.w.data + min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i)
+      x_[i] = params.x.data + (8 * i + quad_index()) * params.x.stride;
+  }
+
+  // What lies beyond column `end` stays as it is.
+  DEVICE void fetch_codes(Unit (&batch)[kBatch], int first, int end) const {
+    const u32 column = u32(first * UNIT_DEPTH + 16 * lane_in_quad());
+    const int left = end - int(column);
+#pragma unroll
+    for (int slice = 0; slice < 2 * kBatch; ++slice)
+#pragma unroll
+      for (int i = 0; i < kRows; ++i)
+        ptx::load_lines_once(batch[slice / 2].w[slice % 2][i], w_[i] + column + slice * SLICE_DEPTH, slice * SLICE_DEPTH < left);
+#pragma unroll
+    for (int slice = 0; slice < 2 * kBatch; ++slice)
+#pragma unroll
+      for (int i = 0; i < kColumns * kXBytes; ++i)
+        ptx::load_ahead(batch[slice / 2].x[slice % 2][i / kXBytes][i % kXBytes],
+                        x_[i / kXBytes] + kXBytes * column + (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
+                        slice * SLICE_DEPTH < left && i / kXBytes * 8 + quad_index() < params_.m);
+  }
+
+  // Lane u * TOKENS + t gets those of unit u of the batch and token t.
+  DEVICE float2 fetch_scales(int first, int end) const {
+    const int unit = min(first + lane_index() / TOKENS, end - 1);
+    const auto scale = [&](const BlockScaleParams &scales, int row) {
+      return ptx::load_constant(locate_scale(scales, row, unit));
+    };
+    return {params_.w_scales.data != nullptr ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK) : 1,
+            kXBytes == 1 ? scale(params_.x_scales, min(lane_index() % TOKENS, params_.m - 1)) : 1};
+  }
+
+private:
+  const GemmParams &params_;
+  const char *w_[kRows];
+  const char *x_[kColumns];
+};
+
+DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_lane) {
+  Sums products = {};
+#pragma unroll
+  for (int step = 0; step < 8; ++step)
+#pragma unroll
+    for (int i = 0; i < STRIPS * kColumns; ++i) {
+      const int half = step / 4, word = step % 4, strip = i / kColumns, column = i % kColumns;
+      const u32 upper = word_of(unit.w[half][2 * strip], word), lower = word_of(unit.w[half][2 * strip + 1], word);
+      const uint4 &x = unit.x[half][column][word * kXBytes / 4];
+      if (kXBytes == 1)
+        multiply_widened<Format>(products[strip][column], upper, lower, word_of(x, word));
+      else
+        multiply_widened<Format>(products[strip][column], upper, lower, {word_of(x, word % 2 * 2), word_of(x, word % 2 * 2 + 1)});
+    }
+#pragma unroll
+  for (int i = 0; i < 2 * kColumns; ++i) {
+    const float own = from_lane(factor, first_lane + i / 2 * 8 + 2 * lane_in_quad() + i % 2);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float &sum = sums[row / 2][i / 2][row % 2 * 2 + i % 2];
+      sum = fmaf(products[row / 2][i / 2][row % 2 * 2 + i % 2], own, sum);
+    }
+  }
+}
+
+} // namespace
+
+NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, TOKENS, FP8_BLOCK, METHOD_NARROW, TOKENS, Shared::kChannels, kBatch)
+
+KERNEL_ENTRY(GemmParams, 128) {
+  const int warp = find_warp_index();
+  const Units units = own_units(params);
+  const Operands operands(params);
+  ptx::await_previous_kernel();
+  const FinishInputs inputs(params, Shared::own_channel());
+  ptx::allow_next_kernel();
+  Sums sums = {};
+#pragma unroll 1
+  for (int first = units.first + kBatch * warp; first < units.end; first += kBatch * params.warps) {
+    Unit batch[kBatch] = {};
+    operands.fetch_codes(batch, first, min(params.k, units.end * UNIT_DEPTH));
+    const float2 scales = operands.fetch_scales(first, units.end);
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      multiply_unit(sums, batch[i], scales.x * scales.y * widened_unit<Format>(), i * TOKENS);
+  }
+  Shared::of_warp(warp).store(sums);
+  Shared::deliver(params, inputs.finish(params));
+}

@@ -1,0 +1,64 @@
+// The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of channels,
+// and its warps share K; the host launches as many of them as suit the shape.
+//
+// Both operands go straight into registers. Each lane loads adjacent columns: their order does not
+// matter to a product, as long as both sides agree. Nothing passes through shared memory before the
+// end, where one barrier publishes the warps' sums.
+#pragma once
+
+#include "gemm/output.cuh"
+#include "gemm/tiles.cuh"
+#include "ptx/streaming.cuh"
+
+constexpr int kMostWarps = 16;
+
+DEVICE u32 word_of(const uint4 &chunk, int index) {
+  return index == 0 ? chunk.x : index == 1 ? chunk.y : index == 2 ? chunk.z : chunk.w;
+}
+
+template <int kTokens, int kStrips>
+struct WarpSums {
+  static constexpr int kChannels = kStrips * STRIP_CHANNELS;
+
+  float of[kTokens][kChannels + 4];
+
+  static DEVICE WarpSums &of_warp(int warp) {
+    return reinterpret_cast<WarpSums *>(ptx::shared_memory())[warp];
+  }
+
+  static DEVICE int first_channel() { return int(blockIdx.x) * kChannels; }
+
+  // The channel that a lane delivers.
+  static DEVICE int own_channel() { return first_channel() + lane_index() % kChannels; }
+
+  template <int kColumns>
+  DEVICE void store(const float (&sums)[kStrips][kColumns][4]) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip)
+#pragma unroll
+      for (int i = 0; i < 4 * kColumns; ++i)
+        of[i / 4 * 8 + 2 * lane_in_quad() + i % 2][strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
+  }
+
+  // Adds those of all warps, in their order.
+  static DEVICE void deliver(const GemmParams &params, Finish finish) {
+    const int warps = params.warps;
+    ptx::sync_block();
+#pragma unroll 1
+    for (int token = int(threadIdx.x / kChannels); token < params.m && own_channel() < params.n; token += warps * (kWarpLanes / kChannels)) {
+      float sum = 0;
+#pragma unroll 1
+      for (int first = 0; first < warps; first += 4)
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sum += first + i < warps ? of_warp(first + i).of[token][lane_index() % kChannels] : 0;
+      deliver_value(params, token, own_channel(), sum, finish);
+    }
+  }
+};
+
+// clang-format off
+#define NARROW_TRAITS(Shared, ...)                                                                 \
+  KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kMostWarps * kWarpLanes,           \
+                kMostWarps * sizeof(Shared), 1, sizeof(GemmParams), GEMM_PROPERTIES(__VA_ARGS__))
+// clang-format on

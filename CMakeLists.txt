@@ -51,8 +51,8 @@ add_library(loader OBJECT
   loader/ops/attention_validate.c
   loader/ops/cache_write.c loader/ops/cache_write_args.c loader/ops/layer_args.c
   loader/ops/layer_params.c loader/ops/merge.c
-  loader/ops/gemm.c loader/ops/gemm_args.c loader/ops/gemm_choice.c loader/ops/gemm_params.c
-  loader/ops/pack.c loader/ops/pack_args.c loader/ops/packing.c loader/ops/quantize.c
+  loader/ops/gemm.c loader/ops/gemm_args.c loader/ops/gemm_choice.c loader/ops/gemm_model.c
+  loader/ops/gemm_params.c loader/ops/pack.c loader/ops/pack_args.c loader/ops/packing.c loader/ops/quantize.c
   ${CUBINET_GENERATED_SOURCES})
 add_dependencies(loader kernels)
 set_target_properties(loader PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -12,7 +12,15 @@
 #endif
 
 /* These three lists mirror the public header; loader/table.c asserts that they agree. */
-enum { KERNEL_FP16 = 1, KERNEL_BF16, KERNEL_INT8, KERNEL_E4M3, KERNEL_INT4, KERNEL_NVFP4, KERNEL_MXFP4 };
+enum {
+  KERNEL_FP16 = 1,
+  KERNEL_BF16,
+  KERNEL_INT8,
+  KERNEL_E4M3,
+  KERNEL_INT4,
+  KERNEL_NVFP4,
+  KERNEL_MXFP4
+};
 enum { KERNEL_PROPERTY_NUMBER = 0, KERNEL_PROPERTY_RANGE = 1, KERNEL_PROPERTY_DTYPE = 2 };
 enum { KERNEL_PORTABLE = 1, KERNEL_DEPENDENT_LAUNCH = 2 };
 

@@ -37,14 +37,14 @@ typedef struct CUtensorMap_st DriverTensorMap;
   X(DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                        \
   X(FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                               \
   X(POINTER_ATTRIBUTE_CONTEXT, 1)                                                                  \
-  X(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4) \
-  X(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6) \
-  X(TENSOR_MAP_DATA_TYPE_UINT8, 0) \
-  X(TENSOR_MAP_DATA_TYPE_UINT16, 1) \
-  X(TENSOR_MAP_INTERLEAVE_NONE, 0) \
-  X(TENSOR_MAP_SWIZZLE_128B, 3) \
-  X(TENSOR_MAP_L2_PROMOTION_L2_128B, 2) \
-  X(TENSOR_MAP_L2_PROMOTION_L2_256B, 3) \
+  X(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                         \
+  X(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                         \
+  X(TENSOR_MAP_DATA_TYPE_UINT8, 0)                                                                 \
+  X(TENSOR_MAP_DATA_TYPE_UINT16, 1)                                                                \
+  X(TENSOR_MAP_INTERLEAVE_NONE, 0)                                                                 \
+  X(TENSOR_MAP_SWIZZLE_128B, 3)                                                                    \
+  X(TENSOR_MAP_L2_PROMOTION_L2_128B, 2)                                                            \
+  X(TENSOR_MAP_L2_PROMOTION_L2_256B, 3)                                                            \
   X(TENSOR_MAP_FLOAT_OOB_FILL_NONE, 0)
 
 #define DRIVER_ENUMERATOR(name, value) DRIVER_##name = (value),

@@ -20,14 +20,16 @@ typedef struct Plan {
 } Plan;
 
 static inline void add_launch(Plan *plan, const KernelRow *row, int x, int y, int z) {
-  plan->launches[plan->launch_count++] = (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
+  plan->launches[plan->launch_count++] =
+      (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
 }
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 
 cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes);
 
-/* Every launch gets the same `params`, or as much of their start as it takes. All kernels are loaded before the first is launched. */
+/* Every launch gets the same `params`, or as much of their start as it takes. All kernels are
+ * loaded before the first is launched. */
 cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
                         size_t params_bytes);
 

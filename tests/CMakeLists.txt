@@ -29,7 +29,7 @@ target_link_libraries(scenario_support PUBLIC harness)
 
 add_executable(cubinet-scenarios
   scenarios/main.c scenarios/append.c scenarios/attention.c scenarios/contexts.c
-  scenarios/latent.c scenarios/options.c scenarios/process.c)
+  scenarios/gemm.c scenarios/latent.c scenarios/options.c scenarios/process.c scenarios/weights.c)
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-faults scenarios/faults.c)

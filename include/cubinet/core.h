@@ -37,7 +37,7 @@ enum {
   CUBINET_FP16 = 1,
   CUBINET_BF16 = 2,
   CUBINET_INT8 = 3,
-  CUBINET_E4M3 = 4, /* 8-bit float without infinities: float8_e4m3fn */
+  CUBINET_E4M3 = 4,  /* 8-bit float without infinities: float8_e4m3fn */
   CUBINET_INT4 = 5,  /* signed, two a byte, the even channel in the low half */
   CUBINET_NVFP4 = 6, /* e2m1, packed like int4, with an e4m3 scale for every 16 */
   CUBINET_MXFP4 = 7  /* the same, with a power of two for every 32 */
@@ -135,7 +135,7 @@ typedef struct cubinet_launch {
   uint32_t grid[3];
   uint32_t threads;      /* at most the kernel's */
   uint32_t shared_bytes; /* the same */
-  uint32_t cluster; /* blocks of a cluster, which lie along y; 0 without clusters */
+  uint32_t cluster;      /* blocks of a cluster, which lie along y; 0 without clusters */
 } cubinet_launch;
 
 enum { CUBINET_MAX_LAUNCHES = 8 };

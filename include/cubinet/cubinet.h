@@ -49,14 +49,18 @@ typedef struct cubinet_api {
   cubinet_status (*merge_match)(const cubinet_merge_args *args, const cubinet_device *device,
                                 cubinet_plan *plan);
   cubinet_status (*merge)(const cubinet_merge_args *args, void *stream);
-  cubinet_status (*gemm_match)(const cubinet_gemm_args *args, const cubinet_device *device, cubinet_plan *plan);
-  cubinet_status (*gemm_workspace)(const cubinet_gemm_args *args, const cubinet_device *device, size_t *bytes);
+  cubinet_status (*gemm_match)(const cubinet_gemm_args *args, const cubinet_device *device,
+                               cubinet_plan *plan);
+  cubinet_status (*gemm_workspace)(const cubinet_gemm_args *args, const cubinet_device *device,
+                                   size_t *bytes);
   cubinet_status (*gemm)(const cubinet_gemm_args *args, void *stream);
   cubinet_status (*gemm_validate)(const cubinet_gemm_args *args, void *stream);
   cubinet_status (*pack_query)(const cubinet_pack_args *args, uint64_t *packing, size_t *bytes);
-  cubinet_status (*pack_match)(const cubinet_pack_args *args, const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*pack_match)(const cubinet_pack_args *args, const cubinet_device *device,
+                               cubinet_plan *plan);
   cubinet_status (*pack)(const cubinet_pack_args *args, void *stream);
-  cubinet_status (*quantize_match)(const cubinet_quantize_args *args, const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*quantize_match)(const cubinet_quantize_args *args, const cubinet_device *device,
+                                   cubinet_plan *plan);
   cubinet_status (*quantize)(const cubinet_quantize_args *args, void *stream);
 } cubinet_api;
 

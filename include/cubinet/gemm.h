@@ -80,17 +80,18 @@ typedef struct cubinet_gemm_args {
 CUBINET_EXPORT cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args,
                                                  const cubinet_device *device, cubinet_plan *plan);
 
-/* Enough workspace for this call, and for the same with any smaller m. It is often 0. */
+/* Enough workspace for this call, and for the same with any smaller m. The plan has what this call
+ * alone needs, which is often none. */
 CUBINET_EXPORT cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args,
                                                      const cubinet_device *device, size_t *bytes);
 
-/* Queues the call on `stream`. It neither allocates nor synchronises, so a graph can capture it, and
- * the same call gives the same bits. If w does not hold what w_packing says, y becomes NaN. Needs
- * the driver. */
+/* Queues the call on `stream`. It neither allocates nor synchronises, so a graph can capture it,
+ * and the same call gives the same bits. If w does not hold what w_packing says, y becomes NaN.
+ * Needs the driver. */
 CUBINET_EXPORT cubinet_status cubinet_gemm(const cubinet_gemm_args *args, void *stream);
 
-/* Checks the arguments, waits for `stream`, and checks that w holds what w_packing says. It launches
- * nothing. Needs the driver. */
+/* Checks the arguments, waits for `stream`, and checks that w holds what w_packing says. It
+ * launches nothing. Needs the driver. */
 CUBINET_EXPORT cubinet_status cubinet_gemm_validate(const cubinet_gemm_args *args, void *stream);
 
 #ifdef __cplusplus

@@ -17,7 +17,8 @@ enum {
 
 /* With b bits a code and G groups. Words are int32, low bits first. */
 enum {
-  /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; zeros [G][n], which are added */
+  /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; zeros [G][n], which are added
+   */
   CUBINET_LAYOUT_PLAIN = 0,
   /* codes [k b / 32][n]; scales [G][n]; zeros [G][n b / 32], less one modulo 2^b */
   CUBINET_LAYOUT_GPTQ = 1,

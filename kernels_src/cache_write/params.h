@@ -53,9 +53,9 @@ typedef struct WriteParams {
   int int32_input;
   int norm_after_rope;
   float norm_epsilon;
-  int norm_channels;   /* the first so many; any number beyond a head's stands for all */
-  int joined_channels; /* of a latent K, the first so many come from V's input */
-  int has_options;     /* int32 input, scales, a bias, a norm, or not PLAIN_LANE_SHIFT */
+  int norm_channels;      /* the first so many; any number beyond a head's stands for all */
+  int joined_channels;    /* of a latent K, the first so many come from V's input */
+  int has_options;        /* int32 input, scales, a bias, a norm, or not PLAIN_LANE_SHIFT */
   const long long *slots; /* or null */
   RopeParams rope;
   AttentionParams layer; /* only what describe_request and look_up_token read */

@@ -27,7 +27,9 @@ struct fp16 {
   static DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     ptx::mma_fp16(c, a, b);
   }
-  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return ptx::multiply_add_fp16_pairs(a, b, c); }
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+    return ptx::multiply_add_fp16_pairs(a, b, c);
+  }
 };
 
 struct bf16 {
@@ -43,7 +45,9 @@ struct bf16 {
   static DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     ptx::mma_bf16(c, a, b);
   }
-  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) { return ptx::multiply_add_bf16_pairs(a, b, c); }
+  static DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+    return ptx::multiply_add_bf16_pairs(a, b, c);
+  }
 };
 
 constexpr u32 kPairOfSigns = 0x80008000;

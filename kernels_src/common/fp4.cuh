@@ -39,6 +39,7 @@ DEVICE u64 scale_offset(int layout, u32 row, u32 column, u32 columns) {
   if (layout == SCALES_8X4)
     return (row / 8 * quads + column / 4) * 32 + (row % 8 * 4 + column % 4);
   if (layout == SCALES_128X4)
-    return (row / 128 * quads + column / 4) * 512 + (row % 32 * 16 + row % 128 / 32 * 4 + column % 4);
+    return (row / 128 * quads + column / 4) * 512 +
+           (row % 32 * 16 + row % 128 / 32 * 4 + column % 4);
   return row * u64(columns) + column;
 }

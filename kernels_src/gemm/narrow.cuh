@@ -1,5 +1,5 @@
-// The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of channels,
-// and its warps share K; the host launches as many of them as suit the shape.
+// The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of
+// channels, and its warps share K; the host launches as many of them as suit the shape.
 //
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
 // matter to a product, as long as both sides agree. Nothing passes through shared memory before the
@@ -37,7 +37,8 @@ struct WarpSums {
     for (int strip = 0; strip < kStrips; ++strip)
 #pragma unroll
       for (int i = 0; i < 4 * kColumns; ++i)
-        of[i / 4 * 8 + 2 * lane_in_quad() + i % 2][strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
+        of[i / 4 * 8 + 2 * lane_in_quad() + i % 2]
+          [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
   }
 
   // Adds those of all warps, in their order.
@@ -45,7 +46,8 @@ struct WarpSums {
     const int warps = params.warps;
     ptx::sync_block();
 #pragma unroll 1
-    for (int token = int(threadIdx.x / kChannels); token < params.m && own_channel() < params.n; token += warps * (kWarpLanes / kChannels)) {
+    for (int token = int(threadIdx.x / kChannels); token < params.m && own_channel() < params.n;
+         token += warps * (kWarpLanes / kChannels)) {
       float sum = 0;
 #pragma unroll 1
       for (int first = 0; first < warps; first += 4)

@@ -75,23 +75,30 @@ DEVICE void add_cell(float4 &sums, float4 more) {
 // Cells of the same channels, which must start inside y. Their tokens are `step` apart, and those
 // from `end` on are dropped.
 template <int kCount>
-DEVICE void store_cells(const GemmParams &params, int token, int step, int end, int channel, const float4 (&sums)[kCount],
-                        const Finish *finishes) {
+DEVICE void store_cells(const GemmParams &params, int token, int step, int end, int channel,
+                        const float4 (&sums)[kCount], const Finish *finishes) {
   const OutputParams &out = params.out;
   float y[kCount][4];
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {
     const float4 &cell = sums[i / 4];
-    y[i / 4][i % 4] = fmaf(i % 4 == 0 ? cell.x : i % 4 == 1 ? cell.y : i % 4 == 2 ? cell.z : cell.w, finishes[i % 4].factor, finishes[i % 4].bias);
+    y[i / 4][i % 4] = fmaf(i % 4 == 0   ? cell.x
+                           : i % 4 == 1 ? cell.y
+                           : i % 4 == 2 ? cell.z
+                                        : cell.w,
+                           finishes[i % 4].factor, finishes[i % 4].bias);
   }
   activate(y, out.activation);
   u32 pairs[kCount][2];
 #pragma unroll
   for (int i = 0; i < 2 * kCount; ++i) {
     const float *pair = &y[i / 2][i % 2 * 2];
-    pairs[i / 2][i % 2] = out.dtype == KERNEL_FP16 ? format::fp16::pack(pair[0], pair[1]) : format::bf16::pack(pair[0], pair[1]);
+    pairs[i / 2][i % 2] = out.dtype == KERNEL_FP16 ? format::fp16::pack(pair[0], pair[1])
+                                                   : format::bf16::pack(pair[0], pair[1]);
   }
-  const auto target = [&](int cell) { return reinterpret_cast<u16 *>(out.y + (token + cell * step) * out.stride) + channel; };
+  const auto target = [&](int cell) {
+    return reinterpret_cast<u16 *>(out.y + (token + cell * step) * out.stride) + channel;
+  };
   if (out.is_aligned == 0) {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i)
@@ -105,7 +112,8 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
       *reinterpret_cast<uint2 *>(target(cell)) = {pairs[cell][0], pairs[cell][1]};
 }
 
-DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums, const Finish *finishes) {
+DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums,
+                       const Finish *finishes) {
   store_cells<1>(params, token, 0, token + 1, channel, {sums}, finishes);
 }
 
@@ -119,7 +127,8 @@ DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int c
 }
 
 // To y or, if the block has only a part of K, to the workspace.
-DEVICE void deliver_value(const GemmParams &params, int token, int channel, float sum, Finish finish) {
+DEVICE void deliver_value(const GemmParams &params, int token, int channel, float sum,
+                          Finish finish) {
   const OutputParams &out = params.out;
   float y = fmaf(sum, finish.factor, finish.bias);
   if (out.activation != ACTIVATION_NONE)

@@ -36,7 +36,8 @@ enum {
 enum {
   SCALING_NONE,  /* they have neither scales nor zeros, besides that of their channel */
   SCALING_PAIRS, /* two at a time, in the activations' format */
-  SCALING_FINE,  /* in fp32, from scales and addends that are kept in fp16 because bf16 would round them */
+  SCALING_FINE,  /* in fp32, from scales and addends that are kept in fp16 because bf16 would round
+                    them */
   SCALING_LATER  /* a kernel's own choice: it scales their products */
 };
 

@@ -15,7 +15,8 @@ enum {
   GEMM_M,
   GEMM_N,
   GEMM_K,
-  GEMM_GROUP_SIZE, /* 128 stands for its multiples too */
+  GEMM_GROUP_SIZE,    /* 128 stands for its multiples too */
+  GEMM_ROW_ALIGNMENT, /* in bytes, of x and of weights that are not packed */
   GEMM_METHOD,
   GEMM_TILE_M, /* tokens of a block */
   GEMM_TILE_N, /* channels of a block */
@@ -31,7 +32,8 @@ enum {
 
 enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 enum { MOST_CLUSTER_BLOCKS = 8 };
-enum { BOX_ROWS = 64 }; /* the most that the copy engine moves at a time */
+enum { MOST_PORTABLE_TILE = 64 * 128 }; /* results */
+enum { BOX_ROWS = 64 };                 /* the most that the copy engine moves at a time */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
@@ -44,7 +46,7 @@ typedef struct MatrixParams {
 
 /* fp32 scales of e4m3 codes, with one for each FP8_BLOCK columns. */
 typedef struct BlockScaleParams {
-  const float *data; /* null for scales of 1 */
+  const float *data;   /* null for scales of 1 */
   unsigned row_stride; /* both in floats */
   unsigned unit_stride;
 } BlockScaleParams;
@@ -80,7 +82,7 @@ typedef struct OutputParams {
 typedef struct PrepareParams {
   MatrixParams x;
   const unsigned short *input_scales; /* [k], or null */
-  const unsigned char *nvfp4_scales; /* null unless x is NVFP4 */
+  const unsigned char *nvfp4_scales;  /* null unless x is NVFP4 */
   int scale_layout;
   Divisor chunks; /* of eight columns, in a row */
 } PrepareParams;
@@ -91,9 +93,9 @@ typedef struct GemmParams {
   int k;
   int units; /* of UNIT_DEPTH, in K */
   Divisor parts;
-  int warps;  /* narrow: of a block */
-  int stagger; /* METHOD_HOPPER: blocks start at different places in K */
-  int paired;          /* METHOD_HOPPER: two blocks share their loads of x */
+  int warps;   /* narrow: of a block */
+  int stagger; /* METHOD_HOPPER: blocks start at different places in K, and so in x */
+  int paired;  /* METHOD_HOPPER: two blocks share their loads of x */
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */

@@ -18,7 +18,9 @@ template <int kRows, int kSpread = 1>
 struct alignas(128) RowTile {
   char bytes[kRows * kRowBytes];
 
-  static DEVICE int offset(int row, int chunk) { return row * kRowBytes + (chunk ^ row * kSpread % 8) * 16; }
+  static DEVICE int offset(int row, int chunk) {
+    return row * kRowBytes + (chunk ^ row * kSpread % 8) * 16;
+  }
 
   // Of 16 rows by 32 bytes, from `row` and step * 32 on; see place_in_slab.
   DEVICE void load(u32 (&matrices)[4], int row, int step, bool by_column) const {
@@ -30,7 +32,8 @@ struct alignas(128) RowTile {
   // Starts to copy the tile at `first_row` and `first_byte` of a matrix of `rows` by `width` bytes.
   // What lies outside becomes zeros.
   template <int kThreads>
-  DEVICE void fetch(const MatrixParams &matrix, int rows, int width, int first_row, int first_byte) {
+  DEVICE void fetch(const MatrixParams &matrix, int rows, int width, int first_row,
+                    int first_byte) {
     constexpr int kRowsAtOnce = kThreads / 8;
     const int own_row = int(threadIdx.x) / 8, chunk = int(threadIdx.x) % 8;
     const int byte = first_byte + 16 * chunk, rows_left = rows - first_row - own_row;
@@ -39,7 +42,8 @@ struct alignas(128) RowTile {
     if ((matrix.stride | width) % 16 == 0) {
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsAtOnce)
-        ptx::copy_async(target + row * kRowBytes, source + row * matrix.stride, row < rows_left && byte < width);
+        ptx::copy_async(target + row * kRowBytes, source + row * matrix.stride,
+                        row < rows_left && byte < width);
       return;
     }
 #pragma unroll 1
@@ -54,7 +58,8 @@ struct alignas(128) RowTile {
 template <class Stage, int kWarps>
 struct TiledStorage {
   // As many as fit the 99 KB of the smallest targets, up to four.
-  static constexpr int kFit = int((99 * 1024 - kWarps * kWarpChannels * sizeof(Finish)) / sizeof(Stage));
+  static constexpr int kFit =
+      int((99 * 1024 - kWarps * kWarpChannels * sizeof(Finish)) / sizeof(Stage));
   static constexpr int kStages = kFit < 4 ? kFit : 4;
 
   union {
@@ -66,8 +71,8 @@ struct TiledStorage {
 
 // Calls fetch(stage, step) ahead of multiply(stage, step), for the steps from `first` up to `end`.
 template <class Storage, class Fetch, class Multiply>
-DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile, int first, int end,
-                     Fetch fetch, Multiply multiply) {
+DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile, int first,
+                     int end, Fetch fetch, Multiply multiply) {
   constexpr int kStages = Storage::kStages;
   ptx::await_previous_kernel();
 #pragma unroll 1
@@ -77,7 +82,8 @@ DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile
     ptx::commit_copies();
   }
   ptx::allow_next_kernel();
-  shared.finishes[threadIdx.x] = FinishInputs(params, tile.channel + int(threadIdx.x)).finish(params);
+  shared.finishes[threadIdx.x] =
+      FinishInputs(params, tile.channel + int(threadIdx.x)).finish(params);
 #pragma unroll 1
   for (int step = first, free = kStages - 1; step < end; ++step) {
     ptx::await_copies<kStages - 2>();
@@ -94,6 +100,7 @@ DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile
 template <class Storage, int kColumns>
 DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &tile, int warp,
                          const float (&sums)[kWarpStrips][kColumns][4]) {
+  static_assert(8 * kColumns * sizeof shared.finishes / sizeof(Finish) <= MOST_PORTABLE_TILE);
   constexpr int kRowCells = kWarpChannels / 4;
   const int channel = lane_index() % kRowCells * 4, in_block = warp * kWarpChannels + channel;
 #pragma unroll
@@ -103,7 +110,8 @@ DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         shared.sums[warp][i / 4 * 8 + 2 * lane_in_quad() + i % 2]
-                   [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][column + i / 4][i % 4];
+                   [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] =
+            sums[strip][column + i / 4][i % 4];
     ptx::sync_warp();
 #pragma unroll 1
     for (int token = lane_index() / kRowCells; token < 16; token += kWarpLanes / kRowCells)

@@ -1,10 +1,5 @@
 // How the GEMM kernels describe themselves, and which part of the product a block has.
 #pragma once
-#include "ptx/types.cuh"
-#define TEMP_S(x) #x
-#define TEMP_T(x) TEMP_S(x)
-DEVICE constexpr int temp_hash(const char *s) { return *s ? (temp_hash(s + 1) * 31 + *s) % 1000003 : 0; }
-#define TEMP_ID temp_hash(TEMP_T(KERNEL_NAME))
 
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
@@ -13,19 +8,22 @@ DEVICE constexpr int temp_hash(const char *s) { return *s ? (temp_hash(s + 1) * 
 
 // The same kernels serve NVFP4 and MXFP4 weights, and either output from e4m3 activations.
 // clang-format off
-#define GEMM_PROPERTIES(weight, act, most_m, group, method, tile_m, tile_n, stages)                            \
+#define GEMM_PROPERTIES(weight, act, most_m, group, method, tile_m, tile_n, stages)                \
   {{"weight", KERNEL_PROPERTY_DTYPE, weight, (weight) == KERNEL_NVFP4 ? KERNEL_MXFP4 : (weight)},  \
    {"act_dtype", KERNEL_PROPERTY_DTYPE, act, act},                                                 \
    {"dtype", KERNEL_PROPERTY_DTYPE, (act) == KERNEL_E4M3 ? KERNEL_FP16 : (act),                    \
     (act) == KERNEL_E4M3 ? KERNEL_BF16 : (act)},                                                   \
    {"m", KERNEL_PROPERTY_RANGE, 1, most_m},                                                        \
    {"n", KERNEL_PROPERTY_RANGE, 1, GEMM_MOST_N},                                                   \
-   {"k", KERNEL_PROPERTY_RANGE, 8, GEMM_MOST_K, (weight) == KERNEL_E4M3 && (method) == METHOD_NARROW ? 16 : 8},                                                \
+   {"k", KERNEL_PROPERTY_RANGE, 8, GEMM_MOST_K,                                                    \
+    (weight) == KERNEL_E4M3 && (method) == METHOD_NARROW ? 16 : 8},                                \
    {"group_size", KERNEL_PROPERTY_RANGE, 0, 128, group},                                           \
+   {"row_alignment", KERNEL_PROPERTY_RANGE,                                                        \
+    (weight) == KERNEL_E4M3 && (method) != METHOD_TILED ? 16 : 8, 16, 8},                          \
    {"method", KERNEL_PROPERTY_NUMBER, method, method},                                             \
    {"tile_m", KERNEL_PROPERTY_NUMBER, tile_m, tile_m},                                             \
-   {"tile_n", KERNEL_PROPERTY_NUMBER, tile_n, tile_n},                                   \
-   {"stages", KERNEL_PROPERTY_NUMBER, stages, stages}, {"id", 1, 0, TEMP_ID}}
+   {"tile_n", KERNEL_PROPERTY_NUMBER, tile_n, tile_n},                                             \
+   {"stages", KERNEL_PROPERTY_NUMBER, stages, stages}}
 // clang-format on
 
 constexpr int kStartsEarly = ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0;

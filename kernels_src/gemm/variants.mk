@@ -1,46 +1,42 @@
 # The GEMM kernels. Makefile.cubin defines `variant` and `variant_for`.
 
+# For variants that fill their registers, and spill a few values on some target.
+BRIM := ALLOWED_STACK_BYTES=48
+
 $(call variant,gemm_prepare,gemm/prepare.cu)
 $(call variant,gemm_combine,gemm/combine.cu)
 
-X := ALLOWED_STACK_BYTES=400
-narrow = $(call variant,gemm_narrow_$1_$2_m$3_s$4$6,gemm/packed/narrow.cu,CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$4 $5 $X)
-tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3 $X)
-packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3_g$4s$5b$6,gemm/packed/hopper.cu,CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=$4 SLABS=$5 BLOCKS=$6 $X)
-fp8_tiled = $(call variant,gemm_tiled_e4m3_$1_m$2,gemm/fp8/tiled.cu,FORMAT=$1 TOKENS=$2 $X)
-fp8_hopper = $(call variant_for,90a,gemm_hopper_e4m3_e4m3_c$1_g$2s$3b$4t$5o$6$7,gemm/fp8/hopper.cu,COLUMNS=$1 GROUPS=$2 SLABS=$3 BLOCKS=$4 TOKEN_ROWS=$5 MODE=$6 $(if $7,MOST_STAGES=$7) $X)
+# Packed weights. Each takes the codes, the activations' format and the tokens of a tile.
+packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
+  CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
+packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
+packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/hopper.cu,\
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1)
 
-gemv = $(call variant,gemm_gemv_int4_$1,gemm/packed/gemv.cu,FORMAT=$1 $X)
-fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2_s$3$5,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2 STRIPS=$3 $4 $X)
-$(call gemv,bf16)
-define common
-$(call narrow,$1,$2,8,1)
-$(call narrow,$1,$2,8,2)
-$(call narrow,$1,$2,16,1)
-$(call narrow,$1,$2,16,2)
-$(call tiled,$1,$2,32)
-$(call tiled,$1,$2,64)
-$(call packed_hopper,$1,$2,128,2,1,1)
-$(call packed_hopper,$1,$2,64,2,1,1)
-$(call packed_hopper,$1,$2,32,2,1,1)
-endef
-$(foreach c,int4 int8 fp4,$(foreach f,bf16,$(call common,$c,$f)))
-$(call tiled,int4,bf16,128)
-$(call tiled,int4,fp16,64)
-$(call tiled,int8,fp16,64)
-$(call tiled,fp4,fp16,64)
-$(foreach f,e4m3 bf16,$(call fp8_tiled,$f,32)$(call fp8_tiled,$f,64)$(call fp8_narrow,$f,8,1)$(call fp8_narrow,$f,16,1)$(call fp8_narrow,$f,16,2))
-$(call fp8_narrow,e4m3,8,1,BATCH=1,b1)
-$(call fp8_narrow,e4m3,8,1,BATCH=3,b3)
-$(call fp8_hopper,16,1,1,2,0,3,6)
-$(call fp8_hopper,32,1,1,2,0,3,6)
-$(call fp8_hopper,64,1,1,1,1,3,8)
-$(call fp8_hopper,64,1,1,1,1,0,8)
-$(call fp8_hopper,64,1,1,2,1,3)
-$(call fp8_hopper,64,2,1,1,1,3)
-$(call fp8_hopper,128,1,1,1,1,3)
-$(call fp8_hopper,128,2,1,1,1,0)
-$(call fp8_hopper,128,2,1,1,1,3)
-$(call fp8_hopper,128,3,1,1,1,1)
-$(call fp8_hopper,128,3,1,1,1,0)
-$(call fp8_hopper,128,2,2,1,1,0)
+$(foreach format,fp16 bf16,\
+  $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
+  $(foreach codes,int4 int8 fp4,\
+    $(call packed_narrow,$(codes),$(format),8,16)\
+    $(if $(filter int8,$(codes)),,$(call packed_narrow,$(codes),$(format),8,32))\
+    $(call packed_narrow,$(codes),$(format),16,16)\
+    $(call packed_narrow,$(codes),$(format),16,32)\
+    $(foreach tokens,32 64,$(call packed_tiled,$(codes),$(format),$(tokens)))\
+    $(foreach tokens,32 64 128,$(call packed_hopper,$(codes),$(format),$(tokens)))))
+
+# e4m3 weights. The first two take the activations' format.
+fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2n16,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2)
+fp8_tiled = $(call variant,gemm_tiled_e4m3_$1_m$2,gemm/fp8/tiled.cu,FORMAT=$1 TOKENS=$2 $(BRIM))
+fp8_hopper = $(call variant_for,90a,gemm_hopper_e4m3_e4m3_$1,gemm/fp8/hopper.cu,$2)
+
+$(foreach format,e4m3 fp16 bf16,\
+  $(foreach tokens,8 16,$(call fp8_narrow,$(format),$(tokens)))\
+  $(foreach tokens,32 64,$(call fp8_tiled,$(format),$(tokens))))
+
+$(call fp8_hopper,m16n64,COLUMNS=16 GROUPS=1 SLABS=1 BLOCKS=2)
+$(call fp8_hopper,m32n64,COLUMNS=32 GROUPS=1 SLABS=1 BLOCKS=2)
+$(call fp8_hopper,m64n64,TOKEN_ROWS=1 COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m64n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=1 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m128n64,TOKEN_ROWS=1 COLUMNS=64 GROUPS=2 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m128n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m192n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=3 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m256n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=2 BLOCKS=1)

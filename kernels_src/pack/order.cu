@@ -12,7 +12,8 @@ KERNEL_ENTRY(PackParams, 32) {
 #pragma unroll 4
   for (int first = 0; first < params.k; first += kWarpLanes) {
     const int column = first + lane_index();
-    const bool is_member = column < params.k && ptx::load_constant(params.group_index + column) == group;
+    const bool is_member =
+        column < params.k && ptx::load_constant(params.group_index + column) == group;
     const u32 members = ptx::ballot(is_member);
     if (is_member)
       params.packed.order[next + __popc(members & ((1U << lane_index()) - 1))] = column;

@@ -31,7 +31,8 @@ DEVICE u32 find_largest(const PackParams &params, int channel) {
        group += kThreads / STRIP_CHANNELS) {
     largest = max(largest, size(read_number(params, params.scales, channel, group)));
     if (params.packed.zeros == ZEROS_ADDENDS)
-      largest = max(largest, size(read_number(params, params.zeros, channel, group) / (1 << kBits)));
+      largest =
+          max(largest, size(read_number(params, params.zeros, channel, group) / (1 << kBits)));
   }
   return largest;
 }
@@ -39,7 +40,8 @@ DEVICE u32 find_largest(const PackParams &params, int channel) {
 // Stores the channel's scale, and returns the factor that it undoes.
 DEVICE float scale_channel(const PackParams &params, int channel, u32 largest) {
   const u32 exponent = u32(min(max(int(largest >> 23) - Codes::kTopExponent, 1), 253));
-  float scale = largest < 0x7f800000 ? __uint_as_float(exponent << 23) : __uint_as_float(0x7fffffff);
+  float scale =
+      largest < 0x7f800000 ? __uint_as_float(exponent << 23) : __uint_as_float(0x7fffffff);
   if (params.packed.scale_bytes == 0 && channel < params.n)
     scale = read_number(params, params.scales, channel, 0);
   if (params.global_scale != nullptr) {
@@ -54,7 +56,8 @@ DEVICE float scale_channel(const PackParams &params, int channel, u32 largest) {
 template <class Codes>
 class Strip {
 public:
-  DEVICE Strip(const PackParams &params, const SharedStorage &shared) : params_(params), shared_(shared) {}
+  DEVICE Strip(const PackParams &params, const SharedStorage &shared)
+      : params_(params), shared_(shared) {}
 
   DEVICE void pack_words(int index) const {
     const int lane = index % 4, step = index / 4 % 4, row = index / 16 % 8, slice = index / 128;
@@ -62,9 +65,10 @@ public:
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       Codes::place(words, i / 2, i % 2,
-                   code_at(row + i / 2 % 2 * 8, slice * SLICE_DEPTH + 16 * step + 2 * lane + i / 4 * 8 + i % 2));
-    char *chunk = unit_at(slice / 2) + slice % 2 * kSliceBytes<Codes> + in_panel() * kStripBytes<Codes> +
-                  chunk_offset(row, step);
+                   code_at(row + i / 2 % 2 * 8,
+                           slice * SLICE_DEPTH + 16 * step + 2 * lane + i / 4 * 8 + i % 2));
+    char *chunk = unit_at(slice / 2) + slice % 2 * kSliceBytes<Codes> +
+                  in_panel() * kStripBytes<Codes> + chunk_offset(row, step);
 #pragma unroll
     for (int plane = 0; plane < Codes::kPlanes; ++plane)
       reinterpret_cast<u32 *>(chunk + plane * PLANE_BYTES)[lane] = words[plane];
@@ -84,21 +88,33 @@ public:
         *reinterpret_cast<Entry *>(entry + packed.scale_bytes) =
             packed.zeros == ZEROS_POINTS
                 ? Codes::zero_points(zero_point_at(row, column), zero_point_at(row + 8, column))
-                : pack_numbers(number_at(params_.zeros, row, column), number_at(params_.zeros, row + 8, column));
+                : pack_numbers(number_at(params_.zeros, row, column),
+                               number_at(params_.zeros, row + 8, column));
     } else {
-      const auto byte = [&](int lower) { return Codes::scale_byte(fabsf(scale(lower)), packed) & 0xff; };
+      const auto byte = [&](int lower) {
+        return Codes::scale_byte(fabsf(scale(lower)), packed) & 0xff;
+      };
       *reinterpret_cast<Entry *>(entry) = Entry(byte(0) | byte(8) << 8);
     }
   }
 
 private:
-  static DEVICE int in_panel() { return int(blockIdx.x) % kStrips; }
-  static DEVICE int channel_of(int row) { return int(blockIdx.x) * STRIP_CHANNELS + row; }
-  DEVICE bool has(int row, int column) const { return channel_of(row) < params_.n && column < params_.k; }
-  DEVICE int group_of(int column) const { return int(u32(column) / u32(params_.group_size)); }
+  static DEVICE int in_panel() {
+    return int(blockIdx.x) % kStrips;
+  }
+  static DEVICE int channel_of(int row) {
+    return int(blockIdx.x) * STRIP_CHANNELS + row;
+  }
+  DEVICE bool has(int row, int column) const {
+    return channel_of(row) < params_.n && column < params_.k;
+  }
+  DEVICE int group_of(int column) const {
+    return int(u32(column) / u32(params_.group_size));
+  }
 
   DEVICE u32 pack_numbers(float first, float second) const {
-    return params_.packed.scaling == SCALING_FINE ? format::fp16::pack(first, second) : Format::pack(first, second);
+    return params_.packed.scaling == SCALING_FINE ? format::fp16::pack(first, second)
+                                                  : Format::pack(first, second);
   }
 
   DEVICE char *unit_at(int unit) const {
@@ -107,11 +123,15 @@ private:
   }
 
   DEVICE float number_at(const SourceParams &source, int row, int column) const {
-    return has(row, column) ? read_number(params_, source, channel_of(row), group_of(column)) * shared_.factors[row] : 0;
+    return has(row, column) ? read_number(params_, source, channel_of(row), group_of(column)) *
+                                  shared_.factors[row]
+                            : 0;
   }
 
   DEVICE int zero_point_at(int row, int column) const {
-    return has(row, column) ? int(read_code<kBits>(params_.zeros, channel_of(row), group_of(column))) : 0;
+    return has(row, column)
+               ? int(read_code<kBits>(params_.zeros, channel_of(row), group_of(column)))
+               : 0;
   }
 
   DEVICE u32 code_at(int row, int column) const {
@@ -121,8 +141,9 @@ private:
     if (!has(row, column))
       return Codes::kHasZeros ? 1 << (kBits - 1) : 0;
     const int *order = packed.order;
-    const u32 code = read_code<kBits>(params_.codes, channel_of(row),
-                                      order != nullptr ? ptx::load_constant(order + column) : column);
+    const u32 code =
+        read_code<kBits>(params_.codes, channel_of(row),
+                         order != nullptr ? ptx::load_constant(order + column) : column);
     if (Codes::kHasZeros)
       return code;
     const float scale = number_at(params_.scales, row, column);
@@ -135,7 +156,8 @@ private:
 
 } // namespace
 
-KERNEL_TRAITS("pack", "pack", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 4, sizeof(PackParams),
+KERNEL_TRAITS("pack", "pack", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 4,
+              sizeof(PackParams),
               {
                   {"weight", KERNEL_PROPERTY_DTYPE, Codes::kDtype,
                    Codes::kHasZeros ? Codes::kDtype : KERNEL_MXFP4},
@@ -144,7 +166,8 @@ KERNEL_TRAITS("pack", "pack", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 
 
 KERNEL_ENTRY(PackParams, 64) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  const int thread = int(threadIdx.x), channel = int(blockIdx.x) * STRIP_CHANNELS + thread % STRIP_CHANNELS;
+  const int thread = int(threadIdx.x),
+            channel = int(blockIdx.x) * STRIP_CHANNELS + thread % STRIP_CHANNELS;
   shared.largest[thread] = find_largest(params, channel);
   ptx::sync_block();
   if (thread < STRIP_CHANNELS) {

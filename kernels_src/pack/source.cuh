@@ -6,7 +6,8 @@
 #include "ptx/memory.cuh"
 
 DEVICE u64 bit_offset(const SourceParams &source, u32 channel, u32 column, u32 bits) {
-  u32 place = (channel & ((1U << source.channel_shift) - 1)) | (column & ((1U << source.column_shift) - 1));
+  u32 place =
+      (channel & ((1U << source.channel_shift) - 1)) | (column & ((1U << source.column_shift) - 1));
   if (source.interleaved)
     place = place / 2 + place % 2 * 4;
   return (channel >> source.channel_shift) * u64(source.channel_stride) +
@@ -17,14 +18,17 @@ DEVICE u64 bit_offset(const SourceParams &source, u32 channel, u32 column, u32 b
 template <u32 kBits>
 DEVICE u32 read_code(const SourceParams &source, int channel, int column) {
   const u64 bit = bit_offset(source, u32(channel), u32(column), kBits);
-  return ((ptx::load_constant(source.data + bit / 8) >> bit % 8) + u32(source.addend)) % (1 << kBits);
+  return ((ptx::load_constant(source.data + bit / 8) >> bit % 8) + u32(source.addend)) %
+         (1 << kBits);
 }
 
 // A scale, or an addend.
-DEVICE float read_number(const PackParams &params, const SourceParams &source, int channel, int group) {
+DEVICE float read_number(const PackParams &params, const SourceParams &source, int channel,
+                         int group) {
   if (params.scale_dtype == KERNEL_E4M3 || params.scale_dtype == PACK_E8M0) {
-    const u32 code = ptx::load_constant(
-        source.data + scale_offset(params.scale_layout, u32(channel), u32(group), u32(params.groups)));
+    const u32 code =
+        ptx::load_constant(source.data + scale_offset(params.scale_layout, u32(channel), u32(group),
+                                                      u32(params.groups)));
     return params.scale_dtype == KERNEL_E4M3
                ? format::e4m3_value(code)
                : __uint_as_float(code == 0 ? 1 << 22 : code << 23 | u32(code == 255));

@@ -5,8 +5,8 @@
 
 namespace ptx {
 
-// True in one lane of the warp. Behind it, the compiler gives the copy engine its operands directly;
-// behind a test of the lane's index, it loops over their values.
+// True in one lane of the warp. Behind it, the compiler gives the copy engine its operands
+// directly; behind a test of the lane's index, it loops over their values.
 DEVICE bool is_elected() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -99,7 +99,8 @@ template <bool kPublishes>
 DEVICE void sync_cluster() {
   if (kPublishes)
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
 } // namespace ptx

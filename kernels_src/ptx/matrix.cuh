@@ -30,9 +30,9 @@ DEVICE u32 transpose_matrix(u32 matrix) {
 // c[16x8] += a[16x16] * b[16x8]. The quarters of `a` are top left, bottom left, top right and
 // bottom right; `b` holds its two halves transposed. Lane 4 * r + n has columns 2n and 2n + 1 of
 // row r in c[0] and c[1], and of row r + 8 in c[2] and c[3].
-#define PTX_DEFINE_MMA(name, depth, type)                                                                 \
+#define PTX_DEFINE_MMA(name, depth, type)                                                          \
   DEVICE void name(float(&c)[4], const u32(&a)[4], const u32(&b)[2]) {                             \
-    asm volatile("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type ".f32 "                    \
+    asm volatile("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type ".f32 "             \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                  \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));              \

@@ -23,7 +23,7 @@ PTX_LOAD_CHUNK(load_lines_once, ".L1::no_allocate.L2::256B")
 
 #define PTX_LOAD_ITEM(type)                                                                        \
   DEVICE void load_ahead(u32 &value, const type *address, bool present) {                          \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." #type " %0, [%1]; }"     \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." #type " %0, [%1]; }"        \
                  : "+r"(value)                                                                     \
                  : "l"(address), "r"(u32(present))                                                 \
                  : "memory");                                                                      \
@@ -31,9 +31,5 @@ PTX_LOAD_CHUNK(load_lines_once, ".L1::no_allocate.L2::256B")
 PTX_LOAD_ITEM(u16)
 PTX_LOAD_ITEM(u32)
 #undef PTX_LOAD_ITEM
-
-DEVICE void prefetch(const void *address, bool wanted) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
-}
 
 } // namespace ptx

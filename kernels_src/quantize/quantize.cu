@@ -1,8 +1,8 @@
 // Quantises activations: to e4m3 with a scale for each 128 columns, or to NVFP4.
 //
-// A thread has pieces of 16 columns: a block of NVFP4, or an eighth of one of e4m3, whose lanes share
-// their maximum. Rows are padded to whole blocks, and to the tiles of the scales' layout, with zeros.
-// There is no shared memory and no barrier.
+// A thread has pieces of 16 columns: a block of NVFP4, or an eighth of one of e4m3, whose lanes
+// share their maximum. Rows are padded to whole blocks, and to the tiles of the scales' layout,
+// with zeros. There is no shared memory and no barrier.
 //
 // A variant defines FORMAT, and TO_NVFP4 as 0 or 1.
 #include "common/fp4.cuh"
@@ -42,7 +42,8 @@ DEVICE Piece load_piece(const QuantizeParams &params, u32 number) {
 // A reciprocal alone would break exact ties the wrong way, and 16-bit inputs have many.
 class Division {
 public:
-  DEVICE explicit Division(float by) : by_(by), reciprocal_(by >= 0x1p-126f ? ptx::reciprocal(by) : 0) {}
+  DEVICE explicit Division(float by)
+      : by_(by), reciprocal_(by >= 0x1p-126f ? ptx::reciprocal(by) : 0) {}
 
   DEVICE float of(float value) const {
     const float rough = value * reciprocal_;
@@ -54,7 +55,8 @@ private:
   float reciprocal_;
 };
 
-DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8], float largest) {
+DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8],
+                       float largest) {
   float scale = Division(448).of(fmaxf(max_over_lanes(largest, 1, kBlockPieces), 1e-4f));
   if (params.powers_of_two)
     scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
@@ -68,7 +70,8 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float *own = &x[i / 2][i % 2 * 4];
-    words[i] = format::e4m3::encode({division.of(own[0]), division.of(own[1]), division.of(own[2]), division.of(own[3])});
+    words[i] = format::e4m3::encode(
+        {division.of(own[0]), division.of(own[1]), division.of(own[2]), division.of(own[3])});
   }
   char *target = params.codes + piece.row * params.code_stride + piece.index * u64(PIECE_COLUMNS);
   if (params.code_stride % 16 == 0 && piece.has(params, 1)) {
@@ -82,15 +85,18 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
 
 // Those of eight 16-bit values, each as the top bit of a nibble.
 DEVICE u32 gather_signs(uint4 chunk) {
-  const u32 low = ptx::permute_bytes(chunk.x, chunk.y, 0x7351), high = ptx::permute_bytes(chunk.z, chunk.w, 0x7351);
-  return (ptx::permute_bytes(low, high, 0x5410) >> 4 & 0x08080808) | (ptx::permute_bytes(low, high, 0x7632) & 0x80808080);
+  const u32 low = ptx::permute_bytes(chunk.x, chunk.y, 0x7351),
+            high = ptx::permute_bytes(chunk.z, chunk.w, 0x7351);
+  return (ptx::permute_bytes(low, high, 0x5410) >> 4 & 0x08080808) |
+         (ptx::permute_bytes(low, high, 0x7632) & 0x80808080);
 }
 
-DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8], float largest,
-                        float global) {
+DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8],
+                        float largest, float global) {
   const u32 scale = format::e4m3::encode({Division(6 * global).of(largest), 0, 0, 0}) & 0xff;
   if (piece.row < u32(params.rows))
-    params.scales[scale_offset(params.scale_layout, piece.row, piece.index, params.pieces.value)] = char(scale);
+    params.scales[scale_offset(params.scale_layout, piece.row, piece.index, params.pieces.value)] =
+        char(scale);
   if (!piece.has(params, 0))
     return;
   const Division division(format::e4m3_value(scale) * global);
@@ -122,7 +128,8 @@ KERNEL_ENTRY(QuantizeParams, 64) {
 #pragma unroll
   for (u32 i = 0; i < QUANTIZE_PIECES; ++i)
     pieces[i] = load_piece(params, (blockIdx.x * QUANTIZE_PIECES + i) * kThreads + threadIdx.x);
-  float global = TO_NVFP4 && params.global_scale != nullptr ? ptx::load_constant(params.global_scale) : 1;
+  float global =
+      TO_NVFP4 && params.global_scale != nullptr ? ptx::load_constant(params.global_scale) : 1;
   if (TO_NVFP4 && params.global_divides)
     global = Division(global).of(1);
 #pragma unroll

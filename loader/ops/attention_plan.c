@@ -183,7 +183,9 @@ static cubinet_status plan_decode(Planner *planner) {
     return CUBINET_OK;
   return decode->latent
              ? plan_latent_combine(planner, rows, combined)
-             : add_helper(plan, decode->row, has_options(args, planner->result) ? "options_combine" : "combine", blocks_per_head, args->kv_heads, combined);
+             : add_helper(plan, decode->row,
+                          has_options(args, planner->result) ? "options_combine" : "combine",
+                          blocks_per_head, args->kv_heads, combined);
 }
 
 static cubinet_status lay_out_workspace(const Planner *planner) {

@@ -15,23 +15,25 @@ static Plan plan_gemm(const GemmShape *shape, const GemmChoice *choice) {
     return plan;
   plan.workspace_bytes = prepared_bytes(shape, choice) + partial_bytes(shape, choice);
   if (choice->prepare != NULL)
-    add_launch(&plan, choice->prepare, divide_up((int64_t)shape->m * (shape->k / 8), choice->prepare->threads), 1, 1);
+    add_launch(&plan, choice->prepare,
+               divide_up((int64_t)shape->m * (shape->k / 8), choice->prepare->threads), 1, 1);
   const int across = choice->paired ? 2 : choice->parts;
   plan.main_launch = plan.launch_count;
   add_launch(&plan, choice->row, choice->blocks, across, 1);
   if (choice->warps > 0)
     plan.launches[plan.main_launch].threads = (uint32_t)(32 * choice->warps);
   if (choice->combine != NULL)
-    add_launch(&plan, choice->combine, shape->m, divide_up(shape->n, 4 * (int64_t)choice->combine->threads), 1);
+    add_launch(&plan, choice->combine, shape->m,
+               divide_up(shape->n, 4 * (int64_t)choice->combine->threads), 1);
   else if (across > 1)
     plan.launches[plan.main_launch].cluster = (uint32_t)across;
   return plan;
 }
 
-/* A model repeats a few shapes, and choosing takes longer than all the rest of a call's host work. So
- * each thread keeps its last choices. */
-static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_name, const ContextState *state,
-                                    GemmChoice *choice) {
+/* A model repeats a few shapes, and choosing takes longer than all the rest of a call's host work.
+ * So each thread keeps its last choices. */
+static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_name,
+                                    const ContextState *state, GemmChoice *choice) {
   enum { MEMOS = 16 };
   static _Thread_local struct {
     struct Memo {
@@ -44,7 +46,8 @@ static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_n
   if (kernel_name != NULL)
     return choose_gemm(shape, kernel_name, context_device(state), choice);
   for (const struct Memo *memo = recent.memos; memo < recent.memos + MEMOS; ++memo)
-    if (memo->shape.n == shape->n && memo->context_id == context_id(state) && memcmp(&memo->shape, shape, sizeof *shape) == 0) {
+    if (memo->shape.n == shape->n && memo->context_id == context_id(state) &&
+        memcmp(&memo->shape, shape, sizeof *shape) == 0) {
       *choice = memo->choice;
       return CUBINET_OK;
     }
@@ -55,9 +58,11 @@ static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_n
 
 static void log_choice(const cubinet_gemm_args *args, const GemmChoice *choice, const Plan *plan) {
   Phrase request = {0}, reason = {0};
-  phrase_add(&request, "gemm, %d rows of %s times %d x %d of %s", args->m, cubinet_dtype_name(args->x_dtype), args->n,
-             args->k, cubinet_dtype_name(args->w_dtype));
-  phrase_add(&reason, "%s, at a modelled %d ns", args->kernel_name != NULL ? "forced" : "the fastest", choice->nanoseconds);
+  phrase_add(&request, "gemm, %d rows of %s times %d x %d of %s", args->m,
+             cubinet_dtype_name(args->x_dtype), args->n, args->k,
+             cubinet_dtype_name(args->w_dtype));
+  phrase_add(&reason, "%s, at a modelled %.0f ns",
+             args->kernel_name != NULL ? "forced" : "the fastest", (double)choice->nanoseconds);
   log_plan(plan, &request, &reason);
 }
 
@@ -94,8 +99,8 @@ cubinet_status cubinet_gemm_validate(const cubinet_gemm_args *theirs, void *stre
   return leave_context(&scope, check_packed_header(&args, stream));
 }
 
-static cubinet_status match(const cubinet_gemm_args *theirs, const cubinet_device *their_device, GemmShape *shape,
-                            cubinet_device *device, GemmChoice *choice) {
+static cubinet_status match(const cubinet_gemm_args *theirs, const cubinet_device *their_device,
+                            GemmShape *shape, cubinet_device *device, GemmChoice *choice) {
   cubinet_gemm_args args;
   TRY(read_gemm_args(theirs, &args));
   TRY(read_device(their_device, device));
@@ -103,7 +108,8 @@ static cubinet_status match(const cubinet_gemm_args *theirs, const cubinet_devic
   return choose_gemm(shape, args.kernel_name, device, choice);
 }
 
-cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args, const cubinet_device *their_device, cubinet_plan *result) {
+cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args, const cubinet_device *their_device,
+                                  cubinet_plan *result) {
   GemmShape shape;
   cubinet_device device;
   GemmChoice choice;
@@ -112,7 +118,8 @@ cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args, const cubinet_d
   return report_plan(&plan, result);
 }
 
-cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args, const cubinet_device *their_device, size_t *bytes) {
+cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args,
+                                      const cubinet_device *their_device, size_t *bytes) {
   GemmShape shape;
   cubinet_device device;
   GemmChoice choice;

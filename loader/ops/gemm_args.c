@@ -16,10 +16,11 @@ static cubinet_status resolve_types(cubinet_gemm_args *args) {
   const bool may_match = args->w_dtype == CUBINET_E4M3 || args->w_dtype == CUBINET_NVFP4;
   if (args->x_dtype == args->dtype || (may_match && args->x_dtype == args->w_dtype))
     return CUBINET_OK;
-  return FAIL(CUBINET_UNSUPPORTED, "x_dtype is %d (%s); accepted with %s weights and dtype %s: %s%s%s",
-              args->x_dtype, cubinet_dtype_name(args->x_dtype), cubinet_dtype_name(args->w_dtype),
-              cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->dtype), may_match ? ", " : "",
-              may_match ? cubinet_dtype_name(args->w_dtype) : "");
+  return FAIL(CUBINET_UNSUPPORTED,
+              "x_dtype is %d (%s); accepted with %s weights and dtype %s: %s%s%s", args->x_dtype,
+              cubinet_dtype_name(args->x_dtype), cubinet_dtype_name(args->w_dtype),
+              cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->dtype),
+              may_match ? ", " : "", may_match ? cubinet_dtype_name(args->w_dtype) : "");
 }
 
 static cubinet_status resolve_activations(cubinet_gemm_args *args) {
@@ -32,7 +33,8 @@ static cubinet_status resolve_activations(cubinet_gemm_args *args) {
     TRY(CHECK_UNSET(args, x_nvfp4_scales, reason));
     TRY(CHECK_UNSET(args, x_global_scale, reason));
     TRY(CHECK_UNSET(args, x_scale_layout, reason));
-    TRY(check_unset("CUBINET_GEMM_GLOBAL_DIVIDES", args->flags & CUBINET_GEMM_GLOBAL_DIVIDES, reason));
+    TRY(check_unset("CUBINET_GEMM_GLOBAL_DIVIDES", args->flags & CUBINET_GEMM_GLOBAL_DIVIDES,
+                    reason));
   }
   TRY(check_range("x_scale_layout", args->x_scale_layout, 0, CUBINET_SCALES_128X4));
   return resolve_stride("x_stride", &args->x_stride, args->m, args->k, 8);
@@ -44,7 +46,8 @@ static cubinet_status resolve_e4m3_weights(cubinet_gemm_args *args) {
     return FAIL(CUBINET_UNSUPPORTED, "input_scales is set; only packed weights take it, not e4m3");
   TRY(CHECK_SCALE_STRIDES(args, w_scales));
   if (args->flags & CUBINET_GEMM_ROW_SCALES && args->w_scales.k_stride != 0 && args->k > FP8_BLOCK)
-    return FAIL(CUBINET_UNSUPPORTED, "w_scales.k_stride is %" PRId64 "; accepted with CUBINET_GEMM_ROW_SCALES: 0",
+    return FAIL(CUBINET_UNSUPPORTED,
+                "w_scales.k_stride is %" PRId64 "; accepted with CUBINET_GEMM_ROW_SCALES: 0",
                 args->w_scales.k_stride);
   return resolve_stride("w_stride", &args->w_stride, args->n, args->k, 8);
 }
@@ -53,18 +56,20 @@ static cubinet_status resolve_e4m3_weights(cubinet_gemm_args *args) {
 static bool is_sound(const Packing *packing) {
   if (!is_fp4(packing->w_dtype))
     return packing->group_shift >= 5 && packing->zeros <= ZEROS_ADDENDS;
-  return 1 << packing->group_shift == (packing->w_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK) &&
+  return 1 << packing->group_shift ==
+             (packing->w_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK) &&
          packing->has_scales && packing->zeros == ZEROS_NONE;
 }
 
 static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
   static const char reason[] = "packed weights have their own";
   TRY(CHECK_UNSET(args, w_stride, reason));
-  TRY(check_unset("w_scales or CUBINET_GEMM_ROW_SCALES", has_scales(&args->w_scales) || args->flags & CUBINET_GEMM_ROW_SCALES, reason));
+  TRY(check_unset("w_scales or CUBINET_GEMM_ROW_SCALES",
+                  has_scales(&args->w_scales) || args->flags & CUBINET_GEMM_ROW_SCALES, reason));
   const Packing packing = read_tag(args->w_packing);
-  if (args->w_packing == 0 ||
-      (packing.version == PACKING_VERSION && packing.w_dtype == args->w_dtype && packing.dtype == args->dtype &&
-       packing.n == args->n && packing.k == args->k && is_sound(&packing)))
+  if (args->w_packing == 0 || (packing.version == PACKING_VERSION &&
+                               packing.w_dtype == args->w_dtype && packing.dtype == args->dtype &&
+                               packing.n == args->n && packing.k == args->k && is_sound(&packing)))
     return CUBINET_OK;
   const Packing wanted = {PACKING_VERSION, args->dtype, args->w_dtype, args->n, args->k};
   return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing stands for %s; this call needs a packing of %s",
@@ -73,7 +78,8 @@ static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
 
 cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args *args) {
   TRY(read_sized(SIZED_TYPE(cubinet_gemm_args, kernel_name), theirs, args));
-  TRY(check_flags(args->flags, CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES | CUBINET_GEMM_GLOBAL_DIVIDES));
+  TRY(check_flags(args->flags,
+                  CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES | CUBINET_GEMM_GLOBAL_DIVIDES));
   TRY(resolve_types(args));
   TRY(check_range("m", args->m, 0, GEMM_MOST_M));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
@@ -81,8 +87,7 @@ cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args
   TRY(check_range("m times n", (int64_t)args->m * args->n, 0, INT64_C(1) << 38));
   TRY(check_range("m times k", (int64_t)args->m * args->k, 0, INT64_C(1) << 33));
   TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU));
-  const int units = divide_up(args->k, UNIT_DEPTH);
-  TRY(check_range("k_parts", args->k_parts, 0, units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
+  TRY(check_range("k_parts", args->k_parts, 0, most_parts(args->k)));
   if (!isfinite(args->alpha))
     return FAIL(CUBINET_INVALID_ARGUMENT, "alpha is %g; it must be finite", (double)args->alpha);
   args->alpha = args->alpha != 0 ? args->alpha : 1;
@@ -118,6 +123,7 @@ cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream) 
   if (tag == args->w_packing)
     return CUBINET_OK;
   const Packing found = read_tag(tag);
-  return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing is 0x%" PRIx64 ", but w starts with 0x%" PRIx64 ", which stands for %s",
+  return FAIL(CUBINET_INVALID_ARGUMENT,
+              "w_packing is 0x%" PRIx64 ", but w starts with 0x%" PRIx64 ", which stands for %s",
               args->w_packing, tag, describe_packing(&found).text);
 }

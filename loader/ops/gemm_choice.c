@@ -1,15 +1,21 @@
 #include "ops/gemm_choice.h"
 
-#include <stdlib.h>
-#include <stdio.h>
-#include <string.h>
+#include <math.h>
 
 #include "match.h"
+#include "ops/gemm_model.h"
 #include "ops/gemm_operands.h"
 #include "ops/packing.h"
 
+/* K is never cut, unasked, into more blocks than this for each SM. That bounds the workspace. */
+enum { MOST_SPLIT_BLOCKS = 4 };
+
+/* What a second launch adds before the main kernel. */
+static const float preparing_nanoseconds = 1000;
+
 GemmShape gemm_shape(const cubinet_gemm_args *args) {
-  const int64_t bytes = args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : args->w_stride;
+  const int64_t bytes =
+      args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : args->w_stride;
   return (GemmShape){
       .w_dtype = args->w_dtype,
       .x_dtype = args->x_dtype,
@@ -20,66 +26,110 @@ GemmShape gemm_shape(const cubinet_gemm_args *args) {
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : UNIT_DEPTH,
       .k_parts = args->k_parts,
       .is_portable = (args->flags & CUBINET_GEMM_PORTABLE) != 0,
-      .has_whole_chunks = bytes % TENSOR_ALIGNMENT == 0,
-      .has_aligned_y = ((uintptr_t)args->y | (uintptr_t)(2 * (args->y_stride | args->n))) % TENSOR_ALIGNMENT == 0,
+      .row_alignment = bytes % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8,
+      .has_aligned_y =
+          ((uintptr_t)args->y | (uintptr_t)(2 * (args->y_stride | args->n))) % TENSOR_ALIGNMENT ==
+          0,
       .has_input_scales = args->input_scales != NULL,
       .has_order = read_tag(args->w_packing).has_order};
 }
 
-static int property(const KernelRow *row, int index) {
-  return row->properties[index].max;
-}
-
 static bool needs_preparing(const GemmShape *shape, int method) {
-  return shape->x_dtype == CUBINET_NVFP4 || shape->has_order || (shape->has_input_scales && method > METHOD_NARROW);
+  return shape->x_dtype == CUBINET_NVFP4 || shape->has_order ||
+         (shape->has_input_scales && method > METHOD_NARROW);
 }
 
-static GemmChoice lay_out(const GemmShape *shape, const KernelRow *row, int sm_count, int parts) {
-  const char *tune = getenv("TUNE");
-  int sides = 1 + shape->n % 3, depth = 1 + shape->k / 8 % 5, knob = shape->n / 8 % 2;
-  if (tune) sscanf(tune, "%d,%d,%d", &sides, &depth, &knob);
-  const int method = property(row, GEMM_METHOD), slots = sm_count * row->blocks_per_sm;
-  GemmChoice choice = {row, .token_tiles = divide_up(shape->m, property(row, GEMM_TILE_M)),
-                       .channel_tiles = divide_up(shape->n, property(row, GEMM_TILE_N)), .parts = parts};
-  choice.knob = sides;
-  if (method <= METHOD_NARROW)
-    choice.warps = depth;
-  else
-    choice.staggered = depth % 2;
-  const bool stays = method == METHOD_HOPPER && parts == 1 && shape->has_aligned_y;
-  choice.paired = stays && knob == 1;
-  choice.channel_tiles = divide_up(choice.channel_tiles, 1 + choice.paired);
-  choice.blocks = choice.token_tiles * choice.channel_tiles;
-  if (stays && choice.blocks > slots >> choice.paired)
-    choice.blocks = slots >> choice.paired;
-  return choice;
+typedef struct Search {
+  const GemmShape *shape;
+  const cubinet_device *device;
+} Search;
+
+static void consider(const Search *search, GemmChoice candidate, GemmChoice *best) {
+  candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, search->device);
+  if (candidate.nanoseconds < best->nanoseconds)
+    *best = candidate;
 }
 
-static int cost(const KernelRow *row, const void *work) {
-  const int *demands = work;
-  return abs(property(row, GEMM_TILE_M) - demands[GEMM_M]);
+/* Hopper's blocks stay resident, and may pair up, if each stores whole results from its own buffer.
+ */
+static bool stays_resident(const GemmShape *shape, const GemmChoice *choice) {
+  return gemm_method(choice->row) == METHOD_HOPPER && choice->parts == 1 && shape->has_aligned_y;
 }
 
-cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name, const cubinet_device *device,
-                           GemmChoice *choice) {
+static void consider_blocks(const Search *search, GemmChoice candidate, GemmChoice *best) {
+  const KernelRow *row = candidate.row;
+  if (gemm_method(row) <= METHOD_NARROW) {
+    for (candidate.warps = 1; candidate.warps <= row->threads / 32; ++candidate.warps)
+      consider(search, candidate, best);
+    return;
+  }
+  consider(search, candidate, best);
+  if (stays_resident(search->shape, &candidate) && search->shape->m > 16 &&
+      search->device->sm_count > 1) {
+    candidate.paired = true;
+    candidate.channel_tiles = divide_up(candidate.channel_tiles, 2);
+    consider(search, candidate, best);
+  }
+}
+
+static GemmChoice fastest_layout(const Search *search, const KernelRow *row) {
+  const GemmShape *shape = search->shape;
+  GemmChoice best = {.nanoseconds = INFINITY};
+  GemmChoice candidate = {
+      row, .token_tiles = divide_up(shape->m > 0 ? shape->m : 1, row->properties[GEMM_TILE_M].max),
+      .channel_tiles = divide_up(shape->n, row->properties[GEMM_TILE_N].max),
+      .parts = shape->k_parts > 0 ? shape->k_parts : 1};
+  const int64_t tiles = (int64_t)candidate.token_tiles * candidate.channel_tiles;
+  const int most_blocks =
+      search->device->sm_count * (gemm_method(row) <= METHOD_NARROW ? 2 : MOST_SPLIT_BLOCKS);
+  do
+    consider_blocks(search, candidate, &best);
+  while (shape->k_parts == 0 && ++candidate.parts <= most_parts(shape->k) &&
+         tiles * candidate.parts <= most_blocks);
+  if (needs_preparing(shape, gemm_method(row)))
+    best.nanoseconds += preparing_nanoseconds;
+  return best;
+}
+
+/* Positive floats are in the order of their bits, so any time fits. */
+static int cost(const KernelRow *row, const void *search) {
+  const union {
+    float nanoseconds;
+    int bits;
+  } time = {fastest_layout(search, row).nanoseconds};
+  return time.bits;
+}
+
+cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
+                           const cubinet_device *device, GemmChoice *choice) {
   const int demands[] = {[GEMM_WEIGHT] = shape->w_dtype,
-                         [GEMM_ACT_DTYPE] = shape->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : shape->dtype,
+                         [GEMM_ACT_DTYPE] =
+                             shape->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : shape->dtype,
                          [GEMM_DTYPE] = shape->dtype,
-                         [GEMM_M] = shape->m > 0 ? shape->m : 1, [GEMM_N] = shape->n, [GEMM_K] = shape->k, [GEMM_GROUP_SIZE] = shape->group_size};
+                         [GEMM_M] = shape->m > 0 ? shape->m : 1,
+                         [GEMM_N] = shape->n,
+                         [GEMM_K] = shape->k,
+                         [GEMM_GROUP_SIZE] = shape->group_size,
+                         [GEMM_ROW_ALIGNMENT] = shape->row_alignment};
+  const Search search = {shape, device};
   const KernelQuery query = {.op = "gemm",
                              .role = "gemm",
                              .demands = demands,
                              .demand_count = sizeof demands / sizeof *demands,
                              .forced_name = kernel_name,
-                             .portable_only = shape->is_portable || !shape->has_whole_chunks,
-                             .cost = cost, .work = demands};
+                             .portable_only = shape->is_portable,
+                             .cost = cost,
+                             .work = &search};
   const KernelRow *row = NULL;
   TRY(match_kernel(&query, device, &row));
-  *choice = lay_out(shape, row, device->sm_count, shape->k_parts ? shape->k_parts : 1);
-  const int method = property(row, GEMM_METHOD);
-  if (needs_preparing(shape, method))
+  *choice = fastest_layout(&search, row);
+  choice->blocks = choice->token_tiles * choice->channel_tiles;
+  const int resident = blocks_at_once(choice, device) >> choice->paired;
+  if (stays_resident(shape, choice) && choice->blocks > resident)
+    choice->blocks = resident;
+  if (needs_preparing(shape, gemm_method(row)))
     TRY(find_helper(row, "prepare", &choice->prepare));
-  if (choice->parts > 1 && method != METHOD_HOPPER)
+  if (choice->parts > 1 && gemm_method(row) != METHOD_HOPPER)
     TRY(find_helper(row, "combine_parts", &choice->combine));
   return CUBINET_OK;
 }
@@ -94,6 +144,12 @@ size_t partial_bytes(const GemmShape *shape, const GemmChoice *choice) {
 }
 
 size_t most_workspace(const GemmShape *shape, const cubinet_device *device) {
-  (void)device;
-  return 2 * (size_t)shape->m * (size_t)shape->k + 32 * (size_t)shape->m * (size_t)(shape->n + 3);
+  const size_t part = (size_t)shape->m * 4 * (size_t)divide_up(shape->n, 4);
+  const size_t of_blocks = (size_t)device->sm_count * MOST_SPLIT_BLOCKS * MOST_PORTABLE_TILE;
+  const int parts = shape->k_parts > 0 ? shape->k_parts : most_parts(shape->k);
+  size_t sums = parts > 1 ? part * (size_t)parts : 0;
+  if (shape->k_parts == 0 && sums > of_blocks)
+    sums = of_blocks;
+  return sizeof(float) * sums +
+         (needs_preparing(shape, METHOD_TILED) ? 2 * (size_t)shape->m * (size_t)shape->k : 0);
 }

@@ -1,8 +1,10 @@
-/* Chooses a GEMM kernel and how to lay it over the GPU, by a model of the time that each takes. */
+/* Chooses a GEMM kernel and how to lay it over the GPU, by the time that gemm_model.h gives each.
+ */
 #ifndef CUBINET_GEMM_CHOICE_H
 #define CUBINET_GEMM_CHOICE_H
 
 #include "cubinet/gemm.h"
+#include "gemm/params.h"
 #include "table.h"
 
 /* All that the choice depends on, besides the device. It has no padding. */
@@ -16,7 +18,7 @@ typedef struct GemmShape {
   int group_size; /* as the table has it */
   int k_parts;
   int is_portable;
-  int has_whole_chunks; /* x and w have rows that the copy engine can load */
+  int row_alignment; /* as the table has it */
   int has_aligned_y;
   int has_input_scales;
   int has_order;
@@ -31,16 +33,18 @@ typedef struct GemmChoice {
   int blocks;        /* along x */
   int parts;
   int warps; /* of a narrow kernel's block */
-  int knob;
-  bool staggered;
   bool paired;
-  int nanoseconds;
+  float nanoseconds;
 } GemmChoice;
+
+static inline int gemm_method(const KernelRow *row) {
+  return row->properties[GEMM_METHOD].max;
+}
 
 GemmShape gemm_shape(const cubinet_gemm_args *args);
 
-cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name, const cubinet_device *device,
-                           GemmChoice *choice);
+cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
+                           const cubinet_device *device, GemmChoice *choice);
 
 /* x as the preparing kernel leaves it, which starts the workspace; and the parts, which follow. */
 size_t prepared_bytes(const GemmShape *shape, const GemmChoice *choice);

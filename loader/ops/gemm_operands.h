@@ -7,7 +7,8 @@
 #include "gemm/params.h"
 #include "operands.h"
 
-_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALES_8X4 && (int)SCALES_128X4 == (int)CUBINET_SCALES_128X4,
+_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALES_8X4 &&
+                   (int)SCALES_128X4 == (int)CUBINET_SCALES_128X4,
                "layouts of scales");
 _Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
                    (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU,
@@ -15,6 +16,12 @@ _Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
 
 static inline int divide_up(int64_t count, int64_t by) {
   return (int)((count + by - 1) / by);
+}
+
+/* That K can be cut into. */
+static inline int most_parts(int k) {
+  const int units = divide_up(k, UNIT_DEPTH);
+  return units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS;
 }
 
 static inline bool is_fp4(cubinet_dtype dtype) {
@@ -31,8 +38,8 @@ static inline cubinet_status check_depth(int32_t k, cubinet_dtype x_dtype) {
               multiple > 8 ? ", with nvfp4 activations" : "");
 }
 
-/* A stride of zero becomes that of packed rows. A single row has no use for one, so it gets that too,
- * rounded up to aligned chunks. */
+/* A stride of zero becomes that of packed rows. A single row has no use for one, so it gets that
+ * too, rounded up to aligned chunks. */
 static inline cubinet_status resolve_stride(const char *name, int64_t *stride, int64_t rows,
                                             int64_t width, int64_t multiple) {
   *stride = *stride == 0 ? width : *stride;
@@ -49,7 +56,8 @@ static inline cubinet_status check_scale_strides(const char *row_name, const cha
   return check_range(k_name, scales->k_stride, 0, INT32_MAX);
 }
 
-#define CHECK_SCALE_STRIDES(owner, field) check_scale_strides(#field ".row_stride", #field ".k_stride", &(owner)->field)
+#define CHECK_SCALE_STRIDES(owner, field)                                                          \
+  check_scale_strides(#field ".row_stride", #field ".k_stride", &(owner)->field)
 
 static inline bool has_scales(const cubinet_block_scales *scales) {
   return scales->data != NULL || scales->row_stride != 0 || scales->k_stride != 0;

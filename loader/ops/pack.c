@@ -22,7 +22,8 @@ static cubinet_status plan_pack(const cubinet_pack_args *args, const Packing *pa
     TRY(find_helper(row, "order", &order));
     add_launch(plan, order, divide_up(args->k, args->group_size), 1, 1);
   }
-  add_launch(plan, row, divide_up(args->n, PANEL_CHANNELS) * (PANEL_CHANNELS / STRIP_CHANNELS), 1, 1);
+  add_launch(plan, row, divide_up(args->n, PANEL_CHANNELS) * (PANEL_CHANNELS / STRIP_CHANNELS), 1,
+             1);
   return CUBINET_OK;
 }
 
@@ -30,7 +31,8 @@ static cubinet_status plan_pack(const cubinet_pack_args *args, const Packing *pa
 typedef enum Rows { CHANNEL_ROWS, COLUMN_ROWS } Rows;
 typedef enum Words { NO_WORDS, CHANNEL_WORDS, COLUMN_WORDS } Words;
 
-static SourceParams source(const void *data, int channels, int columns, int bits, Rows rows, Words words) {
+static SourceParams source(const void *data, int channels, int columns, int bits, Rows rows,
+                           Words words) {
   const int shift = __builtin_ctz(32U / (unsigned)bits), step = words == NO_WORDS ? bits : 32;
   SourceParams result = {.data = data,
                          .channel_stride = step,
@@ -57,17 +59,20 @@ static void describe_sources(const cubinet_pack_args *args, PackParams *params) 
   const int layout = args->layout, bits = dtype_bits(args->w_dtype), n = args->n;
   const int number_bits = params->scale_dtype == PACK_FP32 ? 32 : 16;
   const Rows scale_rows = layouts[layout].scale_rows;
-  params->codes = source(args->codes, n, args->k, bits, layouts[layout].code_rows, layouts[layout].code_words);
+  params->codes =
+      source(args->codes, n, args->k, bits, layouts[layout].code_rows, layouts[layout].code_words);
   params->scales = source(args->scales, n, params->groups, number_bits, scale_rows, NO_WORDS);
   params->zeros = layout == CUBINET_LAYOUT_PLAIN
                       ? source(args->zeros, n, params->groups, number_bits, scale_rows, NO_WORDS)
                       : source(args->zeros, n, params->groups, bits, scale_rows, CHANNEL_WORDS);
   params->codes.interleaved = params->zeros.interleaved = layout == CUBINET_LAYOUT_AWQ;
-  params->codes.addend = layout == CUBINET_LAYOUT_PLAIN && !is_fp4(args->w_dtype) ? 1 << (bits - 1) : 0;
+  params->codes.addend =
+      layout == CUBINET_LAYOUT_PLAIN && !is_fp4(args->w_dtype) ? 1 << (bits - 1) : 0;
   params->zeros.addend = layout == CUBINET_LAYOUT_GPTQ;
 }
 
-static cubinet_status launch(const cubinet_pack_args *args, const Packing *packing, const ContextScope *scope) {
+static cubinet_status launch(const cubinet_pack_args *args, const Packing *packing,
+                             const ContextScope *scope) {
   Plan plan;
   TRY(plan_pack(args, packing, context_device(scope->state), &plan));
   if (args->group_index != NULL)
@@ -116,8 +121,8 @@ cubinet_status cubinet_pack_query(const cubinet_pack_args *theirs, uint64_t *tag
   return CUBINET_OK;
 }
 
-cubinet_status cubinet_pack_match(const cubinet_pack_args *theirs, const cubinet_device *their_device,
-                                  cubinet_plan *result) {
+cubinet_status cubinet_pack_match(const cubinet_pack_args *theirs,
+                                  const cubinet_device *their_device, cubinet_plan *result) {
   cubinet_pack_args args;
   Packing packing;
   cubinet_device device;

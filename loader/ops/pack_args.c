@@ -17,7 +17,8 @@ static cubinet_status resolve_fp4(cubinet_pack_args *args) {
   args->group_size = block;
   TRY(CHECK_UNSET(args, zeros, reason));
   TRY(CHECK_UNSET(args, group_index, reason));
-  TRY(check_unset("scale_dtype or CUBINET_PACK_FP32_SCALES", args->scale_dtype != 0 || args->flags & CUBINET_PACK_FP32_SCALES,
+  TRY(check_unset("scale_dtype or CUBINET_PACK_FP32_SCALES",
+                  args->scale_dtype != 0 || args->flags & CUBINET_PACK_FP32_SCALES,
                   "the format fixes the type of FP4 scales"));
   return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALES_128X4);
 }
@@ -35,7 +36,8 @@ static cubinet_status resolve_integers(cubinet_pack_args *args) {
     return FAIL(CUBINET_UNSUPPORTED, "w_dtype is int8; AWQ's layout holds int4");
   if (size < 0 || (size < args->k && size != 32 && size != 64 && size % UNIT_DEPTH != 0))
     return FAIL(size < 0 ? CUBINET_INVALID_ARGUMENT : CUBINET_UNSUPPORTED,
-                "group_size is %d; accepted: 32, 64, multiples of 128, or 0 for a whole channel", size);
+                "group_size is %d; accepted: 32, 64, multiples of 128, or 0 for a whole channel",
+                size);
   args->group_size = size == 0 || size > args->k ? args->k : size;
   return CUBINET_OK;
 }
@@ -47,7 +49,8 @@ static Packing choose_packing(const cubinet_pack_args *args) {
                                                            : ZEROS_POINTS;
   const int columns = is_grouped && args->group_size < UNIT_DEPTH ? args->group_size : UNIT_DEPTH;
   const bool has_scales = is_grouped || zeros == ZEROS_ADDENDS;
-  const bool outgrows_bf16 = args->scale_dtype == CUBINET_FP16 || args->flags & CUBINET_PACK_FP32_SCALES;
+  const bool outgrows_bf16 =
+      args->scale_dtype == CUBINET_FP16 || args->flags & CUBINET_PACK_FP32_SCALES;
   return (Packing){.version = PACKING_VERSION,
                    .dtype = args->dtype,
                    .w_dtype = args->w_dtype,
@@ -55,31 +58,36 @@ static Packing choose_packing(const cubinet_pack_args *args) {
                    .k = args->k,
                    .group_shift = __builtin_ctz((unsigned)columns),
                    .has_scales = has_scales,
-.is_fine = has_scales && outgrows_bf16 && args->dtype == CUBINET_BF16,
+                   .is_fine = has_scales && outgrows_bf16 && args->dtype == CUBINET_BF16,
                    .zeros = zeros,
                    .has_order = is_grouped && args->group_index != NULL};
 }
 
-cubinet_status read_pack_args(const cubinet_pack_args *theirs, cubinet_pack_args *args, Packing *packing) {
+cubinet_status read_pack_args(const cubinet_pack_args *theirs, cubinet_pack_args *args,
+                              Packing *packing) {
   TRY(read_sized(SIZED_TYPE(cubinet_pack_args, kernel_name), theirs, args));
   TRY(check_flags(args->flags, CUBINET_PACK_FP32_SCALES | CUBINET_PACK_GLOBAL_DIVIDES));
   TRY(check_16_bits(args->dtype));
   if (args->w_dtype != CUBINET_INT4 && args->w_dtype != CUBINET_INT8 && !is_fp4(args->w_dtype))
-    return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, nvfp4, mxfp4%s", args->w_dtype,
-                cubinet_dtype_name(args->w_dtype), args->w_dtype == CUBINET_E4M3 ? ". e4m3 needs no packing" : "");
+    return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, nvfp4, mxfp4%s",
+                args->w_dtype, cubinet_dtype_name(args->w_dtype),
+                args->w_dtype == CUBINET_E4M3 ? ". e4m3 needs no packing" : "");
   TRY(check_range("layout", args->layout, 0, CUBINET_LAYOUT_COMPRESSED_TENSORS));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
   TRY(check_depth(args->k, args->dtype));
   if (args->w_dtype != CUBINET_NVFP4)
     TRY(check_unset("global_scale or CUBINET_PACK_GLOBAL_DIVIDES",
-                    args->global_scale != NULL || args->flags & CUBINET_PACK_GLOBAL_DIVIDES, "the weights are not NVFP4"));
+                    args->global_scale != NULL || args->flags & CUBINET_PACK_GLOBAL_DIVIDES,
+                    "the weights are not NVFP4"));
   TRY(is_fp4(args->w_dtype) ? resolve_fp4(args) : resolve_integers(args));
   *packing = choose_packing(args);
   return CUBINET_OK;
 }
 
 cubinet_status check_pack_memory(const cubinet_pack_args *args, const Packing *packing) {
-  const uintptr_t number = is_fp4(args->w_dtype) ? 1 : args->flags & CUBINET_PACK_FP32_SCALES ? 4 : 2;
+  const uintptr_t number = is_fp4(args->w_dtype)                    ? 1
+                           : args->flags & CUBINET_PACK_FP32_SCALES ? 4
+                                                                    : 2;
   TRY(check_required("codes", args->codes, 1));
   TRY(check_required("scales", args->scales, number));
   TRY(check_aligned("zeros", args->zeros, packing->zeros == ZEROS_ADDENDS ? number : 1));
@@ -92,21 +100,25 @@ cubinet_status check_pack_memory(const cubinet_pack_args *args, const Packing *p
   return CUBINET_OK;
 }
 
-static cubinet_status count_members(const cubinet_pack_args *args, void *stream, int32_t *index, int32_t *members) {
+static cubinet_status count_members(const cubinet_pack_args *args, void *stream, int32_t *index,
+                                    int32_t *members) {
   const int groups = divide_up(args->k, args->group_size);
   TRY(DRIVER_CALL(cuStreamSynchronize, stream));
-  TRY(DRIVER_CALL(cuMemcpyDtoH_v2, index, (uintptr_t)args->group_index, sizeof *index * (size_t)args->k));
+  TRY(DRIVER_CALL(cuMemcpyDtoH_v2, index, (uintptr_t)args->group_index,
+                  sizeof *index * (size_t)args->k));
   for (int i = 0; i < args->k; ++i) {
     if (index[i] < 0 || index[i] >= groups)
-      return FAIL(CUBINET_INVALID_ARGUMENT, "group_index[%d] is %d; the groups are 0 to %d", i, index[i], groups - 1);
+      return FAIL(CUBINET_INVALID_ARGUMENT, "group_index[%d] is %d; the groups are 0 to %d", i,
+                  index[i], groups - 1);
     ++members[index[i]];
   }
   for (int group = 0; group + 1 < groups; ++group)
     if (members[group] != args->group_size)
-      return FAIL(CUBINET_UNSUPPORTED,
-                  "group_index gives group %d %d columns; every group but the last needs all %d, so "
-                  "sort the columns before cutting a layer along k",
-                  group, members[group], args->group_size);
+      return FAIL(
+          CUBINET_UNSUPPORTED,
+          "group_index gives group %d %d columns; every group but the last needs all %d, so "
+          "sort the columns before cutting a layer along k",
+          group, members[group], args->group_size);
   return CUBINET_OK;
 }
 

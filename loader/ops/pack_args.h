@@ -6,7 +6,8 @@
 #include "ops/packing.h"
 
 /* Afterwards scale_dtype is set, and group_size is from 1 to k. */
-cubinet_status read_pack_args(const cubinet_pack_args *theirs, cubinet_pack_args *args, Packing *packing);
+cubinet_status read_pack_args(const cubinet_pack_args *theirs, cubinet_pack_args *args,
+                              Packing *packing);
 
 cubinet_status check_pack_memory(const cubinet_pack_args *args, const Packing *packing);
 

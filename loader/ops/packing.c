@@ -17,12 +17,14 @@ uint64_t packing_tag(const Packing *packing) {
 }
 
 Packing read_tag(uint64_t tag) {
-#define TAKE_FIELD(field, bit, bits, unit) .field = (int)(tag >> (bit) & ((1U << (bits)) - 1)) * (unit),
+#define TAKE_FIELD(field, bit, bits, unit)                                                         \
+  .field = (int)(tag >> (bit) & ((1U << (bits)) - 1)) * (unit),
   return (Packing){TAG_FIELDS(TAKE_FIELD)};
 }
 
 static size_t order_offset(const Packing *packing) {
-  return PACKED_HEADER_BYTES + sizeof(float) * PANEL_CHANNELS * (size_t)divide_up(packing->n, PANEL_CHANNELS);
+  return PACKED_HEADER_BYTES +
+         sizeof(float) * PANEL_CHANNELS * (size_t)divide_up(packing->n, PANEL_CHANNELS);
 }
 
 static size_t panel_offset(const Packing *packing) {
@@ -42,28 +44,33 @@ static int unit_bytes(const Packing *packing) {
 
 size_t packed_bytes(const Packing *packing) {
   return panel_offset(packing) + (size_t)divide_up(packing->n, PANEL_CHANNELS) *
-                                     (size_t)divide_up(packing->k, UNIT_DEPTH) * (size_t)unit_bytes(packing);
+                                     (size_t)divide_up(packing->k, UNIT_DEPTH) *
+                                     (size_t)unit_bytes(packing);
 }
 
 PackedParams packed_params(const Packing *packing, const void *buffer) {
   char *header = (char *)buffer;
-  return (PackedParams){.header = header,
-                        .tag = packing_tag(packing),
-                        .order = packing->has_order ? (int *)(header + order_offset(packing)) : NULL,
-                        .panels = header + panel_offset(packing),
-                        .unit_bytes = unit_bytes(packing),
-                        .scale_bytes = packing->has_scales * entry_bytes(packing),
-                        .group_shift = packing->group_shift,
-                        .zeros = packing->zeros,
- .scaling = packing->is_fine ? SCALING_FINE : packing->has_scales || packing->zeros != ZEROS_NONE ? SCALING_PAIRS : SCALING_NONE};
+  return (PackedParams){
+      .header = header,
+      .tag = packing_tag(packing),
+      .order = packing->has_order ? (int *)(header + order_offset(packing)) : NULL,
+      .panels = header + panel_offset(packing),
+      .unit_bytes = unit_bytes(packing),
+      .scale_bytes = packing->has_scales * entry_bytes(packing),
+      .group_shift = packing->group_shift,
+      .zeros = packing->zeros,
+      .scaling = packing->is_fine                                      ? SCALING_FINE
+                 : packing->has_scales || packing->zeros != ZEROS_NONE ? SCALING_PAIRS
+                                                                       : SCALING_NONE};
 }
 
 Phrase describe_packing(const Packing *packing) {
   Phrase phrase = {0};
   if (packing->version == PACKING_VERSION)
-    phrase_add(&phrase, "%s weights of %d x %d for %s", cubinet_dtype_name(packing->w_dtype), packing->n,
-               packing->k, cubinet_dtype_name(packing->dtype));
+    phrase_add(&phrase, "%s weights of %d x %d for %s", cubinet_dtype_name(packing->w_dtype),
+               packing->n, packing->k, cubinet_dtype_name(packing->dtype));
   else
-    phrase_add(&phrase, "layout version %d, where this library reads %d", packing->version, PACKING_VERSION);
+    phrase_add(&phrase, "layout version %d, where this library reads %d", packing->version,
+               PACKING_VERSION);
   return phrase;
 }

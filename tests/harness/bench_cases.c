@@ -28,7 +28,8 @@ const char *const usual_cases[] = {
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
     LLAMA("decode", "bf16", "63x4096"), LLAMA("write", "bf16", "1x8192/q8192"),
-    LLAMA("write", "e4m3", "1x8192/q8192/token"), LLAMA("write", "int8", "1x8192/q8192/token"), LLAMA("write", "int4", "1x8192/q8192/channel"), LATENT_CASES("bf16/16q"),
+    LLAMA("write", "e4m3", "1x8192/q8192/token"), LLAMA("write", "int8", "1x8192/q8192/token"),
+    LLAMA("write", "int4", "1x8192/q8192/channel"), LATENT_CASES("bf16/16q"),
     LATENT_CASES("bf16/128q"), LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), NULL};
 
 enum { UNEVEN_BATCH = 64 };

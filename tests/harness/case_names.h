@@ -14,7 +14,8 @@ static inline bool take_word(const char **text, const char *word) {
   return true;
 }
 
-static inline bool take_number(const char **text, long min, long max, int *number, const char *then) {
+static inline bool take_number(const char **text, long min, long max, int *number,
+                               const char *then) {
   char *end = NULL;
   const long value = strtol(*text, &end, 10);
   if (end == *text || value < min || value > max)

@@ -29,7 +29,4 @@ void bench_layer(const char *kernel_name, Random *random, Result *result);
 void bench_gemm(const char *kernel_name, Random *random, Result *result);
 void bench_host_time(const char *kernel_name, Random *random, Result *result);
 
-/* Reports a GEMM case with every kernel that serves it, in each number of parts. */
-void sweep_gemm(const char *name, Random *random);
-
 #endif

@@ -2,11 +2,8 @@
  * of as many bytes. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "cli/rows.h"
-#include "gemm/params.h"
 #include "harness/families.h"
 #include "harness/gemm_cases.h"
 #include "harness/quantize_case.h"
@@ -32,10 +29,12 @@ static size_t checkpoint_bytes(const GemmCase *test) {
 }
 
 static void *in_pool(const Rotation *rotation, int copy, int operand) {
-  return device_pointer(&rotation->pool, (size_t)(copy - 1) * rotation->starts[ROTATED] + rotation->starts[operand]);
+  return device_pointer(&rotation->pool,
+                        (size_t)(copy - 1) * rotation->starts[ROTATED] + rotation->starts[operand]);
 }
 
-static bool create_rotation(Rotation *rotation, const GemmSpec *spec, Random *random, Verdict *verdict) {
+static bool create_rotation(Rotation *rotation, const GemmSpec *spec, Random *random,
+                            Verdict *verdict) {
   *rotation = (Rotation){.verdict = verdict};
   if (!create_gemm_case(&rotation->test, spec, random, verdict))
     return false;
@@ -43,11 +42,11 @@ static bool create_rotation(Rotation *rotation, const GemmSpec *spec, Random *ra
   for (int i = 0; i < ROTATED; ++i)
     rotation->starts[i + 1] = rotation->starts[i] + (originals[i]->bytes + 4095) / 4096 * 4096;
   rotation->copies = copies_for(rotation->starts[ROTATED]);
-  if (getenv("FEW")) rotation->copies = rotation->copies / 3 + 2 > 100 ? 100 : rotation->copies / 3 + 2;
   rotation->pool = create_scratch((size_t)(rotation->copies - 1) * rotation->starts[ROTATED]);
   for (int copy = 1; copy < rotation->copies; ++copy)
     for (int i = 0; i < RESULT; ++i)
-      GPU_CALL(cuMemcpyDtoD_v2, (uintptr_t)in_pool(rotation, copy, i), originals[i]->device, originals[i]->bytes);
+      GPU_CALL(cuMemcpyDtoD_v2, (uintptr_t)in_pool(rotation, copy, i), originals[i]->device,
+               originals[i]->bytes);
   return true;
 }
 
@@ -83,7 +82,9 @@ static const char *main_kernel(const cubinet_plan *plan) {
 static char *describe_in_json(const GemmBench *bench) {
   const GemmSpec *spec = &bench->spec;
   char *text = NULL;
-  if (asprintf(&text, "{\"weight\": \"%s\", \"group_size\": %d, \"m\": %d, \"n\": %d, \"k\": %d, \"plain\": %s}",
+  if (asprintf(&text,
+               "{\"weight\": \"%s\", \"group_size\": %d, \"m\": %d, \"n\": %d, \"k\": %d, "
+               "\"plain\": %s}",
                cubinet_dtype_name(spec->w_dtype), spec->group_size, spec->m, spec->n, spec->k,
                bench->plain ? "true" : "false") < 0)
     give_up("no host memory for a description");
@@ -95,7 +96,8 @@ static void bench_weights(const GemmBench *bench, Random *random, Result *result
   GemmCase *test = &rotation.test;
   cubinet_plan plan = {.size = sizeof plan};
   if (bench->work == PACKING && bench->spec.shuffled) {
-    skip(&result->verdict, "packing with a group index waits for the stream, so no graph can time it");
+    skip(&result->verdict,
+         "packing with a group index waits for the stream, so no graph can time it");
     return;
   }
   if (create_rotation(&rotation, &bench->spec, random, &result->verdict)) {
@@ -129,15 +131,16 @@ static void queue_quantize(void *context, int copy) {
 
 static void bench_quantize(const GemmSpec *spec, Random *random, Result *result) {
   const bool is_nvfp4 = spec->x_dtype == CUBINET_NVFP4;
-  const cubinet_quantize_args args = {.size = sizeof args,
-                                      .dtype = spec->dtype,
-                                      .out_dtype = spec->x_dtype,
-                                      .m = spec->m,
-                                      .k = spec->k,
-                                      .x_stride = spec->k,
-                                      .out_stride = spec->k,
-                                      .scales = {NULL, is_nvfp4 ? 0 : (spec->k + 127) / 128, !is_nvfp4},
-                                      .kernel_name = spec->kernel_name};
+  const cubinet_quantize_args args = {
+      .size = sizeof args,
+      .dtype = spec->dtype,
+      .out_dtype = spec->x_dtype,
+      .m = spec->m,
+      .k = spec->k,
+      .x_stride = spec->k,
+      .out_stride = spec->k,
+      .scales = {NULL, is_nvfp4 ? 0 : (spec->k + 127) / 128, !is_nvfp4},
+      .kernel_name = spec->kernel_name};
   cubinet_plan plan = {.size = sizeof plan};
   if (cubinet_quantize_match(&args, &gpu.device, &plan) != CUBINET_OK) {
     fail(&result->verdict, "%s", cubinet_last_error());
@@ -171,87 +174,4 @@ void bench_gemm(const char *kernel_name, Random *random, Result *result) {
     bench_quantize(&bench.spec, random, result);
   else
     bench_weights(&bench, random, result);
-}
-
-/* Leaves out what would be far too slow: many times the needed blocks, or tokens. */
-static bool is_worth_timing(const cubinet_gemm_args *args, const cubinet_plan *plan) {
-  const cubinet_launch *launch = &plan->launches[plan->main_launch];
-  const cubinet_kernel kernel = kernel_at(launch->kernel);
-  const int tokens = find_property(&kernel, "tile_m")->max;
-  return (args->m <= 4 * tokens || tokens >= 64) && (tokens <= 4 * args->m || tokens <= 16) &&
-         (args->k_parts == 1 || find_property(&kernel, "method")->max <= METHOD_NARROW || (int)(launch->grid[0] * launch->grid[1]) <= (find_property(&kernel, "method")->max == METHOD_HOPPER ? 1 : 2) * gpu.device.sm_count * kernel.blocks_per_sm);
-}
-
-static void time_choice(Rotation *rotation, const char *name, double floor_us) {
-  cubinet_gemm_args *args = &rotation->test.args;
-  cubinet_plan plan = {.size = sizeof plan};
-  if (cubinet_gemm_match(args, &gpu.device, &plan) != CUBINET_OK || !is_worth_timing(args, &plan))
-    return;
-  char with_parts[200];
-  snprintf(with_parts, sizeof with_parts, "%s/parts%d/%s/%d", name, args->k_parts, getenv("TUNE"), plan.launches[plan.main_launch].grid[0]);
-  Result result = {.name = with_parts, .kernel = main_kernel(&plan), .floor_us = floor_us,
-                   .bytes = (double)checkpoint_bytes(&rotation->test)};
-  rotation->verdict = &result.verdict;
-  result.us = time_calls(queue_gemm, rotation, rotation->copies);
-  if (args->m >= 1024) usleep((unsigned)(result.us * 200));
-  rotation->verdict = NULL;
-  report(&result);
-}
-
-void sweep_gemm(const char *name, Random *random) {
-  const GemmBench bench = read_case(name);
-  Rotation rotation;
-  Result result = {.name = name};
-  if (create_rotation(&rotation, &bench.spec, random, &result.verdict)) {
-    GemmCase *test = &rotation.test;
-    const double floor_us = time_read_floor(checkpoint_bytes(test));
-    destroy_buffer(&test->workspace);
-    test->workspace = create_scratch((size_t)test->spec.m * (2 * (size_t)test->spec.k + sizeof(float) * MOST_CLUSTER_BLOCKS * ((size_t)test->spec.n + 3)));
-    test->args.workspace = device_pointer(&test->workspace, 0);
-    test->args.workspace_bytes = test->workspace.bytes;
-    for (int i = 0; i < cubinet_kernel_count(); ++i)
-      for (test->args.k_parts = 1; test->args.k_parts <= MOST_CLUSTER_BLOCKS; ++test->args.k_parts) {
-        test->args.kernel_name = kernel_at(i).name;
-        const cubinet_kernel kernel = kernel_at(i);
-        if (strcmp(kernel.role, "gemm") != 0) continue;
-        const int method = find_property(&kernel, "method")->max, parts = test->args.k_parts, m = test->spec.m;
-        const int channels = find_property(&kernel, "tile_n")->max;
-        char text[32];
-        if (method <= METHOD_NARROW) {
-          const int tiles = (test->spec.n + channels - 1) / channels, most = kernel.threads / 32;
-          const bool fp8 = test->spec.w_dtype == CUBINET_E4M3;
-          const int ahead = find_property(&kernel, "stages")->max, batch = method == METHOD_GEMV || fp8 ? ahead : 1;
-          const int steps = ((test->spec.k + 127) / 128 / parts + batch - 1) / batch;
-          if (parts > 1 && (tiles * parts > 280 || (parts & (parts - 1)))) continue;
-          if (m <= 8 && find_property(&kernel, "tile_m")->max == 16) continue;
-          for (int depth = 1; depth <= most && depth <= steps; ++depth) {
-              const int each = (steps + depth - 1) / depth;
-              if (depth > 1 && (steps + depth - 2) / (depth - 1) == each) continue;
-              if (depth > 8 && depth % 2 && steps % depth) continue;
-              if (tiles * depth * parts < 800 && depth * 2 <= most && depth * 2 <= steps) continue;
-              if (tiles * depth > 132 * 16 * 5 && depth > 2) continue;
-              for (int knob = 0; knob <= (!fp8 && ahead == 1); ++knob) {
-              snprintf(text, sizeof text, "%d,%d,0", knob, depth);
-              setenv("TUNE", text, 1);
-              time_choice(&rotation, name, floor_us);
-              }
-            }
-          continue;
-        }
-        if (m >= 1024 && find_property(&kernel, "tile_m")->max < 128 && (method != METHOD_TILED || m > 1024)) continue;
-        if (method == METHOD_TILED && (parts & (parts - 1)) && parts != 3) continue;
-        if (method == METHOD_TILED && getenv("KNOBS")) continue;
-        for (int pair = 0; pair <= (parts == 1 && m >= 32 && method == METHOD_HOPPER); ++pair)
-         for (int stagger = 0; stagger <= (getenv("KNOBS") != NULL); ++stagger)
-          for (int head = 0; head <= (getenv("KNOBS") && test->spec.w_dtype == CUBINET_E4M3 ? 3 : 0); head += head ? 1 : 2) {
-          snprintf(text, sizeof text, "%d,%d,%d", head, stagger, pair);
-          setenv("TUNE", text, 1);
-          time_choice(&rotation, name, floor_us);
-        }
-      }
-  unsetenv("TUNE");
-  } else {
-    report(&result);
-  }
-  destroy_rotation(&rotation);
 }

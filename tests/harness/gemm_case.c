@@ -18,7 +18,8 @@ static Buffer create_noise(size_t bytes, Random *random) {
 }
 
 /* Normal values. Gaps hold NaN, unless the matrix is so large that it repeats. */
-static Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, double spread, Random *random) {
+static Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, double spread,
+                            Random *random) {
   const size_t bytes = format_bits(dtype) / 8, stride = (size_t)width + (size_t)gap;
   const Buffer matrix = create_repeating(((size_t)rows * stride - (size_t)gap) * bytes);
   Palette palette;
@@ -31,8 +32,10 @@ static Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, d
   return matrix;
 }
 
-/* About `size`; one in `negatives` is negative, and one in 64 zero. A dtype of 0 stands for fp32. */
-static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, int negatives, Random *random) {
+/* About `size`; one in `negatives` is negative, and one in 64 zero. A dtype of 0 stands for fp32.
+ */
+static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, int negatives,
+                             Random *random) {
   const size_t bytes = dtype == 0 ? sizeof(float) : format_bits(dtype) / 8;
   const Buffer numbers = create_repeating(count * bytes);
   for (size_t i = 0; i < numbers.period / bytes; ++i) {
@@ -64,8 +67,8 @@ static Buffer create_shuffled_groups(int k, int group_size, Random *random) {
   return buffer;
 }
 
-/* Input scales round x. Were all of a channel's weights far to one side, as no checkpoint's are, its
- * sum would cancel and those roundings would not. */
+/* Input scales round x. Were all of a channel's weights far to one side, as no checkpoint's are,
+ * its sum would cancel and those roundings would not. */
 static Buffer create_zero_points(const GemmSpec *spec, size_t bytes, Random *random) {
   const Buffer points = create_noise(bytes, random);
   for (size_t i = 0; i < points.period && spec->input_scales; ++i)
@@ -80,27 +83,35 @@ static void create_integers(GemmCase *test, double size, Random *random) {
   const int group_size = spec->group_size > 0 ? spec->group_size : spec->k;
   const size_t groups = ceiling(spec->k, group_size), across = ceiling(spec->n, per_word);
   const cubinet_dtype other = spec->dtype == CUBINET_FP16 ? CUBINET_BF16 : CUBINET_FP16;
-  const cubinet_dtype type = spec->scale_bits == 32 ? 0 : spec->scale_bits < 0 ? other : spec->dtype;
+  const cubinet_dtype type = spec->scale_bits == 32 ? 0
+                             : spec->scale_bits < 0 ? other
+                                                    : spec->dtype;
   test->pack.flags = spec->scale_bits == 32 ? CUBINET_PACK_FP32_SCALES : 0;
   test->pack.scale_dtype = spec->scale_bits < 0 ? other : 0;
-  test->codes = create_noise(4 * (spec->layout == CUBINET_LAYOUT_AWQ ? across * (size_t)spec->k
-                                                                     : (size_t)spec->n * ceiling(spec->k, per_word)), random);
-  test->scales = create_numbers(type, groups * (size_t)spec->n, size / (per_word == 8 ? 5 : 75), 16, random);
+  test->codes = create_noise(4 * (spec->layout == CUBINET_LAYOUT_AWQ
+                                      ? across * (size_t)spec->k
+                                      : (size_t)spec->n * ceiling(spec->k, per_word)),
+                             random);
+  test->scales =
+      create_numbers(type, groups * (size_t)spec->n, size / (per_word == 8 ? 5 : 75), 16, random);
   if (spec->zeros)
-    test->zeros = spec->layout == CUBINET_LAYOUT_PLAIN ? create_numbers(type, groups * (size_t)spec->n, size / 2, 2, random)
-                                                       : create_zero_points(spec, 4 * groups * across, random);
+    test->zeros = spec->layout == CUBINET_LAYOUT_PLAIN
+                      ? create_numbers(type, groups * (size_t)spec->n, size / 2, 2, random)
+                      : create_zero_points(spec, 4 * groups * across, random);
   if (spec->shuffled)
     test->group_index = create_shuffled_groups(spec->k, group_size, random);
 }
 
 static void create_fp4(GemmCase *test, double size, Random *random) {
   const GemmSpec *spec = &test->spec;
-  const size_t count = scale_count(spec->scale_layout, (size_t)spec->n, ceiling(spec->k, spec->w_dtype == CUBINET_NVFP4 ? 16 : 32));
+  const size_t count = scale_count(spec->scale_layout, (size_t)spec->n,
+                                   ceiling(spec->k, spec->w_dtype == CUBINET_NVFP4 ? 16 : 32));
   test->codes = create_noise((size_t)spec->n * (size_t)spec->k / 2, random);
   if (spec->w_dtype == CUBINET_NVFP4) {
     test->pack.flags = spec->global == GLOBAL_DIVIDES ? CUBINET_PACK_GLOBAL_DIVIDES : 0;
     test->w_global = create_global(spec->global, size / 600, random);
-    test->scales = create_numbers(CUBINET_E4M3, count, spec->global != NO_GLOBAL ? 200 : size / 3, 16, random);
+    test->scales =
+        create_numbers(CUBINET_E4M3, count, spec->global != NO_GLOBAL ? 200 : size / 3, 16, random);
     return;
   }
   test->scales = create_repeating(count);
@@ -137,7 +148,8 @@ static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *v
   return cubinet_pack(pack, gpu.stream) == CUBINET_OK || fail(verdict, "%s", cubinet_last_error());
 }
 
-static cubinet_block_scales create_block_scales(Buffer *buffer, Fp8Scales kind, size_t rows, int k, double size, Random *random) {
+static cubinet_block_scales create_block_scales(Buffer *buffer, Fp8Scales kind, size_t rows, int k,
+                                                double size, Random *random) {
   const size_t units = kind < OF_ROWS ? ceiling(k, 128) : 1;
   *buffer = create_floats(kind == OF_TENSOR ? 1 : rows * units, size / 4, 2 * size, random);
   return (cubinet_block_scales){device_pointer(buffer, 0),
@@ -152,7 +164,8 @@ static void create_e4m3_weights(GemmCase *test, double size, Random *random) {
   test->args.w_stride = spec->w_gap > 0 ? spec->k + spec->w_gap : 0;
   test->args.flags |= spec->w_scales == OF_ROWS ? CUBINET_GEMM_ROW_SCALES : 0;
   test->args.w_scales = create_block_scales(&test->scales, spec->w_scales,
-                                            ceiling(spec->n, spec->w_scales == OF_ROWS ? 1 : 128), spec->k, size / 100, random);
+                                            ceiling(spec->n, spec->w_scales == OF_ROWS ? 1 : 128),
+                                            spec->k, size / 100, random);
 }
 
 static void create_activations(GemmCase *test, Random *random) {
@@ -160,8 +173,9 @@ static void create_activations(GemmCase *test, Random *random) {
   cubinet_gemm_args *args = &test->args;
   if (spec->x_dtype == CUBINET_NVFP4) {
     test->x = create_noise((size_t)spec->m * (size_t)(spec->k + spec->x_gap) / 2, random);
-    test->x_scales = create_numbers(CUBINET_E4M3, scale_count(spec->scale_layout, (size_t)spec->m, (size_t)spec->k / 16),
-                                    spec->global != NO_GLOBAL ? 200 : 0.3, 16, random);
+    test->x_scales = create_numbers(
+        CUBINET_E4M3, scale_count(spec->scale_layout, (size_t)spec->m, (size_t)spec->k / 16),
+        spec->global != NO_GLOBAL ? 200 : 0.3, 16, random);
     test->x_global = create_global(spec->global, 1.0 / 600, random);
     args->flags |= spec->global == GLOBAL_DIVIDES ? CUBINET_GEMM_GLOBAL_DIVIDES : 0;
     args->x_nvfp4_scales = device_pointer(&test->x_scales, 0);
@@ -169,9 +183,11 @@ static void create_activations(GemmCase *test, Random *random) {
     args->x_scale_layout = spec->scale_layout;
   } else {
     const bool is_e4m3 = spec->x_dtype == CUBINET_E4M3;
-    test->x = create_matrix(spec->x_dtype, spec->m, spec->k, spec->x_gap, is_e4m3 ? 100 : 1, random);
+    test->x =
+        create_matrix(spec->x_dtype, spec->m, spec->k, spec->x_gap, is_e4m3 ? 100 : 1, random);
     if (is_e4m3)
-      args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m, spec->k, 0.01, random);
+      args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m,
+                                           spec->k, 0.01, random);
   }
   if (spec->input_scales)
     test->input_scales = create_numbers(spec->dtype, (size_t)spec->k, 1, 16, random);
@@ -218,9 +234,10 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
 }
 
 void destroy_gemm_case(GemmCase *test) {
-  Buffer *buffers[] = {&test->codes, &test->scales, &test->zeros, &test->group_index, &test->w_global,
-                       &test->packed, &test->x, &test->x_scales, &test->x_global, &test->bias,
-                       &test->input_scales, &test->y, &test->workspace};
+  Buffer *buffers[] = {
+      &test->codes,        &test->scales, &test->zeros,    &test->group_index, &test->w_global,
+      &test->packed,       &test->x,      &test->x_scales, &test->x_global,    &test->bias,
+      &test->input_scales, &test->y,      &test->workspace};
   for (int i = 0; i < COUNT(buffers); ++i)
     destroy_buffer(buffers[i]);
 }
@@ -238,7 +255,8 @@ static void check_repetition(const GemmCase *test, Verdict *verdict) {
   launch_gemm_case(test, verdict);
   GPU_CALL(cuMemcpyDtoH_v2, results + test->y.bytes, test->y.device, test->y.bytes);
   if (memcmp(results, results + test->y.bytes, test->y.bytes) != 0)
-    fail(verdict, "m %d, n %d, k %d: a second call gave other bits", test->spec.m, test->spec.n, test->spec.k);
+    fail(verdict, "m %d, n %d, k %d: a second call gave other bits", test->spec.m, test->spec.n,
+         test->spec.k);
   free(results);
 }
 

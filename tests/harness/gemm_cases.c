@@ -16,18 +16,13 @@
 #define PREFILL(layer) layer "/m1024", layer "/m4096"
 #define QUANTISED_X(layer) layer "/m1/nvfp4", layer "/m16/nvfp4"
 
-const char *const usual_gemm_cases[] = {LLAMA(UP_TO_64, "int4/g128"),
-                                        LLAMA(UP_TO_64, "int8/channel"),
-                                        "int4/g128/28672x4096/m1024",
-                                        "int8/channel/28672x4096/m1024",
-                                        LLAMA(UP_TO_16, "nvfp4"),
-                                        LLAMA(QUANTISED_X, "nvfp4"),
-                                        DEEPSEEK(UP_TO_128),
-                                        DEEPSEEK(PREFILL),
-                                        "pack/int4/g128/28672x4096",
-                                        "quantize/e4m3/8192x7168",
-                                        "quantize/nvfp4/8192x7168",
-                                        NULL};
+const char *const usual_gemm_cases[] = {
+    LLAMA(UP_TO_64, "int4/g128"), LLAMA(UP_TO_64, "int8/channel"),
+    "int4/g128/28672x4096/m1024", "int8/channel/28672x4096/m1024",
+    LLAMA(UP_TO_16, "nvfp4"),     LLAMA(QUANTISED_X, "nvfp4"),
+    DEEPSEEK(UP_TO_128),          DEEPSEEK(PREFILL),
+    "pack/int4/g128/28672x4096",  "quantize/e4m3/8192x7168",
+    "quantize/nvfp4/8192x7168",   NULL};
 
 enum { LARGEST = 1 << 20 };
 
@@ -46,15 +41,19 @@ static bool take_weights(const char **text, GemmSpec *spec) {
   return spec->w_dtype != 0 &&
          (!has_groups || take_word(text, "channel/") ||
           (take_word(text, "g") && take_number(text, 1, LARGEST, &spec->group_size, "/"))) &&
-         take_number(text, 1, LARGEST, &spec->n, "x") && take_number(text, 1, LARGEST, &spec->k, "");
+         take_number(text, 1, LARGEST, &spec->n, "x") &&
+         take_number(text, 1, LARGEST, &spec->k, "");
 }
 
 static bool take_option(const char **text, GemmSpec *spec) {
   const struct {
     const char *word;
     bool *flag;
-  } switches[] = {{"/zeros", &spec->zeros}, {"/order", &spec->shuffled}, {"/scaled", &spec->input_scales},
-                  {"/bias", &spec->bias},   {"/portable", &spec->portable}};
+  } switches[] = {{"/zeros", &spec->zeros},
+                  {"/order", &spec->shuffled},
+                  {"/scaled", &spec->input_scales},
+                  {"/bias", &spec->bias},
+                  {"/portable", &spec->portable}};
   for (int i = 0; i < COUNT(switches); ++i)
     if (take_word(text, switches[i].word))
       return *switches[i].flag = true;
@@ -79,13 +78,17 @@ bool parse_gemm_case(const char *name, GemmBench *result) {
   bool understood = false;
   if (take_word(&name, "quantize/")) {
     result->work = QUANTISING;
-    spec->x_dtype = take_word(&name, "e4m3/") ? CUBINET_E4M3 : take_word(&name, "nvfp4/") ? CUBINET_NVFP4 : 0;
-    understood = spec->x_dtype != 0 && take_number(&name, 1, LARGEST, &spec->m, "x") && take_number(&name, 1, LARGEST, &spec->k, "");
+    spec->x_dtype = take_word(&name, "e4m3/")    ? CUBINET_E4M3
+                    : take_word(&name, "nvfp4/") ? CUBINET_NVFP4
+                                                 : 0;
+    understood = spec->x_dtype != 0 && take_number(&name, 1, LARGEST, &spec->m, "x") &&
+                 take_number(&name, 1, LARGEST, &spec->k, "");
   } else if (take_word(&name, "pack/")) {
     result->work = PACKING;
     understood = take_weights(&name, spec) && spec->w_dtype != CUBINET_E4M3;
   } else {
-    understood = take_weights(&name, spec) && take_word(&name, "/m") && take_number(&name, 1, LARGEST, &spec->m, "");
+    understood = take_weights(&name, spec) && take_word(&name, "/m") &&
+                 take_number(&name, 1, LARGEST, &spec->m, "");
   }
   result->plain = *name == '\0';
   while (understood && *name != '\0')

@@ -1,4 +1,5 @@
-/* The benchmark cases of the GEMM, packing and quantising; docs/performance.md has their grammar. */
+/* The benchmark cases of the GEMM, packing and quantising; docs/performance.md has their grammar.
+ */
 #ifndef CUBINET_HARNESS_GEMM_CASES_H
 #define CUBINET_HARNESS_GEMM_CASES_H
 

@@ -17,7 +17,8 @@ static void draw_weights(GemmSpec *spec, int turn, Random *random) {
     spec->x_scales = (Fp8Scales)random_below(random, 4);
   } else if (spec->w_dtype >= CUBINET_NVFP4) {
     spec->scale_layout = turn % 3;
-    spec->global = spec->w_dtype == CUBINET_NVFP4 ? (GlobalScale)random_below(random, 3) : NO_GLOBAL;
+    spec->global =
+        spec->w_dtype == CUBINET_NVFP4 ? (GlobalScale)random_below(random, 3) : NO_GLOBAL;
   } else {
     spec->layout = turn % 5 == CUBINET_LAYOUT_AWQ && spec->w_dtype == CUBINET_INT8 ? 0 : turn % 5;
     spec->group_size = group_sizes[turn % COUNT(group_sizes)];
@@ -33,7 +34,8 @@ static void draw_options(GemmSpec *spec, Random *random) {
   spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
   spec->y_gap = one_in(random, 2) ? 0 : one_in(random, 3) ? 3 : 8;
   spec->x_gap = one_in(random, 2) ? 0 : 32;
-  spec->k_parts = random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
+  spec->k_parts =
+      random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
   if (spec->w_dtype == CUBINET_E4M3) {
     spec->w_gap = one_in(random, 2) ? 0 : 16;
     return;
@@ -49,7 +51,8 @@ static void draw_options(GemmSpec *spec, Random *random) {
 void check_gemm(int index, Random *random, Verdict *verdict) {
   enum { SIMULATED = 10 };
   const cubinet_kernel kernel = kernel_at(index);
-  const int tokens = find_property(&kernel, "tile_m")->max, channels = find_property(&kernel, "tile_n")->max;
+  const int tokens = find_property(&kernel, "tile_m")->max,
+            channels = find_property(&kernel, "tile_n")->max;
   const int k_step = find_property(&kernel, "k")->multiple;
   const int most_m = find_property(&kernel, "m")->max, wide = channels < 64 ? 128 : channels;
   const struct {
@@ -67,7 +70,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                 {1, 64, 10944},
                 {tokens, 4104, 4224},
                 {2 * tokens + 3, 1000, 2080},
-                {tokens - 3, 70000, 272},
+                {tokens - tokens / 4, 70000, 272},
                 {2502, 4360, 528},
                 {4500, 2120, 1168}};
   for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
@@ -88,7 +91,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
     }
     if (find_property(&kernel, "act_dtype")->max == CUBINET_E4M3)
       spec.x_dtype = CUBINET_E4M3;
-    if (spec.x_dtype == CUBINET_E4M3 && spec.k % 16 != 0 && !(kernel.features & CUBINET_KERNEL_PORTABLE))
+    if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
       spec.x_gap = spec.w_gap = 8;
     run_gemm_case(&spec, random, verdict);
   }
@@ -119,7 +122,8 @@ static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *v
         kernel.features & CUBINET_KERNEL_PORTABLE &&
         property_accepts(find_property(&kernel, "weight"), spec.w_dtype) &&
         property_accepts(find_property(&kernel, "dtype"), spec.dtype) &&
-        (packs || (property_accepts(find_property(&kernel, "m"), spec.m) && property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))))
+        (packs || (property_accepts(find_property(&kernel, "m"), spec.m) &&
+                   property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))))
       *(packs ? &spec.pack_kernel_name : &spec.kernel_name) = kernel.name;
   }
   run_gemm_case(&spec, random, verdict);
@@ -128,15 +132,16 @@ static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *v
 void check_order(int index, Random *random, Verdict *verdict) {
   for (int group_size = 32; group_size <= 256; group_size *= 2)
     run_with_helper(index,
-                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000, CUBINET_LAYOUT_GPTQ, group_size,
-                               .zeros = true, .shuffled = true},
+                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000, CUBINET_LAYOUT_GPTQ,
+                               group_size, .zeros = true, .shuffled = true},
                     random, verdict);
 }
 
 void check_prepare(int index, Random *random, Verdict *verdict) {
   for (int turn = 0; turn < 12; ++turn) {
-    GemmSpec spec = {turn % 2 ? CUBINET_FP16 : CUBINET_BF16, .m = turn % 4 ? 19 : 131, .n = 64, .k = 208,
-                     .input_scales = turn % 3 != 0, .x_gap = 8 * turn};
+    GemmSpec spec = {
+        turn % 2 ? CUBINET_FP16 : CUBINET_BF16, .m = turn % 4 ? 19 : 131, .n = 64, .k = 208,
+        .input_scales = turn % 3 != 0,          .x_gap = 8 * turn};
     spec.w_dtype = turn < 6 ? CUBINET_NVFP4 : CUBINET_INT8;
     spec.x_dtype = turn < 6 ? CUBINET_NVFP4 : 0;
     spec.shuffled = turn >= 6 && turn % 3 != 1;
@@ -148,7 +153,8 @@ void check_prepare(int index, Random *random, Verdict *verdict) {
 void check_combine_parts(int index, Random *random, Verdict *verdict) {
   for (int parts = 2; parts <= MOST_CLUSTER_BLOCKS; ++parts)
     run_with_helper(index,
-                    (GemmSpec){parts % 2 ? CUBINET_FP16 : CUBINET_BF16, 0, CUBINET_INT4, parts, 512 + parts, 1024,
-                               .bias = true, .activation = parts % 3, .k_parts = parts},
+                    (GemmSpec){parts % 2 ? CUBINET_FP16 : CUBINET_BF16, 0, CUBINET_INT4, parts,
+                               512 + parts, 1024, .bias = true, .activation = parts % 3,
+                               .k_parts = parts},
                     random, verdict);
 }

@@ -15,11 +15,13 @@ static double global_of(const Buffer *buffer, GlobalScale global) {
   return global == GLOBAL_DIVIDES ? 1 / float_at(buffer, 0, 1) : float_at(buffer, 0, 1);
 }
 
-static void read_e4m3(const Buffer *codes, size_t first, const Buffer *scales, const cubinet_block_scales *strides,
-                      size_t scale_row, size_t k, double *values) {
+static void read_e4m3(const Buffer *codes, size_t first, const Buffer *scales,
+                      const cubinet_block_scales *strides, size_t scale_row, size_t k,
+                      double *values) {
   read_values(codes, CUBINET_E4M3, first, k, values);
   for (size_t i = 0; i < k; ++i)
-    values[i] *= float_at(scales, scale_row * (size_t)strides->row_stride + i / 128 * (size_t)strides->k_stride, 1);
+    values[i] *= float_at(
+        scales, scale_row * (size_t)strides->row_stride + i / 128 * (size_t)strides->k_stride, 1);
 }
 
 static void read_channel(const GemmCase *test, size_t n, double *values) {
@@ -30,12 +32,18 @@ static void read_channel(const GemmCase *test, size_t n, double *values) {
               spec->w_scales == OF_ROWS ? n : n / 128, k, values);
     return;
   }
-  Checkpoint weights = {test->pack, bytes_of(&test->codes), bytes_of(&test->scales), bytes_of(&test->zeros),
-                        (const int32_t *)test->group_index.host, global_of(&test->w_global, spec->global)};
+  Checkpoint weights = {test->pack,
+                        bytes_of(&test->codes),
+                        bytes_of(&test->scales),
+                        bytes_of(&test->zeros),
+                        (const int32_t *)test->group_index.host,
+                        global_of(&test->w_global, spec->global)};
   if (weights.shape.scale_dtype == 0)
     weights.shape.scale_dtype = spec->dtype;
   if (spec->group_size == 0)
-    weights.shape.group_size = spec->w_dtype == CUBINET_NVFP4 ? 16 : spec->w_dtype == CUBINET_MXFP4 ? 32 : spec->k;
+    weights.shape.group_size = spec->w_dtype == CUBINET_NVFP4   ? 16
+                               : spec->w_dtype == CUBINET_MXFP4 ? 32
+                                                                : spec->k;
   for (size_t i = 0; i < k; ++i)
     values[i] = weight_at(&weights, n, i);
 }
@@ -50,9 +58,10 @@ static void read_token(const GemmCase *test, size_t m, double *values) {
   for (size_t i = 0; i < k; ++i) {
     double scale = 1;
     if (spec->x_dtype == CUBINET_NVFP4) {
-      read_values(&test->x_scales, CUBINET_E4M3, scale_place(spec->scale_layout, m, i / 16, k / 16), 1, &scale);
-      values[i] = e2m1_value(test->x.host[(first + i) / 2 % test->x.period] >> i % 2 * 4 & 15) * scale *
-                  global_of(&test->x_global, spec->global);
+      read_values(&test->x_scales, CUBINET_E4M3, scale_place(spec->scale_layout, m, i / 16, k / 16),
+                  1, &scale);
+      values[i] = e2m1_value(test->x.host[(first + i) / 2 % test->x.period] >> i % 2 * 4 & 15) *
+                  scale * global_of(&test->x_global, spec->global);
     }
     if (spec->input_scales) {
       read_values(&test->input_scales, spec->dtype, i, 1, &scale);
@@ -92,7 +101,8 @@ static double worst_error(const GemmCase *test, const uint16_t *y) {
   const size_t k = (size_t)spec->k;
   const bool samples = (double)spec->m * spec->n * spec->k > MOST_PRODUCTS;
   const size_t rows = (size_t)(samples && spec->m > SAMPLED_ROWS ? SAMPLED_ROWS : spec->m);
-  const size_t channels = (size_t)(samples && spec->n > SAMPLED_CHANNELS ? SAMPLED_CHANNELS : spec->n);
+  const size_t channels =
+      (size_t)(samples && spec->n > SAMPLED_CHANNELS ? SAMPLED_CHANNELS : spec->n);
   double *x = allocate(rows * k, sizeof *x), *w = allocate(k, sizeof *w), worst = 0;
   struct {
     double difference, norm;
@@ -107,14 +117,16 @@ static double worst_error(const GemmCase *test, const uint16_t *y) {
       for (size_t i = 0; i < k; ++i)
         sum += x[row * k + i] * w[i];
       const double right = finish(test, n, sum);
-      const double actual = decode_value(spec->dtype, y[pick(row, rows, spec->m) * (size_t)(spec->n + spec->y_gap) + n]);
+      const double actual = decode_value(
+          spec->dtype, y[pick(row, rows, spec->m) * (size_t)(spec->n + spec->y_gap) + n]);
       const size_t pool = spec->n < SHORTEST_ROW ? 0 : row;
       squares[pool].difference += (actual - right) * (actual - right);
       squares[pool].norm += right * right;
     }
   }
   for (size_t row = 0; row < rows; ++row) {
-    const double error = squares[row].difference == 0 ? 0 : sqrt(squares[row].difference / squares[row].norm);
+    const double error =
+        squares[row].difference == 0 ? 0 : sqrt(squares[row].difference / squares[row].norm);
     worst = error > worst || isnan(error) ? error : worst;
   }
   free(squares);
@@ -130,18 +142,20 @@ void verify_gemm_case(const GemmCase *test, Verdict *verdict) {
   GPU_CALL(cuMemcpyDtoH_v2, y, test->y.device, test->y.bytes);
   const double error = worst_error(test, y);
   verdict->error = fmax(verdict->error, error);
-  const char *problem =
-      !guards_are_intact(&test->y) || !guards_are_intact(&test->workspace) || !guards_are_intact(&test->packed)
-          ? "guard bytes were overwritten"
-      : !is_covered(spec, y) ? "a value is not finite, or a gap was written"
-      : error <= (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) ? NULL
-                                                             : "a row is wrong";
+  const char *problem = !guards_are_intact(&test->y) || !guards_are_intact(&test->workspace) ||
+                                !guards_are_intact(&test->packed)
+                            ? "guard bytes were overwritten"
+                        : !is_covered(spec, y) ? "a value is not finite, or a gap was written"
+                        : error <= (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) ? NULL
+                                                                               : "a row is wrong";
   if (problem != NULL)
     fail(verdict,
-         "%s: error %.2g with m %d, n %d, k %d, %s x %s to %s, layout %d, group %d, zeros %d, shuffled %d, "
+         "%s: error %.2g with m %d, n %d, k %d, %s x %s to %s, layout %d, group %d, zeros %d, "
+         "shuffled %d, "
          "scale bits %d, input scales %d, activation %d, parts %d, gaps %d %d %d",
-         problem, error, spec->m, spec->n, spec->k, cubinet_dtype_name(spec->x_dtype), cubinet_dtype_name(spec->w_dtype),
-         cubinet_dtype_name(spec->dtype), spec->layout, spec->group_size, spec->zeros, spec->shuffled, spec->scale_bits,
-         spec->input_scales, spec->activation, spec->k_parts, spec->x_gap, spec->w_gap, spec->y_gap);
+         problem, error, spec->m, spec->n, spec->k, cubinet_dtype_name(spec->x_dtype),
+         cubinet_dtype_name(spec->w_dtype), cubinet_dtype_name(spec->dtype), spec->layout,
+         spec->group_size, spec->zeros, spec->shuffled, spec->scale_bits, spec->input_scales,
+         spec->activation, spec->k_parts, spec->x_gap, spec->w_gap, spec->y_gap);
   free(y);
 }

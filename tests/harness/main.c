@@ -24,8 +24,7 @@ static const char usage[] =
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
-    "  --kernel NAME  with --bench: forces this kernel\n"
-    "  --sweep        with --bench: times a GEMM with every kernel and number of parts\n";
+    "  --kernel NAME  with --bench: forces this kernel\n";
 
 static const char *const host_cases[] = {"host/warm-call", NULL};
 static const char *const *const case_lists[] = {usual_cases, usual_gemm_cases, host_cases};
@@ -35,7 +34,6 @@ typedef struct Options {
   int filter_count;
   uint64_t seed;
   bool bench;
-  bool sweep;
   bool json;
   const char *kernel_name;
   Verdict absence; /* a skip, if there is no GPU */
@@ -62,8 +60,7 @@ static void parse_options(int argc, char **argv, Options *options) {
                                         {"seed", required_argument, NULL, 's'},
                                         {"kernel", required_argument, NULL, 'k'},
                                         {"bench", no_argument, NULL, 'b'},
-                                        {"sweep", no_argument, NULL, 'w'},
-{"json", no_argument, NULL, 'j'},
+                                        {"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
                                         {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
@@ -74,7 +71,6 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 'k')
       options->kernel_name = optarg;
     options->bench |= flag == 'b';
-    options->sweep |= flag == 'w';
     options->json |= flag == 'j';
     if (flag == 'h')
       exit(fputs(usage, stdout) < 0);
@@ -85,8 +81,6 @@ static void parse_options(int argc, char **argv, Options *options) {
     misused("unexpected argument", argv[optind]);
   if (!options->bench && options->kernel_name != NULL)
     misused("--kernel needs", "--bench");
-  if (!options->bench && options->sweep)
-    misused("--sweep needs", "--bench");
 }
 
 static bool is_selected(const Options *options, const char *name) {
@@ -102,7 +96,7 @@ static void check_role(int index, Random *random, Verdict *verdict) {
     void (*check)(int, Random *, Verdict *);
   } roles[] = {{"decode", check_decode},
                {"combine", check_combine},
-{"options_combine", check_options_combine},
+               {"options_combine", check_options_combine},
                {"latent", check_latent},
                {"latent_combine", check_latent_combine},
                {"append", check_append},
@@ -110,7 +104,12 @@ static void check_role(int index, Random *random, Verdict *verdict) {
                {"append_combine", check_append_helper},
                {"write", check_write},
                {"merge", check_merge},
-{"gemm", check_gemm}, {"prepare", check_prepare}, {"combine_parts", check_combine_parts}, {"pack", check_pack}, {"order", check_order}, {"quantize", check_quantize}};
+               {"gemm", check_gemm},
+               {"prepare", check_prepare},
+               {"combine_parts", check_combine_parts},
+               {"pack", check_pack},
+               {"order", check_order},
+               {"quantize", check_quantize}};
   int i = 0;
   while (i < COUNT(roles) && strcmp(roles[i].role, kernel_at(index).role) != 0)
     ++i;
@@ -136,14 +135,13 @@ static void check_entry(const Options *options, int index) {
 static void bench_case(const Options *options, const char *name) {
   Result result = {.name = name, .verdict = options->absence};
   Random random = random_for(options->seed, name);
-  GemmBench gemm;
-  const bool is_gemm = parse_gemm_case(name, &gemm), runs = result.verdict.outcome != SKIPPED;
-  if (runs && is_gemm && gemm.work == MULTIPLYING && options->sweep) {
-    sweep_gemm(name, &random);
-    return;
-  }
-  if (runs)
-    (is_gemm ? bench_gemm : strncmp(name, "host/", 5) == 0 ? bench_host_time : bench_layer)(options->kernel_name, &random, &result);
+  void (*bench)(const char *, Random *, Result *) = bench_layer;
+  if (parse_gemm_case(name, &(GemmBench){0}))
+    bench = bench_gemm;
+  else if (strncmp(name, "host/", 5) == 0)
+    bench = bench_host_time;
+  if (result.verdict.outcome != SKIPPED)
+    bench(options->kernel_name, &random, &result);
   report(&result);
   free(result.request);
 }
@@ -163,7 +161,8 @@ static void bench_all(const Options *options) {
         bench_case(options, *name);
   for (int i = 0; i < options->filter_count; ++i) {
     const char *name = options->filters[i];
-    if ((parse_case(name, &(BenchCase){0}) || parse_gemm_case(name, &(GemmBench){0})) && !is_usual_case(name))
+    if ((parse_case(name, &(BenchCase){0}) || parse_gemm_case(name, &(GemmBench){0})) &&
+        !is_usual_case(name))
       bench_case(options, name);
   }
 }

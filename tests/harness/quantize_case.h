@@ -11,7 +11,8 @@ typedef struct QuantizeCase {
 } QuantizeCase;
 
 /* `shape` has no pointers, and all its strides. A global scale of 0 is none. */
-void create_quantize_case(QuantizeCase *test, const cubinet_quantize_args *shape, double global, Random *random);
+void create_quantize_case(QuantizeCase *test, const cubinet_quantize_args *shape, double global,
+                          Random *random);
 void destroy_quantize_case(QuantizeCase *test);
 
 void launch_quantize_case(const QuantizeCase *test, Verdict *verdict);

@@ -24,7 +24,8 @@ void check_quantize(int index, Random *random, Verdict *verdict) {
       global = turn == 0 ? 0 : turn == 1 ? 1.3e-3 : 700;
     } else {
       args.flags = turn == 2 ? CUBINET_QUANTIZE_POWERS_OF_TWO : 0;
-      args.scales = turn == 1 ? (cubinet_block_scales){NULL, 1, m + 1} : (cubinet_block_scales){NULL, (args.k + 127) / 128, 1};
+      args.scales = turn == 1 ? (cubinet_block_scales){NULL, 1, m + 1}
+                              : (cubinet_block_scales){NULL, (args.k + 127) / 128, 1};
     }
     args.x_stride = args.k + 8 * random_below(random, 2);
     args.out_stride = args.k + 16 * random_below(random, 2);

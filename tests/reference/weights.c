@@ -27,7 +27,8 @@ static int field(uint32_t word, size_t index, size_t bits) {
 
 static double number_at(const Checkpoint *weights, Bytes bytes, size_t index) {
   if (!(weights->shape.flags & CUBINET_PACK_FP32_SCALES))
-    return decode_value(weights->shape.scale_dtype, (uint16_t)(byte_at(bytes, 2 * index) | byte_at(bytes, 2 * index + 1) << 8));
+    return decode_value(weights->shape.scale_dtype,
+                        (uint16_t)(byte_at(bytes, 2 * index) | byte_at(bytes, 2 * index + 1) << 8));
   const uint32_t word = word_at(bytes, index);
   float value = 0;
   memcpy(&value, &word, sizeof value);
@@ -60,7 +61,8 @@ size_t scale_place(int layout, size_t row, size_t column, size_t columns) {
 
 size_t scale_count(int layout, size_t rows, size_t columns) {
   const size_t tile = layout == CUBINET_SCALES_8X4 ? 8 : 128;
-  return layout == CUBINET_SCALES_LINEAR ? rows * columns : ceiling(rows, tile) * tile * ceiling(columns, 4) * 4;
+  return layout == CUBINET_SCALES_LINEAR ? rows * columns
+                                         : ceiling(rows, tile) * tile * ceiling(columns, 4) * 4;
 }
 
 double weight_at(const Checkpoint *weights, size_t n, size_t k) {
@@ -68,7 +70,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   const size_t channels = (size_t)shape->n, depth = (size_t)shape->k;
   const size_t bits = shape->w_dtype == CUBINET_INT8 ? 8 : 4, per_word = 32 / bits;
   const size_t groups = ceiling(depth, (size_t)shape->group_size);
-  const size_t group = weights->group_index != NULL ? (size_t)weights->group_index[k] : k / (size_t)shape->group_size;
+  const size_t group = weights->group_index != NULL ? (size_t)weights->group_index[k]
+                                                    : k / (size_t)shape->group_size;
   const size_t across = ceiling(channels, per_word);
   const bool has_zeros = weights->zeros.data != NULL;
   int code = 0, zero = 1 << (bits - 1);
@@ -78,11 +81,14 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   case CUBINET_LAYOUT_PLAIN:
     code = field(byte_at(weights->codes, (n * depth + k) * bits / 8), bits == 4 ? k % 2 : 0, bits);
     if (shape->w_dtype == CUBINET_NVFP4 || shape->w_dtype == CUBINET_MXFP4) {
-      const unsigned scale = byte_at(weights->scales, scale_place(shape->scale_layout, n, group, groups));
+      const unsigned scale =
+          byte_at(weights->scales, scale_place(shape->scale_layout, n, group, groups));
       return e2m1_value((unsigned)code) * weights->global *
-             (shape->w_dtype == CUBINET_NVFP4 ? decode_value(CUBINET_E4M3, (uint16_t)scale) : ldexp(1, (int)scale - 127));
+             (shape->w_dtype == CUBINET_NVFP4 ? decode_value(CUBINET_E4M3, (uint16_t)scale)
+                                              : ldexp(1, (int)scale - 127));
     }
-    return decode_value(shape->w_dtype, (uint16_t)code) * number_at(weights, weights->scales, scale_index) +
+    return decode_value(shape->w_dtype, (uint16_t)code) *
+               number_at(weights, weights->scales, scale_index) +
            (has_zeros ? number_at(weights, weights->zeros, scale_index) : 0);
   case CUBINET_LAYOUT_AWQ: {
     static const size_t nibble_of_column[] = {0, 4, 1, 5, 2, 6, 3, 7};
@@ -92,7 +98,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
     break;
   }
   case CUBINET_LAYOUT_COMPRESSED_TENSORS:
-    code = field(word_at(weights->codes, n * ceiling(depth, per_word) + k / per_word), k % per_word, bits);
+    code = field(word_at(weights->codes, n * ceiling(depth, per_word) + k / per_word), k % per_word,
+                 bits);
     if (has_zeros)
       zero = field(word_at(weights->zeros, n / per_word * groups + group), n % per_word, bits);
     scale_index = n * groups + group;
@@ -101,7 +108,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
     code = field(word_at(weights->codes, k / per_word * channels + n), k % per_word, bits);
     if (has_zeros)
       zero = (field(word_at(weights->zeros, group * across + n / per_word), n % per_word, bits) +
-              (shape->layout == CUBINET_LAYOUT_GPTQ)) % (1 << bits);
+              (shape->layout == CUBINET_LAYOUT_GPTQ)) %
+             (1 << bits);
   }
   return (code - zero) * number_at(weights, weights->scales, scale_index);
 }

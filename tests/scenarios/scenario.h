@@ -73,6 +73,7 @@ bool launches_role(const cubinet_plan *plan, const char *role);
 bool error_names(const char *words);
 
 extern const Scenario attention_scenarios[], option_scenarios[], append_scenarios[],
-    latent_scenarios[], context_scenarios[], process_scenarios[];
+    latent_scenarios[], gemm_scenarios[], weight_scenarios[], context_scenarios[],
+    process_scenarios[];
 
 #endif

@@ -1,6 +1,6 @@
 add_executable(cubinet-unit
-  main.c argument_test.c cli_test.c growth_test.c match_test.c operator_test.c property_test.c
-  reference_test.c table_test.c ../reference/attention.c ../reference/formats.c)
+  main.c argument_test.c cli_test.c gemm_test.c growth_test.c match_test.c operator_test.c
+  property_test.c reference_test.c table_test.c ../reference/attention.c ../reference/formats.c)
 target_include_directories(cubinet-unit PRIVATE .. ${CMOCKA_INCLUDE_DIR})
 target_link_libraries(cubinet-unit PRIVATE loader cubin_tools ${CMOCKA_LIBRARY})
 

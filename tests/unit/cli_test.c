@@ -122,13 +122,35 @@ TEST(match_knows_every_operator) {
   assert_contains(errors, "scale_mode");
 }
 
+TEST(match_knows_every_weight_format) {
+  static const char *const cases[][2] = {
+      {"gemm --weight int4 --m 1 --n 464 --k 232 --group-size 128", "_int4_bf16"},
+      {"gemm --weight int8 --dtype half --m 300 --group-size 0", "_int8_fp16"},
+      {"gemm --weight fp8-block --m 5", "_e4m3_bf16"},
+      {"gemm --weight fp8-block --act-dtype e4m3 --m 4096 --portable", "gemm_tiled_e4m3_e4m3"},
+      {"gemm --weight nvfp4 --act-dtype nvfp4", "gemm_prepare"},
+      {"gemm --weight MXFP4 --group-size 32 --json", "_fp4_bf16"},
+      {"pack --weight nvfp4", "pack_fp4_bf16"},
+      {"quantize --act-dtype nvfp4 --m 3", "quantize_bf16_to_nvfp4"}};
+  for (int i = 0; i < COUNT(cases); ++i) {
+    assert_int_equal(run("match %s", cases[i][0]), 0);
+    assert_contains(output, cases[i][1]);
+  }
+  assert_int_equal(run("list-kernels --op gemm --weight mxfp4 --dtype fp16 --m 20"), 0);
+  assert_true(occurrences("_fp4_fp16_") > 0 && occurrences("int4") + occurrences("narrow") == 0);
+}
+
 TEST(no_kernel_exits_with_the_reason) {
   assert_int_equal(run("match attention --head-dim 7"), 1);
   assert_contains(errors, "head_dim 7");
   assert_int_equal(run("match attention --sm 7.0"), 1);
   assert_contains(errors, "sm_70");
-  assert_int_equal(run("match gemm --weight int4 --m 1 --n 4096 --k 4096 --group-size 128"), 1);
-  assert_contains(errors, "gemm");
+  assert_int_equal(run("match gemm --weight int4 --group-size 48"), 1);
+  assert_contains(errors, "group_size is 48");
+  assert_int_equal(run("match gemm --weight int8 --k 100"), 1);
+  assert_contains(errors, "k is 100");
+  assert_int_equal(run("match gemm --weight mxfp4 --act-dtype nvfp4"), 1);
+  assert_contains(errors, "x_dtype");
 }
 
 TEST(a_users_text_stays_text_in_json) {
@@ -204,6 +226,7 @@ int cli_tests(void) {
       cmocka_unit_test(list_filters),
       cmocka_unit_test(spellings_give_the_same_output),
       cmocka_unit_test(match_knows_every_operator),
+      cmocka_unit_test(match_knows_every_weight_format),
       cmocka_unit_test(no_kernel_exits_with_the_reason),
       cmocka_unit_test(a_users_text_stays_text_in_json),
       cmocka_unit_test(bad_usage_exits_with_two),

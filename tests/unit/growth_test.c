@@ -14,6 +14,9 @@ TEST(released_layouts_stay) {
   assert_int_equal(offsetof(cubinet_attention_args, tree_mask_stride), 480);
   assert_int_equal(offsetof(cubinet_cache_write_args, kernel_name), 520);
   assert_int_equal(offsetof(cubinet_merge_args, kernel_name), 88);
+  assert_int_equal(offsetof(cubinet_gemm_args, kernel_name), 200);
+  assert_int_equal(offsetof(cubinet_pack_args, kernel_name), 96);
+  assert_int_equal(offsetof(cubinet_quantize_args, kernel_name), 104);
   assert_int_equal(offsetof(cubinet_kernel, packed_bytes), 88);
   assert_int_equal(offsetof(cubinet_device, name), 20);
   assert_int_equal(offsetof(cubinet_plan, launches), 24);

@@ -56,6 +56,7 @@ const char *build_path(const char *relative) {
 
 int main(void) {
   const int failures = reference_tests() + table_tests() + match_tests() + argument_tests() +
-                       operator_tests() + growth_tests() + property_tests() + cli_tests();
+                       operator_tests() + gemm_tests() + growth_tests() + property_tests() +
+                       cli_tests();
   return failures > 0;
 }

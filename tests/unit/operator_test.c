@@ -37,14 +37,6 @@ static cubinet_status launch_write(const cubinet_cache_write_args *args) {
   return cubinet_cache_write(args, NULL);
 }
 
-/* Changes one field of `args`. */
-#define assert_changed(call, field, value, status)                                                 \
-  do {                                                                                             \
-    __typeof__(args) changed = args;                                                               \
-    changed.field = value;                                                                         \
-    assert_refused(call(&changed), CUBINET_##status, #field);                                      \
-  } while (0)
-
 TEST(a_write_needs_a_shape_and_its_memory) {
   cubinet_cache_write_args args = usual_write();
   assert_ok(match_write(&args));

@@ -32,6 +32,14 @@
     assert_contains(cubinet_last_error(), words);                                                  \
   } while (0)
 
+/* Changes one field of `args`. */
+#define assert_changed(call, field, value, status)                                                 \
+  do {                                                                                             \
+    __typeof__(args) changed = args;                                                               \
+    changed.field = value;                                                                         \
+    assert_refused(call(&changed), CUBINET_##status, #field);                                      \
+  } while (0)
+
 cubinet_device model_of(int sm);
 
 /* A GPU that this build serves. */
@@ -52,6 +60,7 @@ const char *build_path(const char *relative);
 /* Each returns its number of failures. */
 int argument_tests(void);
 int cli_tests(void);
+int gemm_tests(void);
 int growth_tests(void);
 int match_tests(void);
 int operator_tests(void);

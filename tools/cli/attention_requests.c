@@ -59,8 +59,8 @@ static cubinet_attention_args read_layer(Request *request) {
   forbid_flags(request, FLAG_WEIGHT, FLAG_K);
   const cubinet_attention_args args = describe_attention(request->options);
   add_text(request, "%s queries, %s cache, %d/%d heads of %d, page size %d, %d x %d tokens",
-         cubinet_dtype_name(args.dtype), cubinet_dtype_name(args.kv_dtype), args.q_heads,
-         args.kv_heads, args.head_dim, args.page_size, args.batch, args.max_kv_len);
+           cubinet_dtype_name(args.dtype), cubinet_dtype_name(args.kv_dtype), args.q_heads,
+           args.kv_heads, args.head_dim, args.page_size, args.batch, args.max_kv_len);
   if (args.flags & CUBINET_ATTENTION_LATENT)
     add_text(request, ", V being the first %d channels of K", args.head_dim_v);
   if (args.max_q_len > 1)
@@ -103,11 +103,10 @@ cubinet_status match_merge(Request *request) {
   const cubinet_merge_args args = {.size = sizeof args,
                                    .dtype = layer.dtype,
                                    .q_count = layer.q_count < INT32_MAX ? (int32_t)layer.q_count
-                                                                         : INT32_MAX,
+                                                                        : INT32_MAX,
                                    .q_heads = layer.q_heads,
                                    .head_dim = layer.head_dim_v,
                                    .part_count = 2,
                                    .kernel_name = layer.kernel_name};
   return cubinet_merge_match(&args, &request->device, &request->plan);
 }
-

@@ -4,13 +4,18 @@
 enum { USUAL_M = 16, USUAL_SIDE = 4096, USUAL_GROUP_SIZE = 128 };
 
 static int dtype_of(const Options *options) {
-  return value_or(options, FLAG_DTYPE, options->values[FLAG_ACT_DTYPE] == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16);
+  return value_or(options, FLAG_DTYPE,
+                  options->values[FLAG_ACT_DTYPE] == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16);
 }
 
 /* The formats with blocks of their own take no group size, but people may spell it out. */
 static int group_size_of(const Options *options, cubinet_dtype w_dtype) {
-  const int own = w_dtype == CUBINET_NVFP4 ? 16 : w_dtype == CUBINET_MXFP4 ? 32 : w_dtype == CUBINET_E4M3 ? 128 : 0;
-  const int given = value_or(options, FLAG_GROUP_SIZE, w_dtype == CUBINET_INT4 ? USUAL_GROUP_SIZE : 0);
+  const int own = w_dtype == CUBINET_NVFP4   ? 16
+                  : w_dtype == CUBINET_MXFP4 ? 32
+                  : w_dtype == CUBINET_E4M3  ? 128
+                                             : 0;
+  const int given =
+      value_or(options, FLAG_GROUP_SIZE, w_dtype == CUBINET_INT4 ? USUAL_GROUP_SIZE : 0);
   return given == own ? 0 : given;
 }
 
@@ -20,7 +25,9 @@ static cubinet_pack_args read_weights(Request *request) {
   const int act_dtype = options->values[FLAG_ACT_DTYPE];
   if (act_dtype == ANY_DTYPE)
     misused("--act-dtype any is for list-kernels; a request has one type");
-  const int w_dtype = value_or(options, FLAG_WEIGHT, act_dtype == CUBINET_E4M3 || act_dtype == CUBINET_NVFP4 ? act_dtype : CUBINET_INT4);
+  const int w_dtype =
+      value_or(options, FLAG_WEIGHT,
+               act_dtype == CUBINET_E4M3 || act_dtype == CUBINET_NVFP4 ? act_dtype : CUBINET_INT4);
   const cubinet_pack_args weights = {.size = sizeof weights,
                                      .dtype = dtype_of(options),
                                      .w_dtype = w_dtype,
@@ -45,14 +52,19 @@ cubinet_status match_gemm(Request *request) {
                             .n = weights.n,
                             .k = weights.k,
                             .kernel_name = options->texts[FLAG_KERNEL]};
-  add_text(request, ", %d %s of %s, %s out", args.m, args.m == 1 ? "row" : "rows", cubinet_dtype_name(args.x_dtype), cubinet_dtype_name(args.dtype));
+  add_text(request, ", %d %s of %s, %s out", args.m, args.m == 1 ? "row" : "rows",
+           cubinet_dtype_name(args.x_dtype), cubinet_dtype_name(args.dtype));
   if (args.w_dtype == CUBINET_E4M3 && weights.group_size != 0) {
-    request->refusal = "no gemm kernel serves that group_size with e4m3 weights; accepted: 128, or 0 for a whole channel";
+    request->refusal = "no gemm kernel serves that group_size with e4m3 weights; accepted: 128, or "
+                       "0 for a whole channel";
     return CUBINET_UNSUPPORTED;
   }
   size_t bytes = 0;
-  const cubinet_status status = args.w_dtype == CUBINET_E4M3 ? CUBINET_OK : cubinet_pack_query(&weights, &args.w_packing, &bytes);
-  return status != CUBINET_OK ? status : cubinet_gemm_match(&args, &request->device, &request->plan);
+  const cubinet_status status = args.w_dtype == CUBINET_E4M3
+                                    ? CUBINET_OK
+                                    : cubinet_pack_query(&weights, &args.w_packing, &bytes);
+  return status != CUBINET_OK ? status
+                              : cubinet_gemm_match(&args, &request->device, &request->plan);
 }
 
 cubinet_status match_pack(Request *request) {
@@ -77,6 +89,7 @@ cubinet_status match_quantize(Request *request) {
                                 .kernel_name = options->texts[FLAG_KERNEL]};
   if (args.out_dtype == CUBINET_E4M3)
     args.scales = (cubinet_block_scales){.row_stride = 1, .k_stride = args.m};
-  add_text(request, "%d x %d of %s to %s", args.m, args.k, cubinet_dtype_name(args.dtype), cubinet_dtype_name(args.out_dtype));
+  add_text(request, "%d x %d of %s to %s", args.m, args.k, cubinet_dtype_name(args.dtype),
+           cubinet_dtype_name(args.out_dtype));
   return cubinet_quantize_match(&args, &request->device, &request->plan);
 }

@@ -33,7 +33,8 @@ static bool passes_op(const cubinet_kernel *kernel, const char *op) {
 
 /* The table has what a kernel meets: NVFP4 activations reach it in 16 bits, and groups of more than
  * 128 columns as several of 128. */
-static bool serves(const cubinet_kernel *kernel, const cubinet_property *property, Flag flag, int value) {
+static bool serves(const cubinet_kernel *kernel, const cubinet_property *property, Flag flag,
+                   int value) {
   if (flag == FLAG_ACT_DTYPE && value == CUBINET_NVFP4 && strcmp(kernel->op, "gemm") == 0)
     return property_accepts(find_property(kernel, "weight"), value);
   return property_accepts(property, flag == FLAG_GROUP_SIZE ? value % 128 : value);
@@ -41,7 +42,8 @@ static bool serves(const cubinet_kernel *kernel, const cubinet_property *propert
 
 static bool passes_properties(const cubinet_kernel *kernel, const Options *options) {
   for (Flag flag = 0; flag < FLAG_COUNT; ++flag) {
-    const bool follows_dtype = flag == FLAG_KV_DTYPE || (flag == FLAG_ACT_DTYPE && strcmp(kernel->op, "gemm") == 0);
+    const bool follows_dtype =
+        flag == FLAG_KV_DTYPE || (flag == FLAG_ACT_DTYPE && strcmp(kernel->op, "gemm") == 0);
     const Flag source = follows_dtype && !has(options, flag) ? FLAG_DTYPE : flag;
     const int value = options->values[source];
     if (flag_property(flag) == NULL || !has(options, source) || value == ANY_DTYPE)
@@ -65,8 +67,8 @@ static void check_op(const char *op) {
 
 /* Such as "bf16", or "nvfp4|mxfp4" for a kernel that serves both. */
 static void name_dtypes(const cubinet_property *property, char text[CELL_SIZE]) {
-  snprintf(text, CELL_SIZE, property->min == property->max ? "%s" : "%s|%s", cubinet_dtype_name(property->min),
-           cubinet_dtype_name(property->max));
+  snprintf(text, CELL_SIZE, property->min == property->max ? "%s" : "%s|%s",
+           cubinet_dtype_name(property->min), cubinet_dtype_name(property->max));
 }
 
 void print_kernel_json(const cubinet_kernel *kernel) {
@@ -100,11 +102,8 @@ void print_kernel_json(const cubinet_kernel *kernel) {
 
 static const struct {
   const char *property, *heading;
-} columns[] = {{"dtype", "DTYPE    "}, {"weight", "WEIGHTS    "},
-               {"kv_dtype", "CACHE"},
-               {"head_dim", "HEAD DIM"},
-               {"q_per_kv", "Q PER KV"},
-               {"page_size", "PAGE SIZE"}};
+} columns[] = {{"dtype", "DTYPE    "},   {"weight", "WEIGHTS    "}, {"kv_dtype", "CACHE"},
+               {"head_dim", "HEAD DIM"}, {"q_per_kv", "Q PER KV"},  {"page_size", "PAGE SIZE"}};
 
 static void print_heading(void) {
   printf("%-54s %-11s %-4s", "NAME", "OP", "SM");

@@ -13,8 +13,9 @@ static const struct CommandInfo {
 } commands[] = {
     {"list-kernels", LIST, list_kernels, "[FILTERS] [--json]", "Lists the kernels in the library.",
      "Filters keep the kernels that serve such a request.\n"
-"--kv-dtype any keeps every cache type, and --act-dtype any every type of activations."},
-    {"match", MATCH, match_request, "attention|cache-write|merge|gemm|pack|quantize [FILTERS] [--json]",
+     "--kv-dtype any keeps every cache type, and --act-dtype any every type of activations."},
+    {"match", MATCH, match_request,
+     "attention|cache-write|merge|gemm|pack|quantize [FILTERS] [--json]",
      "Shows the kernel that a request gets, its launch and its workspace.",
      "Flags left out stand for sm_90, bf16, 32/8 heads of 128, pages of 16 and 8 x 4096 tokens;\n"
      "in a GEMM, for 16 rows and int4 weights of 4096 x 4096 in groups of 128.\n"

@@ -55,15 +55,17 @@ static void print_json(const cubinet_device *device, const cubinet_plan *plan) {
   for (int i = 0; i < plan->launch_count; ++i) {
     const cubinet_launch *launch = &plan->launches[i];
     print_json_member(i > 0 ? ",\n  {" : "\n  {", "name", kernel_at(launch->kernel).name);
-    printf(", \"grid\": [%u, %u, %u], \"cluster\": %u, \"threads\": %u, \"shared_bytes\": %u}", launch->grid[0], launch->grid[1],
-           launch->grid[2], launch->cluster, launch->threads, launch->shared_bytes);
+    printf(", \"grid\": [%u, %u, %u], \"cluster\": %u, \"threads\": %u, \"shared_bytes\": %u}",
+           launch->grid[0], launch->grid[1], launch->grid[2], launch->cluster, launch->threads,
+           launch->shared_bytes);
   }
   printf("],\n \"workspace_bytes\": %" PRIu64 "}\n", plan->workspace_bytes);
 }
 
 static void print_text(const Request *request) {
   const cubinet_plan *plan = &request->plan;
-  printf("request    %s\ndevice     sm_%d with %d SMs\n", request->text, request->device.sm, request->device.sm_count);
+  printf("request    %s\ndevice     sm_%d with %d SMs\n", request->text, request->device.sm,
+         request->device.sm_count);
   for (int i = 0; i < plan->launch_count; ++i) {
     const cubinet_launch *launch = &plan->launches[i];
     printf("%-10s %s\n           grid %u x %u x %u",
@@ -82,8 +84,13 @@ int match_request(const Options *options) {
   static const struct Operator {
     const char *name;
     cubinet_status (*match)(Request *request);
-  } operators[] = {{"attention", match_attention}, {"cache-write", match_cache_write}, {"merge", match_merge},
-                   {"gemm", match_gemm}, {"pack", match_pack}, {"quantize", match_quantize}, {NULL}};
+  } operators[] = {{"attention", match_attention},
+                   {"cache-write", match_cache_write},
+                   {"merge", match_merge},
+                   {"gemm", match_gemm},
+                   {"pack", match_pack},
+                   {"quantize", match_quantize},
+                   {NULL}};
   const char *op = options->operand != NULL ? options->operand : options->texts[FLAG_OP];
   if (op == NULL)
     misused("match needs an operator: " OPERATOR_NAMES);

@@ -10,7 +10,7 @@ typedef struct Request {
   const Options *options;
   cubinet_device device;
   cubinet_plan plan;
-  char text[256]; /* what the flags were taken to mean */
+  char text[256];      /* what the flags were taken to mean */
   const char *refusal; /* if the reason is not the library's last error */
 } Request;
 

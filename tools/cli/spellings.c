@@ -82,7 +82,8 @@ static bool parse_cache_dtype(const char *text, int *value) {
 }
 
 static bool parse_fp4(const char *text, int *value) {
-  static const char *const entries[] = {[CUBINET_NVFP4] = " nvfp4 fp4 e2m1", [CUBINET_MXFP4] = " mxfp4"};
+  static const char *const entries[] = {
+      [CUBINET_NVFP4] = " nvfp4 fp4 e2m1", [CUBINET_MXFP4] = " mxfp4"};
   return look_up(entries, sizeof entries / sizeof *entries, text, value);
 }
 
@@ -91,7 +92,9 @@ static bool parse_activation_dtype(const char *text, int *value) {
 }
 
 static bool parse_weight_format(const char *text, int *value) {
-  return parse_fp4(text, value) || (parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value) && *value > CUBINET_BF16);
+  return parse_fp4(text, value) ||
+         (parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value) &&
+          *value > CUBINET_BF16);
 }
 
 static bool parse_scale_mode(const char *text, int *value) {

@@ -47,7 +47,9 @@ class Peer:
         codes = torch.randint(16, (self.n, self.k), dtype=torch.uint8, device="cuda")
         packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
         numbers = noise(self.k // self.group_size, self.n, 2)
-        scales, zeros = numbers[:, :SAMPLED].double().repeat_interleave(self.group_size, 0).unbind(2)
+        scales, zeros = (
+            numbers[:, :SAMPLED].double().repeat_interleave(self.group_size, 0).unbind(2)
+        )
         x = noise(self.m, self.k)
         self.expect(x, (codes[:SAMPLED].double() - 8) * scales.t() + zeros.t())
         multiply = torch._weight_int4pack_mm

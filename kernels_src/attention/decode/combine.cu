@@ -1,7 +1,8 @@
 // Finishes the requests that the decode kernel left in pieces, on that kernel's grid (task.cuh).
 // There is no shared memory and no barrier.
 //
-// A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us more.
+// A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us
+// more.
 #include "attention/decode/task.cuh"
 #include "common/kernel.cuh"
 

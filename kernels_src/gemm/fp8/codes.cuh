@@ -9,8 +9,8 @@ DEVICE u32 widen_codes(u32 codes) {
   if (!format::kSame<Format, format::bf16>)
     return format::e4m3::widen<2 * kHalf, 2 * kHalf + 1>(codes);
   const u32 high_bytes = ptx::permute_bytes(codes, 0, kHalf == 0 ? 0x1404 : 0x3424);
-  return format::multiply<format::bf16>((high_bytes & format::kPairOfSigns) | (high_bytes >> 4 & 0x07f007f0),
-                                        0x7b807b80);
+  return format::multiply<format::bf16>(
+      (high_bytes & format::kPairOfSigns) | (high_bytes >> 4 & 0x07f007f0), 0x7b807b80);
 }
 
 // A lane's four adjacent columns of rows r and r + 8, times the same columns of x.
@@ -18,12 +18,14 @@ template <class Format>
 DEVICE void multiply_widened(float (&products)[4], u32 upper, u32 lower, const u32 (&x)[2]) {
   Format::Operand::mma(products,
                        {widen_codes<Format, 0>(upper), widen_codes<Format, 0>(lower),
-                        widen_codes<Format, 1>(upper), widen_codes<Format, 1>(lower)}, x);
+                        widen_codes<Format, 1>(upper), widen_codes<Format, 1>(lower)},
+                       x);
 }
 
 template <class Format>
 DEVICE void multiply_widened(float (&products)[4], u32 upper, u32 lower, u32 x) {
-  multiply_widened<Format>(products, upper, lower, {widen_codes<Format, 0>(x), widen_codes<Format, 1>(x)});
+  multiply_widened<Format>(products, upper, lower,
+                           {widen_codes<Format, 0>(x), widen_codes<Format, 1>(x)});
 }
 
 // What the products lack.

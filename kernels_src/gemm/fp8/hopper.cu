@@ -5,13 +5,15 @@
 // Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
 #include "gemm/fp8/scales.cuh"
 #include "gemm/hopper/output.cuh"
-#include "ptx/streaming.cuh"
 
 namespace {
 
 static_assert(FP8_BLOCK % kChannels == 0);
 
 using Product = ptx::E4m3Product<COLUMNS>;
+
+// Whether the registers hold two sets of products.
+constexpr bool kOverlaps = kSlabs == 1 && kGroups <= 2;
 
 struct Stage {
   struct Tiles {
@@ -32,7 +34,8 @@ public:
         w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
         x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
     const int channels = max(min((gemm_.n - channel_ + BOX_ROWS - 1) & -BOX_ROWS, kChannels), 0);
-    bytes_ = u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
+    bytes_ =
+        u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
   }
 
   DEVICE void load(const Ring &ring, int unit) const {
@@ -40,8 +43,10 @@ public:
     if (ptx::is_elected()) {
       load_boxes(ring, unit * UNIT_DEPTH);
       if (!gemm_.gathers_scales)
-        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_), ring.full(), ptx::usual_policy());
-      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_block), u64(w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride)),
+        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
+                        ring.full(), ptx::usual_policy());
+      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_block),
+                           u64(w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride)),
                            gemm_.w_scales.data != nullptr && channel_ < gemm_.n);
       ptx::arrive_after_copies(ring.full());
     }
@@ -49,7 +54,8 @@ public:
       return;
 #pragma unroll 2
     for (int i = lane_index(); i < tokens_; i += kWarpLanes)
-      ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + i), u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
+      ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + i),
+                           u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
     ptx::arrive_after_copies(ring.full());
   }
 
@@ -59,7 +65,8 @@ private:
 #pragma unroll
     for (int row = 0; row < kChannels; row += BOX_ROWS)
       if (channel_ + row < gemm_.n)
-        ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w, channel_ + row, column, ring.full(), weight_policy(gemm_));
+        ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
+                      channel_ + row, column, ring.full(), weight_policy(gemm_));
     boxes_.load(ring.tiles().x, column, ring.full());
   }
 
@@ -73,23 +80,10 @@ private:
   const float *x_scales_;
 };
 
-// Until the copy engine has its maps, memory would idle. So L2 is asked for the first units.
-DEVICE void ask_for_first_units(const GemmParams &params) {
-  const Units units = own_units(params);
-  const int count = units.end - units.first;
-  const int start = units.first + int(u32(count) * (blockIdx.x % 8) / 8) * params.stagger;
-  Tile tile = locate_tile(params.tiles, blockIdx.x, kTokens, kChannels << params.paired);
-  tile.channel += params.paired * int(blockIdx.y) * kChannels;
-  const int shift = params.unused;
-  for (int i = int(threadIdx.x); i < kChannels << shift && threadIdx.x < kMultipliers; i += kMultipliers) {
-    const int row = tile.channel + (i >> shift), column = start * UNIT_DEPTH + (i & ((1 << shift) - 1)) * 64;
-    ptx::prefetch(params.w.data + row * params.w.stride + column, row < params.n && column < params.k);
-  }
-}
-
 DEVICE void start_products(float (&products)[kFragments][4], const Ring &ring, int slab) {
   constexpr u32 kStartOfX = kChannels * kRowBytes;
-  const u32 rows = (kTokenRows ? kStartOfX : 0) + slab * kSlabRows * kRowBytes, columns = kTokenRows ? 0 : kStartOfX;
+  const u32 rows = (kTokenRows ? kStartOfX : 0) + slab * kSlabRows * kRowBytes,
+            columns = kTokenRows ? 0 : kStartOfX;
   ptx::pin(products);
   ptx::open_products();
   Product::start<false>(products, ring.operand(rows), ring.operand(columns));
@@ -99,24 +93,13 @@ DEVICE void start_products(float (&products)[kFragments][4], const Ring &ring, i
   ptx::commit_products();
 }
 
-constexpr bool kTakesTurns = MODE == 1 || MODE == 2;
-constexpr int kFirstTurn = 8; // a hardware barrier
-
-DEVICE void await_turn(int warp) {
-  ptx::await_signal<2 * kGroupThreads>(kFirstTurn + warp / 4);
-}
-
-DEVICE void pass_turn(int warp) {
-  ptx::signal<2 * kGroupThreads>(kFirstTurn + (warp / 4 + 1) % kGroups);
-}
-
 using Products = float[kFragments][4];
 
-// Adds a slab's products to its sums. It calls await() before it uses them, and release() once it is
-// done with the stage.
+// Adds a slab's products to its sums. It calls await() before it uses them, and release() once it
+// is done with the stage.
 template <class Await, class Release>
-DEVICE void promote(Products &sums, Products &products, const Stage::Rest &scales, const GemmParams &params,
-                    int slab, int warp, Await await, Release release) {
+DEVICE void promote(Products &sums, Products &products, const Stage::Rest &scales,
+                    const GemmParams &params, int slab, int warp, Await await, Release release) {
   const float of_weights = scales.of_weights(params);
   if constexpr (kTokenRows) {
     const float *own = &scales.of_tokens[slab * kSlabRows + warp % 4 * 16 + quad_index()];
@@ -143,13 +126,10 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int in_block = warp / 4 * kSlabs + slab;
-      if (kTakesTurns)
-        await_turn(warp);
       start_products(products, ring, in_block);
-      if (MODE == 1)
-        pass_turn(warp);
       promote(
-          sums[slab], products, ring.rest(), params, in_block, warp, [&] { ptx::await_products<0>(products); if (MODE == 2) pass_turn(warp); },
+          sums[slab], products, ring.rest(), params, in_block, warp,
+          [&] { ptx::await_products<0>(products); },
           [&] {
             if (slab == kSlabs - 1)
               ring.release(ring.empty());
@@ -158,7 +138,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
   }
 }
 
-// With one slab there is room for two sets of products: one is promoted while the next is made.
+// One set of products is promoted while the next is made.
 DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params, int warp) {
   const Units units = own_units(params);
   Products even = {}, odd = {};
@@ -168,8 +148,8 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
     ring.await_full();
     start_products(next, ring, warp / 4);
     promote(
-        sums[0], ready, stage.rest(), params, warp / 4, warp, [&] { ptx::await_products<1>(ready); },
-        [&] { stage.release(stage.empty()); });
+        sums[0], ready, stage.rest(), params, warp / 4, warp,
+        [&] { ptx::await_products<1>(ready); }, [&] { stage.release(stage.empty()); });
   };
   const auto finish = [&](Products &last) {
     promote(
@@ -198,26 +178,24 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 } // namespace
 
 KERNEL_TRAITS("gemm", "gemm", 0, kThreads, sizeof(SharedStorage), BLOCKS, sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER, kTokens, kChannels, SharedStorage::kStages))
+              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER,
+                              kTokens, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   if (threadIdx.x == kMultipliers)
     ptx::prefetch_map(&params.w);
-  if (params.gemm.unused != 0)
-    ask_for_first_units(params.gemm);
-  run_roles<(MODE == 3 ? COLUMNS : COLUMNS / 2) + 40>(
-      shared, params, 2 + params.gemm.gathers_scales * kWarpLanes, [&](int warp) {
+  run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(
+      shared, params, 2 + params.gemm.gathers_scales * kWarpLanes,
+      [&](int warp) {
         keep_loading<TileLoader>(shared, params, warp);
         ptx::commit_copies();
         ptx::await_copies<0>();
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);
-        if (kTakesTurns && warp / 4 == kGroups - 1)
-          pass_turn(warp);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
-          if constexpr (MODE == 3)
+          if constexpr (kOverlaps)
             multiply_overlapped(sums, ring, params.gemm, warp);
           else
             multiply_tile(sums, ring, params.gemm, warp);

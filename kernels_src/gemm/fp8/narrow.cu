@@ -4,7 +4,7 @@
 //
 // Codes are widened in registers, which costs less than their loads take.
 //
-// A variant defines FORMAT, that of the activations, TOKENS and STRIPS.
+// A variant defines FORMAT, that of the activations, and TOKENS.
 #include "gemm/fp8/codes.cuh"
 #include "gemm/fp8/scales.cuh"
 #include "gemm/narrow.cuh"
@@ -15,20 +15,17 @@ using Format = format::FORMAT;
 
 constexpr int kXBytes = Format::kBits / 8;
 constexpr int kColumns = TOKENS / 8;
-constexpr int kRows = 2 * STRIPS; // of a lane
+constexpr int kRows = 2; // of a lane
 
-using Shared = WarpSums<TOKENS, STRIPS>;
-using Sums = float[STRIPS][kColumns][4];
+using Shared = WarpSums<TOKENS, 1>;
+using Sums = float[1][kColumns][4];
 
 struct Unit {
   uint4 w[2][kRows];
   uint4 x[2][kColumns][kXBytes];
 };
 
-#ifndef BATCH
-#define BATCH (sizeof(Unit) <= 128 ? 2 : 1)
-#endif
-constexpr int kBatch = BATCH;
+constexpr int kBatch = sizeof(Unit) <= 128 ? 2 : 1;
 
 // Rows beyond the last repeat it.
 class Operands {
@@ -36,7 +33,8 @@ public:
   DEVICE explicit Operands(const GemmParams &params) : params_(params) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      w_[i] = params.w.data + min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
+      w_[i] = params.w.data +
+              min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
       x_[i] = params.x.data + (8 * i + quad_index()) * params.x.stride;
@@ -50,13 +48,15 @@ public:
     for (int slice = 0; slice < 2 * kBatch; ++slice)
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
-        ptx::load_lines_once(batch[slice / 2].w[slice % 2][i], w_[i] + column + slice * SLICE_DEPTH, slice * SLICE_DEPTH < left);
+        ptx::load_lines_once(batch[slice / 2].w[slice % 2][i], w_[i] + column + slice * SLICE_DEPTH,
+                             slice * SLICE_DEPTH < left);
 #pragma unroll
     for (int slice = 0; slice < 2 * kBatch; ++slice)
 #pragma unroll
       for (int i = 0; i < kColumns * kXBytes; ++i)
         ptx::load_ahead(batch[slice / 2].x[slice % 2][i / kXBytes][i % kXBytes],
-                        x_[i / kXBytes] + kXBytes * column + (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
+                        x_[i / kXBytes] + kXBytes * column +
+                            (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
                         slice * SLICE_DEPTH < left && i / kXBytes * 8 + quad_index() < params_.m);
   }
 
@@ -66,7 +66,9 @@ public:
     const auto scale = [&](const BlockScaleParams &scales, int row) {
       return ptx::load_constant(locate_scale(scales, row, unit));
     };
-    return {params_.w_scales.data != nullptr ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK) : 1,
+    return {params_.w_scales.data != nullptr
+                ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
+                : 1,
             kXBytes == 1 ? scale(params_.x_scales, min(lane_index() % TOKENS, params_.m - 1)) : 1};
   }
 
@@ -81,29 +83,31 @@ DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_
 #pragma unroll
   for (int step = 0; step < 8; ++step)
 #pragma unroll
-    for (int i = 0; i < STRIPS * kColumns; ++i) {
-      const int half = step / 4, word = step % 4, strip = i / kColumns, column = i % kColumns;
-      const u32 upper = word_of(unit.w[half][2 * strip], word), lower = word_of(unit.w[half][2 * strip + 1], word);
+    for (int column = 0; column < kColumns; ++column) {
+      const int half = step / 4, word = step % 4;
+      const u32 upper = word_of(unit.w[half][0], word), lower = word_of(unit.w[half][1], word);
       const uint4 &x = unit.x[half][column][word * kXBytes / 4];
       if (kXBytes == 1)
-        multiply_widened<Format>(products[strip][column], upper, lower, word_of(x, word));
+        multiply_widened<Format>(products[0][column], upper, lower, word_of(x, word));
       else
-        multiply_widened<Format>(products[strip][column], upper, lower, {word_of(x, word % 2 * 2), word_of(x, word % 2 * 2 + 1)});
+        multiply_widened<Format>(products[0][column], upper, lower,
+                                 {word_of(x, word % 2 * 2), word_of(x, word % 2 * 2 + 1)});
     }
 #pragma unroll
   for (int i = 0; i < 2 * kColumns; ++i) {
     const float own = from_lane(factor, first_lane + i / 2 * 8 + 2 * lane_in_quad() + i % 2);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float &sum = sums[row / 2][i / 2][row % 2 * 2 + i % 2];
-      sum = fmaf(products[row / 2][i / 2][row % 2 * 2 + i % 2], own, sum);
+      float &sum = sums[0][i / 2][2 * row + i % 2];
+      sum = fmaf(products[0][i / 2][2 * row + i % 2], own, sum);
     }
   }
 }
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, TOKENS, FP8_BLOCK, METHOD_NARROW, TOKENS, Shared::kChannels, kBatch)
+NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, TOKENS, FP8_BLOCK, METHOD_NARROW, TOKENS,
+              Shared::kChannels, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();

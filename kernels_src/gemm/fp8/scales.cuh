@@ -21,15 +21,17 @@ struct alignas(16) UnitScales {
 
   // Adds a unit's products, whose columns are tokens, to the sums.
   template <int kColumns>
-  DEVICE void promote(float (&sums)[kColumns][4], const float (&products)[kColumns][4], float factor,
-                      bool by_token) const {
+  DEVICE void promote(float (&sums)[kColumns][4], const float (&products)[kColumns][4],
+                      float factor, bool by_token) const {
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const float2 own =
-          by_token ? reinterpret_cast<const float2 *>(of_tokens)[4 * column + lane_in_quad()] : float2{1, 1};
+          by_token ? reinterpret_cast<const float2 *>(of_tokens)[4 * column + lane_in_quad()]
+                   : float2{1, 1};
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        sums[column][i] = fmaf(products[column][i], factor * (i % 2 == 0 ? own.x : own.y), sums[column][i]);
+        sums[column][i] =
+            fmaf(products[column][i], factor * (i % 2 == 0 ? own.x : own.y), sums[column][i]);
     }
   }
 };

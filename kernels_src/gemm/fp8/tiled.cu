@@ -1,5 +1,5 @@
-// e4m3 weights, as a checkpoint stores them, on any target (portable.cuh). A step is one unit, whose
-// products are scaled and added to the sums in fp32.
+// e4m3 weights, as a checkpoint stores them, on any target (portable.cuh). A step is one unit,
+// whose products are scaled and added to the sums in fp32.
 //
 // Codes are widened in registers where the activations have 16 bits, or where the target cannot
 // multiply e4m3. A lane then has four adjacent columns, on both sides.
@@ -34,12 +34,16 @@ DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile,
   stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, unit * kRowBytes);
 #pragma unroll
   for (int i = 0; i < kBytes; ++i)
-    stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token, (kBytes * unit + i) * kRowBytes);
+    stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token,
+                               (kBytes * unit + i) * kRowBytes);
   const int own = int(threadIdx.x);
   if (!kWideX && own < TOKENS)
-    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_tokens[own]), u64(locate_scale(params.x_scales, tile.token + own, unit)), tile.token + own < params.m);
+    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_tokens[own]),
+                         u64(locate_scale(params.x_scales, tile.token + own, unit)),
+                         tile.token + own < params.m);
   if (own == kThreads - 1 && params.w_scales.data != nullptr)
-    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_block), u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
+    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_block),
+                         u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
 }
 
 DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&x)[2]) {
@@ -50,7 +54,8 @@ DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&
 }
 
 // 32 columns.
-DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWarpStrips][4], int step) {
+DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWarpStrips][4],
+                          int step) {
   if (!kWideX) {
 #pragma unroll
     for (int column = 0; column < kColumns; column += 2) {
@@ -71,10 +76,12 @@ DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWa
     for (int column = 0; column < kColumns; ++column) {
       const int chunk = step % 2 * 4 + half + lane_in_quad() / 2;
       const uint2 x = reinterpret_cast<const uint2 *>(
-          &tile.bytes[8 * column * kRowBytes + tile.offset(quad_index(), chunk)])[lane_in_quad() % 2];
+          &tile.bytes[8 * column * kRowBytes + tile.offset(quad_index(), chunk)])[lane_in_quad() %
+                                                                                  2];
 #pragma unroll
       for (int strip = 0; strip < kWarpStrips; ++strip)
-        multiply_widened<Format>(products[strip][column], w[strip][half], w[strip][half + 1], {x.x, x.y});
+        multiply_widened<Format>(products[strip][column], w[strip][half], w[strip][half + 1],
+                                 {x.x, x.y});
     }
 }
 
@@ -98,7 +105,8 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 2,
               sizeof(GemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS, kChannels, SharedStorage::kStages))
+              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED,
+                              TOKENS, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(GemmParams, TOKENS > 32 ? 240 : 168) {
   static_assert(kChannels == FP8_BLOCK);

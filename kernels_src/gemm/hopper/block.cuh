@@ -45,18 +45,19 @@ constexpr int kSpareRegisters =
     (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
 constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
 
+// Deeper rings measured no faster.
+constexpr int kMostStages = BLOCKS > 1 ? 6 : 8;
+
 using Sums = float[kSlabs][kFragments][4];
 
 template <class Stage>
 struct BlockStorage {
   static constexpr int kOutputBytes = 2 * kGroupTokens * kGroupChannels;
-  static constexpr int kSpareBytes = 228 * 1024 / BLOCKS - 1024 -
-                                     kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
-  static constexpr int kFit = kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
-#ifndef MOST_STAGES
-#define MOST_STAGES 16
-#endif
-  static constexpr int kStages = kFit < MOST_STAGES ? kFit : MOST_STAGES;
+  static constexpr int kSpareBytes =
+      228 * 1024 / BLOCKS - 1024 - kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
+  static constexpr int kFit =
+      kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
+  static constexpr int kStages = kFit < kMostStages ? kFit : kMostStages;
 
   union {
     struct {
@@ -127,9 +128,9 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
   }
 }
 
-// Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that unit's stage is free. Loading a unit
-// takes a warp longer than multiplying one may, so several take turns. More of them than stages
-// could mistake one phase of a barrier for another.
+// Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
+// unit's stage is free. Loading a unit takes a warp longer than multiplying one may, so several
+// take turns. More of them than stages could mistake one phase of a barrier for another.
 template <class Loader, class Storage>
 DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp) {
   const GemmParams &params = all.gemm;
@@ -177,12 +178,14 @@ public:
 #pragma unroll
       for (int i = 0; i < kTokens; i += 2 * kPairedBox)
         if (const int token = i + int(blockIdx.y) * kPairedBox; token < tokens_)
-          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column, full);
+          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
+                                 full);
     } else {
 #pragma unroll
       for (int token = 0; token < kTokens; token += BOX_ROWS)
         if (token == 0 || token < tokens_)
-          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full, ptx::usual_policy());
+          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                        ptx::usual_policy());
     }
   }
 

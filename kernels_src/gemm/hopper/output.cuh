@@ -55,7 +55,8 @@ private:
 
   // The buffer is [panels][tokens][64 channels].
   DEVICE SharedAddress row_address(int panel, int token) const {
-    return ptx::shared_address(shared_.ring.outputs[group_]) + (panel * kGroupTokens + token) * kRowBytes;
+    return ptx::shared_address(shared_.ring.outputs[group_]) +
+           (panel * kGroupTokens + token) * kRowBytes;
   }
 
   template <class Format>
@@ -68,10 +69,12 @@ private:
         u32 pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          pairs[i] = Format::pack(y[slab][first + i / 2][i % 2 * 2], y[slab][first + i / 2][i % 2 * 2 + 1]);
+          pairs[i] = Format::pack(y[slab][first + i / 2][i % 2 * 2],
+                                  y[slab][first + i / 2][i % 2 * 2 + 1]);
         const int token = (kTokenRows ? slab * kSlabRows + 16 * warp_ : 8 * first) + place.row;
         const int chunk = (kTokenRows ? first % 8 : 2 * warp_) + place.chunk;
-        const SharedAddress target = row_address(kTokenRows ? first / 8 : slab, token) + (chunk ^ lane_index() % 8) * 16;
+        const SharedAddress target =
+            row_address(kTokenRows ? first / 8 : slab, token) + (chunk ^ lane_index() % 8) * 16;
         (kTokenRows ? ptx::store_matrices : ptx::store_matrices_transposed)(target, pairs);
       }
   }
@@ -104,7 +107,8 @@ private:
 #pragma unroll
       for (int token = 0; token < kGroupTokens; token += kBoxTokens)
         if (tile.token + token < params.m && tile.channel + channel < params.n)
-          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel, row_address(channel / PANEL_CHANNELS, token));
+          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel,
+                         row_address(channel / PANEL_CHANNELS, token));
   }
 
   // The loads that a thread has in flight.
@@ -112,13 +116,16 @@ private:
   static constexpr int kParts = kRegisters >= 128 ? 3 : 2;
 
   // Cells `step` tokens apart, of which the first `tokens` exist, from block `first` on.
-  DEVICE void add_from_cluster(float4 (&totals)[kCells], const float *cell, int step, int tokens, int first) const {
+  DEVICE void add_from_cluster(float4 (&totals)[kCells], const float *cell, int step, int tokens,
+                               int first) const {
     float4 loaded[kParts][kCells] = {};
 #pragma unroll
     for (int i = 0; i < kParts * kCells; ++i) {
       const int part = first + i / kCells, token = i % kCells * step;
       if (part < int(params_.gemm.parts.value) && token < tokens)
-        loaded[i / kCells][i % kCells] = ptx::load_from_cluster(ptx::in_block(ptx::shared_address(cell), u32(part)) + token * sizeof(shared_.parts[0][0]));
+        loaded[i / kCells][i % kCells] =
+            ptx::load_from_cluster(ptx::in_block(ptx::shared_address(cell), u32(part)) +
+                                   token * sizeof(shared_.parts[0][0]));
     }
 #pragma unroll
     for (int i = 0; i < kParts * kCells; ++i)
@@ -142,14 +149,17 @@ private:
     else
       sync_group();
     const int channel = thread() % kRowCells * 4, step = parts * (kGroupThreads / kRowCells);
-    const int tokens = tile.channel + channel < params.n ? min(params.m - tile.token, kGroupTokens) : 0;
+    const int tokens =
+        tile.channel + channel < params.n ? min(params.m - tile.token, kGroupTokens) : 0;
 #pragma unroll 1
-    for (int token = (int(blockIdx.y) * kGroupThreads + thread()) / kRowCells; token < tokens; token += kCells * step) {
+    for (int token = (int(blockIdx.y) * kGroupThreads + thread()) / kRowCells; token < tokens;
+         token += kCells * step) {
       float4 totals[kCells] = {};
 #pragma unroll 1
       for (int part = 0; part < parts; part += kParts)
         add_from_cluster(totals, &own[token][channel], step, tokens - token, part);
-      store_cells(params, tile.token + token, step, tile.token + tokens, tile.channel + channel, totals, &shared_.finishes[group_][channel]);
+      store_cells(params, tile.token + token, step, tile.token + tokens, tile.channel + channel,
+                  totals, &shared_.finishes[group_][channel]);
     }
     ptx::sync_warp();
   }

@@ -1,16 +1,16 @@
 // What the bits of packed weights mean: each format's way into a word, and out of it in registers.
 //
-// One word of each plane makes a lane's share of a 16x16 operand: four pairs, of which the even ones
-// are in row r of the strip and the odd ones in row r + 8. A plane has a 16-byte chunk for each r
-// and each 16 columns, whose words are those of the four lanes of a quad.
+// One word of each plane makes a lane's share of a 16x16 operand: four pairs, of which the even
+// ones are in row r of the strip and the odd ones in row r + 8. A plane has a 16-byte chunk for
+// each r and each 16 columns, whose words are those of the four lanes of a quad.
 //
 // Weights widen to the activations' format, with a single rounding, times a power of two that the
 // channel's scale undoes.
 #pragma once
 
 #include "common/formats.cuh"
-#include "gemm/packing.h"
 #include "common/scale_layouts.h"
+#include "gemm/packing.h"
 
 // The swizzle serves both ways of reading: a lane that loads a chunk, and a quad that shares one.
 DEVICE u32 chunk_offset(int row, int step) {
@@ -51,13 +51,17 @@ public:
 
   static DEVICE u32 zero_points(int upper_row, int lower_row) {
     if (!kBf16)
-      return u32(0x6400 + upper_row) | u32(kCodeBits == 4 ? 0x5400 + 16 * lower_row : 0x6400 + lower_row) << 16;
+      return u32(0x6400 + upper_row) |
+             u32(kCodeBits == 4 ? 0x5400 + 16 * lower_row : 0x6400 + lower_row) << 16;
     constexpr int kBias = kCodeBits == 4 ? 128 : -128;
-    return __float_as_uint(float(upper_row + kBias)) >> 16 | __float_as_uint(float(lower_row + kBias));
+    return __float_as_uint(float(upper_row + kBias)) >> 16 |
+           __float_as_uint(float(lower_row + kBias));
   }
 
   // What stands for the entries that a unit lacks.
-  static DEVICE GroupEntries absent() { return {Format::kPairOfOnes, zero_points(kMiddle, kMiddle)}; }
+  static DEVICE GroupEntries absent() {
+    return {Format::kPairOfOnes, zero_points(kMiddle, kMiddle)};
+  }
 
   // Of row r or r + 8.
   template <int kRow>
@@ -82,12 +86,13 @@ public:
     if (scaling_ == SCALING_FINE) {
       const float scale = number<kRow>(scales_, true);
       const float addend = fmaf(-number<kRow>(points_, false), scale, number<kRow>(addends_, true));
-      return Format::pack(fmaf(Format::first(codes), scale, addend), fmaf(Format::second(codes), scale, addend));
+      return Format::pack(fmaf(Format::first(codes), scale, addend),
+                          fmaf(Format::second(codes), scale, addend));
     }
     const u32 whole = format::subtract<Format>(codes, ptx::repeat_half<kRow>(points_));
-    return scaling_ != SCALING_PAIRS
-               ? whole
-               : Format::multiply_add(whole, ptx::repeat_half<kRow>(scales_), ptx::repeat_half<kRow>(addends_));
+    return scaling_ != SCALING_PAIRS ? whole
+                                     : Format::multiply_add(whole, ptx::repeat_half<kRow>(scales_),
+                                                            ptx::repeat_half<kRow>(addends_));
   }
 
   // The codes plus an offset, which is left only where it is too small to cost the sums precision.
@@ -98,7 +103,8 @@ public:
     pairs[3] = biased<3>(words);
 #pragma unroll
     for (int i = 0; i < 4 && !kBf16; ++i)
-      pairs[i] = format::subtract<Format>(pairs[i], (zero_points(kMiddle, kMiddle) >> i % 2 * 16 & 0xffff) * 0x10001);
+      pairs[i] = format::subtract<Format>(
+          pairs[i], (zero_points(kMiddle, kMiddle) >> i % 2 * 16 & 0xffff) * 0x10001);
   }
 
   // weight = (what that gives - point) * scale + addend
@@ -111,8 +117,10 @@ public:
   template <int kRow>
   DEVICE Line line() const {
     const bool is_fine = scaling_ == SCALING_FINE;
-    const u32 points = kBf16 ? points_ : format::subtract<Format>(points_, zero_points(kMiddle, kMiddle));
-    return {number<kRow>(points, false), number<kRow>(scales_, is_fine), number<kRow>(addends_, is_fine)};
+    const u32 points =
+        kBf16 ? points_ : format::subtract<Format>(points_, zero_points(kMiddle, kMiddle));
+    return {number<kRow>(points, false), number<kRow>(scales_, is_fine),
+            number<kRow>(addends_, is_fine)};
   }
 
 private:
@@ -193,7 +201,9 @@ public:
 
 private:
   // The first two pairs reach their places by one shift.
-  static DEVICE constexpr int sign_bit(int pair) { return pair == 0 ? 15 : pair == 1 ? 12 : 16 - pair; }
+  static DEVICE constexpr int sign_bit(int pair) {
+    return pair == 0 ? 15 : pair == 1 ? 12 : 16 - pair;
+  }
   static DEVICE constexpr int magnitude_bit(int pair) {
     return pair < 2 ? kMagnitudeBit - 3 * pair : pair == 3 ? 0 : kBf16 ? 9 : 3;
   }
@@ -202,7 +212,9 @@ private:
   static DEVICE bool splits_exponent(const PackedParams &packed) {
     return kBf16 && 1 << packed.group_shift == NVFP4_BLOCK;
   }
-  static DEVICE u32 scale_step(const PackedParams &packed) { return splits_exponent(packed) ? 16 : 128; }
+  static DEVICE u32 scale_step(const PackedParams &packed) {
+    return splits_exponent(packed) ? 16 : 128;
+  }
   static DEVICE u32 lowest_scale(const PackedParams &packed) {
     return splits_exponent(packed) ? (127 + kBiasGap - 31) << 7 : 0;
   }
@@ -213,27 +225,31 @@ private:
 } // namespace codes
 
 template <class Codes>
-constexpr int kStripBytes = Codes::kPlanes * PLANE_BYTES; // in one slice
+constexpr int kStripBytes = Codes::kPlanes *PLANE_BYTES; // in one slice
 
 template <class Codes>
-constexpr int kSliceBytes = PANEL_CHANNELS / STRIP_CHANNELS * kStripBytes<Codes>;
+constexpr int kSliceBytes = PANEL_CHANNELS / STRIP_CHANNELS *kStripBytes<Codes>;
 
 template <class Codes>
-constexpr int kCodeBytes = UNIT_DEPTH / SLICE_DEPTH * kSliceBytes<Codes>; // of a unit
+constexpr int kCodeBytes = UNIT_DEPTH / SLICE_DEPTH *kSliceBytes<Codes>; // of a unit
 
 // From the start of a unit's scales, or of its zeros.
 template <class Codes>
 DEVICE u32 entry_offset(const PackedParams &packed, int column, int strip, int row) {
-  return u32((column >> packed.group_shift) * 32 + strip * 8 + row) * u32(sizeof(typename Codes::Entry));
+  return u32((column >> packed.group_shift) * 32 + strip * 8 + row) *
+         u32(sizeof(typename Codes::Entry));
 }
 
 // Calls read(value, entry, present) for a group's scales, at `scales`, and for its zeros.
 template <class Codes, class Read>
-DEVICE void read_entries(GroupEntries &entries, const PackedParams &packed, const char *scales, Read read) {
+DEVICE void read_entries(GroupEntries &entries, const PackedParams &packed, const char *scales,
+                         Read read) {
   using Entry = typename Codes::Entry;
-  read(entries.scales, reinterpret_cast<const Entry *>(scales), !Codes::kHasZeros || packed.scale_bytes != 0);
+  read(entries.scales, reinterpret_cast<const Entry *>(scales),
+       !Codes::kHasZeros || packed.scale_bytes != 0);
   if (Codes::kHasZeros)
-    read(entries.zeros, reinterpret_cast<const Entry *>(scales + packed.scale_bytes), packed.zeros != ZEROS_NONE);
+    read(entries.zeros, reinterpret_cast<const Entry *>(scales + packed.scale_bytes),
+         packed.zeros != ZEROS_NONE);
 }
 
 // Calls use(known), in which the compiler knows the scaling and, in the usual cases, the groups and
@@ -260,7 +276,8 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
   } else if (Codes::kPlanes == 2 && packed.scaling == SCALING_NONE) {
     use_as(SCALING_NONE, kUnitShift, ZEROS_NONE, 0);
   } else if (is_usual && (kScalesLater || !is_fine)) {
-    use_as(kScalesLater ? SCALING_LATER : SCALING_PAIRS, kUnitShift, packed.zeros & ZEROS_POINTS, packed.scale_bytes);
+    use_as(kScalesLater ? SCALING_LATER : SCALING_PAIRS, kUnitShift, packed.zeros & ZEROS_POINTS,
+           packed.scale_bytes);
   } else if (is_fine) {
     use_as(SCALING_FINE, packed.group_shift, packed.zeros, packed.scale_bytes);
   } else {
@@ -269,7 +286,8 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
 }
 
 template <class Codes>
-DEVICE void widen_operand(u32 (&operand)[4], const Codes &group, const u32 (&words)[Codes::kPlanes]) {
+DEVICE void widen_operand(u32 (&operand)[4], const Codes &group,
+                          const u32 (&words)[Codes::kPlanes]) {
   operand[0] = group.template widen<0>(words);
   operand[1] = group.template widen<1>(words);
   operand[2] = group.template widen<2>(words);

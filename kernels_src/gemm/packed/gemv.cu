@@ -2,8 +2,8 @@
 //
 // A warp has one strip, and takes four adjacent units at a time. The eight columns of a product are
 // those units' two tokens, so x is loaded once for all four, and lane t of a quad keeps only what
-// comes of unit t. Codes are multiplied with their offset; the zero points and addends then meet the
-// sums of x. That takes a third fewer instructions than narrow.cu.
+// comes of unit t. Codes are multiplied with their offset; the zero points and addends then meet
+// the sums of x. That takes a third fewer instructions than narrow.cu.
 //
 // A variant defines FORMAT.
 #include "gemm/packed/direct.cuh"
@@ -34,9 +34,11 @@ DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
   const char *codes = panel + (strip * PLANE_BYTES + chunk_offset(quad_index(), lane_in_quad()));
 #pragma unroll
   for (int i = 0; i < 2 * kBatch; ++i)
-    ptx::load_once(batch.codes[i / 2][i % 2], codes + unit_offset(i / 2) + i % 2 * kSliceBytes<Codes>, true);
+    ptx::load_once(batch.codes[i / 2][i % 2],
+                   codes + unit_offset(i / 2) + i % 2 * kSliceBytes<Codes>, true);
 
-  const int token = quad_index() % 2, column = (first + quad_index() / 2) * UNIT_DEPTH + 16 * lane_in_quad();
+  const int token = quad_index() % 2,
+            column = (first + quad_index() / 2) * UNIT_DEPTH + 16 * lane_in_quad();
   const int columns = token < params.m ? min(params.k, end * UNIT_DEPTH) - column : 0;
   const char *x = params.x.data + token * params.x.stride + 2 * u32(column);
 #pragma unroll
@@ -46,16 +48,17 @@ DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
     ptx::load_ahead(batch.x[i / 2][0][i % 2], x + 2 * offset, offset < columns);
   }
   batch.entries = Codes::absent();
-  read_entries<Codes>(batch.entries, packed,
-                      panel + (unit_offset(lane_in_quad()) + entry_offset<Codes>(packed, 0, strip, quad_index())) + kCodeBytes<Codes>,
-                      [&](u32 &value, const u32 *entry, bool present) {
-                        ptx::load_ahead(value, entry, present);
-                      });
+  read_entries<Codes>(
+      batch.entries, packed,
+      panel + (unit_offset(lane_in_quad()) + entry_offset<Codes>(packed, 0, strip, quad_index())) +
+          kCodeBytes<Codes>,
+      [&](u32 &value, const u32 *entry, bool present) { ptx::load_ahead(value, entry, present); });
   ptx::sync_warp();
   if (params.input_scales != nullptr)
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      scale_inputs<Format>(batch.x[i / 2][0][i % 2], params, column + i / 2 * SLICE_DEPTH + i % 2 * 8);
+      scale_inputs<Format>(batch.x[i / 2][0][i % 2], params,
+                           column + i / 2 * SLICE_DEPTH + i % 2 * 8);
 }
 
 // operand(pairs, half, word) gives the weights.
@@ -98,7 +101,8 @@ DEVICE void multiply(Sums &sums, const Batch &batch, const PackedParams &packed)
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_INT4, Format::kDtype, kTokens, UNIT_DEPTH, METHOD_GEMV, kTokens, STRIP_CHANNELS, kBatch)
+NARROW_TRAITS(Shared, KERNEL_INT4, Format::kDtype, kTokens, UNIT_DEPTH, METHOD_GEMV, kTokens,
+              STRIP_CHANNELS, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();

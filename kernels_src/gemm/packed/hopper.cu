@@ -27,7 +27,8 @@ using Ring = Cursor<SharedStorage>;
 // Panels beyond the last repeat it.
 class TileLoader {
 public:
-  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile) : params_(params.gemm), boxes_(params, tile) {
+  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile)
+      : params_(params.gemm), boxes_(params, tile) {
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
       panels_[i] = locate_unit(params_, tile.channel + i * PANEL_CHANNELS, 0);
@@ -40,7 +41,8 @@ public:
     ptx::arrive_expecting(ring.full(), kPanels * bytes + 2 * boxes_.bytes());
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]), panels_[i] + u32(unit) * bytes, bytes, ring.full(), weight_policy(params_));
+      ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]), panels_[i] + u32(unit) * bytes,
+                      bytes, ring.full(), weight_policy(params_));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       boxes_.load(ring.tiles().x[half], unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
@@ -52,7 +54,8 @@ private:
   const char *panels_[kPanels];
 };
 
-DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, const PackedParams &known, int warp) {
+DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params,
+                          const PackedParams &known, int warp) {
   const Units units = own_units(params);
   SharedAddress previous = 0;
 #pragma unroll
@@ -72,7 +75,8 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, cons
       ptx::open_products();
 #pragma unroll
       for (int step = 0; step < kSliceSteps; ++step)
-        Product::start<true>(sums[slab], weights[step], ring.operand(half * kTokens * kRowBytes + 32 * step));
+        Product::start<true>(sums[slab], weights[step],
+                             ring.operand(half * kTokens * kRowBytes + 32 * step));
       ptx::commit_products();
       ptx::await_products<1>(sums[(slab + 1) % kSlabs]);
       if (batch == 0 && unit > units.first)
@@ -90,7 +94,8 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, cons
 
 KERNEL_TRAITS("gemm", "gemm", KERNEL_DEPENDENT_LAUNCH, kThreads, sizeof(SharedStorage), BLOCKS,
               sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_HOPPER, kTokens, kChannels, SharedStorage::kStages))
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK,
+                              METHOD_HOPPER, kTokens, kChannels, SharedStorage::kStages))
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
@@ -103,7 +108,9 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
       [&](int warp) {
         Ring ring(shared, params.gemm);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
-          with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) { multiply_tile(sums, ring, params.gemm, known, warp); });
+          with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) {
+            multiply_tile(sums, ring, params.gemm, known, warp);
+          });
         });
       });
 }

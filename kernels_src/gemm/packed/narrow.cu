@@ -64,30 +64,21 @@ public:
       read_entries<Codes>(slice.entries[strip], packed,
                           scales_ + entry_offset<Codes>(packed, half * SLICE_DEPTH, strip, 0),
                           [&](u32 &value, const Codes::Entry *entry, bool present) {
-                          ptx::load_ahead(value, entry, exists && present && (half == 1 || !has_one_group(packed)));
+                            ptx::load_ahead(value, entry,
+                                            exists && present &&
+                                                (half == 1 || !has_one_group(packed)));
                           });
 #pragma unroll
     for (int i = 0; i < 2 * kColumns; ++i) {
       const int offset = half * SLICE_DEPTH + i % 2 * 8;
       if (packed.zeros == ZEROS_ADDENDS)
         slice.x[i / 2][i % 2] = {};
-      ptx::load_ahead(slice.x[i / 2][i % 2], x_[i / 2] + 2 * offset, column_ + offset < x_end_[i / 2]);
+      ptx::load_ahead(slice.x[i / 2][i % 2], x_[i / 2] + 2 * offset,
+                      column_ + offset < x_end_[i / 2]);
     }
     ptx::sync_warp();
     if (half == 1)
       advance();
-    if (half == 1 && kUnitsAhead == 1)
-      prefetch();
-  }
-
-  // With one unit in flight, memory would idle during the products. So L2 is asked for the unit
-  // after it: each lane for 64 of its bytes.
-  DEVICE void prefetch() const {
-    constexpr int kSliceLanes = kStrips * kStripBytes<Codes> / 64;
-    const int own = lane_index() % kSliceLanes * 64 + lane_index() / kSliceLanes * kSliceBytes<Codes> - int(chunk_offset(quad_index(), lane_in_quad()));
-#pragma unroll
-    for (int half = 0; half < 2; half += kWarpLanes / kSliceLanes)
-      ptx::prefetch(codes_ + own + half * kSliceBytes<Codes>, lane_index() < 2 * kSliceLanes && column_ < end_ && params_.unused != 0);
   }
 
 private:
@@ -116,7 +107,8 @@ DEVICE void scale_slice(Slice &slice, const GemmParams &params, int column) {
     scale_inputs<Format>(slice.x[i / 2][i % 2], params, column + 16 * lane_in_quad() + i % 2 * 8);
 }
 
-DEVICE void multiply_slice(Sums &sums, const Slice &slice, const GroupEntries (&entries)[kStrips], const PackedParams &packed) {
+DEVICE void multiply_slice(Sums &sums, const Slice &slice, const GroupEntries (&entries)[kStrips],
+                           const PackedParams &packed) {
 #pragma unroll
   for (int word = 0; word < 4; word += 2)
 #pragma unroll
@@ -142,7 +134,8 @@ DEVICE void add_scaled(Sums &sums, Sums &products, const Slice &slice, bool is_f
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const u32 pair = slice.entries[strip].scales;
-      const float scales[] = {Codes::template number<0>(pair, is_fine), Codes::template number<1>(pair, is_fine)};
+      const float scales[] = {Codes::template number<0>(pair, is_fine),
+                              Codes::template number<1>(pair, is_fine)};
 #pragma unroll
       for (int i = 0; i < 4 * kColumns; ++i) {
         float &product = products[strip][i / 4][i % 4], &sum = sums[strip][i / 4][i % 4];
@@ -152,8 +145,8 @@ DEVICE void add_scaled(Sums &sums, Sums &products, const Slice &slice, bool is_f
     }
 }
 
-DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedParams &known, Stream &stream,
-                           Slice (&slices)[2 * kUnitsAhead], Units units) {
+DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedParams &known,
+                           Stream &stream, Slice (&slices)[2 * kUnitsAhead], Units units) {
   const bool scales_later = known.scaling == SCALING_LATER;
   Sums products = {};
 #pragma unroll 1
@@ -169,7 +162,8 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
       GroupEntries entries[kStrips];
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip)
-        entries[strip] = has_one_group(known) ? slices[i | 1].entries[strip] : slices[i].entries[strip];
+        entries[strip] =
+            has_one_group(known) ? slices[i | 1].entries[strip] : slices[i].entries[strip];
       multiply_slice(scales_later ? products : sums, slices[i], entries, known);
       if (scales_later && i % 2 == 1)
         add_scaled<Codes>(sums, products, slices[i], params.packed.scaling == SCALING_FINE);
@@ -180,7 +174,8 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
 
 } // namespace
 
-NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, TOKENS, NVFP4_BLOCK, METHOD_NARROW, TOKENS, Shared::kChannels, kUnitsAhead)
+NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, TOKENS, NVFP4_BLOCK, METHOD_NARROW, TOKENS,
+              Shared::kChannels, kUnitsAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
@@ -200,7 +195,9 @@ KERNEL_ENTRY(GemmParams, 128) {
   const Finish finish = FinishInputs(params, Shared::own_channel()).finish(params);
 
   Sums sums = {};
-  with_known_groups<Codes, true>(params.packed, [&](const PackedParams &known) { multiply_units(sums, params, known, stream, slices, units); });
+  with_known_groups<Codes, true>(params.packed, [&](const PackedParams &known) {
+    multiply_units(sums, params, known, stream, slices, units);
+  });
   Shared::of_warp(warp).store(sums);
   Shared::deliver(params, finish);
 }

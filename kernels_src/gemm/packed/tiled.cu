@@ -10,7 +10,7 @@ namespace {
 using Format = format::FORMAT;
 using Codes = codes::CODES<Format>;
 
-constexpr int kWarps = TOKENS > 64 ? 8 : 4;
+constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kChannels = kWarps * kWarpChannels;
 constexpr int kPanelThreads = PANEL_CHANNELS / kWarpChannels * kWarpLanes;
@@ -35,13 +35,15 @@ DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile
   auto &target = stage.panels[panel];
 #pragma unroll
   for (int i = 0; i < kSliceBytes<Codes>; i += 16 * kPanelThreads)
-    ptx::copy_async(ptx::shared_address(target.codes + own + i), unit + u32(slice % 2 * kSliceBytes<Codes> + i), true);
+    ptx::copy_async(ptx::shared_address(target.codes + own + i),
+                    unit + u32(slice % 2 * kSliceBytes<Codes> + i), true);
   if (kCodeBytes<Codes> + own < params.packed.unit_bytes)
     ptx::copy_async(ptx::shared_address(target.scales + own), unit + kCodeBytes<Codes>, true);
   stage.x.fetch<kThreads>(params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
 }
 
-DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &params, int slice, int warp) {
+DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &params, int slice,
+                           int warp) {
   u32 weights[kWarpStrips][kSliceSteps][4];
   const auto &panel = stage.panels[warp / 2];
   with_known_groups<Codes, false>(params.packed, [&](const PackedParams &known) {
@@ -66,11 +68,12 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage),
-              TOKENS > 64 ? 1 : 3, sizeof(GemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS, kChannels, SharedStorage::kStages))
+KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 3,
+              sizeof(GemmParams),
+              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED,
+                              TOKENS, kChannels, SharedStorage::kStages))
 
-KERNEL_ENTRY(GemmParams, TOKENS > 64 ? 255 : 168) {
+KERNEL_ENTRY(GemmParams, 168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);

@@ -23,9 +23,4 @@ inline void load_lines_once(uint4 &value, const void *address, bool present) {
   load_ahead(value, address, present);
 }
 
-inline void prefetch(const void *address, bool wanted) {
-  if (wanted)
-    sim::check_global(address, 1);
-}
-
 } // namespace ptx

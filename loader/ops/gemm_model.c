@@ -1,0 +1,153 @@
+/* A call has a start, a body and an end. Its body waits for the slowest of five things: memory, L2,
+ * an SM's arithmetic, an SM's loads, and the chain of steps along K. Their fourth powers are added,
+ * since two that are nearly as slow hold each other up.
+ *
+ * The constants are in ns, fitted to 37,000 timings of 1,500 random shapes on an H100 so as to rank
+ * the fast layouts rightly. On those shapes the choice is 1.4% slower than the best on average, and
+ * within 5% for nine in ten. Other GPUs are taken to differ only by their number of SMs. */
+#include "ops/gemm_model.h"
+
+#include <math.h>
+
+#include "ops/gemm_operands.h"
+
+typedef struct Costs {
+  float start;
+  float step;    /* along K, of a warp or a block */
+  float channel; /* to widen one unit of it */
+  float product; /* of a token and a channel, over one unit */
+  float w_byte;  /* into an SM */
+  float x_byte;
+  float result; /* of a tile */
+  float split;  /* of K, at all */
+} Costs;
+
+/* By method, for packed weights and for e4m3. */
+static const Costs method_costs[][2] = {
+    [METHOD_GEMV] = {{1870, 1340, 1.08F, 0.020F, 0.014F, 0.008F, 1.0F, 1430}},
+    [METHOD_NARROW] = {{1150, 860, 1.34F, 0.015F, 0.010F, 0.006F, 5.3F, 1570},
+                       {1860, 1140, 1.30F, 0.025F, 0.0115F, 0.03F, 3.5F, 1390}},
+    [METHOD_TILED] = {{2520, 880, 2.04F, 0.064F, 0.006F, 0.006F, 0.22F, 550},
+                      {2180, 810, 0.82F, 0.094F, 0.006F, 0.006F, 0.27F, 1000}},
+    [METHOD_HOPPER] = {{3280, 100, 3.0F, 0.012F, 0.012F, 0.0098F, 0.16F, 330},
+                       {3130, 133, 0.1F, 0.017F, 0.0153F, 0.0078F, 0.145F, 600}}};
+
+/* Bytes a ns, for each SM. */
+static const float memory_rate = 23.5F, l2_rate = 64.4F;
+
+static const float small_group_factor = 1.11F; /* on widening */
+static const float warp_start = 68;            /* of a narrow kernel */
+static const float half_busy_warps = 8.7F;     /* so few leave half of an SM's issue slots idle */
+static const float empty_row_factor = 4.7F;    /* of x: what the copy engine fills with zeros */
+static const float part_in_cluster = 0.088F, part_in_workspace = 0.0012F; /* for each result */
+
+int blocks_at_once(const GemmChoice *choice, const cubinet_device *device) {
+  const KernelRow *row = choice->row;
+  const int each = choice->warps > 0 ? row->threads / 32 / choice->warps : row->blocks_per_sm;
+  if (gemm_method(row) != METHOD_HOPPER || choice->parts <= 2)
+    return each * device->sm_count;
+  /* A cluster stays within a group of 16 or 18 SMs, and one such group is usually short. */
+  return 16 * each / choice->parts * device->sm_count * 10 / 176 * choice->parts;
+}
+
+static float fourth_power(float value) {
+  return value * value * (value * value);
+}
+
+static int least(int a, int b) {
+  return a < b ? a : b;
+}
+
+static float weight_bytes(const GemmShape *shape) {
+  if (shape->w_dtype == CUBINET_INT8 || shape->w_dtype == CUBINET_E4M3)
+    return 1;
+  return 0.5F + (is_fp4(shape->w_dtype) ? 1.0F : 2.0F) / (float)shape->group_size;
+}
+
+/* The steps that follow one another in a block. */
+static float chain_length(const GemmShape *shape, const GemmChoice *choice, int units) {
+  if (choice->warps == 0)
+    return (float)units;
+  const int own = divide_up(units, choice->warps),
+            stages = choice->row->properties[GEMM_STAGES].max;
+  const bool streams = gemm_method(choice->row) == METHOD_NARROW && shape->w_dtype != CUBINET_E4M3;
+  return streams ? (float)own / (float)stages : (float)divide_up(own, stages);
+}
+
+/* Those of a mean tile's last box that lie beyond x. */
+static float empty_rows(const GemmShape *shape, const GemmChoice *choice) {
+  const int box = least(choice->row->properties[GEMM_TILE_M].max >> choice->paired, BOX_ROWS);
+  if (gemm_method(choice->row) != METHOD_HOPPER || shape->m <= box)
+    return 0;
+  return (float)(-shape->m & (box - 1)) / (float)choice->token_tiles;
+}
+
+/* How the blocks fall on the SMs. */
+typedef struct Spread {
+  float blocks;
+  float waves;
+  float per_sm;     /* of the busiest */
+  float efficiency; /* of its arithmetic */
+} Spread;
+
+static Spread spread_blocks(const GemmChoice *choice, const cubinet_device *device) {
+  const int64_t blocks = (int64_t)choice->token_tiles * choice->channel_tiles * choice->parts
+                         << choice->paired;
+  const int resident = blocks_at_once(choice, device),
+            waves = divide_up(blocks, resident > 0 ? resident : 1);
+  const bool fills_sm =
+      gemm_method(choice->row) == METHOD_HOPPER && choice->row->blocks_per_sm == 1;
+  const int per_sm = fills_sm ? waves : divide_up(blocks, device->sm_count);
+  const float warps = (float)(least(per_sm, resident / device->sm_count) * choice->warps);
+  return (Spread){(float)blocks, (float)waves, (float)per_sm,
+                  choice->warps > 0 ? warps / (warps + half_busy_warps) : 1};
+}
+
+static float body_time(const GemmShape *shape, const GemmChoice *choice,
+                       const cubinet_device *device, const Costs *costs, const Spread *spread) {
+  const int tile_m = choice->row->properties[GEMM_TILE_M].max,
+            units = divide_up(divide_up(shape->k, UNIT_DEPTH), choice->parts);
+  const float channels = (float)choice->row->properties[GEMM_TILE_N].max,
+              tokens = (float)least(shape->m, tile_m);
+  const float m = (float)shape->m, n = (float)shape->n, sms = (float)device->sm_count;
+  const float x_bytes = shape->x_dtype == CUBINET_E4M3 ? 1 : 2, w_bytes = weight_bytes(shape);
+  const float w_unit = channels * UNIT_DEPTH * w_bytes,
+              x_row = UNIT_DEPTH * x_bytes / (choice->paired ? 2.0F : 1);
+
+  const float memory =
+      ((n * w_bytes + m * x_bytes) * (float)shape->k + 2 * m * n) / (memory_rate * sms);
+  const float l2 = choice->warps > 0 ? 0
+                                     : spread->blocks * (float)units * (w_unit + tokens * x_row) /
+                                           (l2_rate * sms);
+  const int multiplied = gemm_method(choice->row) == METHOD_GEMV ? (units + 3) & -4 : units;
+  const float channel = costs->channel * (shape->group_size < UNIT_DEPTH ? small_group_factor : 1) +
+                        costs->product * (float)tile_m;
+  const float arithmetic =
+      spread->per_sm * ((float)multiplied * channels * channel / spread->efficiency +
+                        warp_start * (float)choice->warps);
+  const float loads =
+      spread->per_sm * (float)units *
+      (w_unit * costs->w_byte +
+       (tokens + empty_row_factor * empty_rows(shape, choice)) * x_row * costs->x_byte);
+  const float chain = spread->waves * chain_length(shape, choice, units) * costs->step;
+  return sqrtf(sqrtf(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
+                     fourth_power(loads) + fourth_power(chain)));
+}
+
+float model_nanoseconds(const GemmShape *shape, const GemmChoice *choice,
+                        const cubinet_device *device) {
+  const cubinet_property *properties = choice->row->properties;
+  const int method = gemm_method(choice->row);
+  const Costs *costs = &method_costs[method][shape->w_dtype == CUBINET_E4M3];
+  const Spread spread = spread_blocks(choice, device);
+  const float results = spread.waves * (float)(least(shape->m, properties[GEMM_TILE_M].max) *
+                                               properties[GEMM_TILE_N].max);
+  const float whole =
+      costs->start + body_time(shape, choice, device, costs, &spread) + results * costs->result;
+  if (choice->parts == 1)
+    return whole;
+  return whole + costs->split +
+         (method == METHOD_HOPPER
+              ? part_in_cluster * results
+              : part_in_workspace * (float)shape->m * (float)shape->n * (float)choice->parts);
+}

@@ -1,0 +1,230 @@
+/* The GEMM, packing and quantising on the host: refusals, and what holds for every choice. */
+#include <math.h>
+
+#include "harness/random.h"
+#include "unit/unit.h"
+
+static void *const aligned = (void *)0x1000, *const odd = (void *)0x1002;
+
+static cubinet_pack_args usual_pack(void) {
+  return (cubinet_pack_args){.size = sizeof(cubinet_pack_args),
+                             .dtype = CUBINET_BF16,
+                             .w_dtype = CUBINET_INT4,
+                             .layout = CUBINET_LAYOUT_AWQ,
+                             .n = 4096,
+                             .k = 1024,
+                             .group_size = 128,
+                             .codes = aligned,
+                             .scales = aligned,
+                             .packed = aligned};
+}
+
+static cubinet_gemm_args gemm_of(const cubinet_pack_args *pack, int m) {
+  cubinet_gemm_args args = {sizeof args,  .dtype = pack->dtype, .w_dtype = pack->w_dtype,
+                            .m = m,       .n = pack->n,         .k = pack->k,
+                            .x = aligned, .y = aligned,         .w = aligned};
+  if (pack->w_dtype == CUBINET_E4M3)
+    args.w_scales.data = aligned;
+  else
+    assert_ok(cubinet_pack_query(pack, &args.w_packing, &(size_t){0}));
+  return args;
+}
+
+static cubinet_status query_pack(const cubinet_pack_args *args) {
+  return cubinet_pack_query(args, &(uint64_t){0}, &(size_t){0});
+}
+
+static cubinet_status launch_pack(const cubinet_pack_args *args) {
+  return cubinet_pack(args, NULL);
+}
+
+static cubinet_status match_gemm(const cubinet_gemm_args *args) {
+  const cubinet_device device = served_device();
+  return cubinet_gemm_match(args, &device, &(cubinet_plan){.size = sizeof(cubinet_plan)});
+}
+
+static cubinet_status launch_gemm(const cubinet_gemm_args *args) {
+  return cubinet_gemm(args, NULL);
+}
+
+static cubinet_status launch_quantize(const cubinet_quantize_args *args) {
+  return cubinet_quantize(args, NULL);
+}
+
+TEST(packing_needs_a_known_layout) {
+  cubinet_pack_args args = usual_pack();
+  assert_ok(query_pack(&args));
+  assert_changed(query_pack, flags, 4, UNSUPPORTED);
+  assert_changed(query_pack, w_dtype, CUBINET_E4M3, UNSUPPORTED);
+  assert_changed(query_pack, w_dtype, CUBINET_INT8, UNSUPPORTED);
+  assert_changed(query_pack, layout, 5, INVALID_ARGUMENT);
+  assert_changed(query_pack, n, 0, INVALID_ARGUMENT);
+  assert_changed(query_pack, k, 1028, UNSUPPORTED);
+  assert_changed(query_pack, group_size, 48, UNSUPPORTED);
+  assert_changed(query_pack, group_size, -1, INVALID_ARGUMENT);
+  assert_changed(query_pack, scale_dtype, CUBINET_INT8, INVALID_ARGUMENT);
+  assert_changed(query_pack, scale_layout, CUBINET_SCALES_8X4, INVALID_ARGUMENT);
+  assert_changed(query_pack, global_scale, aligned, INVALID_ARGUMENT);
+  assert_changed(launch_pack, codes, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_pack, packed, odd, INVALID_ARGUMENT);
+  assert_changed(launch_pack, packed_bytes, 4096 * 1024 / 2, INVALID_ARGUMENT);
+  args.w_dtype = CUBINET_NVFP4;
+  args.layout = args.group_size = 0;
+  assert_ok(query_pack(&args));
+  assert_changed(query_pack, layout, CUBINET_LAYOUT_GPTQ, UNSUPPORTED);
+  assert_changed(query_pack, group_size, 32, UNSUPPORTED);
+  assert_changed(query_pack, zeros, aligned, INVALID_ARGUMENT);
+  assert_changed(query_pack, scale_layout, 3, INVALID_ARGUMENT);
+}
+
+TEST(a_gemm_needs_weights_packed_for_it) {
+  const cubinet_pack_args pack = usual_pack();
+  cubinet_gemm_args args = gemm_of(&pack, 4);
+  assert_ok(match_gemm(&args));
+  cubinet_gemm_args others[] = {args, args, args, args};
+  others[0].n = 4095;
+  others[1].k = 1032;
+  others[2].dtype = CUBINET_FP16;
+  others[3].w_dtype = CUBINET_INT8;
+  for (int i = 0; i < COUNT(others); ++i)
+    assert_refused(match_gemm(&others[i]), CUBINET_INVALID_ARGUMENT,
+                   "w_packing stands for int4 weights of 4096 x 1024 for bf16");
+  assert_changed(match_gemm, w_packing, 1, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, w_packing, 0, INVALID_ARGUMENT);
+}
+
+TEST(a_gemm_ignores_no_field) {
+  const cubinet_pack_args pack = usual_pack();
+  cubinet_gemm_args args = gemm_of(&pack, 4);
+  assert_changed(match_gemm, flags, 8, UNSUPPORTED);
+  assert_changed(match_gemm, w_dtype, CUBINET_BF16, UNSUPPORTED);
+  assert_changed(match_gemm, x_dtype, CUBINET_E4M3, UNSUPPORTED);
+  assert_changed(match_gemm, m, -1, INVALID_ARGUMENT);
+  assert_changed(match_gemm, k, 1020, UNSUPPORTED);
+  assert_changed(match_gemm, x_stride, 1028, INVALID_ARGUMENT);
+  assert_changed(match_gemm, y_stride, 4095, INVALID_ARGUMENT);
+  assert_changed(match_gemm, w_stride, 1024, INVALID_ARGUMENT);
+  assert_changed(match_gemm, alpha, NAN, INVALID_ARGUMENT);
+  assert_changed(match_gemm, activation, 3, INVALID_ARGUMENT);
+  assert_changed(match_gemm, k_parts, 9, INVALID_ARGUMENT);
+  assert_changed(match_gemm, x_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
+  assert_changed(match_gemm, w_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
+  assert_changed(match_gemm, x_global_scale, aligned, INVALID_ARGUMENT);
+  assert_changed(match_gemm, kernel_name, "gemm_unheard_of", INVALID_ARGUMENT);
+  assert_changed(launch_gemm, x, odd, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, y, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, input_scales, odd, INVALID_ARGUMENT);
+  args.m = 0;
+  args.x = args.y = NULL;
+  assert_ok(launch_gemm(&args));
+}
+
+TEST(e4m3_operands_need_their_scales) {
+  cubinet_gemm_args args = gemm_of(
+      &(cubinet_pack_args){.dtype = CUBINET_BF16, .w_dtype = CUBINET_E4M3, .n = 300, .k = 512}, 4);
+  args.x_dtype = CUBINET_E4M3;
+  args.x_scales.data = aligned;
+  assert_ok(match_gemm(&args));
+  assert_changed(match_gemm, w_packing, 1, INVALID_ARGUMENT);
+  assert_changed(match_gemm, input_scales, aligned, UNSUPPORTED);
+  assert_changed(match_gemm, w_stride, 504, INVALID_ARGUMENT);
+  assert_changed(match_gemm, x_scales.k_stride, -1, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, x_scales.data, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, w_scales.data, NULL, INVALID_ARGUMENT);
+  args.flags = CUBINET_GEMM_ROW_SCALES;
+  assert_changed(match_gemm, w_scales.k_stride, 1, UNSUPPORTED);
+}
+
+TEST(quantising_needs_room_for_every_scale) {
+  cubinet_quantize_args args = {
+      sizeof args,  .dtype = CUBINET_FP16, .out_dtype = CUBINET_E4M3, .m = 5, .k = 512,
+      .x = aligned, .out = aligned,        .scales = {aligned, 4, 1}};
+  assert_changed(launch_quantize, out_dtype, CUBINET_MXFP4, UNSUPPORTED);
+  assert_changed(launch_quantize, scales.row_stride, 3, INVALID_ARGUMENT);
+  assert_changed(launch_quantize, scales.k_stride, 0, INVALID_ARGUMENT);
+  assert_changed(launch_quantize, global_scale, aligned, INVALID_ARGUMENT);
+  assert_changed(launch_quantize, out, odd, INVALID_ARGUMENT);
+  args.out_dtype = CUBINET_NVFP4;
+  assert_refused(launch_quantize(&args), CUBINET_INVALID_ARGUMENT, "scales is set");
+  args.scales = (cubinet_block_scales){0};
+  assert_changed(launch_quantize, k, 520, UNSUPPORTED);
+  assert_changed(launch_quantize, nvfp4_scales, NULL, INVALID_ARGUMENT);
+}
+
+static int up_to_power(Random *random, int bits) {
+  return 1 + random_below(random, 1 << random_below(random, bits + 1));
+}
+
+static cubinet_gemm_args random_gemm(Random *random) {
+  cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_FP16 + random_below(random, 2),
+                            .w_dtype = CUBINET_INT8 + random_below(random, 5),
+                            .n = up_to_power(random, 18), .k = 8 * up_to_power(random, 13)};
+  if (pack.w_dtype == CUBINET_INT4 || pack.w_dtype == CUBINET_INT8) {
+    pack.group_size = 32 * random_below(random, 3) << random_below(random, 3);
+    pack.group_index = one_in(random, 4) ? aligned : NULL;
+  }
+  cubinet_gemm_args args = gemm_of(&pack, up_to_power(random, 16));
+  if (one_in(random, 2) &&
+      (pack.w_dtype == CUBINET_E4M3 || (pack.w_dtype == CUBINET_NVFP4 && pack.k % 16 == 0)))
+    args.x_dtype = pack.w_dtype;
+  args.input_scales = pack.w_dtype != CUBINET_E4M3 && one_in(random, 4) ? aligned : NULL;
+  args.flags = one_in(random, 4) ? CUBINET_GEMM_PORTABLE : 0;
+  args.k_parts = pack.k > 256 && one_in(random, 8) ? 3 : 0;
+  return args;
+}
+
+static void assert_launchable(const cubinet_plan *plan, const cubinet_device *device) {
+  assert_in_range(plan->launch_count, 1, 3);
+  for (const cubinet_launch *launch = plan->launches; launch < plan->launches + plan->launch_count;
+       ++launch) {
+    assert_ok(cubinet_kernel_runs_on(launch->kernel, device));
+    assert_in_range(launch->grid[0], 1, INT32_MAX);
+    assert_in_range(launch->grid[1], 1, UINT16_MAX);
+    assert_in_range(launch->threads, 32, kernel_at(launch->kernel).threads);
+    assert_true(launch->cluster == 0 ||
+                (launch->cluster == launch->grid[1] && launch->cluster <= 8));
+  }
+}
+
+TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
+  Random random = {7};
+  for (int draw = 0; draw < 20000; ++draw) {
+    const cubinet_kernel any = kernel_at(random_below(&random, cubinet_kernel_count()));
+    cubinet_device device = model_of(kernel_capability(&any));
+    device.sm_count = one_in(&random, 4) ? up_to_power(&random, 8) : device.sm_count;
+    cubinet_gemm_args args = random_gemm(&random);
+    size_t bytes = 0;
+    assert_ok(cubinet_gemm_workspace(&args, &device, &bytes));
+    args.m = one_in(&random, 2) ? args.m : 1 + random_below(&random, args.m);
+    cubinet_plan plan = {.size = sizeof plan};
+    assert_ok(cubinet_gemm_match(&args, &device, &plan));
+    assert_launchable(&plan, &device);
+    assert_in_range(plan.workspace_bytes, 0, bytes);
+  }
+}
+
+TEST(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not) {
+  const cubinet_device device = served_device();
+  for (int n = 512; n <= 65536; n *= 128) {
+    const cubinet_gemm_args args = gemm_of(
+        &(cubinet_pack_args){sizeof(cubinet_pack_args), 0, CUBINET_BF16, CUBINET_INT8, 0, n, 16384},
+        256);
+    cubinet_plan plan = {.size = sizeof plan};
+    assert_ok(cubinet_gemm_match(&args, &device, &plan));
+    assert_true(n == 512 ? plan.launches[0].grid[1] > 2
+                         : plan.launch_count == 1 && plan.launches[0].grid[1] <= 2);
+  }
+}
+
+int gemm_tests(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(packing_needs_a_known_layout),
+      cmocka_unit_test(a_gemm_needs_weights_packed_for_it),
+      cmocka_unit_test(a_gemm_ignores_no_field),
+      cmocka_unit_test(e4m3_operands_need_their_scales),
+      cmocka_unit_test(quantising_needs_room_for_every_scale),
+      cmocka_unit_test(every_shape_is_served_within_the_workspace_of_a_larger_one),
+      cmocka_unit_test(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not),
+  };
+  return cmocka_run_group_tests_name("GEMM", tests, NULL, NULL);
+}

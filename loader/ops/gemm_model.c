@@ -50,7 +50,7 @@ int blocks_at_once(const GemmChoice *choice, const cubinet_device *device) {
   return 16 * each / choice->parts * device->sm_count * 10 / 176 * choice->parts;
 }
 
-static float fourth_power(float value) {
+static double fourth_power(double value) {
   return value * value * (value * value);
 }
 
@@ -130,8 +130,8 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
       (w_unit * costs->w_byte +
        (tokens + empty_row_factor * empty_rows(shape, choice)) * x_row * costs->x_byte);
   const float chain = spread->waves * chain_length(shape, choice, units) * costs->step;
-  return sqrtf(sqrtf(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
-                     fourth_power(loads) + fourth_power(chain)));
+  return (float)sqrt(sqrt(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
+                          fourth_power(loads) + fourth_power(chain)));
 }
 
 float model_nanoseconds(const GemmShape *shape, const GemmChoice *choice,

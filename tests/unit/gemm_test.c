@@ -1,5 +1,6 @@
 /* The GEMM, packing and quantising on the host: refusals, and what holds for every choice. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "harness/random.h"
 #include "unit/unit.h"
@@ -173,6 +174,13 @@ static cubinet_gemm_args random_gemm(Random *random) {
   return args;
 }
 
+static cubinet_device random_device(Random *random) {
+  const cubinet_kernel any = kernel_at(random_below(random, cubinet_kernel_count()));
+  cubinet_device device = model_of(kernel_capability(&any));
+  device.sm_count = one_in(random, 4) ? up_to_power(random, 8) : device.sm_count;
+  return device;
+}
+
 static void assert_launchable(const cubinet_plan *plan, const cubinet_device *device) {
   assert_in_range(plan->launch_count, 1, 3);
   for (const cubinet_launch *launch = plan->launches; launch < plan->launches + plan->launch_count;
@@ -189,9 +197,7 @@ static void assert_launchable(const cubinet_plan *plan, const cubinet_device *de
 TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
   Random random = {7};
   for (int draw = 0; draw < 20000; ++draw) {
-    const cubinet_kernel any = kernel_at(random_below(&random, cubinet_kernel_count()));
-    cubinet_device device = model_of(kernel_capability(&any));
-    device.sm_count = one_in(&random, 4) ? up_to_power(&random, 8) : device.sm_count;
+    const cubinet_device device = random_device(&random);
     cubinet_gemm_args args = random_gemm(&random);
     size_t bytes = 0;
     assert_ok(cubinet_gemm_workspace(&args, &device, &bytes));
@@ -201,6 +207,34 @@ TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
     assert_launchable(&plan, &device);
     assert_in_range(plan.workspace_bytes, 0, bytes);
   }
+}
+
+TEST(every_row_of_linear_layers_is_chosen_for_some_request) {
+  Random random = {7};
+  bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
+  for (int draw = 0; draw < 200 * cubinet_kernel_count(); ++draw) {
+    const cubinet_device device = random_device(&random);
+    const cubinet_gemm_args gemm = random_gemm(&random);
+    const cubinet_pack_args pack = {sizeof pack,
+                                    0,
+                                    gemm.dtype,
+                                    gemm.w_dtype,
+                                    0,
+                                    gemm.n,
+                                    gemm.k,
+                                    32 * (draw % 2),
+                                    .group_index = draw % 4 == 1 ? aligned : NULL};
+    const cubinet_quantize_args quantize = {sizeof quantize, 0, gemm.dtype,
+                                            gemm.w_dtype,    1, gemm.k};
+    cubinet_plan plan = {.size = sizeof plan};
+    mark_chosen(cubinet_gemm_match(&gemm, &device, &plan), &plan, chosen);
+    mark_chosen(cubinet_pack_match(&pack, &device, &plan), &plan, chosen);
+    mark_chosen(cubinet_quantize_match(&quantize, &device, &plan), &plan, chosen);
+  }
+  for (int i = 0; i < cubinet_kernel_count(); ++i)
+    if (!chosen[i] && is_of_linear_layers(i))
+      fail_msg("%s is never chosen", kernel_at(i).name);
+  free(chosen);
 }
 
 TEST(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not) {
@@ -224,6 +258,7 @@ int gemm_tests(void) {
       cmocka_unit_test(e4m3_operands_need_their_scales),
       cmocka_unit_test(quantising_needs_room_for_every_scale),
       cmocka_unit_test(every_shape_is_served_within_the_workspace_of_a_larger_one),
+      cmocka_unit_test(every_row_of_linear_layers_is_chosen_for_some_request),
       cmocka_unit_test(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not),
   };
   return cmocka_run_group_tests_name("GEMM", tests, NULL, NULL);

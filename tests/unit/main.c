@@ -46,6 +46,16 @@ cubinet_status match_request(const cubinet_attention_args *args) {
   return match_on(args, served_device(), &(cubinet_plan){0});
 }
 
+void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) {
+  for (int launch = 0; status == CUBINET_OK && launch < plan->launch_count; ++launch)
+    chosen[plan->launches[launch].kernel] = true;
+}
+
+bool is_of_linear_layers(int row) {
+  const char *op = kernel_at(row).op;
+  return strcmp(op, "gemm") == 0 || strcmp(op, "pack") == 0 || strcmp(op, "quantize") == 0;
+}
+
 const char *build_path(const char *relative) {
   static char path[2 * PATH_MAX];
   char program[PATH_MAX] = "";

@@ -128,12 +128,7 @@ TEST(a_request_gets_a_kernel_that_fits_or_a_reason) {
   assert_in_range(served, DRAWS / 10, DRAWS - DRAWS / 10);
 }
 
-static void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) {
-  for (int launch = 0; status == CUBINET_OK && launch < plan->launch_count; ++launch)
-    chosen[plan->launches[launch].kernel] = true;
-}
-
-TEST(every_row_is_chosen_for_some_request) {
+TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
   for (int i = 0; i < 2000 * cubinet_kernel_count(); ++i) {
     const cubinet_attention_args args = random_request();
@@ -151,7 +146,7 @@ TEST(every_row_is_chosen_for_some_request) {
     mark_chosen(cubinet_merge_match(&merge, &device, &plan), &plan, chosen);
   }
   for (int i = 0; i < cubinet_kernel_count(); ++i)
-    if (!chosen[i])
+    if (!chosen[i] && !is_of_linear_layers(i))
       fail_msg("%s is never chosen", kernel_at(i).name);
   free(chosen);
 }
@@ -212,7 +207,7 @@ int property_tests(void) {
   random_source = random_for(seed != NULL ? strtoull(seed, NULL, 10) : 1, "properties");
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_request_gets_a_kernel_that_fits_or_a_reason),
-      cmocka_unit_test(every_row_is_chosen_for_some_request),
+      cmocka_unit_test(every_row_of_attention_layers_is_chosen_for_some_request),
       cmocka_unit_test(a_workspace_serves_all_smaller_calls),
       cmocka_unit_test(huge_sizes_are_refused_and_never_wrap),
   };

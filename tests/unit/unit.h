@@ -4,6 +4,7 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -53,6 +54,11 @@ cubinet_status match_on(const cubinet_attention_args *args, cubinet_device devic
 
 /* On served_device, dropping the plan. */
 cubinet_status match_request(const cubinet_attention_args *args);
+
+/* Sets the flags of the plan's rows, if the match succeeded. */
+void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen);
+
+bool is_of_linear_layers(int row);
 
 /* A path under the build folder, valid until the next call. */
 const char *build_path(const char *relative);

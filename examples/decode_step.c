@@ -4,11 +4,9 @@
  *   ./decode_step build/lib/libcubinet.so
  *
  * A runtime brings its own device memory and stream. Here tiny_runtime.h stands in for it. */
-#include <dlfcn.h>
 #include <math.h>
 
-#include "cubinet/cubinet.h"
-#include "tiny_runtime.h"
+#include "open_cubinet.h"
 
 /* Llama 3.1 8B. */
 enum { Q_HEADS = 32, KV_HEADS = 8, HEAD_DIM = 128, PAGE_SIZE = 16 };
@@ -20,23 +18,6 @@ typedef struct Batch {
   uint16_t *q, *k, *v, *out; /* bf16 */
   int32_t *page_table, *lengths;
 } Batch;
-
-static const cubinet_api *cubinet;
-
-static void require(cubinet_status status) {
-  if (status != CUBINET_OK)
-    fail(cubinet->last_error());
-}
-
-static void open_cubinet(const char *path) {
-  void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  if (library == NULL)
-    fail(dlerror());
-  cubinet_get_api_function get_api = NULL;
-  *(void **)&get_api = dlsym(library, "cubinet_get_api");
-  if (get_api == NULL || (cubinet = get_api(CUBINET_API_VERSION)) == NULL)
-    fail("the library is not cubinet, or is older than this program's header");
-}
 
 static double from_bf16(uint16_t code) {
   const union {

@@ -1,6 +1,5 @@
-/* A context and device memory, straight from the driver, so that an example needs no CUDA toolkit.
- * With the CUDA runtime these are cudaSetDevice, cudaMalloc, cudaMemcpy and
- * cudaDeviceSynchronize. */
+/* A context, device memory, a stream and graphs, straight from the driver, so that an example needs
+ * no CUDA toolkit. A runtime has its own. */
 #ifndef CUBINET_EXAMPLES_TINY_RUNTIME_H
 #define CUBINET_EXAMPLES_TINY_RUNTIME_H
 
@@ -30,7 +29,7 @@ static _Noreturn void fail(const char *message) {
       fail("the NVIDIA driver's " name " failed");                                                 \
   } while (0)
 
-static void start_runtime(void) {
+static inline void start_runtime(void) {
   runtime.driver = dlopen("libcuda.so.1", RTLD_NOW);
   if (runtime.driver == NULL)
     fail("the NVIDIA driver (libcuda.so.1) was not found");
@@ -43,36 +42,68 @@ static void start_runtime(void) {
   runtime.is_simulated = strncmp(runtime.device_name, "Simulated", 9) == 0;
 }
 
-static void *host_memory(size_t bytes) {
+static inline void *host_memory(size_t bytes) {
   void *block = calloc(1, bytes);
   if (block == NULL)
     fail("out of host memory");
   return block;
 }
 
-static void *device_memory(size_t bytes) {
+static inline void *device_memory(size_t bytes) {
   void *block = NULL;
   if (bytes > 0)
     CALL_DRIVER("cuMemAlloc_v2", (void **, size_t), &block, bytes);
   return block;
 }
 
-static void synchronise(void) {
+static inline void synchronise(void) {
   CALL_DRIVER("cuStreamSynchronize", (void *), NULL);
 }
 
-static void *to_device(const void *data, size_t bytes) {
-  void *block = device_memory(bytes);
+static inline void copy_to_device(void *block, const void *data, size_t bytes) {
   CALL_DRIVER("cuMemcpyHtoD_v2", (void *, const void *, size_t), block, data, bytes);
   synchronise();
+}
+
+static inline void *to_device(const void *data, size_t bytes) {
+  void *block = device_memory(bytes);
+  copy_to_device(block, data, bytes);
   return block;
 }
 
-static void from_device(void *data, const void *block, size_t bytes) {
+static inline void from_device(void *data, const void *block, size_t bytes) {
   CALL_DRIVER("cuMemcpyDtoH_v2", (void *, const void *, size_t), data, block, bytes);
 }
 
-static double seconds(void) {
+/* The copies above wait for it, and it for them. */
+static inline void *create_stream(void) {
+  void *stream = NULL;
+  CALL_DRIVER("cuStreamCreate", (void **, unsigned), &stream, 0);
+  return stream;
+}
+
+static inline void begin_capture(void *stream) {
+  CALL_DRIVER("cuStreamBeginCapture_v2", (void *, unsigned), stream, 0);
+}
+
+static inline void *end_capture(void *stream) {
+  void *recording = NULL, *graph = NULL;
+  CALL_DRIVER("cuStreamEndCapture", (void *, void **), stream, &recording);
+  CALL_DRIVER("cuGraphInstantiateWithFlags", (void **, void *, unsigned long long), &graph,
+              recording, 0);
+  CALL_DRIVER("cuGraphDestroy", (void *), recording);
+  return graph;
+}
+
+static inline void replay(void *graph, void *stream) {
+  CALL_DRIVER("cuGraphLaunch", (void *, void *), graph, stream);
+}
+
+static inline void destroy_graph(void *graph) {
+  CALL_DRIVER("cuGraphExecDestroy", (void *), graph);
+}
+
+static inline double seconds(void) {
   struct timespec now;
   timespec_get(&now, TIME_UTC);
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;

@@ -33,7 +33,7 @@ add_executable(cubinet-scenarios
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-faults scenarios/faults.c)
-target_link_libraries(cubinet-faults PRIVATE scenario_support loader)
+target_link_libraries(cubinet-faults PRIVATE scenario_support cubinet-loader)
 target_link_options(cubinet-faults PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=free)
 
 include(CheckLanguage)

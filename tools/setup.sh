@@ -83,7 +83,7 @@ build_project() {
   install_packages gcc libc6-dev make cmake xxd zstd libzstd-dev "$@"
   say "Building"
   cmake -S . -B build --log-level=WARNING >/dev/null
-  if ! has_nvrtc && ! cmake --build build --target kernels >/dev/null 2>&1; then
+  if ! has_nvrtc && ! cmake --build build --target cubinet-kernels >/dev/null 2>&1; then
     install_nvrtc
     cmake -S . -B build --log-level=WARNING >/dev/null
   fi

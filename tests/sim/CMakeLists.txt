@@ -47,7 +47,7 @@ set(probe_images ${PROJECT_BINARY_DIR}/kernels/probe_images.c)
 add_custom_target(probe_cubins
   COMMAND tests/wrappers/embed-probe ${PROJECT_BINARY_DIR}/kernels ${CUBINET_TARGETS}
   BYPRODUCTS ${probe_images} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
-add_dependencies(probe_cubins kernels)
+add_dependencies(probe_cubins cubinet-kernels)
 write_host_source(wrapper_probe ../tests/wrappers/probe.cu "")
 add_executable(cubinet-wrappers ../wrappers/main.c ${host_source} ${probe_images})
 add_dependencies(cubinet-wrappers probe_cubins)

@@ -20,7 +20,7 @@ static bool holds(const Memory *memory, const void *address, size_t bytes) {
   return offset < memory->bytes && bytes <= memory->bytes - offset;
 }
 
-bool is_mapped(const void *address, size_t bytes) {
+static bool is_allocated(const void *address, size_t bytes) {
   if (last_found != NULL && holds(last_found, address, bytes))
     return true;
   for (const Object *object = objects; object != NULL; object = object->next)
@@ -29,6 +29,13 @@ bool is_mapped(const void *address, size_t bytes) {
       return true;
     }
   return false;
+}
+
+bool is_mapped(const void *address, size_t bytes) {
+  static int reaches_host = -1;
+  if (reaches_host < 0)
+    reaches_host = getenv("CUBINET_SIM_HOST_MEMORY") != NULL;
+  return reaches_host ? address != NULL : is_allocated(address, bytes);
 }
 
 static void *host(DriverAddress address) {
@@ -78,7 +85,7 @@ DriverResult cuMemFree_v2(DriverAddress address) {
 DriverResult cuPointerGetAttribute(void *value, unsigned attribute, DriverAddress address) {
   BEGIN_CALL();
   REQUIRE(attribute == DRIVER_POINTER_ATTRIBUTE_CONTEXT, NOT_SUPPORTED);
-  REQUIRE(is_mapped(host(address), 1), INVALID_VALUE);
+  REQUIRE(is_allocated(host(address), 1), INVALID_VALUE);
   *(DriverContext *)value = last_found->object.context;
   return DRIVER_SUCCESS;
 }

@@ -1,0 +1,37 @@
+"""Precompiled CUDA kernels for LLM serving.
+
+Importing this needs neither PyTorch nor a GPU. The operators import PyTorch when first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cubinet.capi import LIBRARY_PATH, Error, library
+from cubinet.table import list_kernels, match
+
+if TYPE_CHECKING:
+    from cubinet.ops import (  # noqa: F401
+        PackedWeights,
+        attention,
+        cache_write,
+        gemm,
+        merge,
+        pack,
+        preload,
+        quantize,
+    )
+
+__version__: str = library.cubinet_version().decode()
+__all__ = ["LIBRARY_PATH", "Error", "list_kernels", "match"]
+
+_OPERATORS = "PackedWeights attention cache_write gemm merge pack preload quantize".split()
+_MODULES = ("flash_attn", "nn", "ops")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"cubinet.{name}")
+    if name not in _OPERATORS:
+        raise AttributeError(f"module 'cubinet' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module("cubinet.ops"), name)
+    return value

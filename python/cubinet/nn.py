@@ -1,0 +1,161 @@
+"""Linear layers from a quantised checkpoint's tensors, which must be on the GPU.
+
+Arguments have the names that checkpoints use. The layers are for inference: they hold their weights
+in a form that is not for storing, so their state dicts are empty.
+"""
+
+import torch
+from torch import Tensor
+
+from cubinet.ops import PackedWeights, gemm, pack, quantize
+from cubinet.ops._backward import forward_only
+
+__all__ = ["AWQLinear", "FP8Linear", "GPTQLinear", "NVFP4Linear", "PackedLinear"]
+
+
+class _Linear(torch.nn.Module):
+    def __init__(self, n: int, k: int, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.out_features, self.in_features = n, k
+        self._keep("bias", None if bias is None else bias.detach().to(dtype))
+
+    def _keep(self, name: str, tensor: Tensor | None) -> None:
+        self.register_buffer(name, tensor, persistent=False)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+class PackedLinear(_Linear):
+    """Takes any result of cubinet.pack."""
+
+    def __init__(self, weights: PackedWeights, bias: Tensor | None = None) -> None:
+        super().__init__(weights.n, weights.k, bias, weights.dtype)
+        self._keep("packed", weights.data)
+        self._description = tuple(weights[1:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gemm(x.contiguous(), PackedWeights(self.packed, *self._description), self.bias)
+
+
+def _dtype_of(scales: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (torch.bfloat16 if scales.dtype == torch.float32 else scales.dtype)
+
+
+class GPTQLinear(PackedLinear):
+    """`version` is 2 for the gptq_v2 format. `dtype` is the activations'; by default the scales'."""
+
+    def __init__(
+        self,
+        qweight: Tensor,
+        qzeros: Tensor | None,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = None,
+        version: int = 1,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if bits not in (4, 8) or version not in (1, 2):
+            raise ValueError(f"bits is {bits} and version {version}; accepted: 4 or 8, and 1 or 2")
+        if g_idx is not None:
+            size = int((g_idx == 0).sum())
+            group_size = size if group_size is None else group_size
+            # Without act-order the index says nothing, and using it would cost a launch.
+            if size > 0 and (g_idx == torch.arange(len(g_idx), device=g_idx.device) // size).all():
+                g_idx = None
+        weights = pack(
+            qweight,
+            scales,
+            qzeros,
+            format=f"int{bits}",
+            layout="gptq" if version == 1 else "gptq_v2",
+            dtype=_dtype_of(scales, dtype),
+            group_size=0 if group_size == -1 else group_size,
+            group_index=g_idx,
+        )
+        super().__init__(weights, bias)
+
+
+class AWQLinear(PackedLinear):
+    """For the GEMM version of AWQ's format."""
+
+    def __init__(
+        self,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        bias: Tensor | None = None,
+        *,
+        group_size: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        dtype = _dtype_of(scales, dtype)
+        super().__init__(
+            pack(qweight, scales, qzeros, layout="awq", dtype=dtype, group_size=group_size), bias
+        )
+
+
+class NVFP4Linear(PackedLinear):
+    """The global scale is ModelOpt's weight_scale_2, or compressed-tensors' weight_global_scale.
+
+    Activations stay in 16 bits, so a checkpoint's input scale is not needed.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor,
+        weight_scale_2: Tensor | None = None,
+        bias: Tensor | None = None,
+        *,
+        weight_global_scale: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        if (weight_scale_2 is None) == (weight_global_scale is None):
+            raise ValueError("give either weight_scale_2 or weight_global_scale")
+        divides = weight_scale_2 is None
+        scale = weight_global_scale if divides else weight_scale_2
+        weights = pack(
+            weight,
+            weight_scale,
+            format="nvfp4",
+            dtype=dtype,
+            global_scale=scale,
+            global_divides=divides,
+        )
+        super().__init__(weights, bias)
+
+
+class FP8Linear(_Linear):
+    """The scales multiply: one for each 128 x 128 block, for each row, or for the whole.
+
+    Activations are quantised for each token and 128 channels, unless quantize_input is False.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale_inv: Tensor,
+        bias: Tensor | None = None,
+        *,
+        quantize_input: bool = True,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        if weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:
+            raise TypeError("weight must be a matrix of torch.float8_e4m3fn")
+        super().__init__(weight.shape[0], weight.shape[1], bias, dtype)
+        self.quantize_input = quantize_input
+        # As integers, they are left alone when the model is cast.
+        self._keep("codes", weight.detach().view(torch.uint8))
+        self._keep("scale_bits", weight_scale_inv.detach().float().view(torch.int32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, x_scales = (
+            quantize(x.contiguous()) if self.quantize_input else (x.contiguous(), None)
+        )
+        w, w_scales = self.codes.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
+        y = gemm(codes, w, self.bias, w_scales=w_scales, x_scales=x_scales, dtype=x.dtype)
+        return forward_only(y, x)

@@ -1,0 +1,160 @@
+"""Checks an operator's tensors, and says where in its C struct their addresses go."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cubinet import capi
+from cubinet.ops import _gpu
+
+SIXTEEN_BITS = {torch.float16: capi.FP16, torch.bfloat16: capi.BF16}
+EIGHT_BITS = {torch.int8: capi.INT8, torch.float8_e4m3fn: capi.E4M3}
+SCALE_LAYOUTS = {"linear": capi.SCALES_LINEAR, "8x4": capi.SCALES_8X4, "128x4": capi.SCALES_128X4}
+
+# None stands for any extent.
+Shape = Sequence[int | None]
+
+
+def ceil_div(count: int, by: int) -> int:
+    return (count + by - 1) // by
+
+
+def choose(name: str, value: object, choices: dict[Any, int]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; accepted: {', '.join(map(repr, choices))}")
+    return choices[value]
+
+
+def nonzero(name: str, value: float | None) -> float:
+    """In the structs, zero stands for the default."""
+    if value is not None and ctypes.c_float(value).value == 0:
+        raise ValueError(f"{name} is {value}, which no kernel serves")
+    return value or 0.0
+
+
+def fp4_scale_count(layout: int, rows: int, columns: int) -> int:
+    if layout == capi.SCALES_LINEAR:
+        return rows * columns
+    tile = 8 if layout == capi.SCALES_8X4 else 128
+    return ceil_div(rows, tile) * tile * ceil_div(columns, 4) * 4
+
+
+class Description:
+    """Everything about a call but its addresses. Errors name the argument."""
+
+    def __init__(self, struct: Any, tensors: dict[str, Tensor | None]) -> None:
+        self.args = struct()
+        self.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        self.pointers: list[tuple[str, int]] = []  # an argument, and its 8-byte word of the struct
+        self.is_empty = False
+        first = next(iter(self.tensors), "")
+        for name, tensor in self.tensors.items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
+            if tensor.device.type != _gpu.DEVICE_TYPE:
+                raise ValueError(f"{name} is on {tensor.device}; it must be on a CUDA device")
+            self.device = self.tensors[first].device
+            if tensor.device != self.device:
+                raise ValueError(f"{name} is on {tensor.device}, but {first} on {self.device}")
+
+    def has(self, name: str) -> bool:
+        return name in self.tensors
+
+    def require(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise TypeError(f"{name} is None, but this call needs it")
+        return self.tensors[name]
+
+    def forbid(self, names: str, reason: str) -> None:
+        for name in names.split():
+            if name in self.tensors:
+                raise ValueError(f"{name} is given, but {reason}")
+
+    def dtype(self, name: str, dtypes: dict[torch.dtype, int]) -> int:
+        return dtypes[self.check(name, *dtypes).dtype]
+
+    def check(self, name: str, *dtypes: torch.dtype, shape: Shape | None = None) -> Tensor:
+        tensor = self.require(name)
+        if dtypes and tensor.dtype not in dtypes:
+            accepted = " or ".join(map(str, dtypes))
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {accepted}")
+        if shape is not None and (
+            len(shape) != tensor.dim()
+            or any(want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
+        ):
+            wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{wanted}]")
+        return tensor
+
+    def set(self, owner: Any, **fields: float) -> None:
+        """ctypes would wrap an integer that does not fit."""
+        for field, value in fields.items():
+            setattr(owner, field, value)
+            if isinstance(value, int) and abs(getattr(owner, field) - value) > abs(value) >> 20:
+                raise ValueError(f"{field} is {value}, which is out of range")
+
+    def point(self, name: str, owner: Any, field: str) -> None:
+        """`owner` is the struct, or one inside it."""
+        offset = ctypes.addressof(owner) - ctypes.addressof(self.args)
+        self.pointers.append((name, (offset + getattr(type(owner), field).offset) // 8))
+        setattr(owner, field, self.tensors[name].data_ptr())
+
+    def packed(
+        self, name: str, dtype: torch.dtype, shape: Shape, owner: Any = None, field: str = ""
+    ) -> None:
+        """An optional tensor that must be contiguous. By default it has a field of its own name."""
+        if name not in self.tensors:
+            return
+        if not self.check(name, dtype, shape=shape).is_contiguous():
+            raise self._bad_strides(name, "it must be contiguous")
+        self.point(name, self.args if owner is None else owner, field or name)
+
+    def scalar(self, name: str) -> None:
+        """An optional fp32 number."""
+        if name in self.tensors:
+            self.packed(name, torch.float32, (1,) * self.tensors[name].dim())
+
+    def fp4_scales(self, name: str, layout: int, field: str) -> None:
+        """Those of NVFP4 activations."""
+        scales = self.check(name, torch.float8_e4m3fn, torch.uint8)
+        shape = (self.args.m, self.args.k // 16)
+        flat = (fp4_scale_count(layout, *shape),)
+        self.packed(
+            name, scales.dtype, shape if layout == capi.SCALES_LINEAR else flat, field=field
+        )
+
+    def strides(self, name: str, axes: int, dense: bool = True) -> list[int]:
+        """Those of the tensor as `axes` axes, the first of which stands for all leading ones.
+
+        With `dense`, they are followed by a last axis of adjacent elements.
+        """
+        tensor = self.tensors[name]
+        dims = list(zip(tensor.shape, tensor.stride(), strict=True))
+        width, step = dims.pop() if dense else (1, 1)
+        if tensor.numel() == 0:
+            return [0] * axes
+        if width > 1 and step != 1:
+            raise self._bad_strides(name, "its last axis must have a stride of 1")
+        if any(extent > 1 and stride < width for extent, stride in dims):
+            raise self._bad_strides(name, "its rows must not overlap")
+        split = len(dims) - axes + 1
+        leading = [dim for dim in dims[:split] if dim[0] > 1]
+        if any(outer[1] != math.prod(inner) for outer, inner in pairwise(leading)):
+            raise self._bad_strides(name, f"its first {split} axes must flatten into one")
+        kept = [leading[-1] if leading else (1, width), *dims[split:]]
+        return [stride if extent > 1 else width for extent, stride in kept]
+
+    def rows(self, name: str, owner: Any, field: str, dense: bool = True) -> None:
+        """A tensor with a row for each token and head, whose strides' names start with `field`."""
+        prefix = "" if field == "data" else field + "_"
+        token, head = self.strides(name, 2, dense)
+        self.set(owner, **{prefix + "token_stride": token, prefix + "head_stride": head})
+        self.point(name, owner, field)
+
+    def _bad_strides(self, name: str, rule: str) -> ValueError:
+        return ValueError(f"{name} has strides {list(self.tensors[name].stride())}; {rule}")

@@ -1,0 +1,111 @@
+"""What attention and the cache write share: the cache, and how requests find their part of it."""
+
+import torch
+
+from cubinet import capi
+from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description
+
+_CACHE_DTYPES = {**SIXTEEN_BITS, **EIGHT_BITS, torch.uint8: capi.INT4}
+
+TABLES = "kv_lens q_offsets page_table v_page_table page_table_rows page_table_offsets kv_offsets"
+
+
+def _describe_scales(call: Description, name: str, width: int) -> None:
+    cache, data, key = getattr(call.args, name), call.require(name), f"{name}_scales"
+    heads = data.shape[-2]
+    call.packed(f"{name}_zero_points", torch.float32, (heads, width), cache, "zero_points")
+    if not call.has(key):
+        return
+    scales = call.require(key)
+    if scales.dim() == 3:
+        call.check(key, torch.float32, shape=(1, *data.shape[:-1])[-3:])
+        page, token, head = call.strides(key, 3, dense=False)
+        call.set(cache, scale_page_stride=page, scale_token_stride=token, scale_head_stride=head)
+        call.point(key, cache, "scales")
+        cache.scale_mode = capi.SCALE_PER_TOKEN
+    elif scales.numel() == 1:
+        call.packed(key, torch.float32, scales.shape, cache, "scales")
+    else:
+        call.packed(key, torch.float32, (heads, width)[: scales.dim()], cache, "scales")
+        cache.scale_mode = capi.SCALE_PER_HEAD if scales.dim() == 1 else capi.SCALE_PER_CHANNEL
+
+
+def _describe_cache(call: Description, name: str) -> int:
+    """Returns its head dim."""
+    k, cache = call.require("k"), getattr(call.args, name)
+    data = call.check(name, k.dtype, shape=(*k.shape[:-1], None))
+    per_item = 2 if k.dtype == torch.uint8 else 1
+    page, token, head = (per_item * stride for stride in call.strides(name, 3))
+    call.set(cache, page_stride=page, token_stride=token, head_stride=head)
+    call.point(name, cache, "data")
+    _describe_scales(call, name, per_item * data.shape[-1])
+    return int(per_item * data.shape[-1])
+
+
+def describe_caches(call: Description, head_dim_v: int) -> None:
+    """Without v, the cache is latent, and head_dim_v says how much of k is V."""
+    args = call.args
+    args.kv_dtype = call.dtype("k", _CACHE_DTYPES)
+    k = call.check("k", shape=(None,) * (3 if call.has("kv_offsets") else 4))
+    call.set(args, kv_heads=k.shape[-2], page_count=k.shape[0], head_dim=_describe_cache(call, "k"))
+    if call.has("v"):
+        args.head_dim_v = _describe_cache(call, "v")
+        if head_dim_v not in (0, args.head_dim_v):
+            raise ValueError(f"head_dim_v is {head_dim_v}, but v has {args.head_dim_v} channels")
+    elif head_dim_v == 0:
+        raise TypeError("v is None, which means a latent cache, and that needs head_dim_v")
+    else:
+        call.forbid("v_scales v_zero_points v_page_table", "v is None")
+        call.set(args, head_dim_v=head_dim_v)
+
+
+def _describe_page_table(call: Description) -> int:
+    """Returns the tokens that it has room for in a request."""
+    args = call.args
+    if call.has("page_table_offsets"):
+        table = call.check("page_table", shape=(None,))
+        args.page_table_size = len(table)
+    else:
+        by_row = call.has("page_table_rows")
+        table = call.check("page_table", shape=(None if by_row else args.batch, None))
+        args.page_table_size = len(table) * by_row
+        args.page_table_stride = call.strides("page_table", 1)[0]
+    for name, cache in (("page_table", args.k), ("v_page_table", args.v)):
+        if call.has(name):
+            call.check(name, torch.int32, shape=table.shape)
+            if call.strides(name, 1) != call.strides("page_table", 1):
+                raise ValueError(f"{name} must have the strides of page_table")
+            call.point(name, cache, "page_table")
+    call.set(args, page_size=call.require("k").shape[1])
+    return int(table.shape[-1] * args.page_size)
+
+
+def describe_requests(call: Description, source: str, max_q_len: int, max_kv_len: int) -> None:
+    """`source` has the new tokens, whose count is set already."""
+    args, k = call.args, call.require("k")
+    if call.has("kv_offsets"):
+        batch = len(call.check("kv_offsets", shape=(None,))) - 1
+    else:
+        batch = len(call.check("kv_lens", shape=(None,)))
+    call.set(args, batch=batch)
+    for name in ("kv_lens", "page_table_rows"):
+        call.packed(name, torch.int32, (batch,))
+    for name in ("q_offsets", "page_table_offsets", "kv_offsets"):
+        call.packed(name, torch.int32, (batch + 1,))
+
+    if not call.has("q_offsets"):
+        tokens = call.require(source)
+        max_q_len = max_q_len or args.q_count // max(batch, 1)
+        if batch * max_q_len != args.q_count or (tokens.dim() == 4 and len(tokens) != batch):
+            raise ValueError(
+                f"{source} has shape {list(tokens.shape)}, which is not as many tokens for each of "
+                f"{batch} requests; give q_offsets"
+            )
+    if call.has("page_table"):
+        room = _describe_page_table(call)
+    else:
+        call.forbid("v_page_table", "page_table is None")
+        room = k.shape[-3]
+        if not call.has("kv_offsets") and not call.has("page_table_rows") and len(k) < batch:
+            raise ValueError(f"k has {len(k)} rows for {batch} requests, and page_table is None")
+    call.set(args, max_q_len=max_q_len, max_kv_len=min(max_kv_len or room, room, 1 << 30))

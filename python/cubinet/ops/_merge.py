@@ -1,0 +1,65 @@
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cubinet import capi
+from cubinet.ops._backward import forward_only
+from cubinet.ops._description import SIXTEEN_BITS, Description
+from cubinet.ops._operator import Operator
+
+_PARTS = range(capi.MERGE_MOST_PARTS)
+
+
+class _ArgsWithParts(capi.MergeArgs):
+    _fields_ = [("own_parts", capi.Partial * len(_PARTS))]
+
+
+def _merge(words: Any, stream: int) -> int:
+    parts = ctypes.addressof(words) + _ArgsWithParts.own_parts.offset
+    words[capi.MergeArgs.parts.offset // 8] = parts
+    return int(capi.library.cubinet_merge(words, stream))
+
+
+def _describe(call: Description, lse_base2: bool) -> None:
+    args = call.args
+    args.size = ctypes.sizeof(capi.MergeArgs)
+    args.flags = bool(lse_base2) * capi.MERGE_LSE_BASE2
+    args.dtype = call.dtype("outs_0", SIXTEEN_BITS)
+    args.part_count = sum(call.has(f"outs_{i}") for i in _PARTS)
+    first = call.require("outs_0")
+    call.check("outs_0", shape=(None,) * (4 if first.dim() == 4 else 3))
+    call.set(
+        args, q_count=math.prod(first.shape[:-2]), q_heads=first.shape[-2], head_dim=first.shape[-1]
+    )
+    parts = [(f"outs_{i}", f"lses_{i}", args.own_parts[i]) for i in range(args.part_count)]
+    for out, lse, part in [*parts, ("out", "lse", args.result)]:
+        call.check(out, first.dtype, shape=first.shape)
+        call.check(lse, torch.float32, shape=first.shape[:-1])
+        call.rows(out, part, "out")
+        call.rows(lse, part, "lse", dense=False)
+
+
+_OPERATOR = Operator(
+    "merge",
+    _ArgsWithParts,
+    " ".join([f"{kind}_{i}" for kind in ("outs", "lses") for i in _PARTS]) + " out! lse!",
+    "bool lse_base2",
+    _describe,
+    _merge,
+)
+
+
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, lse_base2: bool = False
+) -> tuple[Tensor, Tensor]:
+    """From attention's results over disjoint keys, its result and lse over all of them."""
+    if not 1 <= len(outs) == len(lses) <= len(_PARTS):
+        raise ValueError(f"outs and lses must have as many items each, from 1 to {len(_PARTS)}")
+    out, lse = torch.empty_like(outs[0]), torch.empty_like(lses[0])
+    absent = (None,) * (len(_PARTS) - len(outs))
+    _OPERATOR((*outs, *absent, *lses, *absent, out, lse), (lse_base2,))
+    return forward_only(out, *outs), lse

@@ -1,0 +1,173 @@
+import pytest
+import torch
+from support import (
+    DEVICE,
+    E4M3,
+    assert_close,
+    from_fp4,
+    in_words,
+    needs_gpu,
+    normal,
+    spread,
+    uniform,
+    whole,
+)
+
+import cubinet
+from cubinet import nn
+
+N, K = 136, 384
+
+
+def integers(bits, groups):
+    """Unsigned codes [K, N], zero points and scales [G, N], and the weights [N, K]."""
+    codes, zeros = whole(1 << bits, K, N), 1 + whole((1 << bits) - 1, int(groups.max()) + 1, N)
+    scales = (uniform(*zeros.shape) / (1 << bits)).half()
+    return codes, zeros, scales, ((codes - zeros[groups]) * scales.double()[groups]).T
+
+
+def in_groups(size):
+    return torch.arange(K, device=DEVICE) // size
+
+
+def check_layer(layer, w, bias=0, dtype=torch.float16):
+    assert (layer.out_features, layer.in_features) == w.shape
+    for leading in [(), (2, 20), (0,)]:
+        x = normal(*leading, K, dtype=dtype)
+        assert_close(layer(x), x.double() @ w.T + bias)
+
+
+@pytest.mark.parametrize(
+    ("bits", "version", "size", "shuffled"),
+    [(4, 1, 128, False), (4, 2, 32, True), (8, 1, K, False), (8, 2, 256, True)],
+)
+def test_gptq(bits, version, size, shuffled):
+    groups = in_groups(size)[torch.randperm(K)] if shuffled else in_groups(size)
+    (codes, zeros, scales, w), bias = integers(bits, groups), normal(N)
+    tensors = {
+        "qweight": in_words(codes.T, bits).T.contiguous(),
+        "qzeros": in_words(zeros - (version == 1), bits),
+        "scales": scales,
+        "g_idx": groups.int(),
+        "bias": bias,
+    }
+    check_layer(nn.GPTQLinear(**tensors, bits=bits, version=version), w, bias)
+
+
+def test_awq_under_bf16():
+    codes, zeros, scales, w = integers(4, in_groups(64))
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    layer = nn.AWQLinear(
+        in_words(codes, 4, order), in_words(zeros, 4, order), scales, dtype=torch.bfloat16
+    )
+    check_layer(layer, w, dtype=torch.bfloat16)
+    with pytest.raises(TypeError, match="^x has dtype"):
+        layer(normal(1, K))
+
+
+def test_compressed_tensors_with_an_epilogue():
+    codes, zeros, scales, w = integers(4, in_groups(128))
+    packed = cubinet.pack(
+        in_words(codes.T, 4),
+        scales.T.contiguous(),
+        in_words(zeros, 4).T.contiguous(),
+        layout="compressed_tensors",
+        dtype=torch.float16,
+    )
+    x, by, bias = normal(3, 2 * K)[:, :K], uniform(K).half(), normal(N)
+    y = cubinet.gemm(x, packed, bias, input_scales=by, alpha=0.1, activation="gelu_tanh")
+    assert_close(
+        y, torch.nn.functional.gelu(0.1 * (x * by).double() @ w.T + bias, approximate="tanh")
+    )
+
+
+def test_plain_int8():
+    codes, scales = (whole(256, N, K) - 128).to(torch.int8), uniform(N) / 100
+    check_layer(
+        nn.PackedLinear(cubinet.pack(codes, scales, format="int8", dtype=torch.float16)),
+        codes * scales.double()[:, None],
+    )
+
+
+def test_fp4():
+    codes, scales, whole_scale = (
+        whole(256, N, K // 2).byte(),
+        (uniform(N, K // 16) * 100).to(E4M3),
+        uniform() / 1000,
+    )
+    w = from_fp4(codes) * scales.double().repeat_interleave(16, 1) * whole_scale
+    check_layer(nn.NVFP4Linear(codes, scales, whole_scale, dtype=torch.float16), w)
+    check_layer(
+        nn.NVFP4Linear(
+            codes, scales, weight_global_scale=1 / whole_scale[None], dtype=torch.float16
+        ),
+        w,
+    )
+
+    packed = cubinet.pack(codes, scales, format="nvfp4", global_scale=whole_scale)
+    x = normal(5, K, dtype=torch.bfloat16)
+    x_scale = x.float().abs().max() / 2688
+    x_codes, x_scales = cubinet.quantize(x, "nvfp4", global_scale=x_scale)
+    stored = from_fp4(x_codes) * x_scales.double().repeat_interleave(16, 1) * x_scale
+    assert (stored - x).std() < 0.12
+    for layout in ("linear", "8x4", "128x4"):
+        x_codes, x_scales = cubinet.quantize(x, "nvfp4", global_scale=x_scale, scale_layout=layout)
+        assert_close(
+            cubinet.gemm(
+                x_codes, packed, x_scales=x_scales, x_global_scale=x_scale, x_scale_layout=layout
+            ),
+            stored @ w.T,
+        )
+
+    powers = (120 + whole(6, N, K // 32)).byte()
+    w = from_fp4(codes) * (powers.double() - 127).exp2().repeat_interleave(32, 1)
+    check_layer(
+        nn.PackedLinear(cubinet.pack(codes, powers, format="mxfp4", dtype=torch.float16)), w
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"), [((2, 3), (128, 128)), ((N, 1), (1, K)), ((1, 1), (N, K))]
+)
+def test_fp8(shape, block):
+    codes, scales, bias = (normal(N, K) * 50).to(E4M3), uniform(*shape) / 500, normal(N)
+    w = codes.double() * spread(scales, *block, codes)
+    check_layer(nn.FP8Linear(codes, scales, bias, quantize_input=False).half(), w, bias.bfloat16())
+    x = normal(7, K, dtype=torch.bfloat16)
+    x_codes, x_scales = cubinet.quantize(x)
+    stored = x_codes.double() * spread(x_scales, 1, 128, x)
+    assert (stored - x).std() < 0.03
+    assert_close(nn.FP8Linear(codes, scales)(x), stored @ w.T)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(4, 2048, 7168), (64, 4096, 7168), (128, 7168, 2048), (1024, 2048, 1536)]
+)
+def test_fp8_agrees_with_scaled_mm(m, n, k):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch has these block scales on Hopper only")
+    x, x_scales = cubinet.quantize(normal(m, k, dtype=torch.bfloat16))
+    w, w_scales = (normal(n, k) * 50).to(E4M3), uniform(n // 128, k // 128) / 500
+    theirs = torch._scaled_mm(x, w.T, x_scales, w_scales.T, out_dtype=torch.bfloat16)
+    assert_close(cubinet.gemm(x, w, x_scales=x_scales, w_scales=w_scales), theirs)
+
+
+def test_errors_name_the_argument():
+    codes, zeros, scales, _ = integers(4, in_groups(128))
+    words = in_words(codes.T, 4).T.contiguous()
+    with pytest.raises(ValueError, match="^zeros has shape"):
+        cubinet.pack(words, scales, zeros.int(), layout="gptq")
+    with pytest.raises(ValueError, match="^scales has shape"):
+        cubinet.pack(words, scales, layout="gptq", group_size=64)
+    with pytest.raises(ValueError, match="^layout is"):
+        cubinet.pack(words, scales, layout="marlin", group_size=128)
+    packed, x = cubinet.pack(words, scales, layout="gptq", dtype=torch.float16), normal(2, K)
+    with pytest.raises(ValueError, match="^x has shape"):
+        cubinet.gemm(x[:, :128], packed)
+    with pytest.raises(ValueError, match="^x has strides"):
+        cubinet.gemm(x.T.contiguous().T, packed)
+    with pytest.raises(TypeError, match="^bias has dtype"):
+        cubinet.gemm(x, packed, uniform(N))
+    with pytest.raises(TypeError, match="^w_scales is None"):
+        cubinet.gemm(x, normal(N, K).to(E4M3))

@@ -1,0 +1,160 @@
+"""Small random models with real ones' heads. On the simulated driver the contexts are short."""
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, whole
+
+transformers = pytest.importorskip("transformers")
+
+import cubinet.transformers  # noqa: E402, F401
+
+WINDOW, PROMPT, STEPS = (128, 300, 64) if ON_GPU else (8, 14, 2)
+LAYERS, WORDS = 2, 256
+
+# Gemma's cap is far below the real 50, which random scores would never reach.
+MODELS = {
+    "llama": (24, 8, 128, {}),
+    "qwen2": (28, 4, 128, {}),
+    "gemma2": (16, 8, 256, {"sliding_window": WINDOW, "attn_logit_softcapping": 3.0}),
+    "phi3": (32, 32, 96, {"sliding_window": WINDOW}),
+    "gpt_oss": (
+        64,
+        8,
+        64,
+        {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    ),
+}
+
+
+def make_model(kind, attention, dtype=torch.bfloat16, like=None):
+    heads, kv_heads, head_dim, extras = MODELS[kind]
+    config = transformers.AutoConfig.for_model(
+        kind,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        hidden_size=8 * heads,
+        intermediate_size=256,
+        num_hidden_layers=LAYERS,
+        vocab_size=WORDS,
+        initializer_range=(8 * heads) ** -0.5,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=None,
+        **extras,
+    )
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation=attention, dtype=dtype
+        )
+    if like is not None:
+        model.load_state_dict(like.state_dict())
+    elif kind == "gpt_oss":
+        for layer in model.model.layers:
+            layer.self_attn.sinks.data.normal_(3, 1)
+    return model.eval()
+
+
+def left_padded():
+    columns = torch.arange(PROMPT, device=DEVICE)
+    return 2 + whole(WORDS - 2, 2, PROMPT), torch.stack(
+        [columns >= 0, columns >= PROMPT - WINDOW // 2]
+    ).long()
+
+
+@torch.no_grad()
+def forced_logits(model, tokens, mask):
+    """Of the real tokens, through the prompt and then step by step."""
+    cache, logits = transformers.DynamicCache(config=model.config), []
+    positions = (mask.cumsum(1) - 1).clamp(0)
+    for start, end in [(0, PROMPT), *((i, i + 1) for i in range(PROMPT, tokens.shape[1]))]:
+        step = model(
+            tokens[:, start:end],
+            attention_mask=mask[:, :end],
+            position_ids=positions[:, start:end],
+            past_key_values=cache,
+        )
+        logits.append(step.logits.double())
+    return torch.cat(logits, 1) * mask[..., None]
+
+
+def assert_as_close(ours, stock, exact, name):
+    errors = [float((logits - exact).norm() / exact.norm()) for logits in (ours, stock)]
+    print(f"{name}: error {errors[0]:.2e}, stock {errors[1]:.2e}")
+    assert errors[0] <= 2 * errors[1]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_logits_are_as_close_to_fp32_as_the_stock_ones(kind, capfd):
+    model = make_model(kind, "cubinet")
+    prompt, mask = left_padded()
+    tokens, mask = (
+        torch.cat([prompt, whole(WORDS, 2, STEPS)], 1),
+        torch.nn.functional.pad(mask, (0, STEPS), value=1),
+    )
+    ours = forced_logits(model, tokens, mask)
+    log = capfd.readouterr().err
+    assert log.count("cubinet: attention") == LAYERS * (1 + STEPS)
+    assert "attention_append_bf16" in log and "attention_decode_bf16" in log
+    # sdpa has neither a soft cap nor sinks.
+    stock = forced_logits(
+        make_model(kind, "eager" if kind in ("gemma2", "gpt_oss") else "sdpa", like=model),
+        tokens,
+        mask,
+    )
+    exact = forced_logits(make_model(kind, "eager", torch.float32, model), tokens, mask)
+    for name, part in (("prefill", slice(PROMPT)), ("decode", slice(PROMPT, None))):
+        assert_as_close(ours[:, part], stock[:, part], exact[:, part], f"{kind} {name}")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(kind, cache):
+    model = make_model(kind, "cubinet")
+    prompt, mask = left_padded()
+    result = model.generate(
+        prompt,
+        attention_mask=mask,
+        max_new_tokens=6,
+        do_sample=False,
+        cache_implementation=cache,
+        output_logits=True,
+        return_dict_in_generate=True,
+        disable_compile=kind != "qwen2",
+    )
+    tokens, mask = result.sequences[:, :-1], torch.nn.functional.pad(mask, (0, 5), value=1)
+    stock, exact = (
+        forced_logits(make_model(kind, "eager", dtype, model), tokens, mask)[:, PROMPT - 1 :]
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    assert_as_close(torch.stack(result.logits, 1), stock, exact, kind)
+
+
+@torch.no_grad()
+def test_right_padding_no_mask_and_no_cache():
+    model = make_model("phi3", "cubinet")
+    others = [
+        make_model("phi3", "eager", dtype, model) for dtype in (torch.bfloat16, torch.float32)
+    ]
+    tokens, mask = left_padded()
+    for given, real in ((mask.flip(1), mask.flip(1).bool()), (None, mask >= 0)):
+        assert_as_close(
+            *(
+                m(tokens, attention_mask=given, use_cache=False).logits[real].double()
+                for m in (model, *others)
+            ),
+            "phi3",
+        )
+
+
+@torch.no_grad()
+def test_other_masks_are_refused():
+    model = make_model("qwen2", "cubinet")
+    tokens, mask = left_padded()
+    mask[0, 3] = 0
+    with pytest.raises(NotImplementedError, match="padding between"):
+        model(tokens, attention_mask=mask)
+    with pytest.raises(NotImplementedError, match="this model's is another"):
+        model(tokens, position_ids=torch.arange(PROMPT, device=DEVICE)[None] % 5, use_cache=False)
+    with pytest.raises(NotImplementedError, match="finished"):
+        model(tokens, attention_mask=torch.zeros(2, 1, PROMPT, PROMPT, device=DEVICE))

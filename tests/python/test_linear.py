@@ -46,7 +46,7 @@ def test_gptq(bits, version, size, shuffled):
     (codes, zeros, scales, w), bias = integers(bits, groups), normal(N)
     tensors = {
         "qweight": in_words(codes.T, bits).T.contiguous(),
-        "qzeros": in_words(zeros - (version == 1), bits),
+        "qzeros": in_words(zeros - (2 - version), bits),
         "scales": scales,
         "g_idx": groups.int(),
         "bias": bias,

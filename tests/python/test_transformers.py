@@ -8,7 +8,7 @@ transformers = pytest.importorskip("transformers")
 
 import cubinet.transformers  # noqa: E402, F401
 
-WINDOW, PROMPT, STEPS = (128, 300, 64) if ON_GPU else (8, 14, 2)
+WINDOW, PROMPT, STEPS = (128, 300, 64) if ON_GPU else (32, 70, 4)
 LAYERS, WORDS = 2, 256
 
 # Gemma's cap is far below the real 50, which random scores would never reach.

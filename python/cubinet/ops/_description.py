@@ -48,7 +48,7 @@ class Description:
     """Everything about a call but its addresses. Errors name the argument."""
 
     def __init__(self, struct: Any, tensors: dict[str, Tensor | None]) -> None:
-        self.args = struct()
+        self.args = capi.sized(struct)
         self.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         self.pointers: list[tuple[str, int]] = []  # an argument, and its 8-byte word of the struct
         self.is_empty = False

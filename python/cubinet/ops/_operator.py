@@ -106,9 +106,8 @@ class Operator:
 
     def _prepare(self, tensors: Tensors, options: tuple[object, ...]) -> _Template | None:
         description = Description(self._struct, dict(zip(self._names, tensors, strict=True)))
-        args = description.args
-        args.size = ctypes.sizeof(self._struct)
         self._describe(description, *options)
+        args = description.args
         if description.is_empty:
             return None
         ordinal = description.device.index or 0

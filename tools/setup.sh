@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Shared by tools/quickstart, tools/test and tools/lint, which source it from the repository's root.
+# Shared by the scripts in tools/, which source it from the repository's root.
 
 say() { printf '==> %s\n' "$*"; }
 
@@ -41,6 +41,7 @@ has_package() {
   libzstd-dev) has_library libzstd.a ;;
   libcmocka-dev) has_library libcmocka.so ;;
   python3-pip) python3 -m pip --version >/dev/null 2>&1 ;;
+  python3-venv) python3 -m ensurepip --version >/dev/null 2>&1 ;;
   *) has_command "$1" ;;
   esac
 }

@@ -51,7 +51,7 @@ static void describe_weights(const cubinet_gemm_args *args, GemmParams *params) 
   }
 }
 
-/* Its boxes are 128 bytes wide. */
+/* Its boxes are 128 bytes wide. L2 fetches a unit's width; more cost short e4m3 calls up to 5%. */
 static cubinet_status map_matrix(TensorMap *map, MatrixParams matrix, int rows, int columns,
                                  int element_bytes, int box_rows) {
   const uint64_t extents[] = {(uint64_t)columns, (uint64_t)rows},
@@ -62,7 +62,9 @@ static cubinet_status map_matrix(TensorMap *map, MatrixParams matrix, int rows, 
                                         : DRIVER_TENSOR_MAP_DATA_TYPE_UINT16,
                      2, (void *)matrix.data, extents, strides, box, steps,
                      DRIVER_TENSOR_MAP_INTERLEAVE_NONE, DRIVER_TENSOR_MAP_SWIZZLE_128B,
-                     DRIVER_TENSOR_MAP_L2_PROMOTION_L2_256B, DRIVER_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                     element_bytes == 1 ? DRIVER_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                        : DRIVER_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                     DRIVER_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 static cubinet_status map_matrices(const cubinet_gemm_args *args, const KernelRow *row,

@@ -90,6 +90,9 @@ def test_a_warm_call_follows_its_own_tensors():
     for _ in range(3):
         q, k, v, lengths = layer()
         assert_close(cubinet.attention(q, k, v, lengths), expected(q, k, v, lengths)[0])
+        assert_close(cubinet.attention(q, k, k, lengths), expected(q, k, k, lengths)[0])
+        k.as_strided_(k.shape, (6144, 64, 3072, 1))
+        assert_close(cubinet.attention(q, k, v, lengths), expected(q, k, v, lengths)[0])
 
 
 def test_a_step_of_a_ragged_batch_from_a_fused_projection():

@@ -128,6 +128,14 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
   }
 }
 
+// Every warp calls this once, before it uses a barrier.
+DEVICE void await_barriers(const GemmParams &params) {
+  if (params.paired)
+    ptx::sync_cluster<false>();
+  else
+    ptx::await_signal<kThreads>(2 + kGroups);
+}
+
 // Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
 // unit's stage is free. Loading a unit takes a warp longer than multiplying one may, so several
 // take turns. More of them than stages could mistake one phase of a barrier for another.
@@ -136,15 +144,19 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
   const GemmParams &params = all.gemm;
   constexpr int kWarps = Storage::kStages < 4 ? Storage::kStages : 4;
   if (warp >= kWarps)
-    return;
+    return await_barriers(params);
   const Units units = own_units(params);
   const int count = units.end - units.first;
   const int start = int(u32(count) * (blockIdx.x % 8) / 8) * params.stagger;
   Cursor<Storage> cursor(shared, params);
   cursor.advance(u32(warp));
   int step = warp;
+  bool is_first = true;
   for_each_tile(params, [&](const Tile &tile) {
     const Loader loader(all, tile);
+    if (is_first)
+      await_barriers(params);
+    is_first = false;
 #pragma unroll 1
     for (; step < count; step += kWarps, cursor.advance(kWarps)) {
       cursor.await_empty();
@@ -154,9 +166,9 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
   });
 }
 
-// Weights that only one tile uses should not push x out of L2.
+// Weights that only one tile uses, or two at the same time, should not push x out of L2.
 DEVICE u64 weight_policy(const GemmParams &params) {
-  return params.m <= kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
+  return params.m <= 2 * kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
 }
 
 // The loads of a tile's x: whole boxes, as far as they have any token. The other rows are left as
@@ -206,21 +218,23 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
   const int warp = find_warp_index(), paired = params.gemm.paired;
   if (threadIdx.x == kMultipliers + kWarpLanes)
     ptx::prefetch_map(&params.x);
-  if (threadIdx.x < Storage::kStages) {
-    ptx::create_barrier(ptx::shared_address(&shared.full[threadIdx.x]), arrivals);
-    ptx::create_barrier(ptx::shared_address(&shared.empty[threadIdx.x]), 4 * kGroups << paired);
-    ptx::publish_barriers();
-  }
-  ptx::sync_block();
-  if (paired)
-    ptx::sync_cluster<false>();
   if (warp >= 4 * kGroups) {
     if constexpr (kMovesRegisters)
       ptx::shrink_registers<kLoaderRegisters>();
-    load(warp - 4 * kGroups);
-  } else {
-    if constexpr (kMovesRegisters)
-      ptx::grow_registers<kMultiplierRegisters>();
-    multiply(warp);
+    return load(warp - 4 * kGroups);
   }
+  // With a barrier for each lane, the compiler would loop over them, at a fence each.
+  if (warp < 2 && ptx::is_elected()) {
+    const SharedAddress first = ptx::shared_address(warp == 0 ? shared.full : shared.empty);
+#pragma unroll
+    for (int stage = 0; stage < Storage::kStages; ++stage)
+      ptx::create_barrier(first + stage * sizeof(u64),
+                          warp == 0 ? arrivals : 4 * kGroups << paired);
+    ptx::publish_barriers();
+  }
+  ptx::sync_warp();
+  await_barriers(params.gemm);
+  if constexpr (kMovesRegisters)
+    ptx::grow_registers<kMultiplierRegisters>();
+  multiply(warp);
 }

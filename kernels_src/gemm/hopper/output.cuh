@@ -1,4 +1,5 @@
-// How a multiplying group of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's own.
+// How a multiplying group of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's own,
+// and the next is that of all groups.
 //
 // With all of K and an aligned y, it finishes them in registers and lays them in its own buffer,
 // from which the copy engine stores them during the next tile. Otherwise the block has one tile,

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,7 +8,7 @@ from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description, ceil_div, nonzero
 from cubinet.ops._layer import TABLES, describe_caches, describe_requests
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 
 
 def _describe_queries(call: Description) -> None:
@@ -126,16 +127,19 @@ def attention(
     kv_offsets; a transposed view serves for a cache with its heads first. A v of None makes the
     cache latent. An `out` of int8 or e4m3 quantises the result.
     """
-    if out is None:
-        width = head_dim_v if v is None else v.shape[-1] * (2 if v.dtype is torch.uint8 else 1)
-        out = q.new_empty((*q.shape[:-1], width))
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if return_lse else None
-    _OPERATOR(
-        (q, k, v, out, lse, kv_lens, q_offsets, page_table, v_page_table, page_table_rows,
-         page_table_offsets, kv_offsets, k_scales, v_scales, k_zero_points, v_zero_points,
-         first_positions, first_keys, alibi_slopes, sinks, tree_mask, out_shift, out_smooth),
+
+    def results() -> dict[str, tuple[Any, ...]]:
+        width = head_dim_v if v is None else v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+        return {"out": ((*q.shape[:-1], width), q.dtype), "lse": (q.shape[:-1], torch.float32)}
+
+    new = _OPERATOR.run(
+        (q, k, v, NEW if out is None else out, NEW if return_lse else None, kv_lens, q_offsets,
+         page_table, v_page_table, page_table_rows, page_table_offsets, kv_offsets, k_scales,
+         v_scales, k_zero_points, v_zero_points, first_positions, first_keys, alibi_slopes, sinks,
+         tree_mask, out_shift, out_smooth),
         (causal, batch_invariant, lse_base2, head_dim_v, max_q_len, max_kv_len, window, chunk,
          sm_budget, softmax_scale, soft_cap, out_scale, out_min, out_max),
+        results,
     )  # fmt: skip
-    out = forward_only(out, q, k, v)
-    return out if lse is None else (out, lse)
+    out = forward_only(new[0] if out is None else out, q, k, v)
+    return (out, new[-1]) if return_lse else out

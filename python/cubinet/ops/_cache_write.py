@@ -7,7 +7,7 @@ from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description, choose, nonzero
 from cubinet.ops._layer import TABLES, describe_caches, describe_requests
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 
 _STEPS = {"input_scales": "scales", "bias": "bias", "norm_weights": "norm_weights"}
 
@@ -157,14 +157,14 @@ def cache_write(
     The tensors are laid out as for attention, and kv_lens count the new tokens already. Keywords
     mean what the fields of cubinet_cache_write_args do. `dtype` is needed only for int32 inputs.
     """
-    if q is None and new_q is not None:
-        q = new_q.new_empty(new_q.shape, dtype=dtype)
-    _OPERATOR(
-        (new_k, new_q, new_v, q, k, v, kv_lens, q_offsets, page_table, v_page_table,
-         page_table_rows, page_table_offsets, kv_offsets, slots, k_scales, v_scales, k_zero_points,
-         v_zero_points, positions, rope_cos, rope_sin, q_input_scales, k_input_scales,
-         v_input_scales, q_bias, k_bias, v_bias, q_norm_weights, k_norm_weights, v_norm_weights),
+    new = _OPERATOR.run(
+        (new_k, new_q, new_v, NEW if q is None and new_q is not None else q, k, v, kv_lens,
+         q_offsets, page_table, v_page_table, page_table_rows, page_table_offsets, kv_offsets,
+         slots, k_scales, v_scales, k_zero_points, v_zero_points, positions, rope_cos, rope_sin,
+         q_input_scales, k_input_scales, v_input_scales, q_bias, k_bias, v_bias, q_norm_weights,
+         k_norm_weights, v_norm_weights),
         (neox, norm_after_rope, dtype, head_dim_v, max_q_len, rope_dim, rope_theta, rope_scale,
          norm_epsilon),
+        lambda: {} if new_q is None else {"q": (new_q.shape, dtype or new_k.dtype)},
     )  # fmt: skip
-    return q if q is None else forward_only(q, new_q)
+    return None if new_q is None else forward_only(new[0] if q is None else q, new_q)

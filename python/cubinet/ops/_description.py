@@ -47,18 +47,16 @@ def fp4_scale_count(layout: int, rows: int, columns: int) -> int:
 class Description:
     """Everything about a call but its addresses. Errors name the argument."""
 
-    def __init__(self, struct: Any, tensors: dict[str, Tensor | None]) -> None:
+    def __init__(self, struct: Any, tensors: dict[str, Tensor]) -> None:
         self.args = capi.sized(struct)
-        self.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        self.pointers: list[tuple[str, int]] = []  # an argument, and its 8-byte word of the struct
+        self.tensors = tensors
+        self.words: dict[str, int] = {}  # where each address goes, in units of 8 bytes
         self.is_empty = False
-        first = next(iter(self.tensors), "")
-        for name, tensor in self.tensors.items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
+        first = next(iter(tensors))
+        self.device = tensors[first].device
+        for name, tensor in tensors.items():
             if tensor.device.type != _gpu.DEVICE_TYPE:
                 raise ValueError(f"{name} is on {tensor.device}; it must be on a CUDA device")
-            self.device = self.tensors[first].device
             if tensor.device != self.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {first} on {self.device}")
 
@@ -101,7 +99,7 @@ class Description:
     def point(self, name: str, owner: Any, field: str) -> None:
         """`owner` is the struct, or one inside it."""
         offset = ctypes.addressof(owner) - ctypes.addressof(self.args)
-        self.pointers.append((name, (offset + getattr(type(owner), field).offset) // 8))
+        self.words[name] = (offset + getattr(type(owner), field).offset) // 8
         setattr(owner, field, self.tensors[name].data_ptr())
 
     def packed(

@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     nonzero,
 )
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 from cubinet.ops._pack import FORMATS, PackedWeights
 
 _ACTIVATIONS = {
@@ -60,7 +60,7 @@ def _describe_activations(call: Description, dtype: torch.dtype) -> None:
     per_item = 2 if args.x_dtype == capi.NVFP4 else 1
     leading = call.require("x").shape[:-1]
     call.check("x", shape=(*leading, args.k // per_item))
-    call.check("out", shape=(*leading, args.n))
+    call.check("out", dtype, shape=(*leading, args.n))
     call.set(args, m=math.prod(leading), x_stride=per_item * call.strides("x", 1)[0])
     call.point("x", args, "x")
     call.scalar("x_global_scale")
@@ -78,13 +78,14 @@ def _describe(
     packing: int,
     n: int,
     k: int,
+    dtype: torch.dtype,
     alpha: float,
     activation: str | None,
     x_scale_layout: str,
     global_divides: bool,
 ) -> None:
-    args, dtype = call.args, call.require("out").dtype
-    args.dtype = call.dtype("out", SIXTEEN_BITS)
+    args = call.args
+    args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
     args.flags = bool(global_divides) * capi.GEMM_GLOBAL_DIVIDES
     args.alpha = nonzero("alpha", alpha)
     args.activation = choose("activation", activation, _ACTIVATIONS)
@@ -101,8 +102,8 @@ _OPERATOR = Operator(
     "gemm",
     capi.GemmArgs,
     "x w out! bias input_scales w_scales x_scales x_global_scale",
-    "str format, SymInt packing, SymInt n, SymInt k, float alpha, str? activation, "
-    "str x_scale_layout, bool global_divides",
+    "str format, SymInt packing, SymInt n, SymInt k, ScalarType dtype, float alpha, "
+    "str? activation, str x_scale_layout, bool global_divides",
     _describe,
 )
 
@@ -136,10 +137,10 @@ def gemm(
             raise ValueError("w must come from pack, or be an e4m3 matrix")
         packing, format, (n, k) = 0, "e4m3", w.shape
         own_dtype = x.dtype if x.dtype in SIXTEEN_BITS else torch.bfloat16
-    if out is None:
-        out = x.new_empty((*x.shape[:-1], n), dtype=dtype or own_dtype)
-    _OPERATOR(
-        (x, w, out, bias, input_scales, w_scales, x_scales, x_global_scale),
-        (format, packing, n, k, alpha, activation, x_scale_layout, global_divides),
+    dtype = dtype or (own_dtype if out is None else out.dtype)
+    new = _OPERATOR.run(
+        (x, w, NEW if out is None else out, bias, input_scales, w_scales, x_scales, x_global_scale),
+        (format, packing, n, k, dtype, alpha, activation, x_scale_layout, global_divides),
+        lambda: {"out": ((*x.shape[:-1], n), dtype)},
     )
-    return forward_only(out, x, bias)
+    return forward_only(new[0] if out is None else out, x, bias)

@@ -1,10 +1,17 @@
-"""All that the operators ask of torch.cuda."""
+"""What the operators ask of torch on every call.
+
+The public forms take microseconds each. So the private ones that torch.compile's own code calls are
+used where this version of torch has them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
 DEVICE_TYPE = "cuda"
 
-# The public forms of these take microseconds, so they serve only where the private ones are gone.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(
     torch._C,
@@ -15,6 +22,29 @@ is_capturing = getattr(
     torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
 )
 on_device = torch.cuda.device
+_guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """Call the result only while that tensor's device is current."""
+    shape, strides = tuple(like.shape), like.stride()
+    if like.is_cuda and (empty := getattr(_guards, "_empty_strided_cuda", None)):
+        return partial(empty, shape, strides, like.dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
+
+
+def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Its result is true only of tensors with these shapes, strides, dtypes and devices."""
+    try:
+        guards = _guards.TensorGuards(  # type: ignore[union-attr]
+            *tensors,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        )
+    except (AttributeError, TypeError):
+        return lambda *others: False
+    check: Callable[..., bool] = guards.check
+    return check
 
 
 def start_context() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 
 _PARTS = range(capi.MERGE_MOST_PARTS)
 
@@ -59,7 +59,10 @@ def merge(
     """From attention's results over disjoint keys, its result and lse over all of them."""
     if not 1 <= len(outs) == len(lses) <= len(_PARTS):
         raise ValueError(f"outs and lses must have as many items each, from 1 to {len(_PARTS)}")
-    out, lse = torch.empty_like(outs[0]), torch.empty_like(lses[0])
     absent = (None,) * (len(_PARTS) - len(outs))
-    _OPERATOR((*outs, *absent, *lses, *absent, out, lse), (lse_base2,))
+    out, lse = _OPERATOR.run(
+        (*outs, *absent, *lses, *absent, NEW, NEW),
+        (lse_base2,),
+        lambda: {"out": (outs[0].shape, outs[0].dtype), "lse": (outs[0].shape[:-1], torch.float32)},
+    )
     return forward_only(out, *outs), lse

@@ -5,8 +5,8 @@ into a struct once; a warm call copies that, and writes the addresses into it.
 """
 
 import ctypes
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,45 +15,28 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops import _gpu
 from cubinet.ops._description import Description
+from cubinet.ops._workspace import find_workspace
 
 _MOST_TEMPLATES = 512
-_MOST_KEPT_BYTES = 32 << 20
 
 _LIBRARY = torch.library.Library("cubinet", "DEF")
 _TAGS = tuple(getattr(torch.Tag, tag) for tag in ("needs_fixed_stride_order", "pt2_compliant_tag"))
 
-Tensors = tuple[Tensor | None, ...]
+# In place of a tensor: a result, for the operator to allocate.
+NEW = ...
+
+# Gives the shape, dtype and perhaps strides of each result that may be NEW, by its name.
+Results = Callable[[], dict[str, tuple[Any, ...]]]
 
 
 class _Template(NamedTuple):
-    copy: Callable[[bytes], Any]
-    struct: bytes
-    pointers: list[tuple[int, int]]
-    device: torch.device
+    given: list[int]  # the places of the caller's tensors
+    recognises: Callable[..., bool]
+    allocators: list[Callable[[], Tensor]]
+    copy_struct: Callable[[], Any] | None  # None if there is no work
+    words: list[int]  # for the addresses of the given tensors, the new ones and the workspace
     ordinal: int
-    workspace_word: int
     workspace_bytes: int
-
-
-class _Workspaces(threading.local):
-    """Calls of one thread on one stream follow each other, so they can share a workspace."""
-
-    def __init__(self) -> None:
-        self.kept: dict[tuple[int, int], tuple[int, int, Tensor]] = {}
-
-    def address(self, template: _Template, stream: int) -> int:
-        kept = self.kept.get((template.ordinal, stream))
-        if kept is None or kept[1] < template.workspace_bytes:
-            tensor = _allocate(template)
-            kept = self.kept[template.ordinal, stream] = tensor.data_ptr(), tensor.numel(), tensor
-        return kept[0]
-
-
-_workspaces = _Workspaces()
-
-
-def _allocate(template: _Template) -> Tensor:
-    return torch.empty(template.workspace_bytes, dtype=torch.uint8, device=template.device)
 
 
 def _workspace_bytes(name: str, description: Description, ordinal: int) -> int:
@@ -84,6 +67,7 @@ class Operator:
         self._function = function or getattr(capi.library, f"cubinet_{name}")
         self._names = tensors.replace("!", "").split()
         self._templates: dict[object, _Template] = {}
+        self._latest: dict[object, _Template] = {}
         parameters = [
             f"Tensor(a{i}!)? {word[:-1]}" if word.endswith("!") else f"Tensor? {word}"
             for i, word in enumerate(tensors.split())
@@ -93,73 +77,113 @@ class Operator:
         torch.library.register_fake(f"cubinet::{name}", lambda *arguments: None, lib=_LIBRARY)
         self._op = getattr(torch.ops.cubinet, name).default
 
-    def __call__(self, tensors: Tensors, options: tuple[object, ...]) -> None:
-        if torch.compiler.is_compiling():
-            inputs = [t.detach() if t is not None and t.requires_grad else t for t in tensors]
-            self._op(*inputs, *options)
-        else:
-            self._launch(tensors, options, True)
+    def run(
+        self,
+        tensors: Sequence[Any],
+        options: tuple[object, ...],
+        results: Results,
+        from_op: bool = False,
+    ) -> list[Tensor]:
+        """Returns the tensors that were NEW."""
+        if not from_op and torch.compiler.is_compiling():
+            new = self._allocate(tensors, results)
+            inputs = [new.get(name, t) for name, t in zip(self._names, tensors, strict=True)]
+            self._op(
+                *[t.detach() if t is not None and t.requires_grad else t for t in inputs], *options
+            )
+            return list(new.values())
+
+        kind = (options, *map(type, tensors))
+        template = self._latest.get(kind)
+        if template is None or not template.recognises(
+            *(given := [tensors[i] for i in template.given])
+        ):
+            template = self._latest[kind] = self._find(tensors, options, results)
+            given = [tensors[i] for i in template.given]
+        _, _, allocators, copy_struct, words, ordinal, workspace_bytes = template
+        if ordinal != _gpu.current_device():
+            with _gpu.on_device(ordinal):
+                return self.run(tensors, options, results, from_op)
+        made = [allocate() for allocate in allocators]
+        if copy_struct is None:
+            return made
+        struct, stream = copy_struct(), _gpu.current_stream(ordinal)
+        given += made
+        if workspace_bytes:
+            # A compiled graph may own the allocator's pool, in which nothing may outlive it.
+            given.append(find_workspace(workspace_bytes, ordinal, stream, not from_op))
+        for word, tensor in zip(words, given):  # noqa: B905, since the keyword takes time
+            struct[word] = tensor.data_ptr()
+        if status := self._function(struct, stream):
+            capi.check(status)
+        return made
 
     def _run_op(self, *arguments: Any) -> None:
-        # A compiled graph may own the allocator's pool, in which nothing may outlive it.
-        self._launch(arguments[: len(self._names)], arguments[len(self._names) :], False)
+        self.run(arguments[: len(self._names)], arguments[len(self._names) :], dict, True)
 
-    def _prepare(self, tensors: Tensors, options: tuple[object, ...]) -> _Template | None:
-        description = Description(self._struct, dict(zip(self._names, tensors, strict=True)))
-        self._describe(description, *options)
-        args = description.args
-        if description.is_empty:
-            return None
-        ordinal = description.device.index or 0
-        word = workspace_bytes = 0
-        if hasattr(args, "workspace"):
-            workspace_bytes = args.workspace_bytes = _workspace_bytes(
-                self._name, description, ordinal
-            )
-            word = self._struct.workspace.offset // 8
-        pointers = [(self._names.index(name), word) for name, word in description.pointers]
-        copy = (ctypes.c_uint64 * (ctypes.sizeof(args) // 8)).from_buffer_copy
-        return _Template(
-            copy, bytes(args), pointers, description.device, ordinal, word, workspace_bytes
-        )
+    def _allocate(self, tensors: Sequence[Any], results: Results) -> dict[str, Tensor]:
+        new = {}
+        for name, tensor in zip(self._names, tensors, strict=True):
+            if tensor is NEW:
+                shape, dtype, *strides = results()[name]
+                allocate = tensors[0].new_empty_strided if strides else tensors[0].new_empty
+                new[name] = allocate(shape, *strides, dtype=dtype)
+        return new
 
-    def _launch(self, tensors: Any, options: tuple[object, ...], may_keep_workspace: bool) -> None:
+    def _check_types(self, tensors: Sequence[Any]) -> None:
+        if tensors[0] is None:
+            raise TypeError(f"{self._names[0]} is None, but this call needs it")
+        for name, tensor in zip(self._names, tensors, strict=True):
+            if not (tensor is None or tensor is NEW or isinstance(tensor, Tensor)):
+                raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
+
+    def _find(
+        self, tensors: Sequence[Any], options: tuple[object, ...], results: Results
+    ) -> _Template:
         try:
             key = (
                 options,
-                *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors],
+                *[
+                    t if t is None or t is NEW else (t.shape, t.stride(), t.dtype, t.device)
+                    for t in tensors
+                ],
             )
-            template: _Template | None = self._templates[key]
-        except (KeyError, AttributeError):
-            template = None
+        except AttributeError:
+            self._check_types(tensors)
+            raise
+        template = self._templates.get(key)
         if template is None:
-            template = self._prepare(tensors, options)
-            if template is None:
-                return
             if len(self._templates) >= _MOST_TEMPLATES:
                 self._templates.clear()
-            self._templates[key] = template
+                self._latest.clear()
+            template = self._templates[key] = self._prepare(tensors, options, results)
+        return template
 
-        copy, struct, pointers, _, ordinal, workspace_word, workspace_bytes = template
-        if ordinal != _gpu.current_device():
-            with _gpu.on_device(ordinal):
-                return self._launch(tensors, options, may_keep_workspace)
-        stream = _gpu.current_stream(ordinal)
-        words = copy(struct)
-        for index, word in pointers:
-            words[word] = tensors[index].data_ptr()
-        if workspace_bytes:
-            if (
-                may_keep_workspace
-                and workspace_bytes <= _MOST_KEPT_BYTES
-                and not _gpu.is_capturing()
-            ):
-                words[workspace_word] = _workspaces.address(template, stream)
-            else:
-                workspace = _allocate(template)
-                words[workspace_word] = workspace.data_ptr()
-        if status := self._function(words, stream):
-            capi.check(status)
+    def _prepare(
+        self, tensors: Sequence[Any], options: tuple[object, ...], results: Results
+    ) -> _Template:
+        self._check_types(tensors)
+        given = {
+            name: t for name, t in zip(self._names, tensors, strict=True) if isinstance(t, Tensor)
+        }
+        new = self._allocate(tensors, results)
+        call = Description(self._struct, given | new)
+        self._describe(call, *options)
+        args, ordinal = call.args, call.device.index or 0
+        words, workspace_bytes = [call.words[name] for name in call.tensors], 0
+        if hasattr(args, "workspace") and not call.is_empty:
+            workspace_bytes = args.workspace_bytes = _workspace_bytes(self._name, call, ordinal)
+            words.append(self._struct.workspace.offset // 8)
+        copy = partial((ctypes.c_uint64 * (ctypes.sizeof(args) // 8)).from_buffer_copy, bytes(args))
+        return _Template(
+            [self._names.index(name) for name in given],
+            _gpu.recogniser(list(given.values())),
+            [_gpu.allocator(tensor) for tensor in new.values()],
+            None if call.is_empty else copy,
+            words,
+            ordinal,
+            workspace_bytes,
+        )
 
 
 def preload(pattern: str | None = None) -> None:

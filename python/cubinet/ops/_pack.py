@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     fp4_scale_count,
 )
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 
 FORMATS = {"int4": capi.INT4, "int8": capi.INT8, "nvfp4": capi.NVFP4, "mxfp4": capi.MXFP4}
 _LAYOUTS = {
@@ -187,9 +187,9 @@ def pack(
         group_size,
         scales.dtype,
     )
-    packed = codes.new_empty(size, dtype=torch.uint8)
-    _OPERATOR(
-        (codes, scales, zeros, group_index, global_scale, packed),
+    (packed,) = _OPERATOR.run(
+        (codes, scales, zeros, group_index, global_scale, NEW),
         (format, layout, scale_layout, dtype, group_size, global_divides),
+        lambda: {"packed": ((size,), torch.uint8)},
     )
     return PackedWeights(packed, packing, format, dtype, n, k)

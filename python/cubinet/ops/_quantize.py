@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,11 @@ from cubinet.ops._description import (
     choose,
     fp4_scale_count,
 )
-from cubinet.ops._operator import Operator
+from cubinet.ops._operator import NEW, Operator
 
 
 def _describe(
-    call: Description, scale_layout: str, powers_of_two: bool, global_divides: bool
+    call: Description, format: str, scale_layout: str, powers_of_two: bool, global_divides: bool
 ) -> None:
     args = call.args
     args.flags = (
@@ -24,11 +25,15 @@ def _describe(
         | bool(global_divides) * capi.QUANTIZE_GLOBAL_DIVIDES
     )
     args.dtype = call.dtype("x", SIXTEEN_BITS)
-    args.out_dtype = call.dtype("out", {torch.float8_e4m3fn: capi.E4M3, torch.uint8: capi.NVFP4})
+    args.out_dtype = choose("format", format, {"e4m3": capi.E4M3, "nvfp4": capi.NVFP4})
     args.scale_layout = choose("scale_layout", scale_layout, SCALE_LAYOUTS)
     *leading, k = call.require("x").shape
     per_item = 2 if args.out_dtype == capi.NVFP4 else 1
-    call.check("out", shape=(*leading, k // per_item))
+    call.check(
+        "out",
+        torch.uint8 if per_item == 2 else torch.float8_e4m3fn,
+        shape=(*leading, k // per_item),
+    )
     call.set(
         args,
         m=math.prod(leading),
@@ -51,9 +56,21 @@ _OPERATOR = Operator(
     "quantize",
     capi.QuantizeArgs,
     "x global_scale out! scales!",
-    "str scale_layout, bool powers_of_two, bool global_divides",
+    "str format, str scale_layout, bool powers_of_two, bool global_divides",
     _describe,
 )
+
+
+def _results(x: Tensor, format: str, scale_layout: str) -> dict[str, tuple[Any, ...]]:
+    *leading, k = x.shape
+    m = math.prod(leading)
+    if format == "e4m3":
+        # Hopper's kernels load the scales of neighbouring rows together.
+        scales = (m, ceil_div(k, 128)), torch.float32, (1, m)
+        return {"out": (x.shape, torch.float8_e4m3fn), "scales": scales}
+    count = fp4_scale_count(choose("scale_layout", scale_layout, SCALE_LAYOUTS), m, k // 16)
+    shape = (m, k // 16) if scale_layout == "linear" else (count,)
+    return {"out": ((*leading, k // 2), torch.uint8), "scales": (shape, torch.float8_e4m3fn)}
 
 
 def quantize(
@@ -70,19 +87,9 @@ def quantize(
     For e4m3 the scales are fp32 [m, k / 128]. For nvfp4 the codes are two a byte, and the scales
     e4m3: [m, k / 16], or flat in the layouts 8x4 and 128x4.
     """
-    *leading, k = x.shape
-    m = math.prod(leading)
-    if format == "e4m3":
-        out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-        # Hopper's kernels load the scales of neighbouring rows together.
-        scales = x.new_empty_strided((m, ceil_div(k, 128)), (1, m), dtype=torch.float32)
-    elif format == "nvfp4":
-        out = x.new_empty((*leading, k // 2), dtype=torch.uint8)
-        count = fp4_scale_count(choose("scale_layout", scale_layout, SCALE_LAYOUTS), m, k // 16)
-        scales = x.new_empty(
-            (m, k // 16) if scale_layout == "linear" else count, dtype=torch.float8_e4m3fn
-        )
-    else:
-        raise ValueError(f"format is {format!r}; accepted: 'e4m3', 'nvfp4'")
-    _OPERATOR((x, global_scale, out, scales), (scale_layout, powers_of_two, global_divides))
+    out, scales = _OPERATOR.run(
+        (x, global_scale, NEW, NEW),
+        (format, scale_layout, powers_of_two, global_divides),
+        lambda: _results(x, format, scale_layout),
+    )
     return out, scales

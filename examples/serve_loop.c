@@ -39,7 +39,7 @@ static int free_pages[POOL_PAGES], free_count, reserved_pages;
 
 /* From 1/4 to 4, with either sign. */
 static uint16_t activation(int id, int position, int head, int channel) {
-  uint64_t bits = (uint64_t)(((id * 4096 + position) * HEADS + head) * HEAD_DIM + channel);
+  uint64_t bits = (uint32_t)(((id * 4096 + position) * HEADS + head) * HEAD_DIM + channel);
   for (int round = 0; round < 2; ++round)
     bits = (bits ^ bits >> 29) * 0x9e3779b97f4a7c15;
   return (uint16_t)((bits >> 48 & 0x8000) + 0x3400 + (bits >> 40 & 0xfff));

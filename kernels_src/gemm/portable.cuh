@@ -59,7 +59,7 @@ template <class Stage, int kWarps>
 struct TiledStorage {
   // As many as fit the 99 KB of the smallest targets, up to four.
   static constexpr int kFit =
-      int((99 * 1024 - kWarps * kWarpChannels * sizeof(Finish)) / sizeof(Stage));
+      (99 * 1024 - kWarps * kWarpChannels * int(sizeof(Finish))) / int(sizeof(Stage));
   static constexpr int kStages = kFit < 4 ? kFit : 4;
 
   union {
@@ -100,7 +100,7 @@ DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile
 template <class Storage, int kColumns>
 DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &tile, int warp,
                          const float (&sums)[kWarpStrips][kColumns][4]) {
-  static_assert(8 * kColumns * sizeof shared.finishes / sizeof(Finish) <= MOST_PORTABLE_TILE);
+  static_assert(8 * kColumns * int(sizeof shared.finishes / sizeof(Finish)) <= MOST_PORTABLE_TILE);
   constexpr int kRowCells = kWarpChannels / 4;
   const int channel = lane_index() % kRowCells * 4, in_block = warp * kWarpChannels + channel;
 #pragma unroll

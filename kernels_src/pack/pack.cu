@@ -71,7 +71,7 @@ public:
                   in_panel() * kStripBytes<Codes> + chunk_offset(row, step);
 #pragma unroll
     for (int plane = 0; plane < Codes::kPlanes; ++plane)
-      reinterpret_cast<u32 *>(chunk + plane * PLANE_BYTES)[lane] = words[plane];
+      reinterpret_cast<u32 *>(chunk + i64(plane) * PLANE_BYTES)[lane] = words[plane];
   }
 
   DEVICE void pack_entries(int index) const {
@@ -113,8 +113,9 @@ private:
   }
 
   DEVICE u32 pack_numbers(float first, float second) const {
-    return params_.packed.scaling == SCALING_FINE ? format::fp16::pack(first, second)
-                                                  : Format::pack(first, second);
+    if (params_.packed.scaling == SCALING_FINE)
+      return format::fp16::pack(first, second);
+    return Format::pack(first, second);
   }
 
   DEVICE char *unit_at(int unit) const {

@@ -69,7 +69,7 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
   u32 words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float *own = &x[i / 2][i % 2 * 4];
+    const float *own = &x[i / 2][i64(i % 2) * 4];
     words[i] = format::e4m3::encode(
         {division.of(own[0]), division.of(own[1]), division.of(own[2]), division.of(own[3])});
   }

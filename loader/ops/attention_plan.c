@@ -133,7 +133,8 @@ static bool has_options(const cubinet_attention_args *args, const AttentionPlan 
       (args->k.scale_mode > CUBINET_SCALE_PER_HEAD || args->v.scale_mode > CUBINET_SCALE_PER_HEAD);
   return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
          args->soft_cap != 0 || shapes_output(args) || plan->decode.cut == CUT_BY_LENGTH ||
-         args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max;
+         (plan->decode.row != NULL &&
+          args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max);
 }
 
 static cubinet_status plan_decode(Planner *planner) {

@@ -10,7 +10,7 @@ from cubinet.capi import LIBRARY_PATH, Error, library
 from cubinet.table import list_kernels, match
 
 if TYPE_CHECKING:
-    from cubinet.ops import (  # noqa: F401
+    from cubinet.ops import (
         PackedWeights,
         attention,
         cache_write,
@@ -22,16 +22,28 @@ if TYPE_CHECKING:
     )
 
 __version__: str = library.cubinet_version().decode()
-__all__ = ["LIBRARY_PATH", "Error", "list_kernels", "match"]
+__all__ = [
+    "LIBRARY_PATH",
+    "Error",
+    "PackedWeights",
+    "attention",
+    "cache_write",
+    "gemm",
+    "list_kernels",
+    "match",
+    "merge",
+    "pack",
+    "preload",
+    "quantize",
+]
 
-_OPERATORS = "PackedWeights attention cache_write gemm merge pack preload quantize".split()
 _MODULES = ("flash_attn", "nn", "ops")
 
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"cubinet.{name}")
-    if name not in _OPERATORS:
+    if name not in __all__:
         raise AttributeError(f"module 'cubinet' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module("cubinet.ops"), name)
     return value

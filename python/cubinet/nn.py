@@ -23,7 +23,8 @@ class _Linear(torch.nn.Module):
         self.register_buffer(name, tensor, persistent=False)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        shape = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{shape}, bias={self.bias is not None}"
 
 
 class PackedLinear(_Linear):
@@ -43,7 +44,7 @@ def _dtype_of(scales: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 class GPTQLinear(PackedLinear):
-    """`version` is 2 for the gptq_v2 format. `dtype` is the activations'; by default the scales'."""
+    """`version` is 2 for the gptq_v2 format. `dtype`, the input's, defaults to the scales'."""
 
     def __init__(
         self,

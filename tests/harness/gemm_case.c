@@ -234,11 +234,21 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
 }
 
 void destroy_gemm_case(GemmCase *test) {
-  Buffer *buffers[] = {
-      &test->codes,        &test->scales, &test->zeros,    &test->group_index, &test->w_global,
-      &test->packed,       &test->x,      &test->x_scales, &test->x_global,    &test->bias,
-      &test->input_scales, &test->y,      &test->workspace};
-  for (int i = 0; i < COUNT(buffers); ++i)
+  Buffer *buffers[] = {&test->codes,
+                       &test->scales,
+                       &test->zeros,
+                       &test->group_index,
+                       &test->w_global,
+                       &test->packed,
+                       &test->x,
+                       &test->x_scales,
+                       &test->x_global,
+                       &test->bias,
+                       &test->input_scales,
+                       &test->y,
+                       &test->workspace,
+                       NULL};
+  for (int i = 0; buffers[i] != NULL; ++i)
     destroy_buffer(buffers[i]);
 }
 

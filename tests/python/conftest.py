@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+
 from support import DEVICE, ON_GPU
 
 os.environ["CUBINET_LOG"] = "1"

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import DEVICE, E4M3, assert_close, attend, ints, normal, paged, rotate, uniform
 
 import cubinet
+from support import DEVICE, E4M3, assert_close, attend, ints, normal, paged, rotate, uniform
 
 
 def layer(q_len=1, dtype=torch.float16):

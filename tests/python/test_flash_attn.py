@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import DEVICE, assert_close, attend, ints, normal, paged, rotate, uniform
 
 from cubinet.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from support import DEVICE, assert_close, attend, ints, normal, paged, rotate, uniform
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import E4M3, ON_GPU, assert_close, attend, ints, needs_gpu, normal, uniform, whole
 
 import cubinet
 from cubinet.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from support import E4M3, ON_GPU, assert_close, attend, ints, needs_gpu, normal, uniform, whole
 
 # Without a GPU, inductor would spend its time on a C++ compiler.
 BACKEND = "inductor" if ON_GPU else "aot_eager"

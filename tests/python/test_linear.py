@@ -1,5 +1,8 @@
 import pytest
 import torch
+
+import cubinet
+from cubinet import nn
 from support import (
     DEVICE,
     E4M3,
@@ -12,9 +15,6 @@ from support import (
     uniform,
     whole,
 )
-
-import cubinet
-from cubinet import nn
 
 N, K = 136, 384
 

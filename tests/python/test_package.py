@@ -53,7 +53,8 @@ def test_structs_and_constants_are_those_of_the_headers():
 
 
 def test_listing_and_matching_import_no_torch():
-    code = "import cubinet, sys; cubinet.list_kernels(); cubinet.match('gemm'); sys.exit('torch' in sys.modules)"
+    code = "import cubinet, sys; cubinet.list_kernels(); cubinet.match('gemm')"
+    code += "; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from support import DEVICE, ON_GPU, whole
 
 transformers = pytest.importorskip("transformers")

@@ -48,14 +48,14 @@ public:
     for (int slice = 0; slice < 2 * kBatch; ++slice)
 #pragma unroll
       for (int i = 0; i < kRows; ++i)
-        ptx::load_lines_once(batch[slice / 2].w[slice % 2][i], w_[i] + column + slice * SLICE_DEPTH,
-                             slice * SLICE_DEPTH < left);
+        ptx::load_lines_once(batch[slice / 2].w[slice % 2][i],
+                             w_[i] + column + i64(slice) * SLICE_DEPTH, slice * SLICE_DEPTH < left);
 #pragma unroll
     for (int slice = 0; slice < 2 * kBatch; ++slice)
 #pragma unroll
       for (int i = 0; i < kColumns * kXBytes; ++i)
         ptx::load_ahead(batch[slice / 2].x[slice % 2][i / kXBytes][i % kXBytes],
-                        x_[i / kXBytes] + kXBytes * column +
+                        x_[i / kXBytes] + u32(kXBytes * column) +
                             (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
                         slice * SLICE_DEPTH < left && i / kXBytes * 8 + quad_index() < params_.m);
   }

@@ -35,17 +35,17 @@ DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
 #pragma unroll
   for (int i = 0; i < 2 * kBatch; ++i)
     ptx::load_once(batch.codes[i / 2][i % 2],
-                   codes + unit_offset(i / 2) + i % 2 * kSliceBytes<Codes>, true);
+                   codes + unit_offset(i / 2) + i64(i % 2) * kSliceBytes<Codes>, true);
 
   const int token = quad_index() % 2,
             column = (first + quad_index() / 2) * UNIT_DEPTH + 16 * lane_in_quad();
   const int columns = token < params.m ? min(params.k, end * UNIT_DEPTH) - column : 0;
-  const char *x = params.x.data + token * params.x.stride + 2 * u32(column);
+  const char *x = params.x.data + token * params.x.stride + u32(2 * column);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int offset = i / 2 * SLICE_DEPTH + i % 2 * 8;
     batch.x[i / 2][0][i % 2] = {};
-    ptx::load_ahead(batch.x[i / 2][0][i % 2], x + 2 * offset, offset < columns);
+    ptx::load_ahead(batch.x[i / 2][0][i % 2], x + 2 * i64(offset), offset < columns);
   }
   batch.entries = Codes::absent();
   read_entries<Codes>(

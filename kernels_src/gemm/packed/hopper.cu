@@ -41,8 +41,9 @@ public:
     ptx::arrive_expecting(ring.full(), kPanels * bytes + 2 * boxes_.bytes());
 #pragma unroll
     for (int i = 0; i < kPanels; ++i)
-      ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]), panels_[i] + u32(unit) * bytes,
-                      bytes, ring.full(), weight_policy(params_));
+      ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]),
+                      panels_[i] + u32(unit * params_.packed.unit_bytes), bytes, ring.full(),
+                      weight_policy(params_));
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       boxes_.load(ring.tiles().x[half], unit * UNIT_DEPTH + half * SLICE_DEPTH, ring.full());
@@ -69,7 +70,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params,
       const int half = batch / kSlabs, slab = batch % kSlabs;
       const char *packed = ring.tiles().units[warp / 4 * kSlabs + slab];
       u32 weights[kSliceSteps][4];
-      widen_slice<Codes>(weights, known, packed + half * kSliceBytes<Codes>,
+      widen_slice<Codes>(weights, known, packed + i64(half) * kSliceBytes<Codes>,
                          packed + kCodeBytes<Codes>, half * SLICE_DEPTH, warp % 4);
       ptx::pin(weights);
       ptx::open_products();

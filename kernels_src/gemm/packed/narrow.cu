@@ -58,7 +58,7 @@ public:
 #pragma unroll
     for (int i = 0; i < kStrips * Codes::kPlanes; ++i)
       ptx::load_once(slice.codes[i / Codes::kPlanes][i % Codes::kPlanes],
-                     codes_ + half * kSliceBytes<Codes> + i * PLANE_BYTES, exists);
+                     codes_ + (half * kSliceBytes<Codes> + i * PLANE_BYTES), exists);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip)
       read_entries<Codes>(slice.entries[strip], packed,
@@ -73,7 +73,7 @@ public:
       const int offset = half * SLICE_DEPTH + i % 2 * 8;
       if (packed.zeros == ZEROS_ADDENDS)
         slice.x[i / 2][i % 2] = {};
-      ptx::load_ahead(slice.x[i / 2][i % 2], x_[i / 2] + 2 * offset,
+      ptx::load_ahead(slice.x[i / 2][i % 2], x_[i / 2] + 2 * i64(offset),
                       column_ + offset < x_end_[i / 2]);
     }
     ptx::sync_warp();

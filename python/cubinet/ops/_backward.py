@@ -1,4 +1,4 @@
-"""The kernels have no backward pass. Asking for one raises, where it would else give no gradient."""
+"""The kernels have no backward pass. Asking for one raises, so no gradient goes missing."""
 
 from typing import Any
 

@@ -53,7 +53,7 @@ def _only_group_size(k: int, groups: int) -> int:
     sizes = [size for size in (32, 64, *range(128, k, 128)) if ceil_div(k, size) == groups]
     if len(sizes) != 1:
         raise ValueError(f"scales has {groups} groups for {k} columns; give the group_size")
-    return sizes[0]
+    return int(sizes[0])
 
 
 def _struct(
@@ -147,7 +147,8 @@ _OPERATOR = Operator(
     "pack",
     capi.PackArgs,
     "codes scales zeros group_index global_scale packed!",
-    "str format, str layout, str scale_layout, ScalarType dtype, int group_size, bool global_divides",
+    "str format, str layout, str scale_layout, ScalarType dtype, int group_size, "
+    "bool global_divides",
     _describe,
 )
 

@@ -36,22 +36,16 @@ def host_microseconds(call: Callable[[], object]) -> float:
 
 
 def time_calls() -> None:
-    q, new, k, v = (
-        noise(8, 32, 128),
-        noise(8, 8, 128),
-        noise(512, 16, 8, 128),
-        noise(512, 16, 8, 128),
-    )
+    q, x, many = noise(8, 32, 128), noise(1, 4096), noise(64, 4096)
+    (new_k, new_v), (k, v), out = noise(2, 8, 8, 128), noise(2, 512, 16, 8, 128), noise(8, 32, 128)
     table = torch.arange(512, device="cuda").int().view(8, 64)
-    lengths = torch.full_like(table[:, 0], 1000)
+    cache = k, v, torch.full_like(table[:, 0], 16), table
     w = cubinet.pack(noise(4096, 1024).view(torch.uint8), noise(32, 4096))
-    x, out, many = noise(1, 4096), torch.empty_like(q), noise(64, 4096)
     calls: dict[str, Callable[[], object]] = {
-        "attention": lambda: cubinet.attention(q, k, v, lengths, table),
-        "attention, with out": lambda: cubinet.attention(q, k, v, lengths, table, out=out),
-        "cache_write": lambda: cubinet.cache_write(
-            q, new, new, k, v, lengths, table, rope_theta=1e4
-        ),
+        "attention, two launches": lambda: cubinet.attention(q, *cache),
+        "the same, with out": lambda: cubinet.attention(q, *cache, out=out),
+        "attention, one launch": lambda: cubinet.attention(q, *cache, max_kv_len=16),
+        "cache_write": lambda: cubinet.cache_write(q, new_k, new_v, *cache, rope_theta=1e4),
         "gemm, 1 token": lambda: cubinet.gemm(x, w),
         "gemm, 64 tokens": lambda: cubinet.gemm(many, w),
         "quantize": lambda: cubinet.quantize(x),

@@ -205,6 +205,7 @@ def test_no_tokens():
         ("window", lambda _: 1 << 32, ValueError),
         ("window", lambda _: -1, cubinet.Error),
         ("softmax_scale", lambda _: 0.0, ValueError),
+        ("softmax_scale", lambda _: uniform(), TypeError),
     ],
 )
 def test_an_error_names_the_argument_and_writes_nothing(name, spoil, error):

@@ -66,6 +66,7 @@ class Operator:
         self._name, self._struct, self._describe = name, struct, describe
         self._function = function or getattr(capi.library, f"cubinet_{name}")
         self._names = tensors.replace("!", "").split()
+        self._option_names = [option.split()[1] for option in options.split(",")]
         self._templates: dict[object, _Template] = {}
         self._latest: dict[object, _Template] = {}
         parameters = [
@@ -163,6 +164,9 @@ class Operator:
         self, tensors: Sequence[Any], options: tuple[object, ...], results: Results
     ) -> _Template:
         self._check_types(tensors)
+        for name, option in zip(self._option_names, options, strict=True):
+            if isinstance(option, Tensor):
+                raise TypeError(f"{name} is a tensor; it must be a plain value")
         given = {
             name: t for name, t in zip(self._names, tensors, strict=True) if isinstance(t, Tensor)
         }

@@ -107,8 +107,7 @@ def time_model(batch: int, context: int) -> None:
     for mode in ("unpadded", "left-padded", "static cache in a graph"):
         for attention in ("cubinet", "sdpa"):
             model.set_attn_implementation(attention)
-            with torch.no_grad():
-                speed = tokens_per_second(model, batch, context, mode)
+            speed = tokens_per_second(model, batch, context, mode)
             print(f"{mode:24} {attention:8} {speed:7.0f} tokens a second", flush=True)
 
 
@@ -120,8 +119,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "PyTorch sees no GPU\n")
     print(torch.cuda.get_device_name())
-    time_calls()
-    time_model(options.batch, options.context)
+    with torch.no_grad():
+        time_calls()
+        time_model(options.batch, options.context)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ into a struct once; a warm call copies that, and writes the addresses into it.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -30,13 +31,22 @@ Results = Callable[[], dict[str, tuple[Any, ...]]]
 
 
 class _Template(NamedTuple):
-    given: list[int]  # the places of the caller's tensors
+    pick_given: Callable[[Any], tuple[Tensor, ...]]
+    pick_others: Callable[[Any], tuple[object, ...]]
+    others: tuple[object, ...]  # each None or NEW
     recognises: Callable[..., bool]
     allocators: list[Callable[[], Tensor]]
     copy_struct: Callable[[], Any] | None  # None if there is no work
     words: list[int]  # for the addresses of the given tensors, the new ones and the workspace
     ordinal: int
     workspace_bytes: int
+
+
+def _picker(places: list[int]) -> Callable[[Any], Any]:
+    """Of a tuple's items, as a tuple."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _workspace_bytes(name: str, description: Description, ordinal: int) -> int:
@@ -80,7 +90,7 @@ class Operator:
 
     def run(
         self,
-        tensors: Sequence[Any],
+        tensors: tuple[Any, ...],
         options: tuple[object, ...],
         results: Results,
         from_op: bool = False,
@@ -94,14 +104,15 @@ class Operator:
             )
             return list(new.values())
 
-        kind = (options, *map(type, tensors))
-        template = self._latest.get(kind)
-        if template is None or not template.recognises(
-            *(given := [tensors[i] for i in template.given])
+        template = self._latest.get(options)
+        if (
+            template is None
+            or template.pick_others(tensors) != template.others
+            or not template.recognises(*(given := template.pick_given(tensors)))
         ):
-            template = self._latest[kind] = self._find(tensors, options, results)
-            given = [tensors[i] for i in template.given]
-        _, _, allocators, copy_struct, words, ordinal, workspace_bytes = template
+            template = self._latest[options] = self._find(tensors, options, results)
+            given = template.pick_given(tensors)
+        _, _, _, _, allocators, copy_struct, words, ordinal, workspace_bytes = template
         if ordinal != _gpu.current_device():
             with _gpu.on_device(ordinal):
                 return self.run(tensors, options, results, from_op)
@@ -109,11 +120,12 @@ class Operator:
         if copy_struct is None:
             return made
         struct, stream = copy_struct(), _gpu.current_stream(ordinal)
-        given += made
         if workspace_bytes:
             # A compiled graph may own the allocator's pool, in which nothing may outlive it.
-            given.append(find_workspace(workspace_bytes, ordinal, stream, not from_op))
-        for word, tensor in zip(words, given):  # noqa: B905, since the keyword takes time
+            struct[words[-1]], _kept_until_launch = find_workspace(
+                workspace_bytes, ordinal, stream, not from_op
+            )
+        for word, tensor in zip(words, (*given, *made)):  # noqa: B905, since the keyword takes time
             struct[word] = tensor.data_ptr()
         if status := self._function(struct, stream):
             capi.check(status)
@@ -122,7 +134,7 @@ class Operator:
     def _run_op(self, *arguments: Any) -> None:
         self.run(arguments[: len(self._names)], arguments[len(self._names) :], dict, True)
 
-    def _allocate(self, tensors: Sequence[Any], results: Results) -> dict[str, Tensor]:
+    def _allocate(self, tensors: tuple[Any, ...], results: Results) -> dict[str, Tensor]:
         new = {}
         for name, tensor in zip(self._names, tensors, strict=True):
             if tensor is NEW:
@@ -131,7 +143,7 @@ class Operator:
                 new[name] = allocate(shape, *strides, dtype=dtype)
         return new
 
-    def _check_types(self, tensors: Sequence[Any]) -> None:
+    def _check_types(self, tensors: tuple[Any, ...]) -> None:
         if tensors[0] is None:
             raise TypeError(f"{self._names[0]} is None, but this call needs it")
         for name, tensor in zip(self._names, tensors, strict=True):
@@ -139,7 +151,7 @@ class Operator:
                 raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
 
     def _find(
-        self, tensors: Sequence[Any], options: tuple[object, ...], results: Results
+        self, tensors: tuple[Any, ...], options: tuple[object, ...], results: Results
     ) -> _Template:
         try:
             key = (
@@ -161,7 +173,7 @@ class Operator:
         return template
 
     def _prepare(
-        self, tensors: Sequence[Any], options: tuple[object, ...], results: Results
+        self, tensors: tuple[Any, ...], options: tuple[object, ...], results: Results
     ) -> _Template:
         self._check_types(tensors)
         for name, option in zip(self._option_names, options, strict=True):
@@ -179,8 +191,11 @@ class Operator:
             workspace_bytes = args.workspace_bytes = _workspace_bytes(self._name, call, ordinal)
             words.append(self._struct.workspace.offset // 8)
         copy = partial((ctypes.c_uint64 * (ctypes.sizeof(args) // 8)).from_buffer_copy, bytes(args))
+        pick_others = _picker([i for i, name in enumerate(self._names) if name not in given])
         return _Template(
-            [self._names.index(name) for name in given],
+            _picker([self._names.index(name) for name in given]),
+            pick_others,
+            pick_others(tensors),
             _gpu.recogniser(list(given.values())),
             [_gpu.allocator(tensor) for tensor in new.values()],
             None if call.is_empty else copy,

@@ -33,9 +33,10 @@ DEVICE void load_bytes(SharedAddress target, const void *source, u32 bytes, Shar
                : "memory");
 }
 
+// Not evict_normal: with that, blocks that load the same boxes take up to a fifth longer.
 DEVICE u64 usual_policy() {
   u64 policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 

@@ -46,7 +46,7 @@ constexpr int kSpareRegisters =
 constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
 
 // Deeper rings measured no faster.
-constexpr int kMostStages = BLOCKS > 1 ? 6 : 8;
+constexpr int kMostStages = BLOCKS > 1 ? 10 : 8;
 
 using Sums = float[kSlabs][kFragments][4];
 

@@ -44,31 +44,14 @@ typedef struct Search {
   const cubinet_device *device;
 } Search;
 
+/* With each number of warps that the kernel allows. */
 static void consider(const Search *search, GemmChoice candidate, GemmChoice *best) {
-  candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, search->device);
-  if (candidate.nanoseconds < best->nanoseconds)
-    *best = candidate;
-}
-
-/* Hopper's blocks stay resident, and may pair up, if each stores whole results from its own buffer.
- */
-static bool stays_resident(const GemmShape *shape, const GemmChoice *choice) {
-  return gemm_method(choice->row) == METHOD_HOPPER && choice->parts == 1 && shape->has_aligned_y;
-}
-
-static void consider_blocks(const Search *search, GemmChoice candidate, GemmChoice *best) {
-  const KernelRow *row = candidate.row;
-  if (gemm_method(row) <= METHOD_NARROW) {
-    for (candidate.warps = 1; candidate.warps <= row->threads / 32; ++candidate.warps)
-      consider(search, candidate, best);
-    return;
-  }
-  consider(search, candidate, best);
-  if (stays_resident(search->shape, &candidate) && search->shape->m > 16 &&
-      search->device->sm_count > 1) {
-    candidate.paired = true;
-    candidate.channel_tiles = divide_up(candidate.channel_tiles, 2);
-    consider(search, candidate, best);
+  const int most_warps =
+      gemm_method(candidate.row) <= METHOD_NARROW ? candidate.row->threads / 32 : 0;
+  for (candidate.warps = most_warps > 0; candidate.warps <= most_warps; ++candidate.warps) {
+    candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, search->device);
+    if (candidate.nanoseconds < best->nanoseconds)
+      *best = candidate;
   }
 }
 
@@ -83,7 +66,7 @@ static GemmChoice fastest_layout(const Search *search, const KernelRow *row) {
   const int most_blocks =
       search->device->sm_count * (gemm_method(row) <= METHOD_NARROW ? 2 : MOST_SPLIT_BLOCKS);
   do
-    consider_blocks(search, candidate, &best);
+    consider(search, candidate, &best);
   while (shape->k_parts == 0 && ++candidate.parts <= most_parts(shape->k) &&
          tiles * candidate.parts <= most_blocks);
   if (needs_preparing(shape, gemm_method(row)))
@@ -124,8 +107,10 @@ cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
   TRY(match_kernel(&query, device, &row));
   *choice = fastest_layout(&search, row);
   choice->blocks = choice->token_tiles * choice->channel_tiles;
-  const int resident = blocks_at_once(choice, device) >> choice->paired;
-  if (stays_resident(shape, choice) && choice->blocks > resident)
+  /* Hopper's blocks stay resident if each stores whole results from a buffer of its own. */
+  const int resident = blocks_at_once(choice, device);
+  if (gemm_method(row) == METHOD_HOPPER && choice->parts == 1 && shape->has_aligned_y &&
+      choice->blocks > resident)
     choice->blocks = resident;
   if (needs_preparing(shape, gemm_method(row)))
     TRY(find_helper(row, "prepare", &choice->prepare));

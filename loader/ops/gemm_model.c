@@ -2,9 +2,9 @@
  * an SM's arithmetic, an SM's loads, and the chain of steps along K. Their fourth powers are added,
  * since two that are nearly as slow hold each other up.
  *
- * The constants are in ns, fitted to 37,000 timings of 1,500 random shapes on an H100 so as to rank
- * the fast layouts rightly. On those shapes the choice is 1.4% slower than the best on average, and
- * within 5% for nine in ten. Other GPUs are taken to differ only by their number of SMs. */
+ * The constants are in ns, fitted to timings of every layout of random shapes on an H100, so as to
+ * rank the fast ones rightly. On 900 of those shapes the choice is under 2% slower than the best
+ * on average, and a third at worst. Other GPUs are taken to differ only by their number of SMs. */
 #include "ops/gemm_model.h"
 
 #include <math.h>
@@ -26,20 +26,21 @@ typedef struct Costs {
 static const Costs method_costs[][2] = {
     [METHOD_GEMV] = {{1870, 1340, 1.08F, 0.020F, 0.014F, 0.008F, 1.0F, 1430}},
     [METHOD_NARROW] = {{1150, 860, 1.34F, 0.015F, 0.010F, 0.006F, 5.3F, 1570},
-                       {1860, 1140, 1.30F, 0.025F, 0.0115F, 0.03F, 3.5F, 1390}},
+                       {1440, 1140, 1.45F, 0.020F, 0.0137F, 0.038F, 3.35F, 1570}},
     [METHOD_TILED] = {{2520, 880, 2.04F, 0.064F, 0.006F, 0.006F, 0.22F, 550},
                       {2180, 810, 0.82F, 0.094F, 0.006F, 0.006F, 0.27F, 1000}},
-    [METHOD_HOPPER] = {{2780, 100, 3.0F, 0.012F, 0.012F, 0.0098F, 0.16F, 330},
-                       {2780, 133, 0.1F, 0.017F, 0.0153F, 0.0078F, 0.145F, 600}}};
+    [METHOD_HOPPER] = {{3230, 105, 2.72F, 0.0153F, 0.0083F, 0.0097F, 0.105F, 60},
+                       {2590, 84, 0.126F, 0.0173F, 0.0079F, 0.0116F, 0.102F, 1030}}};
 
 /* Bytes a ns, for each SM. */
-static const float memory_rate = 23.5F, l2_rate = 64.4F;
+static const float memory_rate = 23.5F, l2_rate = 95.1F;
 
+static const float launch_time = 1000;         /* the part of a start that comes only once */
 static const float small_group_factor = 1.11F; /* on widening */
 static const float warp_start = 68;            /* of a narrow kernel */
 static const float half_busy_warps = 8.7F;     /* so few leave half of an SM's issue slots idle */
-static const float empty_row_factor = 4.7F;    /* of x: what the copy engine fills with zeros */
-static const float part_in_cluster = 0.088F, part_in_workspace = 0.0012F; /* for each result */
+static const float empty_row_factor = 2.07F;   /* of x: what the copy engine fills with zeros */
+static const float part_in_cluster = 0.153F, part_in_workspace = 0.0012F; /* for each result */
 
 int blocks_at_once(const GemmChoice *choice, const cubinet_device *device) {
   const KernelRow *row = choice->row;
@@ -76,8 +77,8 @@ static float chain_length(const GemmShape *shape, const GemmChoice *choice, int 
 
 /* Those of a mean tile's last box that lie beyond x. */
 static float empty_rows(const GemmShape *shape, const GemmChoice *choice) {
-  const int box = least(choice->row->properties[GEMM_TILE_M].max >> choice->paired, BOX_ROWS);
-  if (gemm_method(choice->row) != METHOD_HOPPER || shape->m <= box)
+  const int box = least(choice->row->properties[GEMM_TILE_M].max, BOX_ROWS);
+  if (gemm_method(choice->row) != METHOD_HOPPER || choice->token_tiles == 1)
     return 0;
   return (float)(-shape->m & (box - 1)) / (float)choice->token_tiles;
 }
@@ -91,8 +92,7 @@ typedef struct Spread {
 } Spread;
 
 static Spread spread_blocks(const GemmChoice *choice, const cubinet_device *device) {
-  const int64_t blocks = (int64_t)choice->token_tiles * choice->channel_tiles * choice->parts
-                         << choice->paired;
+  const int64_t blocks = (int64_t)choice->token_tiles * choice->channel_tiles * choice->parts;
   const int resident = blocks_at_once(choice, device),
             waves = divide_up(blocks, resident > 0 ? resident : 1);
   const bool fills_sm =
@@ -111,8 +111,7 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
               tokens = (float)least(shape->m, tile_m);
   const float m = (float)shape->m, n = (float)shape->n, sms = (float)device->sm_count;
   const float x_bytes = shape->x_dtype == CUBINET_E4M3 ? 1 : 2, w_bytes = weight_bytes(shape);
-  const float w_unit = channels * UNIT_DEPTH * w_bytes,
-              x_row = UNIT_DEPTH * x_bytes / (choice->paired ? 2.0F : 1);
+  const float w_unit = channels * UNIT_DEPTH * w_bytes, x_row = UNIT_DEPTH * x_bytes;
 
   const float memory =
       ((n * w_bytes + m * x_bytes) * (float)shape->k + 2 * m * n) / (memory_rate * sms);
@@ -125,10 +124,12 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
   const float arithmetic =
       spread->per_sm * ((float)multiplied * channels * channel / spread->efficiency +
                         warp_start * (float)choice->warps);
+  /* Blocks that load e4m3 straight into registers find some of each other's x in L1. */
+  const float sharers =
+      choice->warps > 0 && shape->w_dtype == CUBINET_E4M3 ? sqrtf(spread->per_sm) : 1;
+  const float x_rows = (tokens + empty_row_factor * empty_rows(shape, choice)) / sharers;
   const float loads =
-      spread->per_sm * (float)units *
-      (w_unit * costs->w_byte +
-       (tokens + empty_row_factor * empty_rows(shape, choice)) * x_row * costs->x_byte);
+      spread->per_sm * (float)units * (w_unit * costs->w_byte + x_rows * x_row * costs->x_byte);
   const float chain = spread->waves * chain_length(shape, choice, units) * costs->step;
   return (float)sqrt(sqrt(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
                           fourth_power(loads) + fourth_power(chain)));
@@ -146,8 +147,10 @@ float model_nanoseconds(const GemmShape *shape, const GemmChoice *choice,
       costs->start + body_time(shape, choice, device, costs, &spread) + results * costs->result;
   if (choice->parts == 1)
     return whole;
-  return whole + costs->split +
-         (method == METHOD_HOPPER
-              ? part_in_cluster * results
-              : part_in_workspace * (float)shape->m * (float)shape->n * (float)choice->parts);
+  if (method != METHOD_HOPPER)
+    return whole + costs->split +
+           part_in_workspace * (float)shape->m * (float)shape->n * (float)choice->parts;
+  /* Clusters do not stay resident, so each wave starts afresh. */
+  return whole + costs->split + part_in_cluster * results +
+         (spread.waves - 1) * (costs->start + costs->split - launch_time);
 }

@@ -19,9 +19,8 @@ static TileParams tile_params(const GemmChoice *choice, int tile_tokens) {
 }
 
 /* The copy engine takes longer to fill a row with zeros than to load one. */
-static int box_tokens(int m, int of_block) {
-  const int most = of_block < BOX_ROWS ? of_block : BOX_ROWS;
-  return m < most ? m : most;
+static int box_tokens(int m, int of_tile) {
+  return m < of_tile ? m : of_tile < BOX_ROWS ? of_tile : BOX_ROWS;
 }
 
 static BlockScaleParams scale_params(const cubinet_block_scales *scales) {
@@ -91,8 +90,6 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                        .units = divide_up(args->k, UNIT_DEPTH),
                        .parts = divisor(choice->parts),
                        .warps = choice->warps,
-                       .stagger = choice->token_tiles == 1,
-                       .paired = choice->paired,
                        .x = {args->x, args->x_stride * dtype_bits(args->x_dtype) / 8},
                        .input_scales = args->input_scales,
                        .out = {.y = args->y,
@@ -106,8 +103,7 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                                .is_aligned = shape->has_aligned_y,
                                .partial_stride = 4 * divide_up(args->n, 4)},
                        .tiles = tile_params(choice, row->properties[GEMM_TILE_M].max),
-                       .box_tokens =
-                           box_tokens(args->m, row->properties[GEMM_TILE_M].max >> choice->paired),
+                       .box_tokens = box_tokens(args->m, row->properties[GEMM_TILE_M].max),
                        .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
                        .x_scales = scale_params(&args->x_scales)};
   describe_weights(args, gemm);

@@ -246,7 +246,7 @@ TEST(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not) {
     cubinet_plan plan = {.size = sizeof plan};
     assert_ok(cubinet_gemm_match(&args, &device, &plan));
     assert_true(n == 512 ? plan.launches[0].grid[1] > 2
-                         : plan.launch_count == 1 && plan.launches[0].grid[1] <= 2);
+                         : plan.launch_count == 1 && plan.launches[0].grid[1] == 1);
   }
 }
 

@@ -6,8 +6,8 @@
 // the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
 //
 // Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
-// Two of a cluster may take neighbouring tiles and each load half of x for both. Or else a cluster
-// has a single tile, and each block a part of K (output.cuh).
+// Or else a cluster has a single tile, and each block a part of K (output.cuh). Blocks that load
+// the same boxes do so at about the same time, which serves as well as multicast.
 //
 // A variant also defines BLOCKS, the number that an SM holds.
 #pragma once
@@ -78,7 +78,7 @@ struct BlockStorage {
 template <class Storage>
 class Cursor {
 public:
-  DEVICE Cursor(Storage &shared, const GemmParams &params) : shared_(shared), params_(params) {}
+  DEVICE explicit Cursor(Storage &shared) : shared_(shared) {}
 
   DEVICE auto &tiles() const { return shared_.ring.tiles[stage_]; }
   // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
@@ -97,9 +97,7 @@ public:
   // Takes what empty() gave, since the stage may be an earlier one.
   DEVICE void release(SharedAddress barrier) const {
     ptx::sync_warp();
-    if (params_.paired && lane_index() < 2)
-      ptx::arrive_in_cluster(ptx::in_block(barrier, u32(lane_index())));
-    if (!params_.paired && lane_index() == 0)
+    if (lane_index() == 0)
       ptx::arrive(barrier);
   }
 
@@ -113,7 +111,6 @@ public:
 
 private:
   Storage &shared_;
-  const GemmParams &params_;
   u32 stage_ = 0;
   u32 parity_ = 0;
 };
@@ -121,19 +118,13 @@ private:
 template <class Use>
 DEVICE void for_each_tile(const GemmParams &params, Use use) {
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
-    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << params.paired);
-    tile.channel += params.paired * int(blockIdx.y) * kChannels;
-    use(tile);
-  }
+  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x)
+    use(locate_tile(params.tiles, index, kTokens, kChannels));
 }
 
 // Every warp calls this once, before it uses a barrier.
-DEVICE void await_barriers(const GemmParams &params) {
-  if (params.paired)
-    ptx::sync_cluster<false>();
-  else
-    ptx::await_signal<kThreads>(2 + kGroups);
+DEVICE void await_barriers() {
+  ptx::await_signal<kThreads>(2 + kGroups);
 }
 
 // Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
@@ -144,25 +135,23 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
   const GemmParams &params = all.gemm;
   constexpr int kWarps = Storage::kStages < 4 ? Storage::kStages : 4;
   if (warp >= kWarps)
-    return await_barriers(params);
+    return await_barriers();
   const Units units = own_units(params);
-  const int count = units.end - units.first;
-  const int start = int(u32(count) * (blockIdx.x % 8) / 8) * params.stagger;
-  Cursor<Storage> cursor(shared, params);
+  Cursor<Storage> cursor(shared);
   cursor.advance(u32(warp));
-  int step = warp;
+  int unit = units.first + warp;
   bool is_first = true;
   for_each_tile(params, [&](const Tile &tile) {
     const Loader loader(all, tile);
     if (is_first)
-      await_barriers(params);
+      await_barriers();
     is_first = false;
 #pragma unroll 1
-    for (; step < count; step += kWarps, cursor.advance(kWarps)) {
+    for (; unit < units.end; unit += kWarps, cursor.advance(kWarps)) {
       cursor.await_empty();
-      loader.load(cursor, units.first + start + step - (start + step < count ? 0 : count));
+      loader.load(cursor, unit);
     }
-    step -= count;
+    unit -= units.end - units.first;
   });
 }
 
@@ -171,8 +160,8 @@ DEVICE u64 weight_policy(const GemmParams &params) {
   return params.m <= 2 * kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
 }
 
-// The loads of a tile's x: whole boxes, as far as they have any token. The other rows are left as
-// they are, and what comes of them is dropped.
+// The loads of a tile's x: one box if that holds all tokens, or else as many of BOX_ROWS as have
+// any. The other rows are left as they are, and what comes of them is dropped.
 class TokenBoxes {
 public:
   DEVICE TokenBoxes(const HopperGemmParams &params, const Tile &tile)
@@ -186,24 +175,14 @@ public:
 
   DEVICE void load(const char *target, int column, SharedAddress full) const {
     const SharedAddress start = ptx::shared_address(target);
-    if (params_.gemm.paired) {
 #pragma unroll
-      for (int i = 0; i < kTokens; i += 2 * kPairedBox)
-        if (const int token = i + int(blockIdx.y) * kPairedBox; token < tokens_)
-          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
-                                 full);
-    } else {
-#pragma unroll
-      for (int token = 0; token < kTokens; token += BOX_ROWS)
-        if (token == 0 || token < tokens_)
-          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
-                        ptx::usual_policy());
-    }
+    for (int token = 0; token < kTokens; token += BOX_ROWS)
+      if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
+        ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                      ptx::usual_policy());
   }
 
 private:
-  static constexpr int kPairedBox = kTokens / 2 < BOX_ROWS ? kTokens / 2 : BOX_ROWS;
-
   const HopperGemmParams &params_;
   int first_;
   int tokens_;
@@ -215,7 +194,7 @@ template <int kOwnRegisters, class Storage, class Load, class Multiply>
 DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
                       Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
-  const int warp = find_warp_index(), paired = params.gemm.paired;
+  const int warp = find_warp_index();
   if (threadIdx.x == kMultipliers + kWarpLanes)
     ptx::prefetch_map(&params.x);
   if (warp >= 4 * kGroups) {
@@ -228,12 +207,11 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
     const SharedAddress first = ptx::shared_address(warp == 0 ? shared.full : shared.empty);
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
-      ptx::create_barrier(first + stage * sizeof(u64),
-                          warp == 0 ? arrivals : 4 * kGroups << paired);
+      ptx::create_barrier(first + stage * sizeof(u64), warp == 0 ? arrivals : 4 * kGroups);
     ptx::publish_barriers();
   }
   ptx::sync_warp();
-  await_barriers(params.gemm);
+  await_barriers();
   if constexpr (kMovesRegisters)
     ptx::grow_registers<kMultiplierRegisters>();
   multiply(warp);

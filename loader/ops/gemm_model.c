@@ -2,8 +2,8 @@
  * an SM's arithmetic, an SM's loads, and the chain of steps along K. Their fourth powers are added,
  * since two that are nearly as slow hold each other up.
  *
- * The constants are in ns, fitted to timings of every layout of random shapes on an H100, so as to
- * rank the fast ones rightly. On 900 of those shapes the choice is under 2% slower than the best
+ * The constants are in ns, fitted to timings of many layouts of random shapes on an H100, so as to
+ * rank the fast ones rightly. On 800 of those shapes the choice is under 2% slower than the best
  * on average, and a third at worst. Other GPUs are taken to differ only by their number of SMs. */
 #include "ops/gemm_model.h"
 

@@ -59,6 +59,8 @@ static bool take_option(const char **text, GemmSpec *spec) {
       return *switches[i].flag = true;
   if (take_word(text, "/fp16"))
     spec->dtype = CUBINET_FP16;
+  else if (take_word(text, "/crossed"))
+    spec->scale_bits = -16;
   else if (take_word(text, "/gelu"))
     spec->activation = CUBINET_ACTIVATION_GELU;
   else if (take_word(text, "/nvfp4"))

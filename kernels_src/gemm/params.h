@@ -32,9 +32,8 @@ enum {
 
 enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 enum { MOST_CLUSTER_BLOCKS = 8 };
-enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
-enum { BOX_ROWS = 64 };                    /* that the copy engine usually moves at a time */
-enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
+enum { MOST_PORTABLE_TILE = 64 * 128 }; /* results */
+enum { BOX_ROWS = 64 };                 /* that the copy engine usually moves at a time */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
@@ -94,8 +93,7 @@ typedef struct GemmParams {
   int k;
   int units; /* of UNIT_DEPTH, in K */
   Divisor parts;
-  int warps;  /* narrow: of a block */
-  int paired; /* METHOD_HOPPER: two blocks share their loads of x */
+  int warps; /* narrow: of a block */
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
@@ -106,6 +104,7 @@ typedef struct GemmParams {
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
   int gathers_scales; /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
+  int unused;
   PrepareParams prepare;
 } GemmParams;
 
@@ -126,7 +125,7 @@ typedef struct HopperGemmParams {
   TensorMap y;
 } HopperGemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 352 && sizeof(HopperGemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 344 && sizeof(HopperGemmParams) == 768,
                      "host and device must agree on the layout");
 
 #endif

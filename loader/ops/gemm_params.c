@@ -90,7 +90,6 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                        .units = divide_up(args->k, UNIT_DEPTH),
                        .parts = divisor(choice->parts),
                        .warps = choice->warps,
-                       .paired = choice->paired,
                        .x = {args->x, args->x_stride * dtype_bits(args->x_dtype) / 8},
                        .input_scales = args->input_scales,
                        .out = {.y = args->y,

@@ -193,7 +193,7 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
         ptx::await_copies<0>();
       },
       [&](int warp) {
-        Ring ring(shared, params.gemm);
+        Ring ring(shared);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
           if constexpr (kOverlaps)
             multiply_overlapped(sums, ring, params.gemm, warp);

@@ -6,8 +6,7 @@
 // the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
 //
 // Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
-// With several large tiles of tokens, two of a cluster may take neighbouring tiles and each load
-// half of x for both. Or else a cluster has a single tile, and each block a part of K (output.cuh).
+// Or else a cluster has a single tile, and each block a part of K (output.cuh).
 //
 // A variant also defines BLOCKS, the number that an SM holds.
 #pragma once
@@ -48,11 +47,6 @@ constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 2
 // Deeper rings measured no faster.
 constexpr int kMostStages = BLOCKS > 1 ? 10 : 8;
 
-// Lets the compiler drop what only pairs need from kernels whose tiles are too small for them.
-DEVICE int is_paired(const GemmParams &params) {
-  return kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
-}
-
 using Sums = float[kSlabs][kFragments][4];
 
 template <class Stage>
@@ -83,7 +77,7 @@ struct BlockStorage {
 template <class Storage>
 class Cursor {
 public:
-  DEVICE Cursor(Storage &shared, const GemmParams &params) : shared_(shared), params_(params) {}
+  DEVICE explicit Cursor(Storage &shared) : shared_(shared) {}
 
   DEVICE auto &tiles() const { return shared_.ring.tiles[stage_]; }
   // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
@@ -102,9 +96,7 @@ public:
   // Takes what empty() gave, since the stage may be an earlier one.
   DEVICE void release(SharedAddress barrier) const {
     ptx::sync_warp();
-    if (is_paired(params_) && lane_index() < 2)
-      ptx::arrive_in_cluster(ptx::in_block(barrier, u32(lane_index())));
-    if (!is_paired(params_) && lane_index() == 0)
+    if (lane_index() == 0)
       ptx::arrive(barrier);
   }
 
@@ -118,7 +110,6 @@ public:
 
 private:
   Storage &shared_;
-  const GemmParams &params_;
   u32 stage_ = 0;
   u32 parity_ = 0;
 };
@@ -126,19 +117,13 @@ private:
 template <class Use>
 DEVICE void for_each_tile(const GemmParams &params, Use use) {
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
-    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
-    tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
-    use(tile);
-  }
+  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x)
+    use(locate_tile(params.tiles, index, kTokens, kChannels));
 }
 
 // Every warp calls this once, before it uses a barrier.
-DEVICE void await_barriers(const GemmParams &params) {
-  if (is_paired(params))
-    ptx::sync_cluster<false>();
-  else
-    ptx::await_signal<kThreads>(2 + kGroups);
+DEVICE void await_barriers() {
+  ptx::await_signal<kThreads>(2 + kGroups);
 }
 
 // Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
@@ -149,16 +134,16 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
   const GemmParams &params = all.gemm;
   constexpr int kWarps = Storage::kStages < 4 ? Storage::kStages : 4;
   if (warp >= kWarps)
-    return await_barriers(params);
+    return await_barriers();
   const Units units = own_units(params);
-  Cursor<Storage> cursor(shared, params);
+  Cursor<Storage> cursor(shared);
   cursor.advance(u32(warp));
   int unit = units.first + warp;
   bool is_first = true;
   for_each_tile(params, [&](const Tile &tile) {
     const Loader loader(all, tile);
     if (is_first)
-      await_barriers(params);
+      await_barriers();
     is_first = false;
 #pragma unroll 1
     for (; unit < units.end; unit += kWarps, cursor.advance(kWarps)) {
@@ -189,19 +174,11 @@ public:
 
   DEVICE void load(const char *target, int column, SharedAddress full) const {
     const SharedAddress start = ptx::shared_address(target);
-    if (is_paired(params_.gemm)) {
 #pragma unroll
-      for (int i = 0; i < kTokens; i += 2 * BOX_ROWS)
-        if (const int token = i + int(blockIdx.y) * BOX_ROWS; token < tokens_)
-          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
-                                 full);
-    } else {
-#pragma unroll
-      for (int token = 0; token < kTokens; token += BOX_ROWS)
-        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
-          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
-                        ptx::usual_policy());
-    }
+    for (int token = 0; token < kTokens; token += BOX_ROWS)
+      if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
+        ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                      ptx::usual_policy());
   }
 
 private:
@@ -216,7 +193,7 @@ template <int kOwnRegisters, class Storage, class Load, class Multiply>
 DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
                       Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
-  const int warp = find_warp_index(), paired = is_paired(params.gemm);
+  const int warp = find_warp_index();
   if (threadIdx.x == kMultipliers + kWarpLanes)
     ptx::prefetch_map(&params.x);
   if (warp >= 4 * kGroups) {
@@ -229,12 +206,11 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
     const SharedAddress first = ptx::shared_address(warp == 0 ? shared.full : shared.empty);
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
-      ptx::create_barrier(first + stage * sizeof(u64),
-                          warp == 0 ? arrivals : 4 * kGroups << paired);
+      ptx::create_barrier(first + stage * sizeof(u64), warp == 0 ? arrivals : 4 * kGroups);
     ptx::publish_barriers();
   }
   ptx::sync_warp();
-  await_barriers(params.gemm);
+  await_barriers();
   if constexpr (kMovesRegisters)
     ptx::grow_registers<kMultiplierRegisters>();
   multiply(warp);

@@ -37,7 +37,7 @@ public:
     });
     if (is_whole && thread() == 0)
       ptx::await_stores();
-    if (is_paired(params) || params.parts.value > 1)
+    if (params.parts.value > 1)
       ptx::sync_cluster<false>();
   }
 

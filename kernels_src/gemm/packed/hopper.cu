@@ -107,7 +107,7 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
         keep_loading<TileLoader>(shared, params, warp);
       },
       [&](int warp) {
-        Ring ring(shared, params.gemm);
+        Ring ring(shared);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
           with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) {
             multiply_tile(sums, ring, params.gemm, known, warp);

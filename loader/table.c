@@ -46,9 +46,9 @@ cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
       .compiler_version = row->compiler_version,
       .blocks_per_sm = row->blocks_per_sm,
       .image_bytes = row->image_bytes,
-      .packed_bytes = row->packed_bytes,
+      .embedded_bytes = row->packed_bytes,
   };
-  return write_sized(SIZED_TYPE(cubinet_kernel, packed_bytes), &kernel, result);
+  return write_sized(SIZED_TYPE(cubinet_kernel, embedded_bytes), &kernel, result);
 }
 
 cubinet_status unpack_image(const KernelRow *row, void *buffer) {

@@ -46,8 +46,8 @@ typedef struct cubinet_cache {
   const int32_t *page_table; /* null in a contiguous cache; V's may be null to share K's */
   const float *scales;       /* quantised caches only; null for a scale of 1 */
   const float *zero_points;  /* int4 only: [kv_heads][D]; null for zeros */
-  int64_t
-      scale_page_stride; /* these three find the scales of tokens, as the others find the data */
+  /* These three find the scales of tokens, as the others find the data. */
+  int64_t scale_page_stride;
   int64_t scale_token_stride;
   int64_t scale_head_stride;
   int64_t scale_mode; /* CUBINET_SCALE_... */

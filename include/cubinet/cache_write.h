@@ -13,13 +13,13 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_WRITE_INT32_INPUT = 1,     /* the new Q, K and V are int32, not dtype */
-  CUBINET_WRITE_NEOX = 2,            /* RoPE pairs (i, i + rope_dim / 2), not (2i, 2i + 1) */
-  CUBINET_WRITE_NORM_AFTER_ROPE = 4, /* not before it */
+  CUBINET_CACHE_WRITE_INT32_INPUT = 1,     /* the new Q, K and V are int32, not dtype */
+  CUBINET_CACHE_WRITE_NEOX = 2,            /* RoPE pairs (i, i + rope_dim / 2), not (2i, 2i + 1) */
+  CUBINET_CACHE_WRITE_NORM_AFTER_ROPE = 4, /* not before it */
   /* The cache is k alone, as for CUBINET_ATTENTION_LATENT. In Q and K, the last rope_dim channels
    * turn, and a norm covers the first head_dim_v. new_k is the whole row or, if new_v.data is set,
    * what follows the head_dim_v channels of new_v; a norm's weights are then those of new_v. */
-  CUBINET_WRITE_LATENT = 8
+  CUBINET_CACHE_WRITE_LATENT = 8
 };
 
 /* The new Q, K or V. For a fused buffer, give three pointers into it and its token stride. */
@@ -34,7 +34,7 @@ typedef struct cubinet_projection {
 
 typedef struct cubinet_cache_write_args {
   uint32_t size;
-  uint32_t flags; /* CUBINET_WRITE_... */
+  uint32_t flags; /* CUBINET_CACHE_WRITE_... */
 
   cubinet_dtype dtype;
   cubinet_dtype kv_dtype;

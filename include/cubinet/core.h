@@ -115,7 +115,7 @@ typedef struct cubinet_kernel {
   int32_t compiler_version; /* of NVRTC, as 1000 * major + 10 * minor */
   int32_t blocks_per_sm;    /* resident blocks that it is tuned for */
   uint64_t image_bytes;
-  uint64_t packed_bytes; /* as embedded */
+  uint64_t embedded_bytes; /* compressed */
 } cubinet_kernel;
 
 CUBINET_EXPORT int32_t cubinet_kernel_count(void);

@@ -18,14 +18,14 @@ enum {
   CUBINET_GEMM_GLOBAL_DIVIDES = 4 /* x_global_scale holds the reciprocal */
 };
 
-enum {
-  CUBINET_ACTIVATION_NONE = 0,
-  CUBINET_ACTIVATION_RELU = 1,
-  CUBINET_ACTIVATION_GELU = 2 /* in its tanh form */
-};
+enum { CUBINET_ACTIVATION_NONE = 0, CUBINET_ACTIVATION_RELU = 1, CUBINET_ACTIVATION_GELU_TANH = 2 };
 
 /* How the one-byte scales of FP4 blocks lie in memory; docs/weights.md has the offsets. */
-enum { CUBINET_SCALES_LINEAR = 0, CUBINET_SCALES_8X4 = 1, CUBINET_SCALES_128X4 = 2 };
+enum {
+  CUBINET_SCALE_LAYOUT_LINEAR = 0,
+  CUBINET_SCALE_LAYOUT_8X4 = 1,
+  CUBINET_SCALE_LAYOUT_128X4 = 2
+};
 
 /* fp32 scales of e4m3 codes: one for each 128 columns. These strides mean what they say, so 0
  * shares a scale along its axis, and two zeros make one scale for the whole tensor. */
@@ -67,7 +67,7 @@ typedef struct cubinet_gemm_args {
   /* Of NVFP4 activations. */
   const void *x_nvfp4_scales;  /* e4m3, [m][k / 16] */
   const float *x_global_scale; /* or null */
-  int32_t x_scale_layout;      /* CUBINET_SCALES_... */
+  int32_t x_scale_layout;      /* CUBINET_SCALE_LAYOUT_... */
 
   int32_t k_parts; /* the blocks that share each sum; 0 leaves it to the library */
   void *workspace; /* aligned to 16 bytes; what it holds never matters */

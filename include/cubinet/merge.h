@@ -11,7 +11,7 @@ extern "C" {
 
 enum { CUBINET_MERGE_LSE_BASE2 = 1 /* every lse is a base-2 logarithm */ };
 
-enum { CUBINET_MERGE_MOST_PARTS = 16 };
+enum { CUBINET_MERGE_MAX_PARTS = 16 };
 
 /* What cubinet_attention wrote. A row whose lse is infinite is empty, whatever its out holds. */
 typedef struct cubinet_partial {
@@ -27,10 +27,10 @@ typedef struct cubinet_merge_args {
   uint32_t size;
   uint32_t flags;      /* CUBINET_MERGE_... */
   cubinet_dtype dtype; /* CUBINET_FP16 or CUBINET_BF16 */
-  int32_t q_count;     /* 0 does nothing */
+  int32_t part_count;
   int32_t q_heads;
-  int32_t head_dim; /* a multiple of 8 */
-  int64_t part_count;
+  int32_t head_dim;             /* a multiple of 8 */
+  int64_t q_count;              /* 0 does nothing */
   const cubinet_partial *parts; /* in host memory; read before the call returns */
   cubinet_partial result;       /* it may be one of the parts, and its lse may be null */
   const char *kernel_name;

@@ -17,8 +17,7 @@ enum {
 
 /* With b bits a code and G groups. Words are int32, low bits first. */
 enum {
-  /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; zeros [G][n], which are added
-   */
+  /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; added zeros [G][n] */
   CUBINET_LAYOUT_PLAIN = 0,
   /* codes [k b / 32][n]; scales [G][n]; zeros [G][n b / 32], less one modulo 2^b */
   CUBINET_LAYOUT_GPTQ = 1,
@@ -40,7 +39,7 @@ typedef struct cubinet_pack_args {
   int32_t k;
   int32_t group_size;        /* 32, 64 or a multiple of 128; 0 for all of k, or for FP4 */
   cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16 or CUBINET_BF16; 0 for dtype */
-  int32_t scale_layout;      /* of FP4 weights: CUBINET_SCALES_... */
+  int32_t scale_layout;      /* of FP4 weights: CUBINET_SCALE_LAYOUT_... */
 
   /* Device memory, with packed rows. */
   const void *codes;

@@ -30,8 +30,8 @@ typedef struct cubinet_quantize_args {
   /* For NVFP4. The padding of a tiled layout is written too, with zeros. */
   void *nvfp4_scales;
   const float *global_scale; /* read; or null */
-  int32_t scale_layout;      /* CUBINET_SCALES_... */
-  int32_t unused;
+  int32_t scale_layout;      /* CUBINET_SCALE_LAYOUT_... */
+  int32_t unused;            /* must be 0 */
   const char *kernel_name;
 } cubinet_quantize_args;
 

@@ -29,7 +29,7 @@ static Passes count_passes(const CacheWrite *write, const KernelRow *row, int sm
   const cubinet_attention_args *layer = &write->layer;
   const int lane_channels = row->properties[WRITE_LANE_CHANNELS].max;
   const int channels = layer->head_dim > layer->head_dim_v ? layer->head_dim : layer->head_dim_v;
-  const int loads = lane_channels / (write->args.flags & CUBINET_WRITE_INT32_INPUT ? 4 : 8);
+  const int loads = lane_channels / (write->args.flags & CUBINET_CACHE_WRITE_INT32_INPUT ? 4 : 8);
   Passes passes = {lane_shift_for((channels - 1) / lane_channels + 1), {0}, WRITE_LOADS / loads};
   const int heads_per_pass = row->threads >> passes.lane_shift;
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
@@ -89,7 +89,7 @@ static RopeParams rope_params(const cubinet_cache_write_args *args) {
                      .table_rows = args->rope_table_rows,
                      .channels = args->rope_dim,
                      .first_channel = is_latent(args) ? args->head_dim - args->rope_dim : 0,
-                     .neox = (args->flags & CUBINET_WRITE_NEOX) != 0};
+                     .neox = (args->flags & CUBINET_CACHE_WRITE_NEOX) != 0};
   if (args->rope_theta != 0) {
     rope.log2_step = -2 * binary_logarithm(args->rope_theta) / args->rope_dim;
     rope.first_turns = 1 / (6.283185307179586 * args->rope_scale);
@@ -110,7 +110,7 @@ static SectionParams section_params(const cubinet_projection *input, bool int32_
 
 static void fill_write_params(const CacheWrite *write, const Passes *passes, WriteParams *params) {
   const cubinet_cache_write_args *args = &write->args;
-  const bool int32_input = (args->flags & CUBINET_WRITE_INT32_INPUT) != 0;
+  const bool int32_input = (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT) != 0;
   *params = (WriteParams){
       .sections = {section_params(&args->new_q, int32_input),
                    section_params(&args->new_k, int32_input),
@@ -118,7 +118,7 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
       .passes_per_block = passes->per_block,
       .lane_shift = passes->lane_shift,
       .int32_input = int32_input,
-      .norm_after_rope = (args->flags & CUBINET_WRITE_NORM_AFTER_ROPE) != 0,
+      .norm_after_rope = (args->flags & CUBINET_CACHE_WRITE_NORM_AFTER_ROPE) != 0,
       .norm_epsilon = args->norm_epsilon,
       .norm_channels = is_latent(args) ? write->layer.head_dim_v : INT32_MAX,
       .joined_channels = joins_inputs(args) ? write->layer.head_dim_v : 0,

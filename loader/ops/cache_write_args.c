@@ -88,7 +88,7 @@ static cubinet_status resolve_rope(cubinet_cache_write_args *args) {
   TRY(check_range("rope_dim", args->rope_dim, 0, args->head_dim));
   if (args->rope_dim == 0) {
     TRY(check_no_tables(args, "rope_dim is 0"));
-    TRY(check_unset("CUBINET_WRITE_NEOX", (args->flags & CUBINET_WRITE_NEOX) != 0,
+    TRY(check_unset("CUBINET_CACHE_WRITE_NEOX", (args->flags & CUBINET_CACHE_WRITE_NEOX) != 0,
                     "rope_dim is 0"));
     return check_no_theta(args, "rope_dim is 0");
   }
@@ -124,8 +124,9 @@ static cubinet_status check_latent_inputs(const CacheWrite *write) {
 cubinet_status read_cache_write(const cubinet_cache_write_args *theirs, CacheWrite *write) {
   cubinet_cache_write_args *args = &write->args;
   TRY(read_sized(SIZED_TYPE(cubinet_cache_write_args, kernel_name), theirs, args));
-  TRY(check_flags(args->flags, CUBINET_WRITE_INT32_INPUT | CUBINET_WRITE_NEOX |
-                                   CUBINET_WRITE_NORM_AFTER_ROPE | CUBINET_WRITE_LATENT));
+  TRY(check_flags(args->flags, CUBINET_CACHE_WRITE_INT32_INPUT | CUBINET_CACHE_WRITE_NEOX |
+                                   CUBINET_CACHE_WRITE_NORM_AFTER_ROPE |
+                                   CUBINET_CACHE_WRITE_LATENT));
   if (args->slots != NULL)
     TRY(check_slots(args));
   write->layer = describe_layer(args);
@@ -160,7 +161,7 @@ cubinet_status check_write_memory(const CacheWrite *write) {
   if (args->q_heads != 0) {
     TRY(CHECK_PROJECTION(args, new_q));
     TRY(check_required("q", args->q, TENSOR_ALIGNMENT));
-    if (args->q == args->new_q.data && (args->flags & CUBINET_WRITE_INT32_INPUT))
+    if (args->q == args->new_q.data && (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT))
       return FAIL(CUBINET_INVALID_ARGUMENT,
                   "q is new_q.data, but int32 cannot be converted in place");
   }
@@ -185,7 +186,7 @@ cubinet_status check_write_memory(const CacheWrite *write) {
 cubinet_status resolve_write_strides(CacheWrite *write) {
   cubinet_cache_write_args *args = &write->args;
   cubinet_attention_args *layer = &write->layer;
-  const int multiple = TENSOR_ALIGNMENT / (args->flags & CUBINET_WRITE_INT32_INPUT ? 4 : 2);
+  const int multiple = TENSOR_ALIGNMENT / (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT ? 4 : 2);
   if (args->q_heads != 0) {
     TRY(RESOLVE_INPUT(new_q, args->q_heads, layer->head_dim));
     TRY(RESOLVE_ROWS(args, q_, layer->q_count, args->q_heads, layer->head_dim,

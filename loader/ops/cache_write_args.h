@@ -12,7 +12,7 @@ typedef struct CacheWrite {
 } CacheWrite;
 
 static inline bool is_latent(const cubinet_cache_write_args *args) {
-  return (args->flags & CUBINET_WRITE_LATENT) != 0;
+  return (args->flags & CUBINET_CACHE_WRITE_LATENT) != 0;
 }
 
 /* Whether a latent row comes from new_v and new_k. */

@@ -36,7 +36,7 @@ static cubinet_status resolve_activations(cubinet_gemm_args *args) {
     TRY(check_unset("CUBINET_GEMM_GLOBAL_DIVIDES", args->flags & CUBINET_GEMM_GLOBAL_DIVIDES,
                     reason));
   }
-  TRY(check_range("x_scale_layout", args->x_scale_layout, 0, CUBINET_SCALES_128X4));
+  TRY(check_range("x_scale_layout", args->x_scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4));
   return resolve_stride("x_stride", &args->x_stride, args->m, args->k, 8);
 }
 
@@ -86,7 +86,7 @@ cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args
   TRY(check_depth(args->k, args->x_dtype));
   TRY(check_range("m times n", (int64_t)args->m * args->n, 0, INT64_C(1) << 38));
   TRY(check_range("m times k", (int64_t)args->m * args->k, 0, INT64_C(1) << 33));
-  TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU));
+  TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU_TANH));
   TRY(check_range("k_parts", args->k_parts, 0, most_parts(args->k)));
   if (!isfinite(args->alpha))
     return FAIL(CUBINET_INVALID_ARGUMENT, "alpha is %g; it must be finite", (double)args->alpha);

@@ -7,11 +7,11 @@
 #include "gemm/params.h"
 #include "operands.h"
 
-_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALES_8X4 &&
-                   (int)SCALES_128X4 == (int)CUBINET_SCALES_128X4,
+_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALE_LAYOUT_8X4 &&
+                   (int)SCALES_128X4 == (int)CUBINET_SCALE_LAYOUT_128X4,
                "layouts of scales");
 _Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
-                   (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU,
+                   (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU_TANH,
                "activations");
 
 static inline int divide_up(int64_t count, int64_t by) {

@@ -11,7 +11,7 @@
 #include "plan.h"
 #include "sized.h"
 
-_Static_assert((int)MERGE_MOST_PARTS == (int)CUBINET_MERGE_MOST_PARTS,
+_Static_assert((int)MERGE_MOST_PARTS == (int)CUBINET_MERGE_MAX_PARTS,
                "the kernel has room for all");
 
 static cubinet_status read_merge_args(const cubinet_merge_args *theirs, cubinet_merge_args *args) {
@@ -20,10 +20,9 @@ static cubinet_status read_merge_args(const cubinet_merge_args *theirs, cubinet_
   TRY(check_16_bits(args->dtype));
   TRY(check_range("q_count", args->q_count, 0, ATTENTION_MAX_INDEX));
   TRY(check_range("q_heads", args->q_heads, 1, MOST_Q_HEADS));
-  TRY(check_range("q_count times q_heads", (int64_t)args->q_count * args->q_heads, 0,
-                  ATTENTION_MAX_INDEX));
+  TRY(check_range("q_count times q_heads", args->q_count * args->q_heads, 0, ATTENTION_MAX_INDEX));
   TRY(check_range("head_dim", args->head_dim, 1, LARGEST_HEAD_DIM));
-  return check_range("part_count", args->part_count, 1, CUBINET_MERGE_MOST_PARTS);
+  return check_range("part_count", args->part_count, 1, CUBINET_MERGE_MAX_PARTS);
 }
 
 static cubinet_status plan_merge(const cubinet_merge_args *args, const cubinet_device *device,
@@ -69,11 +68,11 @@ static cubinet_status blame_part(cubinet_status status, int index) {
 static cubinet_status launch(const cubinet_merge_args *args, const ContextScope *scope) {
   Plan plan;
   TRY(plan_merge(args, context_device(scope->state), &plan));
-  MergeParams params = {.rows = args->q_count * args->q_heads,
+  MergeParams params = {.rows = (int)args->q_count * args->q_heads,
                         .heads = divisor(args->q_heads),
                         .head_dim = args->head_dim,
                         .lane_shift = lane_shift_for(args->head_dim / 8),
-                        .part_count = (int)args->part_count,
+                        .part_count = args->part_count,
                         .to_base2 = args->flags & CUBINET_MERGE_LSE_BASE2 ? 1 : 1.44269504F};
   TRY(blame_part(resolve_part(args, args->result, false, &params.result), -1));
   for (int i = 0; i < params.part_count; ++i)

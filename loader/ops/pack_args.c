@@ -20,7 +20,7 @@ static cubinet_status resolve_fp4(cubinet_pack_args *args) {
   TRY(check_unset("scale_dtype or CUBINET_PACK_FP32_SCALES",
                   args->scale_dtype != 0 || args->flags & CUBINET_PACK_FP32_SCALES,
                   "the format fixes the type of FP4 scales"));
-  return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALES_128X4);
+  return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4);
 }
 
 static cubinet_status resolve_integers(cubinet_pack_args *args) {

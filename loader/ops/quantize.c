@@ -24,13 +24,13 @@ static cubinet_status check_nvfp4(const cubinet_quantize_args *args) {
   TRY(check_unset("scales", has_scales(&args->scales), reason));
   TRY(check_unset("CUBINET_QUANTIZE_POWERS_OF_TWO", args->flags & CUBINET_QUANTIZE_POWERS_OF_TWO,
                   reason));
-  return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALES_128X4);
+  return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4);
 }
 
 static int padded_rows(const cubinet_quantize_args *args) {
-  const int tile = args->scale_layout == CUBINET_SCALES_128X4 ? 128
-                   : args->scale_layout == CUBINET_SCALES_8X4 ? 8
-                                                              : 1;
+  const int tile = args->scale_layout == CUBINET_SCALE_LAYOUT_128X4 ? 128
+                   : args->scale_layout == CUBINET_SCALE_LAYOUT_8X4 ? 8
+                                                                    : 1;
   return divide_up(args->m, tile) * tile;
 }
 

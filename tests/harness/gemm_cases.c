@@ -62,7 +62,7 @@ static bool take_option(const char **text, GemmSpec *spec) {
   else if (take_word(text, "/crossed"))
     spec->scale_bits = -16;
   else if (take_word(text, "/gelu"))
-    spec->activation = CUBINET_ACTIVATION_GELU;
+    spec->activation = CUBINET_ACTIVATION_GELU_TANH;
   else if (take_word(text, "/nvfp4"))
     spec->x_dtype = CUBINET_NVFP4;
   else if (take_word(text, "/wide"))

@@ -76,7 +76,7 @@ static double finish(const GemmCase *test, size_t n, double sum) {
   if (spec->bias)
     read_values(&test->bias, spec->dtype, n, 1, &bias);
   const double y = sum * (spec->alpha != 0 ? spec->alpha : 1) + bias;
-  if (spec->activation == CUBINET_ACTIVATION_GELU)
+  if (spec->activation == CUBINET_ACTIVATION_GELU_TANH)
     return y / 2 * (1 + tanh(sqrt(2 / M_PI) * (y + 0.044715 * y * y * y)));
   return spec->activation == CUBINET_ACTIVATION_RELU ? fmax(y, 0) : y;
 }

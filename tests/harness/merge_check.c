@@ -10,8 +10,8 @@ enum { TOKENS = 7, HEADS = 5, ROWS = TOKENS * HEADS, LARGEST_HEAD_DIM = 576, GAP
 /* The result is one more part, or else part 0. Odd parts have heads outermost, and gaps. */
 typedef struct MergeCase {
   cubinet_merge_args args;
-  cubinet_partial parts[CUBINET_MERGE_MOST_PARTS + 1];
-  Buffer out[CUBINET_MERGE_MOST_PARTS + 1], lse[CUBINET_MERGE_MOST_PARTS + 1];
+  cubinet_partial parts[CUBINET_MERGE_MAX_PARTS + 1];
+  Buffer out[CUBINET_MERGE_MAX_PARTS + 1], lse[CUBINET_MERGE_MAX_PARTS + 1];
 } MergeCase;
 
 static size_t out_index(const cubinet_partial *part, int row) {
@@ -92,14 +92,14 @@ static void run_and_verify(MergeCase *test, int result, Verdict *verdict) {
     if (!(error <= (test->args.dtype == CUBINET_BF16 ? 5e-3 : 1e-3)) ||
         !(lse == sums[row] || fabs(lse - sums[row]) <= 1e-3))
       fail(verdict, "%d parts of %zu channels, row %d: error %.2g, and lse %g for %g",
-           (int)test->args.part_count, width, row, error, lse, sums[row]);
+           test->args.part_count, width, row, error, lse, sums[row]);
   }
   free(expected);
 }
 
 void check_merge(int index, Random *random, Verdict *verdict) {
   static const int head_dims[] = {8, 64, 80, 128, 256, 264, LARGEST_HEAD_DIM};
-  static const int counts[] = {1, 2, 3, CUBINET_MERGE_MOST_PARTS};
+  static const int counts[] = {1, 2, 3, CUBINET_MERGE_MAX_PARTS};
   const cubinet_kernel kernel = kernel_at(index);
   for (int i = 0; i < COUNT(head_dims) * COUNT(counts); ++i) {
     const int count = counts[i % COUNT(counts)], result = one_in(random, 2) ? 0 : count;

@@ -124,10 +124,10 @@ static void describe_targets(WriteCase *test) {
   cubinet_cache_write_args *args = &test->args;
   *args = (cubinet_cache_write_args){
       .size = sizeof *args,
-      .flags = (spec->int32 ? CUBINET_WRITE_INT32_INPUT : 0U) |
-               (spec->neox && spec->rope_dim > 0 ? CUBINET_WRITE_NEOX : 0U) |
-               (spec->layer.latent ? CUBINET_WRITE_LATENT : 0U) |
-               (spec->norm_after_rope ? CUBINET_WRITE_NORM_AFTER_ROPE : 0U),
+      .flags = (spec->int32 ? CUBINET_CACHE_WRITE_INT32_INPUT : 0U) |
+               (spec->neox && spec->rope_dim > 0 ? CUBINET_CACHE_WRITE_NEOX : 0U) |
+               (spec->layer.latent ? CUBINET_CACHE_WRITE_LATENT : 0U) |
+               (spec->norm_after_rope ? CUBINET_CACHE_WRITE_NORM_AFTER_ROPE : 0U),
       .dtype = layer->dtype,
       .kv_dtype = layer->kv_dtype,
       .q_heads = heads_in(test, 0),

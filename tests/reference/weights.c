@@ -52,17 +52,18 @@ unsigned e2m1_code(double value) {
 
 size_t scale_place(int layout, size_t row, size_t column, size_t columns) {
   const size_t quads = ceiling(columns, 4);
-  if (layout == CUBINET_SCALES_LINEAR)
+  if (layout == CUBINET_SCALE_LAYOUT_LINEAR)
     return row * columns + column;
-  if (layout == CUBINET_SCALES_8X4)
+  if (layout == CUBINET_SCALE_LAYOUT_8X4)
     return (row / 8 * quads + column / 4) * 32 + row % 8 * 4 + column % 4;
   return (row / 128 * quads + column / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + column % 4;
 }
 
 size_t scale_count(int layout, size_t rows, size_t columns) {
-  const size_t tile = layout == CUBINET_SCALES_8X4 ? 8 : 128;
-  return layout == CUBINET_SCALES_LINEAR ? rows * columns
-                                         : ceiling(rows, tile) * tile * ceiling(columns, 4) * 4;
+  const size_t tile = layout == CUBINET_SCALE_LAYOUT_8X4 ? 8 : 128;
+  return layout == CUBINET_SCALE_LAYOUT_LINEAR
+             ? rows * columns
+             : ceiling(rows, tile) * tile * ceiling(columns, 4) * 4;
 }
 
 double weight_at(const Checkpoint *weights, size_t n, size_t k) {

@@ -302,10 +302,10 @@ static void nvfp4_scale_layouts(void) {
   pack.scales = ON_DEVICE(linear);
   pack.global_scale = ON_DEVICE(quarter);
   expect_packed(pack, three_blocks);
-  pack.scale_layout = CUBINET_SCALES_8X4;
+  pack.scale_layout = CUBINET_SCALE_LAYOUT_8X4;
   pack.scales = ON_DEVICE(by_8);
   expect_packed(pack, three_blocks);
-  pack.scale_layout = CUBINET_SCALES_128X4;
+  pack.scale_layout = CUBINET_SCALE_LAYOUT_128X4;
   pack.scales = ON_DEVICE(by_128);
   pack.flags = CUBINET_PACK_GLOBAL_DIVIDES;
   pack.global_scale = ON_DEVICE(four);

@@ -2,8 +2,9 @@
  * SIM_CONTROL_SYMBOL in libcuda.so.1; a real driver has none.
  *
  * cuInit reads two variables:
- *   CUBINET_SIM_GPUS     the devices, each CAPABILITY[/SMS[/SHARED_KB]], such as 90,86/4/64; or
- * none CUBINET_SIM_VERSION  the CUDA version that the driver serves, such as 12080 */
+ *   CUBINET_SIM_GPUS     the devices, each CAPABILITY[/SMS[/SHARED_KB]], such as 90,86/4/64,
+ *                        or none
+ *   CUBINET_SIM_VERSION  the CUDA version that the driver serves, such as 12080 */
 #ifndef CUBINET_SIM_CONTROL_H
 #define CUBINET_SIM_CONTROL_H
 

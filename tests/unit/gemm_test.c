@@ -64,7 +64,7 @@ TEST(packing_needs_a_known_layout) {
   assert_changed(query_pack, group_size, 48, UNSUPPORTED);
   assert_changed(query_pack, group_size, -1, INVALID_ARGUMENT);
   assert_changed(query_pack, scale_dtype, CUBINET_INT8, INVALID_ARGUMENT);
-  assert_changed(query_pack, scale_layout, CUBINET_SCALES_8X4, INVALID_ARGUMENT);
+  assert_changed(query_pack, scale_layout, CUBINET_SCALE_LAYOUT_8X4, INVALID_ARGUMENT);
   assert_changed(query_pack, global_scale, aligned, INVALID_ARGUMENT);
   assert_changed(launch_pack, codes, NULL, INVALID_ARGUMENT);
   assert_changed(launch_pack, packed, odd, INVALID_ARGUMENT);

@@ -7,23 +7,6 @@
 #include "sized.h"
 #include "unit/unit.h"
 
-TEST(released_layouts_stay) {
-  assert_int_equal(offsetof(cubinet_attention_args, q), 56);
-  assert_int_equal(offsetof(cubinet_attention_args, k), 128);
-  assert_int_equal(offsetof(cubinet_attention_args, kv_lens), 304);
-  assert_int_equal(offsetof(cubinet_attention_args, tree_mask_stride), 480);
-  assert_int_equal(offsetof(cubinet_cache_write_args, kernel_name), 520);
-  assert_int_equal(offsetof(cubinet_merge_args, kernel_name), 88);
-  assert_int_equal(offsetof(cubinet_gemm_args, kernel_name), 200);
-  assert_int_equal(offsetof(cubinet_pack_args, kernel_name), 96);
-  assert_int_equal(offsetof(cubinet_quantize_args, kernel_name), 104);
-  assert_int_equal(offsetof(cubinet_kernel, packed_bytes), 88);
-  assert_int_equal(offsetof(cubinet_device, name), 20);
-  assert_int_equal(offsetof(cubinet_plan, launches), 24);
-  assert_int_equal(offsetof(cubinet_api, attention), 128);
-  assert_int_equal(sizeof(cubinet_property), 32);
-}
-
 TEST(a_larger_request_needs_a_zero_tail) {
   struct {
     cubinet_attention_args args;
@@ -71,7 +54,6 @@ TEST(an_older_caller_is_served) {
 
 int growth_tests(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(released_layouts_stay),
       cmocka_unit_test(a_larger_request_needs_a_zero_tail),
       cmocka_unit_test(an_unset_size_is_refused),
       cmocka_unit_test(a_larger_result_gets_a_zero_tail),

@@ -76,7 +76,7 @@ TEST(a_write_has_one_way_to_place_and_to_turn) {
   assert_changed(match_write, rope_table_rows, 0, INVALID_ARGUMENT);
   assert_changed(match_write, rope_table_stride, 31, INVALID_ARGUMENT);
   assert_changed(launch_write, rope_sin, NULL, INVALID_ARGUMENT);
-  args.flags = CUBINET_WRITE_INT32_INPUT;
+  args.flags = CUBINET_CACHE_WRITE_INT32_INPUT;
   assert_refused(launch_write(&args), CUBINET_INVALID_ARGUMENT, "in place");
   args.q_count = 0;
   assert_ok(launch_write(&args));
@@ -84,7 +84,7 @@ TEST(a_write_has_one_way_to_place_and_to_turn) {
 
 TEST(a_latent_write_has_one_input_or_two) {
   cubinet_cache_write_args args = usual_write();
-  args.flags = CUBINET_WRITE_LATENT;
+  args.flags = CUBINET_CACHE_WRITE_LATENT;
   args.kv_heads = 1;
   args.head_dim = 576;
   args.head_dim_v = 512;
@@ -111,6 +111,7 @@ TEST(a_merge_needs_a_shape_and_parts) {
   assert_changed(match_merge, dtype, CUBINET_E4M3, INVALID_ARGUMENT);
   assert_changed(match_merge, head_dim, 12, UNSUPPORTED);
   assert_changed(match_merge, q_count, 1 << 29, INVALID_ARGUMENT);
+  assert_changed(match_merge, q_count, INT64_MAX, INVALID_ARGUMENT);
   assert_changed(match_merge, part_count, 0, INVALID_ARGUMENT);
   assert_changed(match_merge, part_count, 17, INVALID_ARGUMENT);
   assert_refused(cubinet_merge(&args, NULL), CUBINET_INVALID_ARGUMENT, "parts");

@@ -78,7 +78,7 @@ cubinet_status match_cache_write(Request *request) {
   const cubinet_attention_args layer = read_layer(request);
   const cubinet_cache_write_args args = {
       .size = sizeof args,
-      .flags = layer.flags & CUBINET_ATTENTION_LATENT ? CUBINET_WRITE_LATENT : 0U,
+      .flags = layer.flags & CUBINET_ATTENTION_LATENT ? CUBINET_CACHE_WRITE_LATENT : 0U,
       .dtype = layer.dtype,
       .kv_dtype = layer.kv_dtype,
       .q_heads = layer.q_heads,

@@ -94,7 +94,7 @@ void print_kernel_json(const cubinet_kernel *kernel) {
   printf(", \"threads\": %d, \"shared_bytes\": %d, \"registers\": %d, \"cubin_bytes\": %" PRIu64
          ", \"embedded_bytes\": %" PRIu64 ", \"compiler\": \"%d.%d\"",
          kernel->threads, kernel->shared_bytes, kernel->registers, kernel->image_bytes,
-         kernel->packed_bytes, kernel->compiler_version / 1000,
+         kernel->embedded_bytes, kernel->compiler_version / 1000,
          kernel->compiler_version % 1000 / 10);
   print_json_member(", ", "sha256", kernel->sha256);
   putchar('}');

@@ -32,7 +32,7 @@ def _describe_inputs(call: Description, dtype: torch.dtype | None) -> None:
     call.set(args, q_count=math.prod(new_k.shape[:-2]))
     call.is_empty = args.q_count == 0
     if new_k.dtype == torch.int32:
-        args.flags |= capi.WRITE_INT32_INPUT
+        args.flags |= capi.CACHE_WRITE_INT32_INPUT
     elif dtype not in (None, new_k.dtype):
         raise TypeError(f"dtype is {dtype}, but new_k has {new_k.dtype}")
     dtype = dtype or new_k.dtype
@@ -78,9 +78,9 @@ def _describe(
 ) -> None:
     args = call.args
     args.flags = (
-        bool(neox) * capi.WRITE_NEOX
-        | bool(norm_after_rope) * capi.WRITE_NORM_AFTER_ROPE
-        | (not call.has("v")) * capi.WRITE_LATENT
+        bool(neox) * capi.CACHE_WRITE_NEOX
+        | bool(norm_after_rope) * capi.CACHE_WRITE_NORM_AFTER_ROPE
+        | (not call.has("v")) * capi.CACHE_WRITE_LATENT
     )
     describe_caches(call, head_dim_v)
     _describe_inputs(call, dtype)

@@ -14,7 +14,11 @@ from cubinet.ops import _gpu
 
 SIXTEEN_BITS = {torch.float16: capi.FP16, torch.bfloat16: capi.BF16}
 EIGHT_BITS = {torch.int8: capi.INT8, torch.float8_e4m3fn: capi.E4M3}
-SCALE_LAYOUTS = {"linear": capi.SCALES_LINEAR, "8x4": capi.SCALES_8X4, "128x4": capi.SCALES_128X4}
+SCALE_LAYOUTS = {
+    "linear": capi.SCALE_LAYOUT_LINEAR,
+    "8x4": capi.SCALE_LAYOUT_8X4,
+    "128x4": capi.SCALE_LAYOUT_128X4,
+}
 
 # None stands for any extent.
 Shape = Sequence[int | None]
@@ -38,9 +42,9 @@ def nonzero(name: str, value: float | None) -> float:
 
 
 def fp4_scale_count(layout: int, rows: int, columns: int) -> int:
-    if layout == capi.SCALES_LINEAR:
+    if layout == capi.SCALE_LAYOUT_LINEAR:
         return rows * columns
-    tile = 8 if layout == capi.SCALES_8X4 else 128
+    tile = 8 if layout == capi.SCALE_LAYOUT_8X4 else 128
     return ceil_div(rows, tile) * tile * ceil_div(columns, 4) * 4
 
 
@@ -123,7 +127,7 @@ class Description:
         shape = (self.args.m, self.args.k // 16)
         flat = (fp4_scale_count(layout, *shape),)
         self.packed(
-            name, scales.dtype, shape if layout == capi.SCALES_LINEAR else flat, field=field
+            name, scales.dtype, shape if layout == capi.SCALE_LAYOUT_LINEAR else flat, field=field
         )
 
     def strides(self, name: str, axes: int, dense: bool = True) -> list[int]:

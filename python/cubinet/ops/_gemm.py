@@ -19,7 +19,7 @@ from cubinet.ops._pack import FORMATS, PackedWeights
 _ACTIVATIONS = {
     None: capi.ACTIVATION_NONE,
     "relu": capi.ACTIVATION_RELU,
-    "gelu_tanh": capi.ACTIVATION_GELU,
+    "gelu_tanh": capi.ACTIVATION_GELU_TANH,
 }
 
 

@@ -11,7 +11,7 @@ from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description
 from cubinet.ops._operator import NEW, Operator
 
-_PARTS = range(capi.MERGE_MOST_PARTS)
+_PARTS = range(capi.MERGE_MAX_PARTS)
 
 
 class _ArgsWithParts(capi.MergeArgs):

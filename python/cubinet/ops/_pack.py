@@ -98,7 +98,7 @@ def _describe_fp4(call: Description) -> None:
     count = fp4_scale_count(args.scale_layout, args.n, blocks)
     if scales.numel() != count:
         raise ValueError(f"scales has {scales.numel()} items; this shape and layout take {count}")
-    is_matrix = args.scale_layout == capi.SCALES_LINEAR and scales.dim() == 2
+    is_matrix = args.scale_layout == capi.SCALE_LAYOUT_LINEAR and scales.dim() == 2
     call.packed("scales", scales.dtype, (args.n, blocks) if is_matrix else scales.shape)
 
 

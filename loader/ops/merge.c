@@ -38,7 +38,7 @@ static cubinet_status plan_merge(const cubinet_merge_args *args, const cubinet_d
   const int rows_per_block = row->threads >> lane_shift_for(args->head_dim / 8);
   *plan = (Plan){0};
   if (args->q_count > 0)
-    add_launch(plan, row, (args->q_count * args->q_heads - 1) / rows_per_block + 1, 1, 1);
+    add_launch(plan, row, ((int)args->q_count * args->q_heads - 1) / rows_per_block + 1, 1, 1);
   return CUBINET_OK;
 }
 

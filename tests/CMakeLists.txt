@@ -32,6 +32,9 @@ add_executable(cubinet-scenarios
   scenarios/gemm.c scenarios/latent.c scenarios/options.c scenarios/process.c scenarios/weights.c)
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
+add_executable(cubinet-soak scenarios/soak.c)
+target_link_libraries(cubinet-soak PRIVATE scenario_support cubinet Threads::Threads)
+
 add_executable(cubinet-faults scenarios/faults.c)
 target_link_libraries(cubinet-faults PRIVATE scenario_support cubinet-loader)
 target_link_options(cubinet-faults PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=free)

@@ -16,6 +16,7 @@ typedef struct CUevent_st *DriverEvent;
   X(cuDevicePrimaryCtxReset_v2, int)                                                               \
   X(cuMemAlloc_v2, DriverAddress *, size_t)                                                        \
   X(cuMemFree_v2, DriverAddress)                                                                   \
+  X(cuMemGetInfo_v2, size_t *, size_t *)                                                           \
   X(cuMemcpyHtoD_v2, DriverAddress, const void *, size_t)                                          \
   X(cuMemcpyDtoD_v2, DriverAddress, DriverAddress, size_t)                                         \
   X(cuMemsetD8_v2, DriverAddress, unsigned char, size_t)                                           \

@@ -82,6 +82,15 @@ DriverResult cuMemFree_v2(DriverAddress address) {
   return DRIVER_SUCCESS;
 }
 
+DriverResult cuMemGetInfo_v2(size_t *available, size_t *total) {
+  BEGIN_CONTEXT_CALL();
+  *available = *total = (size_t)80 << 30;
+  for (const Object *object = objects; object != NULL; object = object->next)
+    if (object->kind == MEMORY && object->context->device == context->device)
+      *available -= ((const Memory *)object)->bytes;
+  return DRIVER_SUCCESS;
+}
+
 DriverResult cuPointerGetAttribute(void *value, unsigned attribute, DriverAddress address) {
   BEGIN_CALL();
   REQUIRE(attribute == DRIVER_POINTER_ATTRIBUTE_CONTEXT, NOT_SUPPORTED);

@@ -1,0 +1,169 @@
+/* Attention over a paged or contiguous KV cache. docs/attention.md has the formulas, and
+ * docs/caches.md the layouts.
+ *
+ * Every pointer except kernel_name is a device pointer. Strides count elements and may not be
+ * negative. A tensor whose strides are all zero is packed in the order that its comment gives.
+ *
+ * An option that no kernel serves is refused with CUBINET_UNSUPPORTED and the field's name; none is
+ * ever ignored. */
+#ifndef CUBINET_ATTENTION_H
+#define CUBINET_ATTENTION_H
+
+#include "cubinet/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  CUBINET_ATTENTION_CAUSAL = 1,    /* no key after the query; a window or a chunk implies it */
+  CUBINET_ATTENTION_LSE_BASE2 = 2, /* lse is a base-2 logarithm */
+  CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
+  CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
+  /* MLA: one KV head, whose V is the first head_dim_v channels of K; see docs/latent.md */
+  CUBINET_ATTENTION_LATENT = 16
+};
+
+/* How a quantised cache is scaled: a value is its code, less any zero point, times its scale. */
+enum {
+  CUBINET_SCALE_PER_TENSOR = 0,  /* scales[1] */
+  CUBINET_SCALE_PER_HEAD = 1,    /* scales[kv_heads] */
+  CUBINET_SCALE_PER_CHANNEL = 2, /* scales[kv_heads][D] */
+  CUBINET_SCALE_PER_TOKEN = 3    /* 8-bit only: scales[page_count][page_size][kv_heads] */
+};
+
+/* K or V. Channel d of head h of token t of request r lies at
+ *
+ *   data + page * page_stride + (t % page_size) * token_stride + h * head_stride + d
+ *
+ * where page = page_table[r * page_table_stride + t / page_size]. In a contiguous cache, page is r
+ * and t % page_size is t. page_table_rows, page_table_offsets and kv_offsets change this. */
+typedef struct cubinet_cache {
+  const void *data; /* [page_count][page_size][kv_heads][D], or [batch][max_kv_len][kv_heads][D] */
+  int64_t page_stride;
+  int64_t token_stride;
+  int64_t head_stride;
+  const int32_t *page_table; /* null in a contiguous cache; V's may be null to share K's */
+  const float *scales;       /* quantised caches only; null for a scale of 1 */
+  const float *zero_points;  /* int4 only: [kv_heads][D]; null for zeros */
+  /* These three find the scales of tokens, as the others find the data. */
+  int64_t scale_page_stride;
+  int64_t scale_token_stride;
+  int64_t scale_head_stride;
+  int64_t scale_mode; /* CUBINET_SCALE_... */
+} cubinet_cache;
+
+/* The start and the strides of q, out, k.data, v.data and workspace must be multiples of 16 bytes.
+ * So must the start of each table with an item for every channel. An 8-bit out needs strides of 8
+ * bytes, and other pointers the alignment of their type. */
+typedef struct cubinet_attention_args {
+  uint32_t size;
+  uint32_t flags; /* CUBINET_ATTENTION_... */
+
+  /* The shape. With the flags and the options in use, it decides the kernel. */
+  cubinet_dtype dtype;     /* of q: CUBINET_FP16 or CUBINET_BF16 */
+  cubinet_dtype kv_dtype;  /* dtype, CUBINET_INT8, CUBINET_E4M3 or CUBINET_INT4; 0 for dtype */
+  cubinet_dtype out_dtype; /* dtype, CUBINET_INT8 or CUBINET_E4M3; 0 for dtype */
+  int32_t batch;           /* requests; 0 does nothing */
+  int32_t q_heads;
+  int32_t kv_heads; /* divides q_heads; query head h reads KV head h / (q_heads / kv_heads) */
+  int32_t head_dim;
+  int32_t head_dim_v; /* 0 for head_dim */
+  int32_t max_q_len;  /* queries of each request; 0 for 1. With q_offsets, a bound; 0 for q_count */
+  int32_t max_kv_len; /* bounds kv_lens, in every replay of a graph too */
+  int32_t page_size;  /* tokens; 0 for a contiguous cache */
+  /* Pages in the pool; rows of a contiguous cache with page_table_rows; tokens with kv_offsets.
+   * Nothing outside is ever read: a request that points there gets a finite but wrong result. */
+  int32_t page_count;
+
+  const void *q; /* [queries][q_heads][head_dim] */
+  int64_t q_token_stride;
+  int64_t q_head_stride;
+  void *out; /* [queries][q_heads][head_dim_v]; zeros for a query that sees no key */
+  int64_t out_token_stride;
+  int64_t out_head_stride;
+  float *lse; /* optional [queries][q_heads]: log-sum-exp of the scores; -inf if there are none */
+  int64_t lse_token_stride;
+  int64_t lse_head_stride;
+
+  cubinet_cache k;
+  cubinet_cache v;           /* with CUBINET_ATTENTION_LATENT, all zero or a copy of k */
+  const int32_t *kv_lens;    /* [batch], queries included; clamped to 0..max_kv_len */
+  int64_t page_table_stride; /* of both tables; 0 for max_kv_len / page_size, rounded up */
+
+  /* Scratch memory of the size that cubinet_attention_workspace gives. Its contents never matter.
+   * Calls that may run at the same time each need their own. */
+  void *workspace;
+  uint64_t workspace_bytes;
+
+  const char *kernel_name; /* forces this row of the table; null to let the library choose */
+  int32_t sm_budget;       /* SMs to plan for, under MPS or in a green context; 0 for all */
+  float softmax_scale;     /* 0 for 1 / sqrt(head_dim) */
+
+  /* Other ways to find a request's keys; at most one. */
+  const int32_t *page_table_rows; /* [batch]: its row of the page table, or of a contiguous cache */
+  const int32_t *page_table_offsets; /* [batch + 1]: where its entries start in a CSR page table */
+  /* [batch + 1]: where its tokens start in K and V of [tokens][kv_heads][D]. page_size is 0, and
+   * page_stride is unused. kv_lens may be null, for all of those tokens. */
+  const int32_t *kv_offsets;
+  int64_t page_table_size; /* rows of the table with page_table_rows, entries with CSR; else 0 */
+
+  /* Which keys a query sees, and their scores. Null or 0 turns each off. */
+  /* [batch]: of the first query, counted from key 0; else the queries are the last keys */
+  const int32_t *first_positions;
+  const int32_t *first_keys; /* [batch]: the first visible key, for left padding */
+  const float *alibi_slopes; /* [q_heads]: adds slope * (key - position) */
+  const float *sinks;        /* [q_heads]: one more score, unscaled, which has no value */
+  int32_t window;            /* only the `window` keys that end at the query's position */
+  int32_t chunk;             /* only the query's own chunk of this many keys */
+  float soft_cap;            /* score = soft_cap * tanh(score / soft_cap), before ALiBi */
+
+  /* out = clamp((out + out_shift) * out_smooth * out_scale, out_min, out_max), in any out_dtype. */
+  float out_scale;         /* 0 for 1 */
+  const float *out_shift;  /* [q_heads][head_dim_v], or null */
+  const float *out_smooth; /* the same */
+  float out_min;           /* both 0 for the type's range, which for int8 is -127 to 127 */
+  float out_max;
+
+  /* [batch + 1]: request r has the queries from q_offsets[r] up to q_offsets[r + 1], which may be
+   * none. Rows of out and lse that no request has are left alone. */
+  const int32_t *q_offsets;
+  int64_t q_count; /* rows of q; without q_offsets it may be 0, for batch * max_q_len */
+  /* [queries][words], or null. A query sees the j-th of its request's last keys, as many as it has
+   * queries, only if bit j of its row is set; the lowest bit comes first. */
+  const uint32_t *tree_mask;
+  int64_t tree_mask_stride; /* in words; 0 for max_q_len / 32, rounded up */
+} cubinet_attention_args;
+
+/* Says which kernels a call would launch, or why it has none. It follows no pointer but
+ * kernel_name, and those that a launch requires may still be null. With a `device` it needs no
+ * driver; null stands for the device of the current context, or the only GPU. */
+CUBINET_EXPORT cubinet_status cubinet_attention_match(const cubinet_attention_args *args,
+                                                      const cubinet_device *device,
+                                                      cubinet_plan *plan);
+
+/* The plan's workspace size, which may be 0. It also suffices for every call that differs only by
+ * a smaller batch, max_q_len, q_count, max_kv_len or sm_budget. */
+CUBINET_EXPORT cubinet_status cubinet_attention_workspace(const cubinet_attention_args *args,
+                                                          const cubinet_device *device,
+                                                          size_t *bytes);
+
+/* Queues the call on `stream`, a CUstream or cudaStream_t, in that stream's context. The null
+ * stream is the legacy default stream of the current context or, on a thread that has none, of the
+ * context that allocated q. Needs the driver.
+ *
+ * It never allocates device memory, synchronises or reads back, so it can be captured in a graph;
+ * lengths and tables may change between replays. A refused call launches nothing. */
+CUBINET_EXPORT cubinet_status cubinet_attention(const cubinet_attention_args *args, void *stream);
+
+/* For debugging: waits for `stream`, reads back the lengths, offsets and page tables, and names the
+ * first request that points outside what the arguments declare. It launches nothing, and cannot be
+ * captured. Needs the driver. */
+CUBINET_EXPORT cubinet_status cubinet_attention_validate(const cubinet_attention_args *args,
+                                                         void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

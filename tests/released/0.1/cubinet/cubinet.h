@@ -1,0 +1,75 @@
+/* cubinet: precompiled CUDA kernels for LLM serving. This header brings in the whole interface.
+ *
+ * Link against libcubinet.so, or dlopen it and look up cubinet_get_api alone. */
+#ifndef CUBINET_CUBINET_H
+#define CUBINET_CUBINET_H
+
+#include "cubinet/attention.h"
+#include "cubinet/cache_write.h"
+#include "cubinet/core.h"
+#include "cubinet/gemm.h"
+#include "cubinet/merge.h"
+#include "cubinet/pack.h"
+#include "cubinet/quantize.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Rises whenever cubinet_api gains members. */
+#define CUBINET_API_VERSION 1
+
+/* Every function of the library, each under its name less the prefix. Members are only ever
+ * appended. */
+typedef struct cubinet_api {
+  uint32_t size;
+  uint32_t api_version;
+  const char *(*version)(void);
+  const char *(*last_error)(void);
+  const char *(*status_name)(cubinet_status status);
+  const char *(*dtype_name)(cubinet_dtype dtype);
+  int32_t (*kernel_count)(void);
+  cubinet_status (*kernel_query)(int32_t index, cubinet_kernel *kernel);
+  cubinet_status (*kernel_image)(int32_t index, void *buffer, size_t buffer_bytes);
+  cubinet_status (*kernel_runs_on)(int32_t index, const cubinet_device *device);
+  cubinet_status (*driver_query)(cubinet_driver *driver);
+  cubinet_status (*device_query)(int32_t ordinal, cubinet_device *device);
+  cubinet_status (*device_model)(int32_t sm, cubinet_device *device);
+  cubinet_status (*preload)(const char *pattern, void *stream);
+  cubinet_status (*shutdown)(void);
+  cubinet_status (*attention_match)(const cubinet_attention_args *args,
+                                    const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*attention_workspace)(const cubinet_attention_args *args,
+                                        const cubinet_device *device, size_t *bytes);
+  cubinet_status (*attention)(const cubinet_attention_args *args, void *stream);
+  cubinet_status (*attention_validate)(const cubinet_attention_args *args, void *stream);
+  cubinet_status (*cache_write_match)(const cubinet_cache_write_args *args,
+                                      const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*cache_write)(const cubinet_cache_write_args *args, void *stream);
+  cubinet_status (*merge_match)(const cubinet_merge_args *args, const cubinet_device *device,
+                                cubinet_plan *plan);
+  cubinet_status (*merge)(const cubinet_merge_args *args, void *stream);
+  cubinet_status (*gemm_match)(const cubinet_gemm_args *args, const cubinet_device *device,
+                               cubinet_plan *plan);
+  cubinet_status (*gemm_workspace)(const cubinet_gemm_args *args, const cubinet_device *device,
+                                   size_t *bytes);
+  cubinet_status (*gemm)(const cubinet_gemm_args *args, void *stream);
+  cubinet_status (*gemm_validate)(const cubinet_gemm_args *args, void *stream);
+  cubinet_status (*pack_query)(const cubinet_pack_args *args, uint64_t *packing, size_t *bytes);
+  cubinet_status (*pack_match)(const cubinet_pack_args *args, const cubinet_device *device,
+                               cubinet_plan *plan);
+  cubinet_status (*pack)(const cubinet_pack_args *args, void *stream);
+  cubinet_status (*quantize_match)(const cubinet_quantize_args *args, const cubinet_device *device,
+                                   cubinet_plan *plan);
+  cubinet_status (*quantize)(const cubinet_quantize_args *args, void *stream);
+} cubinet_api;
+
+/* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */
+CUBINET_EXPORT const cubinet_api *cubinet_get_api(uint32_t api_version);
+typedef const cubinet_api *(*cubinet_get_api_function)(uint32_t api_version);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

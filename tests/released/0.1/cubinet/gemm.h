@@ -1,0 +1,101 @@
+/* y[m][n] = activation(alpha * x[m][k] * transposed w[n][k] + bias), with quantised weights. See
+ * docs/gemm.md.
+ *
+ * Pointers are to device memory. Strides count elements, from one row to the next, and a matrix's
+ * stride of 0 stands for packed rows. */
+#ifndef CUBINET_GEMM_H
+#define CUBINET_GEMM_H
+
+#include "cubinet/core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  CUBINET_GEMM_PORTABLE = 1,      /* only kernels that every target has */
+  CUBINET_GEMM_ROW_SCALES = 2,    /* w_scales has a scale for each row of w, not for each 128 */
+  CUBINET_GEMM_GLOBAL_DIVIDES = 4 /* x_global_scale holds the reciprocal */
+};
+
+enum { CUBINET_ACTIVATION_NONE = 0, CUBINET_ACTIVATION_RELU = 1, CUBINET_ACTIVATION_GELU_TANH = 2 };
+
+/* How the one-byte scales of FP4 blocks lie in memory; docs/weights.md has the offsets. */
+enum {
+  CUBINET_SCALE_LAYOUT_LINEAR = 0,
+  CUBINET_SCALE_LAYOUT_8X4 = 1,
+  CUBINET_SCALE_LAYOUT_128X4 = 2
+};
+
+/* fp32 scales of e4m3 codes: one for each 128 columns. These strides mean what they say, so 0
+ * shares a scale along its axis, and two zeros make one scale for the whole tensor. */
+typedef struct cubinet_block_scales {
+  float *data;
+  int64_t row_stride;
+  int64_t k_stride;
+} cubinet_block_scales;
+
+typedef struct cubinet_gemm_args {
+  uint32_t size;
+  uint32_t flags;        /* CUBINET_GEMM_... */
+  cubinet_dtype dtype;   /* of y, bias and input_scales: CUBINET_FP16 or CUBINET_BF16 */
+  cubinet_dtype x_dtype; /* 0 for dtype; or CUBINET_E4M3 or CUBINET_NVFP4, if w is the same */
+  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4 or _E4M3 */
+  int32_t m;             /* 0 does nothing */
+  int32_t n;
+  int32_t k; /* a multiple of 8 */
+
+  const void *x; /* aligned to 16 bytes */
+  int64_t x_stride;
+  void *y; /* fastest if its rows are made of aligned 16 bytes */
+  int64_t y_stride;
+
+  /* e4m3 weights are used as a checkpoint stores them. All others come from cubinet_pack, and
+   * w_packing is what cubinet_pack_query said of them. */
+  const void *w;
+  int64_t w_stride;
+  uint64_t w_packing;
+
+  const void *bias;         /* [n], or null */
+  const void *input_scales; /* [k], or null: multiplies x first. With packed weights */
+  float alpha;              /* 0 for 1 */
+  int32_t activation;       /* CUBINET_ACTIVATION_... */
+
+  cubinet_block_scales w_scales; /* of e4m3 weights: a row of scales for each 128 rows */
+  cubinet_block_scales x_scales; /* of e4m3 activations: a row of scales for each row */
+
+  /* Of NVFP4 activations. */
+  const void *x_nvfp4_scales;  /* e4m3, [m][k / 16] */
+  const float *x_global_scale; /* or null */
+  int32_t x_scale_layout;      /* CUBINET_SCALE_LAYOUT_... */
+
+  int32_t k_parts; /* the blocks that share each sum; 0 leaves it to the library */
+  void *workspace; /* aligned to 16 bytes; what it holds never matters */
+  uint64_t workspace_bytes;
+  const char *kernel_name; /* forces a row of the table; usually null */
+} cubinet_gemm_args;
+
+/* What the call would launch on `device`, or on the current one if that is null. It follows no
+ * pointer, and a w_packing of 0 stands for any without a group index. */
+CUBINET_EXPORT cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args,
+                                                 const cubinet_device *device, cubinet_plan *plan);
+
+/* Enough workspace for this call, and for the same with any smaller m. The plan has what this call
+ * alone needs, which is often none. */
+CUBINET_EXPORT cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args,
+                                                     const cubinet_device *device, size_t *bytes);
+
+/* Queues the call on `stream`. It neither allocates nor synchronises, so a graph can capture it,
+ * and the same call gives the same bits. If w does not hold what w_packing says, y becomes NaN.
+ * Needs the driver. */
+CUBINET_EXPORT cubinet_status cubinet_gemm(const cubinet_gemm_args *args, void *stream);
+
+/* Checks the arguments, waits for `stream`, and checks that w holds what w_packing says. It
+ * launches nothing. Needs the driver. */
+CUBINET_EXPORT cubinet_status cubinet_gemm_validate(const cubinet_gemm_args *args, void *stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

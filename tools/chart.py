@@ -62,7 +62,9 @@ def draw(device: str, rows: list[Row]) -> str:
     parts += [text(TIME_END, y, "cubinet, µs", "end"), text(WIDTH - 10, y, "speed-up", "end")]
     for power in range(least, most + 1):
         parts.append(rule(x_of(power), y + LINE / 2, bottom - LINE / 2, GRID if power else INK))
-        parts.append(text(x_of(power), y, f"1/{2**-power}" if power < 0 else f"{2**power}", "middle"))
+        parts.append(
+            text(x_of(power), y, f"1/{2**-power}" if power < 0 else f"{2**power}", "middle")
+        )
 
     for row in rows:
         y += LINE
@@ -73,7 +75,9 @@ def draw(device: str, rows: list[Row]) -> str:
             parts.append(text(WIDTH - 10, y, f"{fastest / row['us']:.2f}", "end", colour))
 
     size = f'width="{WIDTH}" height="{bottom}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([opening, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
 
 

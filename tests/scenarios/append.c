@@ -113,8 +113,14 @@ static void merged_parts(void) {
   late.lse = device_pointer(&lse, 0);
   const cubinet_partial parts[] = {{.out = early.out, .lse = early.lse},
                                    {.out = late.out, .lse = late.lse}};
-  cubinet_merge_args merge = {sizeof merge, 0,     CUBINET_FP16, 1, 1, 128,
-                              COUNT(parts), parts, parts[0]};
+  cubinet_merge_args merge = {.size = sizeof merge,
+                              .dtype = CUBINET_FP16,
+                              .part_count = COUNT(parts),
+                              .q_heads = 1,
+                              .head_dim = 128,
+                              .q_count = 1,
+                              .parts = parts,
+                              .result = parts[0]};
   for (int ramp = 0; ramp < 2; ++ramp) {
     if (ramp)
       make_ramp(&test, 0, 1);

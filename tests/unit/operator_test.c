@@ -105,7 +105,8 @@ static cubinet_status match_merge(const cubinet_merge_args *args) {
 }
 
 TEST(a_merge_needs_a_shape_and_parts) {
-  cubinet_merge_args args = {sizeof args, 0, CUBINET_FP16, 4, 32, 128, 2};
+  cubinet_merge_args args = {sizeof args,   .dtype = CUBINET_FP16, .part_count = 2,
+                             .q_heads = 32, .head_dim = 128,       .q_count = 4};
   assert_ok(match_merge(&args));
   assert_changed(match_merge, flags, 2, UNSUPPORTED);
   assert_changed(match_merge, dtype, CUBINET_E4M3, INVALID_ARGUMENT);

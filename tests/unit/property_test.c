@@ -140,7 +140,8 @@ TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
                                             .head_dim = args.head_dim,
                                             .batch = 1,
                                             .max_kv_len = 1};
-    const cubinet_merge_args merge = {sizeof merge, 0, args.dtype, 1, 1, args.head_dim, 2};
+    const cubinet_merge_args merge = {sizeof merge, .dtype = args.dtype,       .part_count = 2,
+                                      .q_heads = 1, .head_dim = args.head_dim, .q_count = 1};
     mark_chosen(match_on(&args, device, &plan), &plan, chosen);
     mark_chosen(cubinet_cache_write_match(&write, &device, &plan), &plan, chosen);
     mark_chosen(cubinet_merge_match(&merge, &device, &plan), &plan, chosen);

@@ -102,8 +102,7 @@ cubinet_status match_merge(Request *request) {
   const cubinet_attention_args layer = read_layer(request);
   const cubinet_merge_args args = {.size = sizeof args,
                                    .dtype = layer.dtype,
-                                   .q_count = layer.q_count < INT32_MAX ? (int32_t)layer.q_count
-                                                                        : INT32_MAX,
+                                   .q_count = layer.q_count,
                                    .q_heads = layer.q_heads,
                                    .head_dim = layer.head_dim_v,
                                    .part_count = 2,

@@ -253,15 +253,16 @@ static void make_scales(AttentionCase *test, Random *random) {
                                           [PER_TOKEN] = CUBINET_SCALE_PER_TOKEN};
   const AttentionSpec *spec = &test->spec;
   const int64_t tokens = tokens_in_page(test), heads = spec->kv_heads;
+  const bool k_per_head = spec->k_per_head && !spec->latent;
   const size_t count = spec->scales == PER_CHANNEL ? channel_count(spec)
                        : spec->scales == PER_TOKEN ? (size_t)(pages_in_pool(test) * tokens * heads)
-                       : spec->scales == PER_HEAD || spec->k_per_head ? (size_t)heads
-                                                                      : 1;
+                       : spec->scales == PER_HEAD || k_per_head ? (size_t)heads
+                                                                : 1;
   test->scales = create_floats(2 * count, 0.5 / code_spread(spec), 1.5 / code_spread(spec), random);
   for (int values = 0; values < 2; ++values) {
     cubinet_cache *cache = values ? &test->laid.v : &test->laid.k;
     cache->scales = device_pointer(&test->scales, values ? test->scales.bytes / 2 : 0);
-    cache->scale_mode = modes[!values && spec->k_per_head ? PER_HEAD : spec->scales];
+    cache->scale_mode = modes[!values && k_per_head ? PER_HEAD : spec->scales];
     if (cache->scale_mode != CUBINET_SCALE_PER_TOKEN)
       continue;
     cache->scale_page_stride = tokens * heads;

@@ -73,7 +73,7 @@ typedef struct AttentionSpec {
   bool tree;
   bool portable;
   bool shaped;     /* the output has a shift, a smoothing and a clamp */
-  bool k_per_head; /* K's scales are per head, whatever V's */
+  bool k_per_head; /* K's scales are per head, whatever those of a V of its own */
   bool symmetric;  /* int4 has no zero points */
   bool invariant;
   bool alibi;

@@ -111,7 +111,7 @@ static void create_job(Job *job, Kind kind) {
   if (kind == WRITE) {
     const WriteSpec spec = {draw_layer(job), .rope_dim = 32, .neox = true};
     EXPECT(create_write_case(&job->write, &spec, &draws, verdict));
-    EXPECT(launch(job, gpu.stream) == CUBINET_OK && verify_write_case(&job->write, verdict));
+    EXPECT(launch_write_case(&job->write, verdict) && verify_write_case(&job->write, verdict));
     job->output = &job->write.layer.q;
   } else if (kind == GEMM) {
     const GemmSpec spec = draw_gemm();
@@ -127,7 +127,7 @@ static void create_job(Job *job, Kind kind) {
     job->output = &job->quantize.out;
   } else {
     job->attention = make_case(draw_layer(job));
-    EXPECT(launch(job, gpu.stream) == CUBINET_OK &&
+    EXPECT(launch_attention_case(&job->attention, verdict) &&
            verify_attention_case(&job->attention, 3, verdict));
     job->output = &job->attention.out;
   }

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-from peer_bench import Row, fastest_peer_us
+from peer_bench import Row, fastest_peer_us, peer_times
 
 # In pixels. The columns are the case, cubinet's time, the plot and the speed-up.
 TIME_END, PLOT_START, PLOT_END, WIDTH = 400, 420, 840, 920
@@ -39,8 +39,8 @@ def marker(x: float, y: float, name: str, names: list[str]) -> str:
 
 
 def ratios(row: Row) -> dict[str, float]:
-    peers = {name: peer["us"] for name, peer in row["peers"].items() if "us" in peer}
-    return {name: us / row["us"] for name, us in {"floor": row["floor_us"], **peers}.items()}
+    times = {"floor": row["floor_us"], **peer_times(row)}
+    return {name: us / row["us"] for name, us in times.items()}
 
 
 def draw(device: str, rows: list[Row]) -> str:

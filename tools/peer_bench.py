@@ -35,8 +35,13 @@ def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
     return report["device"], rows
 
 
+def peer_times(row: Row) -> dict[str, float]:
+    """In microseconds, of the peers that ran the case."""
+    return {name: peer["us"] for name, peer in row["peers"].items() if "us" in peer}
+
+
 def fastest_peer_us(row: Row) -> float | None:
-    return min((peer["us"] for peer in row["peers"].values() if "us" in peer), default=None)
+    return min(peer_times(row).values(), default=None)
 
 
 def format_table(rows: list[Row]) -> str:

@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # Shared by the scripts in tools/, which source it from the repository's root.
 
+# Of the tests' random cases. It is fixed, so that a commit always gets the same verdict.
+export CUBINET_SEED=${CUBINET_SEED:-1}
+
 say() { printf '==> %s\n' "$*"; }
 
 die() {

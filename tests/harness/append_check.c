@@ -56,13 +56,15 @@ static void check_splits(const Entry *entry) {
                            .peaked = true});
 }
 
-/* More entries than a warp reads at once, in several classes. */
+/* More entries than a warp reads at once, in several classes. The first request is always long
+ * enough for the call to need its combining kernel. */
 static void check_schedule(const Entry *entry) {
   int lengths[90], queries[COUNT(lengths)];
   for (int i = 0; i < COUNT(lengths); ++i) {
     lengths[i] = random_below(entry->random, i % 30 == 0 ? 20 * entry->tile_tokens : 20);
     queries[i] = random_below(entry->random, 4);
   }
+  lengths[0] = 20 * entry->tile_tokens - 1;
   run_case(entry, "large batch",
            (AttentionSpec){LENGTHS(lengths), .queries = queries, .kv_heads = 1, .q_per_kv = 2,
                            .page_size = 3, .sm_budget = 20, .causal = true, .peaked = true});

@@ -19,7 +19,7 @@ static const char usage[] =
     "with an fp64 reference. Fails if one is wrong, or if there is a GPU and nothing ran.\n"
     "\n"
     "  --filter GLOB  only the kernels, or benchmark cases, whose names match\n"
-    "  --seed N       repeats a run; by default the seed is new, and is printed\n"
+    "  --seed N       repeats a run; by default it is $CUBINET_SEED, or else new. It is printed\n"
     "  --json         prints {\"device\": ..., \"results\": [...]}\n"
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
@@ -51,7 +51,7 @@ static uint64_t parse_seed(const char *text) {
   errno = 0;
   const uint64_t seed = strtoull(text, &end, 10);
   if (*text < '0' || *text > '9' || *end != '\0' || errno != 0)
-    misused("--seed takes a whole number, not", text);
+    misused("a seed is a whole number, not", text);
   return seed;
 }
 
@@ -170,7 +170,8 @@ static void bench_all(const Options *options) {
 int main(int argc, char **argv) {
   static Options options;
   options.filters = allocate((size_t)argc, sizeof(char *));
-  options.seed = (uint64_t)time(NULL);
+  const char *seed = getenv("CUBINET_SEED");
+  options.seed = seed != NULL ? parse_seed(seed) : (uint64_t)time(NULL);
   parse_options(argc, argv, &options);
   const bool has_gpu = open_gpu();
   if (!has_gpu)

@@ -1,6 +1,7 @@
 /* client LIBRARY: a program of 0.1, built against the headers beside it. It calls each function,
  * on numbers whose results are exact. */
-#include "../../../examples/open_cubinet.h"
+#include "../../../examples/tiny_runtime.h"
+#include "cubinet/cubinet.h"
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail("expected " #condition))
 
@@ -14,8 +15,14 @@ enum {
   SIXTY_FOUR = 0x5400
 };
 
+static const cubinet_api *cubinet;
 static cubinet_device device = {.size = sizeof device};
 static cubinet_plan plan = {.size = sizeof plan};
+
+static void require(cubinet_status status) {
+  if (status != CUBINET_OK)
+    fail(cubinet->last_error());
+}
 
 static uint16_t *halves(size_t count, uint16_t value) {
   static uint16_t values[N * K / 2];
@@ -189,7 +196,13 @@ static void multiply_in_fp8(void) {
 
 int main(int argc, char **argv) {
   EXPECT(argc == 2);
-  open_cubinet(argv[1]);
+  void *library = dlopen(argv[1], RTLD_NOW | RTLD_LOCAL);
+  EXPECT(library != NULL);
+  cubinet_get_api_function get_api = NULL;
+  *(void **)&get_api = dlsym(library, "cubinet_get_api");
+  EXPECT(get_api != NULL);
+  cubinet = get_api(CUBINET_API_VERSION);
+  EXPECT(cubinet != NULL);
   start_runtime();
   look_around();
   require(cubinet->preload("merge*", NULL));

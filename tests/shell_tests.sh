@@ -1,4 +1,12 @@
 # shellcheck shell=bash
+
+# fails_saying WORDS COMMAND...
+fails_saying() {
+  local said
+  if said=$("${@:2}" 2>&1); then false; fi
+  [[ $said == *"$1"* && $said != *Traceback* ]]
+}
+
 # Runs every function whose name starts with test_, each in a subshell that stops at an error.
 run_tests() {
   local name output passed=0 failed=0 status

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-from peer_bench import Row, fastest_peer_us, peer_times
+from bench import Row
+from peer_bench import fastest_peer_us, peer_times
 
 # In pixels. The columns are the case, cubinet's time, the plot and the speed-up.
 TIME_END, PLOT_START, PLOT_END, WIDTH = 400, 420, 840, 920

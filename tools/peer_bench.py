@@ -7,32 +7,22 @@ A peer that is not installed, or that refuses a case, is left out with its reaso
 
 import argparse
 import json
-import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from bench import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 
-DEFAULT_CHECK = Path(__file__).resolve().parent.parent / "build" / "bin" / "cubinet-check"
 USUAL_FILTERS = ["decode/*", "append/*", "mla/*", "int[48]/*", "nvfp4/*", "fp8/*"]
 
 
 def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
     """Returns the GPU's name, and the results that a peer could be compared with."""
-    command = [str(check), "--bench", "--json", *(f"--filter={glob}" for glob in filters)]
-    try:
-        output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
-        report = json.loads(output)
-    except (OSError, ValueError) as error:
-        sys.exit(f"{check} gave no results ({error}); tools/quickstart builds it")
-    for result in report["results"]:
-        if result["status"] != "passed":
-            sys.exit(f"{result['case']} {result['status']}: {result['reason']}")
-    rows = [result for result in report["results"] if "request" in result]
+    device, results = run_bench(check, filters)
+    require_passed(results)
+    rows = [result for result in results if "request" in result]
     if not rows:
         sys.exit("the filters match no case")
-    return report["device"], rows
+    return device, rows
 
 
 def peer_times(row: Row) -> dict[str, float]:
@@ -57,16 +47,13 @@ def format_table(rows: list[Row]) -> str:
         ratio = "-" if fastest is None else f"{fastest / row['us']:.2f}"
         peers = [cell(row["peers"].get(name, {})) for name in names]
         lines.append([row["case"], f"{row['floor_us']:.1f}", cell(row), *peers, ratio])
-    widths = [max(len(line[i]) for line in lines) for i in range(len(lines[0]))]
-    lines.insert(1, ["-" * width for width in widths])
-    table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
     reasons = dict.fromkeys(
         f"- {name}: {peer['reason']}"
         for row in rows
         for name, peer in row["peers"].items()
         if "reason" in peer
     )
-    return "\n".join([*table, "", *reasons]).rstrip()
+    return "\n".join([markdown_table(lines), "", *reasons]).rstrip()
 
 
 def main() -> None:

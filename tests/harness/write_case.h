@@ -22,8 +22,7 @@ typedef struct WriteSpec {
   bool norm_after_rope;
   bool by_slot; /* every fifth is negative, or beyond the pool */
   bool no_q;
-  bool zero_scales; /* every other one of the cache's */
-  bool joined;      /* a latent K has its first channels from V's input */
+  bool joined; /* a latent K has its first channels from V's input */
 } WriteSpec;
 
 typedef struct WriteCase {

@@ -264,13 +264,18 @@ private:
   float sines_[8 * kChunks];
 };
 
+// Under a scale of zero all codes read as zero, except the NaN that 0 / 0 would store.
+DEVICE float inverse_or_zero(float scale) {
+  return fabsf(scale) >= 0x1p-126f ? ptx::reciprocal(scale) : 0.0f;
+}
+
 // The factor from a head's values to its codes, short of any scales of the channels. Where each
 // token has its own scale, it is made and stored here; that of a row of zeros is zero.
 DEVICE float quantising_factor(const Head &x, const WriteParams &params, const Pass &pass,
                                const TokenPlace &place, bool stored) {
   const SectionParams &section = pass.section;
   if (section.fine.of_tokens == nullptr)
-    return stored ? ptx::reciprocal(head_scale(section.scales, pass.head)) : 0.0f;
+    return stored ? inverse_or_zero(head_scale(section.scales, pass.head)) : 0.0f;
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < 8 * kChunks; ++i)
@@ -280,14 +285,14 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
   if (stored && first_channel(params, 0) == 0)
     *reinterpret_cast<float *>(u64(section.fine.of_tokens) +
                                place.offset(section.fine, pass.head)) = scale;
-  return scale >= 0x1p-126f ? ptx::reciprocal(scale) : 0.0f;
+  return inverse_or_zero(scale);
 }
 
 DEVICE uint2 encode_bytes(float (&x)[8], const SectionParams &section, u32 place, float factor) {
 #pragma unroll
   for (int i = 0; i < 8; ++i)
     x[i] *= factor;
-  // A channel with a scale of zero reads as zero whatever its code, unless that is NaN.
+  // A channel's scale may be zero too.
   change_by(x, section.fine.of_channels, place, [](float value, float scale) {
     return value == 0 ? value : value * ptx::reciprocal(scale);
   });

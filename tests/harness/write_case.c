@@ -118,6 +118,12 @@ static void make_rope(WriteCase *test) {
   args->rope_sin = args->rope_cos + pairs;
 }
 
+static void clear_scales(const Buffer *scales) {
+  for (size_t i = 0; i < scales->bytes / sizeof(float); i += 2)
+    ((float *)scales->host)[i] = 0;
+  upload(scales);
+}
+
 static void describe_targets(WriteCase *test) {
   const WriteSpec *spec = &test->spec;
   const cubinet_attention_args *layer = &test->layer.args;
@@ -166,6 +172,8 @@ bool create_write_case(WriteCase *test, const WriteSpec *spec, Random *random, V
   test->spec.layer.kernel_name = NULL;
   if (!create_attention_case(&test->layer, &test->spec.layer, random, verdict))
     return false;
+  if (spec->zero_scales)
+    clear_scales(&test->layer.scales);
   describe_targets(test);
   make_input(test, random);
   test->args.new_q = make_projection(test, 0, random);

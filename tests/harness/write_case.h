@@ -22,7 +22,8 @@ typedef struct WriteSpec {
   bool norm_after_rope;
   bool by_slot; /* every fifth is negative, or beyond the pool */
   bool no_q;
-  bool joined; /* a latent K has its first channels from V's input */
+  bool zero_scales; /* every other one of the cache's */
+  bool joined;      /* a latent K has its first channels from V's input */
 } WriteSpec;
 
 typedef struct WriteCase {

@@ -76,6 +76,15 @@ static void check_steps(const Entry *entry) {
     run_case(entry, cases[i].name, cases[i].spec);
 }
 
+/* Calibration gives a scale of zero to what was always zero, which must then read as zero. */
+static void check_zero_scales(const Entry *entry) {
+  static const Scales modes[] = {PER_TENSOR, PER_HEAD, PER_CHANNEL};
+  for (cubinet_dtype kv_dtype = CUBINET_INT8; kv_dtype <= CUBINET_INT4; ++kv_dtype)
+    for (int i = 0; i < COUNT(modes); ++i)
+      run_case(entry, "scales of zero",
+               (WriteSpec){{.kv_dtype = kv_dtype, .scales = modes[i]}, .zero_scales = true});
+}
+
 /* DeepSeek's, from one input and from two. */
 static void check_latent_rows(const Entry *entry) {
   for (int i = 0; i < 4; ++i)
@@ -147,6 +156,7 @@ void check_write(int index, Random *random, Verdict *verdict) {
   entry.head_dim = find_property(&entry.kernel, "head_dim")->max;
   entry.serves_latent = find_property(&entry.kernel, "latent")->max != 0;
   check_steps(&entry);
+  check_zero_scales(&entry);
   if (entry.serves_latent)
     check_latent_rows(&entry);
   check_large_batch(&entry);

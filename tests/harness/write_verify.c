@@ -108,7 +108,9 @@ static bool verify_head(const WriteCase *test, Head at, const Expected *expected
     }
     const double unit = scale == 0 ? 0 : 1 / scale;
     const double exact = x[d] * unit + (bits < 16 ? zero_point(layer, values, at.head, d) : 0);
-    if (!rounds_to(dtype, exact, kCancellation * largest * unit, codes[d]))
+    const bool any_number_will_do = scale == 0 && layer->spec.scales == PER_CHANNEL;
+    if (any_number_will_do ? isnan(codes[d])
+                           : !rounds_to(dtype, exact, kCancellation * largest * unit, codes[d]))
       return fail(verdict, "row %d, %c head %d, channel %d: %g is stored for %g", at.row,
                   "QKV"[at.section], at.head, d, codes[d], exact);
   }

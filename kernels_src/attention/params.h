@@ -29,7 +29,7 @@ enum { DECODE_MOST_ROWS = 32 };
 enum { DECODE_LARGEST_HEAD_DIM = 512 };
 
 /* What the latent kernels serve. */
-enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 32 };
+enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 16384 };
 
 /* Where requests are cut; see decode/schedule.cuh. */
 enum {

@@ -62,7 +62,8 @@ static cubinet_status choose(const Chooser *chooser, const char *role,
       .demands = demands,
       .demand_count = sizeof demands / sizeof *demands,
       .forced_name = args->kernel_name,
-      .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
+      /* Hopper's own kernels take only scales of tensors and heads. */
+      .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0 || has_fine_scales(args),
       .cost = cost,
       .work = demands,
   };
@@ -115,11 +116,18 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
   return choose_decode(chooser, args->max_q_len);
 }
 
-/* Only prompts are left to an append kernel. Beside those, and in a batch-invariant call, the tile
- * is chosen for one query. */
+/* Whether the steps of all laps (attention_plan.c) can be counted, at 64 tokens each. */
+static bool laps_fit(const cubinet_attention_args *args) {
+  const int64_t laps = 2 * (int64_t)args->batch * args->max_q_len;
+  return args->max_q_len <= LATENT_MOST_QUERIES &&
+         laps <= ATTENTION_MAX_INDEX / ceiling(args->max_kv_len, 64);
+}
+
+/* Prompts are left to an append kernel only in a vast call or a batch-invariant one. The tile is
+ * then chosen for one query. */
 static cubinet_status choose_latent(const Chooser *chooser, bool invariant) {
   const cubinet_attention_args *args = chooser->args;
-  if (!invariant && args->max_q_len <= LATENT_MOST_QUERIES)
+  if (!invariant && (args->max_q_len <= DRAFT_QUERIES || laps_fit(args)))
     return choose_decode(chooser, args->max_q_len);
   if (args->max_q_len > DRAFT_QUERIES)
     TRY(choose_append(chooser, ATTENTION_MAX_INDEX));
@@ -142,6 +150,11 @@ static cubinet_status choose_forced(const Chooser *chooser) {
   const cubinet_attention_args *args = chooser->args;
   const KernelRow *forced = row_named(args->kernel_name);
   const char *role = forced != NULL ? forced->group->role : "";
+  if (strcmp(role, "append") == 0 && !(forced->features & KERNEL_PORTABLE) && has_fine_scales(args))
+    return FAIL(CUBINET_UNSUPPORTED,
+                "kernel_name %s does not serve a scale_mode per channel or token; accepted: per "
+                "tensor or head",
+                args->kernel_name);
   if (strcmp(role, "append") == 0)
     return choose_append(chooser, args->max_q_len);
   chooser->plan->decode.latent = strcmp(role, "latent") == 0;

@@ -110,14 +110,16 @@ static cubinet_status plan_latent_combine(Planner *planner, int rows, int shares
   return CUBINET_OK;
 }
 
-/* Ragged latent requests go in laps of the tiles that one query needs; see decode/schedule.cuh. */
+/* Latent requests go in laps; see decode/schedule.cuh. Ragged ones have laps of the tiles that one
+ * query needs. Others have so few tiles in a lap that whole shares nearly fill the GPU. */
 static void plan_laps(const Planner *planner) {
-  const cubinet_attention_args *args = planner->args;
+  enum { MOST_LAP_TILES = 8 };
   DecodePlan *decode = &planner->result->decode;
-  const int rows = decode->most_queries * planner->q_per_kv;
-  const int lap_rows = ceiling(planner->q_per_kv, tile_rows(decode->row)) * tile_rows(decode->row);
-  const bool laps =
-      decode->latent && args->q_offsets != NULL && !planner->invariant && rows > lap_rows;
+  const int rows = decode->most_queries * planner->q_per_kv, tile = tile_rows(decode->row);
+  const int lap_rows = tile * (planner->args->q_offsets != NULL
+                                   ? ceiling(planner->q_per_kv, tile)
+                                   : ceiling(rows, tile * ceiling(rows, tile * MOST_LAP_TILES)));
+  const bool laps = decode->latent && !planner->invariant && rows > lap_rows;
   decode->group_rows = laps ? lap_rows : rows;
   while (decode->group_rows << decode->lap_shift < rows)
     ++decode->lap_shift;
@@ -128,9 +130,8 @@ static bool has_options(const cubinet_attention_args *args, const AttentionPlan 
   const bool ranges = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
                       args->first_positions || args->first_keys || args->window || args->chunk ||
                       args->tree_mask;
-  const bool fine_scales =
-      args->kv_dtype != CUBINET_INT4 && /* whose kernels always expect them */
-      (args->k.scale_mode > CUBINET_SCALE_PER_HEAD || args->v.scale_mode > CUBINET_SCALE_PER_HEAD);
+  /* The int4 kernels always expect them. */
+  const bool fine_scales = args->kv_dtype != CUBINET_INT4 && has_fine_scales(args);
   return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
          args->soft_cap != 0 || shapes_output(args) || plan->decode.cut == CUT_BY_LENGTH ||
          (plan->decode.row != NULL &&

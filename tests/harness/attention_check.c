@@ -61,7 +61,8 @@ static bool is_latent(const Entry *entry) {
 static void narrow_case(const Entry *entry, AttentionSpec *spec) {
   if (spec->kv_dtype == CUBINET_INT4 && spec->scales == PER_TOKEN)
     spec->scales = PER_CHANNEL;
-  if (is_latent(entry) && spec->scales >= PER_CHANNEL)
+  const bool is_portable = entry->kernel.features & CUBINET_KERNEL_PORTABLE;
+  if ((is_latent(entry) || !is_portable) && spec->scales >= PER_CHANNEL)
     spec->scales = PER_HEAD;
   spec->latent = is_latent(entry) || (spec->latent && spec->head_dim_v <= spec->head_dim);
   if (spec->latent)

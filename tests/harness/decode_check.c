@@ -135,6 +135,10 @@ void check_latent(int index, Random *random, Verdict *verdict) {
            (AttentionSpec){LENGTHS(lengths), .queries = (int[]){8, 1, 0, 2, 5},
                            .q_per_kv = entry.tile_rows / 2 + 3, .page_size = 16, .sm_budget = 5,
                            .tree = true, .peaked = true});
+  const int prompts[] = {step + 40, 37};
+  run_case(&entry, "laps of prompts",
+           (AttentionSpec){LENGTHS(prompts), .q_len = 37, .q_per_kv = entry.tile_rows / 2 - 1,
+                           .page_size = 16, .sm_budget = 30, .causal = true, .peaked = true});
 }
 
 static void check_latent_splits(const Entry *entry) {

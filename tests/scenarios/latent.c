@@ -145,14 +145,19 @@ static AttentionSpec mixed_spec(int heads) {
   return spec;
 }
 
+/* Only a batch-invariant call leaves the prompt to an append kernel. */
 static void write_and_attend(void) {
-  WriteSpec spec = {mixed_spec(8), .rope_dim = ROTARY, .norm = true, .joined = true};
-  WriteCase test;
-  EXPECT(create_write_case(&test, &spec, &draws, verdict) && launch_write_case(&test, verdict) &&
-         verify_write_case(&test, verdict));
-  EXPECT(launches_role(&test.layer.plan, "append") && launches_role(&test.layer.plan, "latent"));
-  expect_right(&test.layer);
-  destroy_write_case(&test);
+  for (int invariant = 0; invariant < 2; ++invariant) {
+    WriteSpec spec = {mixed_spec(8), .rope_dim = ROTARY, .norm = true, .joined = true};
+    spec.layer.invariant = invariant;
+    WriteCase test;
+    EXPECT(create_write_case(&test, &spec, &draws, verdict) && launch_write_case(&test, verdict) &&
+           verify_write_case(&test, verdict));
+    EXPECT(launches_role(&test.layer.plan, "latent"));
+    EXPECT(launches_role(&test.layer.plan, "append") == spec.layer.invariant);
+    expect_right(&test.layer);
+    destroy_write_case(&test);
+  }
 }
 
 static void batch_invariance(void) {

@@ -187,6 +187,19 @@ TEST(ragged_drafts_leave_a_latent_grid_narrow) {
   assert_int_equal(plan_for(&args).launches[0].grid[0], for_one_query);
 }
 
+TEST(latent_kernels_take_prompts_unless_the_call_is_vast) {
+  cubinet_attention_args args = latent_request();
+  args.max_q_len = 500;
+  args.max_kv_len = 4096;
+  cubinet_plan plan = plan_for(&args);
+  assert_string_equal(role_of(&plan, 0), "latent");
+  assert_in_range(plan.launches[0].grid[0], 5, 8);
+  args.batch = 4096;
+  args.max_kv_len = 163840;
+  plan = plan_for(&args);
+  assert_string_equal(role_of(&plan, plan.main_launch), "append");
+}
+
 TEST(latent_refusals_name_the_field) {
   cubinet_attention_args args = latent_request();
   const cubinet_plan plan = plan_for(&args);
@@ -277,6 +290,7 @@ int match_tests(void) {
       cmocka_unit_test(every_target_serves_every_format),
       cmocka_unit_test(every_target_has_latent_kernels),
       cmocka_unit_test(ragged_drafts_leave_a_latent_grid_narrow),
+      cmocka_unit_test(latent_kernels_take_prompts_unless_the_call_is_vast),
       cmocka_unit_test(latent_refusals_name_the_field),
       cmocka_unit_test(a_window_bounds_the_plan),
       cmocka_unit_test(only_split_requests_are_combined),

@@ -1,18 +1,18 @@
-// Append attention for Hopper, over a 16-bit cache.
+// Append attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
 //
 // One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
 // only loads: it finds the next item, and keeps rings of Q, K and V tiles full (pipe.cuh), across
 // items too. It copies row by row, so that every page size and layout takes the same path and
-// nothing past a request's end is touched.
+// nothing past a request's end is touched. It widens 8-bit codes on their way (feed.cuh).
 //
 // The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with
 // O += P V for the step before, and does its softmax while the second runs. They start their
 // products in turns, so the tensor cores work for one while the other is at its softmax.
 //
-// A variant defines QUERY_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
-#include "attention/append/pipe.cuh"
+// A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
+#include "attention/append/feed.cuh"
 #include "attention/append/rows.cuh"
-#include "attention/append/tiles.cuh"
+#include "attention/query_scale.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/warpgroup.cuh"
@@ -20,7 +20,10 @@
 namespace {
 
 using Query = format::QUERY_FORMAT;
+using Cache = format::CACHE_FORMAT;
+using Operand = Cache::Operand;
 
+constexpr bool kQuantised = Cache::kBits < 16;
 constexpr int kGroupRows = 64;
 constexpr int kTileRows = 2 * kGroupRows;
 constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
@@ -29,33 +32,35 @@ constexpr int kSumColumns = HEAD_DIM_V > 128 ? HEAD_DIM_V / 2 : HEAD_DIM_V; // o
 // Queries in registers spare shared memory some traffic and free their tile at once: up to 2%.
 constexpr bool kHoldsQueries = HEAD_DIM <= 128;
 
-// On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
-constexpr int kStages = 2;
 constexpr int kItemStages = 2;
 
 constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
 constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
 
 using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
-using KeyTile = PanelTile<kStepTokens, HEAD_DIM>;
-using ValueTile = PanelTile<kStepTokens, HEAD_DIM_V>;
-using ScoreProduct = ptx::GroupProduct<kStepTokens, Query::kDtype == KERNEL_BF16>;
-using SumProduct = ptx::GroupProduct<kSumColumns, Query::kDtype == KERNEL_BF16>;
+using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM>;
+using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V>;
+using KeyTile = KeyFeed::Tile;
+using ValueTile = ValueFeed::Tile;
+using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
+using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16>;
+
+static_assert(KeyFeed::kAhead == ValueFeed::kAhead);
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
-  char keys[kStages][KeyTile::kBytes];
-  char values[kStages][ValueTile::kBytes];
+  KeyFeed keys;
+  ValueFeed values;
   Item items[kItemStages];
   PipeBarriers<kItemStages> item_barriers;
   PipeBarriers<1> query_barriers;
-  PipeBarriers<kStages> key_barriers, value_barriers;
+  PipeBarriers<kFeedStages> key_barriers, value_barriers;
 };
 
 struct Pipes {
   Pipe<kItemStages> items;
   Pipe<1> queries;
-  Pipe<kStages> keys, values;
+  Pipe<kFeedStages> keys, values;
 
   DEVICE explicit Pipes(const SharedStorage &shared)
       : items(shared.item_barriers), queries(shared.query_barriers), keys(shared.key_barriers),
@@ -63,16 +68,6 @@ struct Pipes {
 };
 
 // The loading warpgroup
-
-template <class Tile>
-DEVICE void load_tile(Pipe<kStages> &pipe, const char *tiles, TokenCursor<kStepTokens> &cursor,
-                      int warp, int channels) {
-  const u64 source = cursor.row();
-  cursor.advance();
-  pipe.await_space();
-  Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
-  pipe.publish_copies();
-}
 
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
   Pipes pipes(shared);
@@ -100,13 +95,11 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
     pipes.queries.publish_copies();
 #pragma unroll 1
-    for (int step = 0; step <= steps; ++step) {
-      if (step < steps)
-        load_tile<KeyTile>(pipes.keys, shared.keys[0], keys, warp, params.head_dim);
-      else if (warp == 0)
+    for (int step = -KeyFeed::kAhead; step <= steps; ++step) {
+      shared.keys.feed(pipes.keys, keys, step, steps, warp, params.head_dim);
+      if (step == steps && warp == 0)
         number = schedule.take_ticket();
-      if (step > 0)
-        load_tile<ValueTile>(pipes.values, shared.values[0], values, warp, params.head_dim_v);
+      shared.values.feed(pipes.values, values, step - 1, steps, warp, params.head_dim_v);
     }
   }
   ptx::commit_copies();
@@ -115,7 +108,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
 
 // The working warpgroups
 
-// Hardware barrier 1 + g opens when it is group g's turn to start products.
+// Hardware barrier 1 + g opens when it is group g's turn to start products. 3 + g is its own.
 DEVICE void await_turn(int group) {
   ptx::await_signal<2 * kGroupThreads>(1 + group);
 }
@@ -138,7 +131,7 @@ public:
     ptx::fence_for_products();
     start_scores();
     finish_scores<0>();
-    pack_weights<Query>(weights_, scores_);
+    pack_weights<Operand>(weights_, scores_);
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       pipes_.keys.await_data();
@@ -153,7 +146,7 @@ public:
       finish_scores<1>();
       finish_sums();
       softmax_.rescale(sums_);
-      pack_weights<Query>(weights_, scores_);
+      pack_weights<Operand>(weights_, scores_);
     }
     if (!kHoldsQueries)
       pipes_.queries.release();
@@ -161,12 +154,14 @@ public:
     ptx::fence_for_products();
     start_sums();
     finish_sums();
-    store_rows<Query, Query>(params_, item_, 16 * warp_, softmax_, unit(), sums_, 0);
+    store_rows<Query, Cache>(params_, item_, 16 * warp_, softmax_, unit(), sums_, 0);
   }
 
 private:
+  using Scale = QueryScale<Query, Cache>;
+
   DEVICE float unit() const {
-    return shapes_scores(params_) ? 1.0f : params_.score_scale;
+    return kQuantised || shapes_scores(params_) ? 1.0f : params_.score_scale;
   }
 
   DEVICE SharedAddress query_rows(int first) const {
@@ -181,6 +176,32 @@ private:
         ptx::load_matrices(queries_[i], QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true));
       pipes_.queries.release();
     }
+    if constexpr (kQuantised)
+      narrow_queries();
+  }
+
+  DEVICE void narrow_queries() {
+    constexpr int kConverted = Scale::kConverts ? HEAD_DIM / 16 : 0;
+    const auto place = [&](int i) {
+      return QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true);
+    };
+#pragma unroll
+    for (int i = 0; i < kConverted; ++i) {
+      if (!kHoldsQueries)
+        ptx::load_matrices(queries_[0], place(i));
+      scale_.measure(queries_[kHoldsQueries ? i : 0]);
+    }
+    scale_.settle(params_, item_.kv_head);
+#pragma unroll
+    for (int i = 0; i < kConverted; ++i) {
+      if (!kHoldsQueries)
+        ptx::load_matrices(queries_[0], place(i));
+      scale_.convert(queries_[kHoldsQueries ? i : 0]);
+      if (!kHoldsQueries)
+        ptx::store_matrices(place(i), queries_[0]);
+    }
+    if (kConverted > 0 && !kHoldsQueries)
+      ptx::await_signal<kGroupThreads>(3 + warp_ / 4);
   }
 
   template <bool kAdds>
@@ -196,7 +217,7 @@ private:
   DEVICE void start_scores() {
     const u64 queries = ptx::describe_operand(query_rows(warp_ / 4 * kGroupRows), 16);
     const u64 keys =
-        ptx::describe_operand(ptx::shared_address(shared_.keys[pipes_.keys.stage()]), 16);
+        ptx::describe_operand(ptx::shared_address(shared_.keys.tiles[pipes_.keys.stage()]), 16);
     ptx::open_products();
     start_score_product<false>(queries, keys, 0);
 #pragma unroll
@@ -210,9 +231,11 @@ private:
   DEVICE void finish_scores() {
     ptx::await_products<kPending>(scores_);
     pipes_.keys.release();
+    if (kQuantised)
+      scale_.apply(scores_, scores_);
     if (shapes_scores(params_)) {
 #pragma unroll
-      for (int i = 0; i < kStepTokens / 2; ++i)
+      for (int i = 0; i < kStepTokens / 2 && !kQuantised; ++i)
         scores_[i / 4][i % 4] *= params_.score_scale;
       shape_scores(scores_, params_, item_, 16 * warp_, key_);
     }
@@ -226,7 +249,7 @@ private:
 
   DEVICE void start_sums() {
     const u64 values = ptx::describe_operand(
-        ptx::shared_address(shared_.values[pipes_.values.stage()]), ValueTile::kPanelBytes);
+        ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]), ValueTile::kPanelBytes);
     ptx::pin(sums_);
     ptx::open_products();
 #pragma unroll
@@ -252,10 +275,11 @@ private:
   Span unmasked_;
 
   u32 queries_[kHoldsQueries ? HEAD_DIM / 16 : 1][4];
+  Scale scale_; // if kQuantised
   float scores_[kStepTokens / 8][4];
   u32 weights_[kStepTokens / 16][4];
   float sums_[HEAD_DIM_V / 8][4] = {};
-  RowSoftmax<Query> softmax_;
+  RowSoftmax<Operand> softmax_;
 };
 
 template <int kDepth>
@@ -300,7 +324,7 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
 
 KERNEL_TRAITS("attention", "append", KERNEL_DEPENDENT_LAUNCH, 3 * kGroupThreads,
               sizeof(SharedStorage) + kTileAlignment, 1, sizeof(AttentionParams),
-              ATTENTION_PROPERTIES(Query, Query, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
+              ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
                                    kTileRows, kStepTokens))
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {

@@ -8,9 +8,9 @@
 // the share has of that request. In a batch-invariant call a request's length alone decides its
 // pieces, and a share takes those that start in it.
 //
-// Where latent requests differ much in their rows, a grid as wide as the largest would stand mostly
-// idle. So it is narrow, and each request counts as 2^lap_shift of them, its laps, with group_rows
-// rows each. Laps beyond its rows have no steps.
+// Where latent requests have many rows, or differ much in them, a grid as wide as the largest would
+// leave SMs idle. So it is narrow, and each request counts as 2^lap_shift of them, its laps, with
+// group_rows rows each. Laps beyond its rows have no steps.
 #pragma once
 
 #include "attention/output.cuh"

@@ -95,7 +95,7 @@ public:
       ptx::load_matrices(passing, RingTile::slab(rows, 0, channel, true));
       scale_.measure(passing);
     }
-    scale_.settle(params_);
+    scale_.settle(params_, 0);
     ptx::await_signal<kGroupThreads>(1); // no product reads the old tail any more
 #pragma unroll 4
     for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16) {

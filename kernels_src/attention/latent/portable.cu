@@ -134,7 +134,7 @@ DEVICE void prepare_queries(Queries &queries, const AttentionParams &params) {
 #pragma unroll
   for (const auto &fragment : queries.fragments)
     queries.scale.measure(fragment);
-  queries.scale.settle(params);
+  queries.scale.settle(params, 0);
 #pragma unroll
   for (auto &fragment : queries.fragments)
     queries.scale.convert(fragment);

@@ -3,54 +3,7 @@
 
 #include "attention/append/rows.cuh"
 #include "attention/latent/items.cuh"
-
-// The factor from the products of a lane's two rows to their scores. Queries of bf16 meet an 8-bit
-// cache in fp16 (scales.cuh), so every fragment is first measured, and after settle() converted.
-template <class Query, class Cache>
-class QueryScale {
-public:
-  static constexpr bool kConverts = !format::kSame<Query, typename Cache::Operand>;
-
-  // Only exponents count, so each half may keep what lies below it.
-  DEVICE void measure(const u32 (&fragment)[4]) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      largest_[i % 2] = max(largest_[i % 2], max(fragment[i] << 1, fragment[i] << 17));
-  }
-
-  DEVICE void settle(const AttentionParams &params) {
-    const float unit =
-        Cache::kBits < 16 ? head_scale(params.k_scales, 0) * Cache::widened_unit() : 1;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      scale_[side] = params.score_scale * unit;
-      if (kConverts) {
-        const Narrowing narrowing(max_over_lanes(__uint_as_float(largest_[side] >> 1), 1, 4));
-        factor_[side] = narrowing.factor;
-        scale_[side] *= narrowing.inverse;
-      }
-    }
-  }
-
-  DEVICE void convert(u32 (&fragment)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4 && kConverts; ++i)
-      fragment[i] = format::fp16::pack(Query::first(fragment[i]) * factor_[i % 2],
-                                       Query::second(fragment[i]) * factor_[i % 2]);
-  }
-
-  template <int kFragments>
-  DEVICE void apply(float (&scores)[kFragments][4], const float (&products)[kFragments][4]) const {
-#pragma unroll
-    for (int i = 0; i < 4 * kFragments; ++i)
-      scores[i / 4][i % 4] = products[i / 4][i % 4] * scale_[i % 4 / 2];
-  }
-
-private:
-  u32 largest_[2] = {};
-  float factor_[2];
-  float scale_[2];
-};
+#include "attention/query_scale.cuh"
 
 // A tile has far fewer scores than there are sums to rescale. So `largest` is kept a little above
 // the largest score, and moves only when one passes it by much. Scores are in base 2.

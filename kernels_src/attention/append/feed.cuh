@@ -1,0 +1,99 @@
+// A ring of 16-bit tiles of K or V in shared memory, and how a block's first warpgroup fills it.
+//
+// For each item, that group calls feed() for K and for V in turn, with every step from -kAhead on.
+// Steps that the item does not have are passed over.
+#pragma once
+
+#include "attention/append/loader.cuh"
+#include "attention/append/pipe.cuh"
+
+// On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
+constexpr int kFeedStages = 2;
+
+template <class Cache, int kTokens, int kChannels, int kBits = Cache::kBits>
+struct Feed {
+  using Tile = PanelTile<kTokens, kChannels>;
+  static constexpr int kAhead = 0;
+
+  char tiles[kFeedStages][Tile::kBytes];
+
+  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
+                   int warp, int channels) {
+    if (u32(step) >= u32(steps))
+      return;
+    const u64 source = cursor.row();
+    cursor.advance();
+    pipe.await_space();
+    Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
+    pipe.publish_copies();
+  }
+};
+
+// Codes are copied to a ring of their own, as far ahead as shared memory allows. Each thread widens
+// those that it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
+template <class Cache, int kTokens, int kChannels>
+struct Feed<Cache, kTokens, kChannels, 8> {
+  using Tile = PanelTile<kTokens, kChannels>;
+  static constexpr int kAhead = kChannels > 128 ? 1 : 2;
+  static constexpr int kRounds = Tile::kWarpRows / 8, kChunks = kRounds * Tile::kPanels;
+
+  char tiles[kFeedStages][Tile::kBytes];
+  uint4 codes[kAhead][kChunks][kGroupThreads];
+
+  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
+                   int warp, int channels) {
+    uint4 *own = &codes[u32(step) % kAhead][0][threadIdx.x];
+    if (u32(step) < u32(steps)) {
+      ptx::await_copies<2 * kAhead - 1>();
+      pipe.await_space();
+      widen(tiles[pipe.stage()], own, warp);
+      pipe.publish();
+      pipe.advance();
+    }
+    if (u32(step + kAhead) < u32(steps)) {
+      const u64 source = cursor.row();
+      cursor.advance();
+      fetch(ptx::shared_address(own), source, channels);
+    }
+    ptx::commit_copies();
+  }
+
+private:
+  // As PanelTile::copy.
+  static DEVICE void fetch(SharedAddress own, u64 own_source, int channels) {
+    const int channel = 16 * lane_in_quad();
+    u64 sources[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round)
+      sources[round] = from_lane(own_source, 8 * round + quad_index());
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const u64 source = sources[i / Tile::kPanels];
+      const int panel = i % Tile::kPanels * kPanelChannels;
+      ptx::copy_async(own + i * sizeof(codes[0][0]), source + u32(channel) + u32(panel),
+                      source != 0 && panel + channel < channels);
+    }
+  }
+
+  static DEVICE void widen(char *tile, const uint4 *own, int warp) {
+    constexpr int kAtOnce = 4; // loads, which is what the registers hold
+    const int place =
+        (warp * Tile::kWarpRows + quad_index()) * 128 + (2 * lane_in_quad() ^ quad_index()) * 16;
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kAtOnce) {
+      uint4 chunks[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        chunks[i] = own[i64(first + i) * kGroupThreads];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int round = (first + i) / Tile::kPanels, panel = (first + i) % Tile::kPanels;
+        const int further = round * 8 * 128 + panel * Tile::kPanelBytes;
+        *reinterpret_cast<uint4 *>(tile + place + further) =
+            widen_chunk<Cache>({chunks[i].x, chunks[i].y});
+        *reinterpret_cast<uint4 *>(tile + (place ^ 16) + further) =
+            widen_chunk<Cache>({chunks[i].z, chunks[i].w});
+      }
+    }
+  }
+};

@@ -130,7 +130,7 @@ typedef struct AppendParams {
   int step_shift; /* log2 of the tokens in a step */
   int blocks;
   int slots; /* that the workspace has, each for one tile */
-  int unused;
+  int request_items; /* if not 0 there is no schedule, and each request has so many numbers */
 } AppendParams;
 
 /* Fields are in the order in which a decode block needs them, since each new 64 bytes is a cache

@@ -73,3 +73,15 @@ DEVICE int running_sum(int value) {
   }
   return value;
 }
+
+// Of two fragments, neighbouring lanes trade so that each has four adjacent channels of one: the
+// even lane keeps `first`, and the odd one `second`. A quad then writes whole sectors.
+DEVICE uint2 trade(u32 first, u32 second) {
+  const bool odd = lane_index() % 2 != 0;
+  const u32 other = ptx::shuffle_xor(odd ? first : second, 1);
+  return odd ? uint2{other, second} : uint2{first, other};
+}
+
+DEVICE int traded_channel(int fragment) {
+  return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
+}

@@ -1,5 +1,5 @@
 // The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of
-// channels, and its warps share K; the host launches as many of them as suit the shape.
+// channels and tile z of the tokens, and its warps share K; the host launches as many of them as suit the shape.
 //
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
 // matter to a product, as long as both sides agree. Nothing passes through shared memory before the
@@ -28,6 +28,11 @@ struct WarpSums {
 
   static DEVICE int first_channel() { return int(blockIdx.x) * kChannels; }
 
+  // Only the widest tile is ever one of several.
+  static constexpr int kMostTokens = kTokens < 16 ? kTokens : MOST_NARROW_TILES * kTokens;
+
+  static DEVICE int first_token() { return kMostTokens > kTokens ? int(blockIdx.z) * kTokens : 0; }
+
   // The channel that a lane delivers.
   static DEVICE int own_channel() { return first_channel() + lane_index() % kChannels; }
 
@@ -43,10 +48,10 @@ struct WarpSums {
 
   // Adds those of all warps, in their order.
   static DEVICE void deliver(const GemmParams &params, Finish finish) {
-    const int warps = params.warps;
+    const int warps = params.warps, tokens = min(params.m - first_token(), kTokens);
     ptx::sync_block();
 #pragma unroll 1
-    for (int token = int(threadIdx.x / kChannels); token < params.m && own_channel() < params.n;
+    for (int token = int(threadIdx.x / kChannels); token < tokens && own_channel() < params.n;
          token += warps * (kWarpLanes / kChannels)) {
       float sum = 0;
 #pragma unroll 1
@@ -54,7 +59,7 @@ struct WarpSums {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           sum += first + i < warps ? of_warp(first + i).of[token][lane_index() % kChannels] : 0;
-      deliver_value(params, token, own_channel(), sum, finish);
+      deliver_value(params, first_token() + token, own_channel(), sum, finish);
     }
   }
 };

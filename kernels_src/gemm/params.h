@@ -32,8 +32,11 @@ enum {
 
 enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 enum { MOST_CLUSTER_BLOCKS = 8 };
-enum { MOST_PORTABLE_TILE = 64 * 128 }; /* results */
-enum { BOX_ROWS = 64 };                 /* that the copy engine usually moves at a time */
+enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
+enum { BOX_ROWS = 64 };                    /* that the copy engine usually moves at a time */
+enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
+enum { FEWEST_STAGES = 4 }; /* that may be in use, if the ring has them */
+enum { MOST_NARROW_TILES = 16 }; /* of tokens */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
@@ -93,7 +96,8 @@ typedef struct GemmParams {
   int k;
   int units; /* of UNIT_DEPTH, in K */
   Divisor parts;
-  int warps; /* narrow: of a block */
+  int warps;  /* narrow: of a block */
+  int paired; /* METHOD_HOPPER: two blocks share their loads of x */
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
@@ -104,7 +108,8 @@ typedef struct GemmParams {
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
   int gathers_scales; /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
-  int unused;
+  int stages;          /* METHOD_HOPPER: of its ring, those in use */
+  int streams_weights; /* METHOD_HOPPER: they are the first to leave L2 */
   PrepareParams prepare;
 } GemmParams;
 
@@ -125,7 +130,7 @@ typedef struct HopperGemmParams {
   TensorMap y;
 } HopperGemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 344 && sizeof(HopperGemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 360 && sizeof(HopperGemmParams) == 768,
                      "host and device must agree on the layout");
 
 #endif

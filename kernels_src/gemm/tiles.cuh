@@ -49,6 +49,6 @@ struct Units {
 
 // Block y has part y of K.
 DEVICE Units own_units(const GemmParams &params) {
-  const u32 start = blockIdx.y * u32(params.units);
+  const u32 start = params.paired ? 0 : blockIdx.y * u32(params.units);
   return {int(divide(start, params.parts)), int(divide(start + u32(params.units), params.parts))};
 }

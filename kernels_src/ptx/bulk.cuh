@@ -19,7 +19,7 @@ DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) {
                : "memory");
 }
 
-// Shows new barriers to the copy engine.
+// Shows new barriers to the copy engine and, after the next cluster barrier, to other blocks.
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -54,6 +54,15 @@ DEVICE void load_box(SharedAddress target, const void *map, int row, int column,
                : "memory");
 }
 
+// To the same address and barrier in both blocks of a cluster of two.
+DEVICE void load_box_for_pair(SharedAddress target, const void *map, int row, int column,
+                              SharedAddress barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+               "l"(map), "r"(column), "r"(row), "r"(barrier), "h"(u16(3))
+               : "memory");
+}
+
 DEVICE void store_box(const void *map, int row, int column, SharedAddress source) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
@@ -79,6 +88,10 @@ DEVICE float4 load_from_cluster(SharedAddress address) {
                : "r"(address)
                : "memory");
   return value;
+}
+
+DEVICE void arrive_in_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for all the cluster's threads that have not exited. With kPublishes they then see each

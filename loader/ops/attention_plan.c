@@ -9,6 +9,9 @@
 enum { WHOLE_REQUEST_STEPS = 4 };
 _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is one piece");
 
+/* Up to this many, a single request's tiles go to the blocks in a fixed order. */
+enum { UNSCHEDULED_WAVES = 4 };
+
 enum { MOST_BLOCKS_Z = 65535 };
 
 /* Rows of partial results for each SM. Decode has at most 32 rows on one and a latent kernel 64,
@@ -72,7 +75,11 @@ static cubinet_status plan_append(Planner *planner) {
                    args->batch * request_tiles * (append->slots > 0 ? steps : 1));
 
   Plan *plan = &planner->result->plan;
-  TRY(add_helper(plan, append->row, "schedule", 1, 1, 1));
+  const int waves = args->batch == 1 ? UNSCHEDULED_WAVES : 1;
+  if (append->slots == 0 && args->batch * request_tiles <= (int64_t)waves * append->blocks)
+    append->request_items = (int)request_tiles;
+  else
+    TRY(add_helper(plan, append->row, "schedule", 1, 1, 1));
   plan->main_launch = plan->launch_count;
   add_launch(plan, append->row, append->blocks, 1, 1);
   return append->slots > 0 ? add_helper(plan, append->row, "append_combine", append->slots, 1, 1)

@@ -23,6 +23,7 @@ typedef struct AppendPlan {
   const KernelRow *row; /* null if every request goes to the decode kernel */
   int blocks;
   int slots;
+  int request_items; /* as in AppendParams */
 } AppendPlan;
 
 /* The workspace holds partial values, which append and then decode use, their statistics, and

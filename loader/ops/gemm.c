@@ -17,15 +17,19 @@ static Plan plan_gemm(const GemmShape *shape, const GemmChoice *choice) {
   if (choice->prepare != NULL)
     add_launch(&plan, choice->prepare,
                divide_up((int64_t)shape->m * (shape->k / 8), choice->prepare->threads), 1, 1);
+  const int across = choice->paired ? 2 : choice->parts;
   plan.main_launch = plan.launch_count;
-  add_launch(&plan, choice->row, choice->blocks, choice->parts, 1);
-  if (choice->warps > 0)
+  if (choice->warps > 0) {
+    add_launch(&plan, choice->row, choice->channel_tiles, across, choice->token_tiles);
     plan.launches[plan.main_launch].threads = (uint32_t)(32 * choice->warps);
+  } else {
+    add_launch(&plan, choice->row, choice->blocks, across, 1);
+  }
   if (choice->combine != NULL)
     add_launch(&plan, choice->combine, shape->m,
                divide_up(shape->n, 4 * (int64_t)choice->combine->threads), 1);
-  else if (choice->parts > 1)
-    plan.launches[plan.main_launch].cluster = (uint32_t)choice->parts;
+  else if (across > 1)
+    plan.launches[plan.main_launch].cluster = (uint32_t)across;
   return plan;
 }
 

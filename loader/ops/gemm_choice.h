@@ -29,10 +29,11 @@ typedef struct GemmChoice {
   const KernelRow *prepare; /* or null */
   const KernelRow *combine; /* or null */
   int token_tiles;
-  int channel_tiles;
-  int blocks; /* along x */
+  int channel_tiles; /* of a pair, where blocks are paired */
+  int blocks;        /* along x */
   int parts;
   int warps; /* of a narrow kernel's block */
+  bool paired;
   float nanoseconds;
 } GemmChoice;
 

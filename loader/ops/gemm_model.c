@@ -39,7 +39,6 @@ static const float launch_time = 1000;         /* the part of a start that comes
 static const float small_group_factor = 1.11F; /* on widening */
 static const float warp_start = 68;            /* of a narrow kernel */
 static const float half_busy_warps = 8.7F;     /* so few leave half of an SM's issue slots idle */
-static const float empty_row_factor = 2.07F;   /* of x: what the copy engine fills with zeros */
 static const float part_in_cluster = 0.153F, part_in_workspace = 0.0012F; /* for each result */
 
 int blocks_at_once(const GemmChoice *choice, const cubinet_device *device) {
@@ -73,14 +72,6 @@ static float chain_length(const GemmShape *shape, const GemmChoice *choice, int 
             stages = choice->row->properties[GEMM_STAGES].max;
   const bool streams = gemm_method(choice->row) == METHOD_NARROW && shape->w_dtype != CUBINET_E4M3;
   return streams ? (float)own / (float)stages : (float)divide_up(own, stages);
-}
-
-/* Those of a mean tile's last box that lie beyond x. */
-static float empty_rows(const GemmShape *shape, const GemmChoice *choice) {
-  const int box = least(choice->row->properties[GEMM_TILE_M].max, BOX_ROWS);
-  if (gemm_method(choice->row) != METHOD_HOPPER || choice->token_tiles == 1)
-    return 0;
-  return (float)(-shape->m & (box - 1)) / (float)choice->token_tiles;
 }
 
 /* How the blocks fall on the SMs. */
@@ -127,7 +118,7 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
   /* Blocks that load e4m3 straight into registers find some of each other's x in L1. */
   const float sharers =
       choice->warps > 0 && shape->w_dtype == CUBINET_E4M3 ? sqrtf(spread->per_sm) : 1;
-  const float x_rows = (tokens + empty_row_factor * empty_rows(shape, choice)) / sharers;
+  const float x_rows = tokens / sharers;
   const float loads =
       spread->per_sm * (float)units * (w_unit * costs->w_byte + x_rows * x_row * costs->x_byte);
   const float chain = spread->waves * chain_length(shape, choice, units) * costs->step;

@@ -23,6 +23,17 @@ static int box_tokens(int m, int of_tile) {
   return m < of_tile ? m : of_tile < BOX_ROWS ? of_tile : BOX_ROWS;
 }
 
+static int ring_stages(const GemmChoice *choice) {
+  const int most = choice->row->properties[GEMM_STAGES].max;
+  return most < 8 ? most : 8;
+}
+
+/* Weights that only one tile uses, or two at the same time, should not push x out of L2. Where y is
+ * large beside them, that costs up to 3%. */
+static bool streams_weights(const GemmShape *shape, const GemmChoice *choice) {
+  return choice->token_tiles <= 2 && 32 * shape->m < shape->k;
+}
+
 static BlockScaleParams scale_params(const cubinet_block_scales *scales) {
   return (BlockScaleParams){scales->data, (unsigned)scales->row_stride, (unsigned)scales->k_stride};
 }
@@ -69,11 +80,12 @@ static cubinet_status map_matrix(TensorMap *map, MatrixParams matrix, int rows, 
 static cubinet_status map_matrices(const cubinet_gemm_args *args, const KernelRow *row,
                                    HopperGemmParams *params) {
   const GemmParams *gemm = &params->gemm;
-  const int tokens = row->properties[GEMM_TILE_M].max;
+  const int tokens = row->properties[GEMM_TILE_M].max, channels = row->properties[GEMM_TILE_N].max;
   const bool is_e4m3 = args->w_dtype == CUBINET_E4M3;
   TRY(map_matrix(&params->x, gemm->x, args->m, args->k, is_e4m3 ? 1 : 2, gemm->box_tokens));
   if (is_e4m3)
-    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1, BOX_ROWS));
+    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1,
+                   channels < BOX_ROWS ? channels : BOX_ROWS));
   if (gemm->parts.value > 1 || !gemm->out.is_aligned)
     return CUBINET_OK;
   return map_matrix(&params->y, (MatrixParams){gemm->out.y, gemm->out.stride}, args->m, args->n, 2,
@@ -90,6 +102,7 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                        .units = divide_up(args->k, UNIT_DEPTH),
                        .parts = divisor(choice->parts),
                        .warps = choice->warps,
+                       .paired = choice->paired,
                        .x = {args->x, args->x_stride * dtype_bits(args->x_dtype) / 8},
                        .input_scales = args->input_scales,
                        .out = {.y = args->y,
@@ -105,6 +118,8 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                        .tiles = tile_params(choice, row->properties[GEMM_TILE_M].max),
                        .box_tokens = box_tokens(args->m, row->properties[GEMM_TILE_M].max),
                        .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
+                       .stages = ring_stages(choice),
+                       .streams_weights = streams_weights(shape, choice),
                        .x_scales = scale_params(&args->x_scales)};
   describe_weights(args, gemm);
   if (choice->prepare != NULL) {

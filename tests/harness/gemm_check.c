@@ -72,6 +72,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                 {2 * tokens + 3, 1000, 2080},
                 {tokens - tokens / 4, 70000, 272},
                 {2502, 4360, 528},
+                {3 * tokens + 5, 4 * wide - 8, 1296},
                 {4500, 2120, 1168}};
   for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
     const int turn = i % COUNT(shapes);

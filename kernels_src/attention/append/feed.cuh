@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/append/loader.cuh"
-#include "attention/append/pipe.cuh"
+#include "common/pipe.cuh"
 
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kFeedStages = 2;

@@ -1,9 +1,9 @@
 // Append attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
 //
 // One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
-// only loads: it finds the next item, and keeps rings of Q, K and V tiles full (pipe.cuh), across
+// only loads: it finds the next item, and keeps rings of Q, K and V tiles full (feed.cuh), across
 // items too. It copies row by row, so that every page size and layout takes the same path and
-// nothing past a request's end is touched. It widens 8-bit codes on their way (feed.cuh).
+// nothing past a request's end is touched. It widens 8-bit codes on their way.
 //
 // The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with
 // O += P V for the step before, and does its softmax while the second runs. They start their
@@ -98,7 +98,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     for (int step = -KeyFeed::kAhead; step <= steps; ++step) {
       shared.keys.feed(pipes.keys, keys, step, steps, warp, params.head_dim);
       if (step == steps && warp == 0)
-        number = schedule.take_ticket();
+        number = schedule.take_ticket(number);
       shared.values.feed(pipes.values, values, step - 1, steps, warp, params.head_dim_v);
     }
   }

@@ -44,6 +44,8 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
   constexpr u32 kHeadsAtOnce = 8;
   const Request request = read_request(params, entry.request);
   const u32 tiles = u32(tiles_per_head(params, request)), pieces = u32(entry.pieces);
+  if (request.queries <= params.queries.decode_limit || u32(own) >= tiles * pieces * u32(params.append.kv_heads))
+    return {};
   const u32 whole = pieces == 1 ? u32(own) : u32(own) / pieces, piece = u32(own) - whole * pieces;
   const u32 first_head = whole / kHeadsAtOnce / tiles * kHeadsAtOnce;
   const u32 heads = min(kHeadsAtOnce, u32(params.append.kv_heads) - first_head);
@@ -65,18 +67,23 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
   return item;
 }
 
-// A warp's way through the schedule, once the scheduling kernel has been waited for.
+// A warp's way through the schedule, once the scheduling kernel has been waited for. A call with few
+// items has neither. Its blocks take them in turn, forward and back, until one is missing.
 class ScheduleReader {
 public:
   DEVICE explicit ScheduleReader(const AttentionParams &params) : params_(params) {}
 
   DEVICE Schedule totals() const {
+    if (params_.append.request_items != 0)
+      return {0, params_.batch * params_.append.request_items};
     const uint4 words = ptx::load_fresh(reinterpret_cast<const uint4 *>(params_.append.schedule));
     return {int(words.x), int(words.y), int(words.z), int(words.w)};
   }
 
   // Lane 0 gets the number of an item that no other block has. The first gridDim.x need no ticket.
-  DEVICE int take_ticket() const {
+  DEVICE int take_ticket(int last) const {
+    if (params_.append.request_items != 0)
+      return int(2 * (u32(last) / gridDim.x + 1) * gridDim.x) - 1 - last;
     return lane_index() == 0 ? ptx::take_ticket(&params_.append.schedule->next_item) : 0;
   }
 
@@ -84,7 +91,8 @@ public:
   DEVICE Item item(const Schedule &totals, int number) {
     if (number >= totals.items)
       return {};
-    const ScheduleEntry entry = advance(totals, number, &ScheduleEntry::first_item);
+    const int each = params_.append.request_items, request = each != 0 ? int(u32(number) / u32(each)) : 0;
+    const ScheduleEntry entry = each != 0 ? ScheduleEntry{request * each, 0, request, 1} : advance(totals, number, &ScheduleEntry::first_item);
     return describe_item(params_, entry, number - entry.first_item);
   }
 

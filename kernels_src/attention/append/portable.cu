@@ -236,7 +236,7 @@ KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
          channel += kPassChannels)
       attend_pass(params, shared, warp, channel);
     if (warp == 0)
-      number = schedule.take_ticket();
+      number = schedule.take_ticket(number);
     ptx::sync_block();
   }
 }

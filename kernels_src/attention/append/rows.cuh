@@ -131,18 +131,6 @@ DEVICE void pack_weights(u32 (&operands)[kFragments / 2][4],
         Operand::pack(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
 }
 
-// Of two fragments, neighbouring lanes trade so that each has four adjacent channels of one: the
-// even lane keeps `first`, and the odd one `second`. A quad then writes whole sectors.
-DEVICE uint2 trade(u32 first, u32 second) {
-  const bool odd = lane_index() % 2 != 0;
-  const u32 other = ptx::shuffle_xor(odd ? first : second, 1);
-  return odd ? uint2{other, second} : uint2{first, other};
-}
-
-DEVICE int traded_channel(int fragment) {
-  return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
-}
-
 // If kInterleaved, two fragments have the even and the odd of 16 channels, and need no trade.
 template <bool kInterleaved>
 DEVICE int first_cell_channel() {

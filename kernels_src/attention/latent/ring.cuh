@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/append/loader.cuh"
-#include "attention/append/pipe.cuh"
+#include "common/pipe.cuh"
 #include "attention/latent/stream.cuh"
 
 constexpr int kRingStages = 5, kRingTileRows = 32;

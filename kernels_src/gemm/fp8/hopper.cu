@@ -10,6 +10,8 @@ namespace {
 
 static_assert(FP8_BLOCK % kChannels == 0);
 
+constexpr int kBoxChannels = kChannels < BOX_ROWS ? kChannels : BOX_ROWS;
+
 using Product = ptx::E4m3Product<COLUMNS>;
 
 // Whether the registers hold two sets of products.
@@ -33,7 +35,7 @@ public:
         tokens_(min(gemm_.m - tile.token, kTokens)),
         w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
         x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
-    const int channels = max(min((gemm_.n - channel_ + BOX_ROWS - 1) & -BOX_ROWS, kChannels), 0);
+    const int channels = max(min((gemm_.n - channel_ + kBoxChannels - 1) & -kBoxChannels, kChannels), 0);
     bytes_ =
         u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
   }
@@ -63,7 +65,7 @@ private:
   DEVICE void load_boxes(const Ring &ring, int column) const {
     ptx::arrive_expecting(ring.full(), bytes_);
 #pragma unroll
-    for (int row = 0; row < kChannels; row += BOX_ROWS)
+    for (int row = 0; row < kChannels; row += kBoxChannels)
       if (channel_ + row < gemm_.n)
         ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
                       channel_ + row, column, ring.full(), weight_policy(gemm_));
@@ -121,8 +123,8 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
   const Units units = own_units(params);
   Products products = {};
 #pragma unroll 1
-  for (int unit = units.first; unit < units.end; ++unit, ring.advance()) {
-    ring.await_full();
+  for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
+    ring.await_data();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int in_block = warp / 4 * kSlabs + slab;
@@ -132,7 +134,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
           [&] { ptx::await_products<0>(products); },
           [&] {
             if (slab == kSlabs - 1)
-              ring.release(ring.empty());
+              ring.release_warp(ring.empty());
           });
     }
   }
@@ -144,23 +146,23 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
   Products even = {}, odd = {};
   const auto step = [&](Products &ready, Products &next) {
     const Ring stage = ring;
-    ring.advance();
-    ring.await_full();
+    ring.move_on();
+    ring.await_data();
     start_products(next, ring, warp / 4);
     promote(
         sums[0], ready, stage.rest(), params, warp / 4, warp,
-        [&] { ptx::await_products<1>(ready); }, [&] { stage.release(stage.empty()); });
+        [&] { ptx::await_products<1>(ready); }, [&] { stage.release_warp(stage.empty()); });
   };
   const auto finish = [&](Products &last) {
     promote(
         sums[0], last, ring.rest(), params, warp / 4, warp, [&] { ptx::await_products<0>(last); },
-        [&] { ring.release(ring.empty()); });
-    ring.advance();
+        [&] { ring.release_warp(ring.empty()); });
+    ring.move_on();
   };
   int left = units.end - units.first;
 #pragma unroll 1
   for (; left >= 4; left -= 4) {
-    ring.await_full();
+    ring.await_data();
     start_products(even, ring, warp / 4);
     step(even, odd);
     step(odd, even);
@@ -169,7 +171,7 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
   }
 #pragma unroll 1
   for (; left > 0; --left) {
-    ring.await_full();
+    ring.await_data();
     start_products(even, ring, warp / 4);
     finish(even);
   }
@@ -193,7 +195,7 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
         ptx::await_copies<0>();
       },
       [&](int warp) {
-        Ring ring(shared);
+        Ring ring(shared, params.gemm);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
           if constexpr (kOverlaps)
             multiply_overlapped(sums, ring, params.gemm, warp);

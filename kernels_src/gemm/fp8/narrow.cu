@@ -37,7 +37,7 @@ public:
               min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
-      x_[i] = params.x.data + (8 * i + quad_index()) * params.x.stride;
+      x_[i] = params.x.data + (Shared::first_token() + 8 * i + quad_index()) * params.x.stride;
   }
 
   // What lies beyond column `end` stays as it is.
@@ -57,7 +57,7 @@ public:
         ptx::load_ahead(batch[slice / 2].x[slice % 2][i / kXBytes][i % kXBytes],
                         x_[i / kXBytes] + u32(kXBytes * column) +
                             (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
-                        slice * SLICE_DEPTH < left && i / kXBytes * 8 + quad_index() < params_.m);
+                        slice * SLICE_DEPTH < left && Shared::first_token() + i / kXBytes * 8 + quad_index() < params_.m);
   }
 
   // Lane u * TOKENS + t gets those of unit u of the batch and token t.
@@ -69,7 +69,7 @@ public:
     return {params_.w_scales.data != nullptr
                 ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
                 : 1,
-            kXBytes == 1 ? scale(params_.x_scales, min(lane_index() % TOKENS, params_.m - 1)) : 1};
+            kXBytes == 1 ? scale(params_.x_scales, min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1)) : 1};
   }
 
 private:
@@ -106,7 +106,7 @@ DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, TOKENS, FP8_BLOCK, METHOD_NARROW, TOKENS,
+NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW, TOKENS,
               Shared::kChannels, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {

@@ -6,15 +6,16 @@
 // the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
 //
 // Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
-// Or else a cluster has a single tile, and each block a part of K (output.cuh).
+// With several large tiles of tokens, two of a cluster may take neighbouring tiles and each load
+// half of x for both. Or else a cluster has a single tile, and each block a part of K (output.cuh).
 //
 // A variant also defines BLOCKS, the number that an SM holds.
 #pragma once
 
+#include "common/pipe.cuh"
 #include "gemm/output.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/bulk.cuh"
-#include "ptx/pipeline.cuh"
 #include "ptx/warpgroup.cuh"
 
 #ifndef TOKEN_ROWS
@@ -34,6 +35,8 @@ constexpr int kGroupChannels = kTokenRows ? COLUMNS : kGroupRows;
 constexpr int kMultipliers = kGroups * kGroupThreads;
 constexpr int kThreads = kMultipliers + kGroupThreads;
 
+constexpr int kBoxTokens = kTokens < BOX_ROWS ? kTokens : BOX_ROWS;
+
 // Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
 constexpr int kRowBytes = 128;
 
@@ -44,14 +47,21 @@ constexpr int kSpareRegisters =
     (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
 constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
 
-// Deeper rings measured no faster.
-constexpr int kMostStages = BLOCKS > 1 ? 10 : 8;
+constexpr int kMostStages = 16;
+
+// Small tiles save up to 4% if their threads store them. Large ones leave that to the copy engine.
+constexpr bool kStoresDirectly = kTokenRows && kTokens * kChannels <= 64 * 128;
+
+// Lets the compiler drop what only pairs need from kernels whose tiles are too small for them.
+DEVICE int is_paired(const GemmParams &params) {
+  return kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
+}
 
 using Sums = float[kSlabs][kFragments][4];
 
 template <class Stage>
 struct BlockStorage {
-  static constexpr int kOutputBytes = 2 * kGroupTokens * kGroupChannels;
+  static constexpr int kOutputBytes = kStoresDirectly ? 16 : 2 * kGroupTokens * kGroupChannels;
   static constexpr int kSpareBytes =
       228 * 1024 / BLOCKS - 1024 - kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
   static constexpr int kFit =
@@ -67,63 +77,64 @@ struct BlockStorage {
   };
   typename Stage::Rest rests[kStages];
   Finish finishes[kGroups][kGroupChannels];
-  u64 full[kStages];
-  u64 empty[kStages];
+  PipeBarriers<kStages> barriers;
 
   static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
 };
 
 // One warp's way around the ring.
 template <class Storage>
-class Cursor {
+class Cursor : public Pipe<Storage::kStages> {
 public:
-  DEVICE explicit Cursor(Storage &shared) : shared_(shared) {}
+  DEVICE Cursor(Storage &shared, const GemmParams &params)
+      : Pipe<Storage::kStages>(shared.barriers), shared_(shared), params_(params) {}
 
-  DEVICE auto &tiles() const { return shared_.ring.tiles[stage_]; }
+  DEVICE auto &tiles() const { return shared_.ring.tiles[this->stage()]; }
+  DEVICE auto &rest() const { return shared_.rests[this->stage()]; }
+
   // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
   DEVICE u64 operand(u32 offset) const {
     const u32 ring = ptx::shared_address(shared_.ring.tiles) / 16;
-    return ptx::describe_operand(0, 0) | (ring + stage_ * u32(sizeof(tiles()) / 16) + offset / 16);
+    return ptx::describe_operand(0, 0) |
+           (ring + u32(this->stage()) * u32(sizeof(tiles()) / 16) + offset / 16);
   }
 
-  DEVICE auto &rest() const { return shared_.rests[stage_]; }
-  DEVICE SharedAddress full() const { return ptx::shared_address(&shared_.full[stage_]); }
-  DEVICE SharedAddress empty() const { return ptx::shared_address(&shared_.empty[stage_]); }
-
-  DEVICE void await_full() const { ptx::await_phase(full(), parity_); }
-  DEVICE void await_empty() const { ptx::await_phase(empty(), parity_ ^ 1); }
-
   // Takes what empty() gave, since the stage may be an earlier one.
-  DEVICE void release(SharedAddress barrier) const {
+  DEVICE void release_warp(SharedAddress barrier) const {
     ptx::sync_warp();
-    if (lane_index() == 0)
+    if (is_paired(params_) && lane_index() < 2)
+      ptx::arrive_in_cluster(ptx::in_block(barrier, u32(lane_index())));
+    if (!is_paired(params_) && lane_index() == 0)
       ptx::arrive(barrier);
   }
 
-  DEVICE void advance(u32 stages = 1) {
-    stage_ += stages;
-    if (stage_ >= Storage::kStages) {
-      stage_ -= Storage::kStages;
-      parity_ ^= 1;
-    }
-  }
+  DEVICE void move_on(int stages = 1) { this->advance(stages, params_.stages); }
 
 private:
   Storage &shared_;
-  u32 stage_ = 0;
-  u32 parity_ = 0;
+  const GemmParams &params_;
 };
 
+// The copy engine takes longer to fill a row with zeros than to load one. So the last of several
+// tiles of tokens starts early enough to end with a whole box, and repeats some results.
 template <class Use>
 DEVICE void for_each_tile(const GemmParams &params, Use use) {
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x)
-    use(locate_tile(params.tiles, index, kTokens, kChannels));
+  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
+    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
+    tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
+    if (tile.token > 0 && tile.token + kTokens > params.m)
+      tile.token -= -params.m & (kBoxTokens - 1);
+    use(tile);
+  }
 }
 
 // Every warp calls this once, before it uses a barrier.
-DEVICE void await_barriers() {
-  ptx::await_signal<kThreads>(2 + kGroups);
+DEVICE void await_barriers(const GemmParams &params) {
+  if (is_paired(params))
+    ptx::sync_cluster<false>();
+  else
+    ptx::await_signal<kThreads>(2 + kGroups);
 }
 
 // Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
@@ -132,31 +143,30 @@ DEVICE void await_barriers() {
 template <class Loader, class Storage>
 DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp) {
   const GemmParams &params = all.gemm;
-  constexpr int kWarps = Storage::kStages < 4 ? Storage::kStages : 4;
+  constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
   if (warp >= kWarps)
-    return await_barriers();
+    return await_barriers(params);
   const Units units = own_units(params);
-  Cursor<Storage> cursor(shared);
-  cursor.advance(u32(warp));
+  Cursor<Storage> cursor(shared, params);
+  cursor.move_on(warp);
   int unit = units.first + warp;
   bool is_first = true;
   for_each_tile(params, [&](const Tile &tile) {
     const Loader loader(all, tile);
     if (is_first)
-      await_barriers();
+      await_barriers(params);
     is_first = false;
 #pragma unroll 1
-    for (; unit < units.end; unit += kWarps, cursor.advance(kWarps)) {
-      cursor.await_empty();
+    for (; unit < units.end; unit += kWarps, cursor.move_on(kWarps)) {
+      cursor.await_space();
       loader.load(cursor, unit);
     }
     unit -= units.end - units.first;
   });
 }
 
-// Weights that only one tile uses, or two at the same time, should not push x out of L2.
 DEVICE u64 weight_policy(const GemmParams &params) {
-  return params.m <= 2 * kTokens ? ptx::evict_first_policy() : ptx::usual_policy();
+  return params.streams_weights ? ptx::evict_first_policy() : ptx::usual_policy();
 }
 
 // The loads of a tile's x: one box if that holds all tokens, or else as many of BOX_ROWS as have
@@ -174,11 +184,19 @@ public:
 
   DEVICE void load(const char *target, int column, SharedAddress full) const {
     const SharedAddress start = ptx::shared_address(target);
+    if (is_paired(params_.gemm)) {
 #pragma unroll
-    for (int token = 0; token < kTokens; token += BOX_ROWS)
-      if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
-        ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
-                      ptx::usual_policy());
+      for (int i = 0; i < kTokens; i += 2 * BOX_ROWS)
+        if (const int token = i + int(blockIdx.y) * BOX_ROWS; token < tokens_)
+          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
+                                 full);
+    } else {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += BOX_ROWS)
+        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
+          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                        ptx::usual_policy());
+    }
   }
 
 private:
@@ -193,7 +211,7 @@ template <int kOwnRegisters, class Storage, class Load, class Multiply>
 DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
                       Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
-  const int warp = find_warp_index();
+  const int warp = find_warp_index(), paired = is_paired(params.gemm);
   if (threadIdx.x == kMultipliers + kWarpLanes)
     ptx::prefetch_map(&params.x);
   if (warp >= 4 * kGroups) {
@@ -203,14 +221,15 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
   }
   // With a barrier for each lane, the compiler would loop over them, at a fence each.
   if (warp < 2 && ptx::is_elected()) {
-    const SharedAddress first = ptx::shared_address(warp == 0 ? shared.full : shared.empty);
+    const SharedAddress first = ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
-      ptx::create_barrier(first + stage * sizeof(u64), warp == 0 ? arrivals : 4 * kGroups);
+      ptx::create_barrier(first + stage * sizeof(u64),
+                          warp == 0 ? arrivals : 4 * kGroups << paired);
     ptx::publish_barriers();
   }
   ptx::sync_warp();
-  await_barriers();
+  await_barriers(params.gemm);
   if constexpr (kMovesRegisters)
     ptx::grow_registers<kMultiplierRegisters>();
   multiply(warp);

@@ -1,10 +1,10 @@
 // How a multiplying group of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's own,
 // and the next is that of all groups.
 //
-// With all of K and an aligned y, it finishes them in registers and lays them in its own buffer,
-// from which the copy engine stores them during the next tile. Otherwise the block has one tile,
-// and lays the sums over the ring. After a cluster barrier, each block adds up some of the cells
-// from all blocks, in their order; a second barrier keeps every block alive until that is done.
+// With all of K and an aligned y, it finishes them in registers. It then stores them, or lays them
+// in its own buffer for the copy engine to store during the next tile. Otherwise the block has one
+// tile, and lays the sums over the ring. After a cluster barrier, each block adds up some of the
+// cells from all blocks, in their order; a second barrier keeps every block alive until then.
 #pragma once
 
 #include "gemm/hopper/block.cuh"
@@ -20,7 +20,8 @@ public:
   DEVICE void run(Multiply multiply) const {
     const GemmParams &params = params_.gemm;
     const bool is_whole = params.parts.value == 1 && params.out.is_aligned;
-    if (is_whole && thread() == 0)
+    const bool starts_stores = is_whole && !kStoresDirectly && thread() == 0;
+    if (starts_stores)
       ptx::prefetch_map(&params_.y);
     for_each_tile(params, [&](Tile tile) {
       (kTokenRows ? tile.token : tile.channel) += group_ * kGroupRows;
@@ -35,15 +36,13 @@ public:
       else
         add_parts(sums, tile);
     });
-    if (is_whole && thread() == 0)
+    if (starts_stores)
       ptx::await_stores();
-    if (params.parts.value > 1)
+    if (is_paired(params) || params.parts.value > 1)
       ptx::sync_cluster<false>();
   }
 
 private:
-  static constexpr int kBoxTokens = kTokens < BOX_ROWS ? kTokens : BOX_ROWS;
-
   static DEVICE int thread() { return int(threadIdx.x) % kGroupThreads; }
   DEVICE void sync_group() const { ptx::await_signal<kGroupThreads>(1 + group_); }
 
@@ -80,9 +79,48 @@ private:
       }
   }
 
+  DEVICE void store_boxes(const Tile &tile) const {
+    const GemmParams &params = params_.gemm;
+#pragma unroll
+    for (int channel = 0; channel < kGroupChannels; channel += PANEL_CHANNELS)
+#pragma unroll
+      for (int token = 0; token < kGroupTokens; token += kBoxTokens)
+        if (tile.token + token < params.m && tile.channel + channel < params.n)
+          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel,
+                         row_address(channel / PANEL_CHANNELS, token));
+  }
+
+  template <class Format>
+  DEVICE void store_directly(const Sums &y, const Tile &tile) const {
+    const GemmParams &params = params_.gemm;
+    const int channel = tile.channel + traded_channel(0);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int token = tile.token + place_of(0, 0, 2 * side).token;
+      auto *cells = reinterpret_cast<uint2 *>(params.out.y + token * params.out.stride) + channel / 4;
+#pragma unroll
+      for (int f = 0; f < kFragments; f += 2) {
+        const auto pair = [&](int i) {
+          return Format::pack(y[0][i][2 * i64(side)], y[0][i][2 * side + 1]);
+        };
+        const uint2 cell = trade(pair(f), pair(f + 1));
+        if (token < params.m && channel + 8 * f < params.n)
+          cells[2 * i64(f)] = cell;
+      }
+    }
+  }
+
+  template <class Format>
+  DEVICE void put(const Sums &y, const Tile &tile) const {
+    if constexpr (kStoresDirectly)
+      store_directly<Format>(y, tile);
+    else
+      lay_boxes<Format>(y);
+  }
+
   DEVICE void store_whole(Sums &y, const Tile &tile) const {
     const GemmParams &params = params_.gemm;
-    if (thread() == 0)
+    if (!kStoresDirectly && thread() == 0)
       ptx::await_stores();
     sync_group();
 #pragma unroll
@@ -96,20 +134,14 @@ private:
       for (auto &slab : y)
         activate(slab, params.out.activation);
     if (params.out.dtype == KERNEL_FP16)
-      lay_boxes<format::fp16>(y);
+      put<format::fp16>(y, tile);
     else
-      lay_boxes<format::bf16>(y);
-    ptx::fence_for_products();
+      put<format::bf16>(y, tile);
+    if (!kStoresDirectly)
+      ptx::fence_for_products();
     sync_group();
-    if (thread() != 0)
-      return;
-#pragma unroll
-    for (int channel = 0; channel < kGroupChannels; channel += PANEL_CHANNELS)
-#pragma unroll
-      for (int token = 0; token < kGroupTokens; token += kBoxTokens)
-        if (tile.token + token < params.m && tile.channel + channel < params.n)
-          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel,
-                         row_address(channel / PANEL_CHANNELS, token));
+    if (!kStoresDirectly && thread() == 0)
+      store_boxes(tile);
   }
 
   // The loads that a thread has in flight.

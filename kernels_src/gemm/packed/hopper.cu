@@ -63,8 +63,8 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params,
   for (auto &slab : sums)
     ptx::pin(slab);
 #pragma unroll 1
-  for (int unit = units.first; unit < units.end; ++unit, ring.advance()) {
-    ring.await_full();
+  for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
+    ring.await_data();
 #pragma unroll
     for (int batch = 0; batch < 2 * kSlabs; ++batch) {
       const int half = batch / kSlabs, slab = batch % kSlabs;
@@ -81,14 +81,14 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params,
       ptx::commit_products();
       ptx::await_products<1>(sums[(slab + 1) % kSlabs]);
       if (batch == 0 && unit > units.first)
-        ring.release(previous);
+        ring.release_warp(previous);
     }
     previous = ring.empty();
   }
 #pragma unroll
   for (auto &slab : sums)
     ptx::await_products<0>(slab);
-  ring.release(previous);
+  ring.release_warp(previous);
 }
 
 } // namespace
@@ -107,7 +107,7 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
         keep_loading<TileLoader>(shared, params, warp);
       },
       [&](int warp) {
-        Ring ring(shared);
+        Ring ring(shared, params.gemm);
         GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
           with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) {
             multiply_tile(sums, ring, params.gemm, known, warp);

@@ -45,7 +45,7 @@ public:
                       entry_offset<Codes>(params.packed, 16 * lane_in_quad(), strip, quad_index()));
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
-      const int token = 8 * i + quad_index();
+      const int token = Shared::first_token() + 8 * i + quad_index();
       x_[i] = params.x.data + token * params.x.stride + 2 * i64(column_);
       x_end_[i] = token < params.m ? min(params.k, end_) : 0;
     }
@@ -174,7 +174,7 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
 
 } // namespace
 
-NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, TOKENS, NVFP4_BLOCK, METHOD_NARROW, TOKENS,
+NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, NVFP4_BLOCK, METHOD_NARROW, TOKENS,
               Shared::kChannels, kUnitsAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {

@@ -47,16 +47,17 @@ public:
     advance();
   }
 
-  DEVICE void advance() {
-    const bool wraps = stage_ + 1 == kStages;
-    stage_ = wraps ? 0 : stage_ + 1;
+  // All threads may agree to use only the first `depth` stages.
+  DEVICE void advance(int stages = 1, int depth = kStages) {
+    const bool wraps = stage_ + stages >= depth;
+    stage_ += wraps ? stages - depth : stages;
     parity_ ^= u32(wraps);
   }
 
-private:
   DEVICE SharedAddress full() const { return start_ + 8 * stage_; }
   DEVICE SharedAddress empty() const { return full() + 8 * kStages; }
 
+private:
   SharedAddress start_;
   int stage_ = 0;
   u32 parity_ = 0;

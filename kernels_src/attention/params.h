@@ -34,8 +34,16 @@ enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 163
 /* Where requests are cut; see decode/schedule.cuh. */
 enum {
   CUT_AT_SHARES, /* wherever a share ends */
+  CUT_SPARINGLY, /* the same, but a short batch takes only half of the shares */
   CUT_NOWHERE,   /* share r is request r, and nothing is left to combine */
   CUT_BY_LENGTH  /* into pieces that the request's own length decides: batch-invariant */
+};
+
+/* What a call asks for, besides one query over all keys. */
+enum {
+  NO_OPTIONS,
+  ANY_OPTIONS,
+  COMMON_OPTIONS /* more queries, other tables, a window, a tree or sinks, over an 8-bit cache */
 };
 
 /* For CUT_BY_LENGTH, in powers of two: the fewest steps in a piece, and the most pieces. */
@@ -129,7 +137,7 @@ typedef struct AppendParams {
   int tile_shift; /* log2 of the rows in a tile */
   int step_shift; /* log2 of the tokens in a step */
   int blocks;
-  int slots; /* that the workspace has, each for one tile */
+  int slots;         /* that the workspace has, each for one tile */
   int request_items; /* if not 0 there is no schedule, and each request has so many numbers */
 } AppendParams;
 
@@ -141,7 +149,7 @@ typedef struct AttentionParams {
   int max_kv_len;
   int cut;
   int step_shift;  /* log2 of the tokens in a step */
-  int has_options; /* 0 for one query over all keys, with nothing else asked for */
+  int has_options; /* ..._OPTIONS */
   Divisor shares;
 
   long long page_table_stride; /* in entries */

@@ -44,11 +44,14 @@ DEVICE Partial merge_pieces(const AttentionParams &params, const Pieces &pieces,
 template <class Locate>
 DEVICE void combine_rows(const AttentionParams &params, const Pieces &pieces, int rows, int rank,
                          int warps, Locate locate) {
-  // A cell is four channels of one row. The more pieces, the more lanes work on each cell.
-  const int lane_shift = min(32 - __clz((pieces.count - 1) / kPiecesPerLoad), 5);
-  const int cells_per_warp = kWarpLanes >> lane_shift;
+  // A cell is four channels of one row. As many lanes work on each as the pieces need, and as the
+  // warps have.
   const u32 cells_per_row = u32(params.head_dim_v) / 4;
   const int cells = rows * int(cells_per_row);
+  const int needed = 32 - __clz((pieces.count - 1) / kPiecesPerLoad);
+  const int spare = 31 - __clz(int(u32(warps) * kWarpLanes / u32(max(cells, 1))));
+  const int lane_shift = clamped(min(needed, spare), 0, 5);
+  const int cells_per_warp = kWarpLanes >> lane_shift;
   const int first_piece = lane_index() >> (5 - lane_shift);
 
 #pragma unroll 1

@@ -1,5 +1,6 @@
 // The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of
-// channels and tile z of the tokens, and its warps share K; the host launches as many of them as suit the shape.
+// channels and tile z of the tokens, and its warps share K; the host launches as many of them as
+// suit the shape.
 //
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
 // matter to a product, as long as both sides agree. Nothing passes through shared memory before the

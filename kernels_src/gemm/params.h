@@ -35,8 +35,8 @@ enum { MOST_CLUSTER_BLOCKS = 8 };
 enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
 enum { BOX_ROWS = 64 };                    /* that the copy engine usually moves at a time */
 enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
-enum { FEWEST_STAGES = 4 }; /* that may be in use, if the ring has them */
-enum { MOST_NARROW_TILES = 16 }; /* of tokens */
+enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
+enum { MOST_NARROW_TILES = 16 };           /* of tokens */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
@@ -107,7 +107,7 @@ typedef struct GemmParams {
   MatrixParams w; /* e4m3 */
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
-  int gathers_scales; /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
+  int gathers_scales;  /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
   int stages;          /* METHOD_HOPPER: of its ring, those in use */
   int streams_weights; /* METHOD_HOPPER: they are the first to leave L2 */
   PrepareParams prepare;

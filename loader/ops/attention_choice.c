@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "dtype.h"
 #include "match.h"
 
 /* The queries of a request that a latent kernel takes in every call. */
@@ -20,10 +21,12 @@ static int rows_demanded(const int *demands) {
 }
 
 /* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
- * multiplies its padding too. */
+ * multiplies its padding too. But two blocks both wait for a 16-bit cache's memory, and then leave
+ * fewer pieces to combine than one. */
 static int decode_cost(const KernelRow *row, const void *demands) {
-  return ceiling(rows_demanded(demands), tile_rows(row)) * (16 + tile_rows(row)) *
-         row->properties[ATTENTION_HEAD_DIM].max;
+  const int blocks = ceiling(rows_demanded(demands), tile_rows(row));
+  const bool waits = blocks == 2 && dtype_bits(row->properties[ATTENTION_KV_DTYPE].max) == 16;
+  return (waits ? 1 : blocks) * (16 + tile_rows(row)) * row->properties[ATTENTION_HEAD_DIM].max;
 }
 
 /* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
@@ -106,10 +109,13 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
   if (invariant)
     return choose_decode(chooser, 1);
 
-  /* A second decode block reads the keys again, which only the portable kernel makes worthwhile. */
+  /* Two decode blocks widen the same codes. Hopper's kernel does so once, and is up to a fifth
+   * faster if it has a tile for each SM. */
   const KernelRow **append = &chooser->plan->append.row;
-  const int few_rows =
-      (*append)->features & KERNEL_PORTABLE ? DECODE_MOST_ROWS : DECODE_MOST_ROWS / 2;
+  const bool widens_once = !((*append)->features & KERNEL_PORTABLE) &&
+                           args->kv_dtype != args->dtype &&
+                           (int64_t)args->batch * args->kv_heads >= chooser->device->sm_count;
+  const int few_rows = widens_once ? DECODE_MOST_ROWS / 2 : DECODE_MOST_ROWS;
   if ((int64_t)args->max_q_len * chooser->q_per_kv > few_rows)
     return share_with_append(chooser);
   *append = NULL;

@@ -75,6 +75,6 @@ void fill_attention_params(const cubinet_attention_args *args, const AttentionPl
                                     .step_shift = shift_of(plan->append.row, ATTENTION_TILE_TOKENS),
                                     .blocks = plan->append.blocks,
                                     .slots = plan->append.slots,
- .request_items = plan->append.request_items};
+                                    .request_items = plan->append.request_items};
   bind_attention_memory(args, plan, params);
 }

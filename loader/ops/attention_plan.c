@@ -1,6 +1,7 @@
 #include "ops/attention_plan.h"
 
 #include "compatibility.h"
+#include "dtype.h"
 #include "match.h"
 #include "ops/attention_choice.h"
 
@@ -9,8 +10,12 @@
 enum { WHOLE_REQUEST_STEPS = 4 };
 _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is one piece");
 
-/* Up to this many, a single request's tiles go to the blocks in a fixed order. */
-enum { UNSCHEDULED_WAVES = 4 };
+/* Up to this many, a single request's tiles go to the blocks in a fixed order, which on an H100
+ * saves 3 to 6 us. */
+enum { UNSCHEDULED_WAVES = 8 };
+
+/* With more for each request, combining them takes longer than a few more steps. */
+enum { MANY_PIECES = 48 };
 
 enum { MOST_BLOCKS_Z = 65535 };
 
@@ -132,17 +137,18 @@ static void plan_laps(const Planner *planner) {
     ++decode->lap_shift;
 }
 
-static bool has_options(const cubinet_attention_args *args, const AttentionPlan *plan) {
+static int options_of(const cubinet_attention_args *args, const AttentionPlan *plan) {
   const bool several_queries = plan->append.row != NULL || args->max_q_len > 1 || args->q_offsets;
-  const bool ranges = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
-                      args->first_positions || args->first_keys || args->window || args->chunk ||
-                      args->tree_mask;
+  const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets;
   /* The int4 kernels always expect them. */
   const bool fine_scales = args->kv_dtype != CUBINET_INT4 && has_fine_scales(args);
-  return several_queries || ranges || fine_scales || args->alibi_slopes || args->sinks ||
-         args->soft_cap != 0 || shapes_output(args) || plan->decode.cut == CUT_BY_LENGTH ||
-         (plan->decode.row != NULL &&
-          args->head_dim != plan->decode.row->properties[ATTENTION_HEAD_DIM].max);
+  if (args->first_positions || args->first_keys || args->chunk || fine_scales ||
+      args->alibi_slopes || args->soft_cap != 0 || shapes_output(args) ||
+      plan->decode.cut == CUT_BY_LENGTH)
+    return ANY_OPTIONS;
+  if (several_queries || tables || args->window || args->tree_mask || args->sinks)
+    return dtype_bits(args->kv_dtype) == 8 ? COMMON_OPTIONS : ANY_OPTIONS;
+  return NO_OPTIONS;
 }
 
 static cubinet_status plan_decode(Planner *planner) {
@@ -169,7 +175,9 @@ static cubinet_status plan_decode(Planner *planner) {
   const int most = fitting > 1 ? fitting : 1;
   const bool whole = requests <= most && request_steps <= WHOLE_REQUEST_STEPS;
   decode->shares = (int)(whole ? requests : smaller(steps, most));
-  decode->cut = whole ? CUT_NOWHERE : CUT_AT_SHARES;
+  decode->cut = whole                                                        ? CUT_NOWHERE
+                : !decode->latent && decode->shares > MANY_PIECES * requests ? CUT_SPARINGLY
+                                                                             : CUT_AT_SHARES;
   int combined = !whole && decode->shares > 1 ? decode->shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
   if (planner->invariant)
@@ -193,7 +201,8 @@ static cubinet_status plan_decode(Planner *planner) {
   return decode->latent
              ? plan_latent_combine(planner, rows, combined)
              : add_helper(plan, decode->row,
-                          has_options(args, planner->result) ? "options_combine" : "combine",
+                          options_of(args, planner->result) != NO_OPTIONS ? "options_combine"
+                                                                          : "combine",
                           blocks_per_head, args->kv_heads, combined);
 }
 
@@ -229,7 +238,7 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
     TRY(plan_append(&planner));
   if (result->decode.row != NULL)
     TRY(plan_decode(&planner));
-  result->has_options = has_options(args, result);
+  result->has_options = options_of(args, result);
   if (args->batch == 0)
     result->plan = (Plan){0};
   return lay_out_workspace(&planner);
@@ -238,6 +247,8 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
 void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan) {
   static const char *const cuts[] = {
       [CUT_AT_SHARES] = "the batch's tokens are cut into equal shares",
+      [CUT_SPARINGLY] =
+          "the batch's tokens are cut into equal shares, half as many if they are few",
       [CUT_NOWHERE] = "requests are short, so each gets its own blocks",
       [CUT_BY_LENGTH] = "batch-invariant, so each request is cut by its own length",
   };

@@ -32,7 +32,7 @@ typedef struct AttentionPlan {
   Plan plan;
   DecodePlan decode;
   AppendPlan append;
-  bool has_options; /* anything beyond a plain decode step */
+  int has_options; /* anything beyond a plain decode step */
   size_t stats_offset;
   size_t schedule_offset;
 } AttentionPlan;

@@ -39,15 +39,36 @@ static bool needs_preparing(const GemmShape *shape, int method) {
          (shape->has_input_scales && method > METHOD_NARROW);
 }
 
+static int between(int value, int least, int most) {
+  return value < least ? least : value > most ? most : value;
+}
+
 typedef struct Search {
   const GemmShape *shape;
   const cubinet_device *device;
 } Search;
 
+/* A ring should hide memory's latency and no more: further loads only delay the first, and leave
+ * more to multiply after the last. On an H100, that is 50 KB of different e4m3 weights for each SM.
+ * Packed weights take longer to widen than to load. */
+static int ring_stages(const Search *search, const GemmChoice *choice) {
+  const cubinet_property *properties = choice->row->properties;
+  const int third = divide_up(search->shape->k, UNIT_DEPTH) / choice->parts / 3;
+  const int64_t stage_bytes =
+      (int64_t)choice->channel_tiles * choice->parts * properties[GEMM_TILE_N].max * UNIT_DEPTH;
+  const int hiding = (int)(50 * 1024 * (int64_t)search->device->sm_count / stage_bytes);
+  const int wanted = search->shape->w_dtype != CUBINET_E4M3
+                         ? between(third, FEWEST_STAGES, 8)
+                         : between(hiding < third ? hiding : third, 8, choice->parts > 1 ? 10 : 16);
+  return between(wanted, 0, properties[GEMM_STAGES].max);
+}
+
 /* With each number of warps that the kernel allows. */
 static void consider(const Search *search, GemmChoice candidate, GemmChoice *best) {
   const int most_warps =
       gemm_method(candidate.row) <= METHOD_NARROW ? candidate.row->threads / 32 : 0;
+  candidate.stages =
+      gemm_method(candidate.row) == METHOD_HOPPER ? ring_stages(search, &candidate) : 0;
   for (candidate.warps = most_warps > 0; candidate.warps <= most_warps; ++candidate.warps) {
     candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, search->device);
     if (candidate.nanoseconds < best->nanoseconds)

@@ -32,7 +32,8 @@ typedef struct GemmChoice {
   int channel_tiles; /* of a pair, where blocks are paired */
   int blocks;        /* along x */
   int parts;
-  int warps; /* of a narrow kernel's block */
+  int warps;  /* of a narrow kernel's block */
+  int stages; /* that Hopper's ring uses */
   bool paired;
   float nanoseconds;
 } GemmChoice;

@@ -3,8 +3,9 @@
  * since two that are nearly as slow hold each other up.
  *
  * The constants are in ns, fitted to timings of many layouts of random shapes on an H100, so as to
- * rank the fast ones rightly. On 800 of those shapes the choice is under 2% slower than the best
- * on average, and a third at worst. Other GPUs are taken to differ only by their number of SMs. */
+ * rank the fast ones rightly. On 500 of those shapes the choice is 1% slower than the best
+ * on average, and a quarter at worst. Other GPUs are taken to differ only by their number of SMs.
+ */
 #include "ops/gemm_model.h"
 
 #include <math.h>
@@ -20,6 +21,7 @@ typedef struct Costs {
   float x_byte;
   float result; /* of a tile */
   float split;  /* of K, at all */
+  float token;  /* for the tensor cores to read one unit of it from shared memory */
 } Costs;
 
 /* By method, for packed weights and for e4m3. */
@@ -27,19 +29,20 @@ static const Costs method_costs[][2] = {
     [METHOD_GEMV] = {{1870, 1340, 1.08F, 0.020F, 0.014F, 0.008F, 1.0F, 1430}},
     [METHOD_NARROW] = {{1150, 860, 1.34F, 0.015F, 0.010F, 0.006F, 5.3F, 1570},
                        {1440, 1140, 1.45F, 0.020F, 0.0137F, 0.038F, 3.35F, 1570}},
-    [METHOD_TILED] = {{2520, 880, 2.04F, 0.064F, 0.006F, 0.006F, 0.22F, 550},
-                      {2180, 810, 0.82F, 0.094F, 0.006F, 0.006F, 0.27F, 1000}},
-    [METHOD_HOPPER] = {{3230, 105, 2.72F, 0.0153F, 0.0083F, 0.0097F, 0.105F, 60},
-                       {2590, 84, 0.126F, 0.0173F, 0.0079F, 0.0116F, 0.102F, 1030}}};
+    [METHOD_TILED] = {{5250, 880, 2.04F, 0.064F, 0.006F, 0.006F, 0.22F, 550},
+                      {2400, 810, 0.82F, 0.094F, 0.006F, 0.006F, 0.27F, 1000}},
+    [METHOD_HOPPER] = {{3720, 105, 3.285F, 0.0143F, 0.0083F, 0.0093F, 0.0893F, 66},
+                       {2864, 81.3F, 0.153F, 0.021F, 0.0111F, 0.006F, 0.0763F, 868, 0.447F}}};
 
 /* Bytes a ns, for each SM. */
-static const float memory_rate = 23.5F, l2_rate = 95.1F;
+static const float memory_rate = 25.3F, l2_rate = 151;
 
 static const float launch_time = 1000;         /* the part of a start that comes only once */
 static const float small_group_factor = 1.11F; /* on widening */
+static const float ring_latency = 756;         /* from a stage's release until it is full again */
 static const float warp_start = 68;            /* of a narrow kernel */
 static const float half_busy_warps = 8.7F;     /* so few leave half of an SM's issue slots idle */
-static const float part_in_cluster = 0.153F, part_in_workspace = 0.0012F; /* for each result */
+static const float part_in_cluster = 0.193F, part_in_workspace = 0.0012F; /* for each result */
 
 int blocks_at_once(const GemmChoice *choice, const cubinet_device *device) {
   const KernelRow *row = choice->row;
@@ -113,15 +116,19 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
   const float channel = costs->channel * (shape->group_size < UNIT_DEPTH ? small_group_factor : 1) +
                         costs->product * (float)tile_m;
   const float arithmetic =
-      spread->per_sm * ((float)multiplied * channels * channel / spread->efficiency +
-                        warp_start * (float)choice->warps);
+      spread->per_sm *
+      ((float)multiplied * channels * channel / spread->efficiency +
+       (float)units * (float)tile_m * costs->token + warp_start * (float)choice->warps);
   /* Blocks that load e4m3 straight into registers find some of each other's x in L1. */
   const float sharers =
       choice->warps > 0 && shape->w_dtype == CUBINET_E4M3 ? sqrtf(spread->per_sm) : 1;
   const float x_rows = tokens / sharers;
   const float loads =
       spread->per_sm * (float)units * (w_unit * costs->w_byte + x_rows * x_row * costs->x_byte);
-  const float chain = spread->waves * chain_length(shape, choice, units) * costs->step;
+  const float refill =
+      gemm_method(choice->row) == METHOD_HOPPER ? ring_latency / (float)choice->stages : 0;
+  const float chain = spread->waves * chain_length(shape, choice, units) *
+                      (refill > costs->step ? refill : costs->step);
   return (float)sqrt(sqrt(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
                           fourth_power(loads) + fourth_power(chain)));
 }

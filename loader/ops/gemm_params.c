@@ -23,11 +23,6 @@ static int box_tokens(int m, int of_tile) {
   return m < of_tile ? m : of_tile < BOX_ROWS ? of_tile : BOX_ROWS;
 }
 
-static int ring_stages(const GemmChoice *choice) {
-  const int most = choice->row->properties[GEMM_STAGES].max;
-  return most < 8 ? most : 8;
-}
-
 /* Weights that only one tile uses, or two at the same time, should not push x out of L2. Where y is
  * large beside them, that costs up to 3%. */
 static bool streams_weights(const GemmShape *shape, const GemmChoice *choice) {
@@ -118,7 +113,7 @@ cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *
                        .tiles = tile_params(choice, row->properties[GEMM_TILE_M].max),
                        .box_tokens = box_tokens(args->m, row->properties[GEMM_TILE_M].max),
                        .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
-                       .stages = ring_stages(choice),
+                       .stages = choice->stages,
                        .streams_weights = streams_weights(shape, choice),
                        .x_scales = scale_params(&args->x_scales)};
   describe_weights(args, gemm);

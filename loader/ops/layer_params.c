@@ -45,7 +45,7 @@ void fill_layer_params(const cubinet_attention_args *args, AttentionParams *para
       .kv_lens = args->kv_lens != NULL ? args->kv_lens : args->kv_offsets, /* then it is ignored */
       .batch = args->batch,
       .max_kv_len = args->max_kv_len,
-      .has_options = 1,
+      .has_options = ANY_OPTIONS,
       .page_table_stride = paged ? args->page_table_stride : 1,
       .page_size = divisor(packed ? 1 : args->page_size),
       .page_count =

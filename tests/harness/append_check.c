@@ -33,6 +33,23 @@ static void check_edges(const Entry *entry) {
                            .max_kv_len = 131072, .scales = NO_SCALES, .causal = true});
 }
 
+/* So few items that the blocks find them without a schedule: in one wave, and in several. */
+static void check_unscheduled(const Entry *entry) {
+  const int rows = entry->tile_rows, lengths[] = {2 * entry->tile_tokens, 5, 20};
+  run_case(entry, "one wave",
+           (AttentionSpec){LENGTHS(lengths), .queries = (int[]){rows / 4 + 1, 0, 3}, .kv_heads = 2,
+                           .q_per_kv = 4, .page_size = 16, .causal = true});
+  run_case(entry, "several waves",
+           (AttentionSpec){.batch = 1,
+                           .lengths = lengths + 2,
+                           .q_len = 17,
+                           .kv_heads = 3,
+                           .q_per_kv = rows / 8,
+                           .page_size = 16,
+                           .sm_budget = 2,
+                           .causal = true});
+}
+
 /* Too few tiles for the blocks, so they are cut. With the window, some pieces are empty. */
 static void check_splits(const Entry *entry) {
   const int step = entry->tile_tokens;
@@ -84,6 +101,7 @@ static void check_at_scale(const Entry *entry) {
 void check_append(int index, Random *random, Verdict *verdict) {
   Entry entry = make_entry(index, random, verdict);
   check_edges(&entry);
+  check_unscheduled(&entry);
   check_splits(&entry);
   check_at_scale(&entry);
   entry.rows = entry.tile_rows / 2 + 9;

@@ -49,6 +49,14 @@ static void check_plain_splits(const Entry *entry) {
   const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
+  run_case(entry, "one request in many pieces",
+           (AttentionSpec){.batch = 1,
+                           .lengths = lengths + 5,
+                           .kv_heads = 1,
+                           .q_per_kv = 2,
+                           .page_size = 16,
+                           .max_kv_len = 131072,
+                           .sm_budget = 26});
   run_case(entry, "long shares",
            (AttentionSpec){.batch = 2,
                            .lengths = lengths + 4,

@@ -136,7 +136,7 @@ TEST(match_knows_every_weight_format) {
     assert_int_equal(run("match %s", cases[i][0]), 0);
     assert_contains(output, cases[i][1]);
   }
-  assert_int_equal(run("list-kernels --op gemm --weight mxfp4 --dtype fp16 --m 20"), 0);
+  assert_int_equal(run("list-kernels --op gemm --weight mxfp4 --dtype fp16 --m 300"), 0);
   assert_true(occurrences("_fp4_fp16_") > 0 && occurrences("int4") + occurrences("narrow") == 0);
 }
 

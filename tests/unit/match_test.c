@@ -79,11 +79,20 @@ TEST(all_of_xqa_table_is_served) {
 TEST(the_tile_follows_the_query_group) {
   static const int cases[][3] = {{1, 8, 1}, {8, 8, 1}, {9, 16, 1}, {24, 16, 2}, {128, 16, 8}};
   cubinet_attention_args args = usual_request();
+  args.kv_dtype = CUBINET_E4M3;
   for (int i = 0; i < COUNT(cases); ++i) {
     args.q_heads = args.kv_heads * cases[i][0];
     assert_int_equal(chosen(&args, "tile_rows"), cases[i][1]);
     assert_int_equal(plan_for(&args).launches[0].grid[0], cases[i][2]);
   }
+}
+
+TEST(two_small_tiles_share_a_16_bit_cache) {
+  cubinet_attention_args args = usual_request();
+  args.q_heads = 16 * args.kv_heads;
+  assert_int_equal(chosen(&args, "tile_rows"), 8);
+  args.q_heads += args.kv_heads;
+  assert_int_equal(chosen(&args, "tile_rows"), 16);
 }
 
 TEST(a_head_dim_gets_the_smallest_tile_that_holds_it) {
@@ -105,7 +114,7 @@ static const char *role_of(const cubinet_plan *plan, int launch) {
 }
 
 TEST(the_tile_follows_the_queries) {
-  static const int cases[][2] = {{1, 8},  {2, 8},   {4, 16},   {8, 16},
+  static const int cases[][2] = {{1, 8},  {2, 8},   {4, 8},    {8, 16},
                                  {9, 64}, {16, 64}, {17, 128}, {4096, 128}};
   cubinet_attention_args args = usual_request();
   args.flags = CUBINET_ATTENTION_PORTABLE;
@@ -125,6 +134,34 @@ TEST(only_a_mixed_batch_gets_both_kernels) {
   plan = plan_for(&args);
   assert_string_equal(role_of(&plan, plan.main_launch), "append");
   assert_string_equal(role_of(&plan, plan.launch_count - 2), "decode");
+}
+
+TEST(a_short_prompt_is_one_launch) {
+  cubinet_attention_args args = usual_request();
+  args.batch = 1;
+  args.max_q_len = args.max_kv_len = 100;
+  assert_int_equal(plan_for(&args).launch_count, 1);
+  args.batch = 100;
+  const cubinet_plan plan = plan_for(&args);
+  assert_string_equal(role_of(&plan, 0), "schedule");
+}
+
+TEST(scales_of_tokens_keep_a_prompt_on_a_portable_kernel) {
+  cubinet_attention_args args = usual_request();
+  args.kv_dtype = CUBINET_E4M3;
+  args.max_q_len = 1000;
+  cubinet_plan plan;
+  if (match_on(&args, model_of(90), &plan) != CUBINET_OK)
+    skip();
+  const cubinet_kernel usual = kernel_at(plan.launches[plan.main_launch].kernel);
+  if (kernel_capability(&usual) != 90)
+    skip();
+  assert_false(usual.features & CUBINET_KERNEL_PORTABLE);
+  args.v.scale_mode = CUBINET_SCALE_PER_TOKEN;
+  assert_ok(match_on(&args, model_of(90), &plan));
+  assert_true(kernel_at(plan.launches[plan.main_launch].kernel).features & CUBINET_KERNEL_PORTABLE);
+  args.kernel_name = usual.name;
+  assert_refused(match_on(&args, model_of(90), &plan), CUBINET_UNSUPPORTED, "scale_mode");
 }
 
 TEST(every_target_serves_every_format) {
@@ -287,6 +324,9 @@ int match_tests(void) {
       cmocka_unit_test(a_head_dim_gets_the_smallest_tile_that_holds_it),
       cmocka_unit_test(the_tile_follows_the_queries),
       cmocka_unit_test(only_a_mixed_batch_gets_both_kernels),
+      cmocka_unit_test(two_small_tiles_share_a_16_bit_cache),
+      cmocka_unit_test(a_short_prompt_is_one_launch),
+      cmocka_unit_test(scales_of_tokens_keep_a_prompt_on_a_portable_kernel),
       cmocka_unit_test(every_target_serves_every_format),
       cmocka_unit_test(every_target_has_latent_kernels),
       cmocka_unit_test(ragged_drafts_leave_a_latent_grid_narrow),

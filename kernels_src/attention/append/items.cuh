@@ -44,7 +44,8 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
   constexpr u32 kHeadsAtOnce = 8;
   const Request request = read_request(params, entry.request);
   const u32 tiles = u32(tiles_per_head(params, request)), pieces = u32(entry.pieces);
-  if (request.queries <= params.queries.decode_limit || u32(own) >= tiles * pieces * u32(params.append.kv_heads))
+  if (request.queries <= params.queries.decode_limit ||
+      u32(own) >= tiles * pieces * u32(params.append.kv_heads))
     return {};
   const u32 whole = pieces == 1 ? u32(own) : u32(own) / pieces, piece = u32(own) - whole * pieces;
   const u32 first_head = whole / kHeadsAtOnce / tiles * kHeadsAtOnce;
@@ -67,8 +68,8 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
   return item;
 }
 
-// A warp's way through the schedule, once the scheduling kernel has been waited for. A call with few
-// items has neither. Its blocks take them in turn, forward and back, until one is missing.
+// A warp's way through the schedule, once the scheduling kernel has been waited for. A call with
+// few items has neither. Its blocks take them in turn, forward and back, until one is missing.
 class ScheduleReader {
 public:
   DEVICE explicit ScheduleReader(const AttentionParams &params) : params_(params) {}
@@ -91,8 +92,10 @@ public:
   DEVICE Item item(const Schedule &totals, int number) {
     if (number >= totals.items)
       return {};
-    const int each = params_.append.request_items, request = each != 0 ? int(u32(number) / u32(each)) : 0;
-    const ScheduleEntry entry = each != 0 ? ScheduleEntry{request * each, 0, request, 1} : advance(totals, number, &ScheduleEntry::first_item);
+    const int each = params_.append.request_items,
+              request = each != 0 ? int(u32(number) / u32(each)) : 0;
+    const ScheduleEntry entry = each != 0 ? ScheduleEntry{request * each, 0, request, 1}
+                                          : advance(totals, number, &ScheduleEntry::first_item);
     return describe_item(params_, entry, number - entry.first_item);
   }
 

@@ -94,11 +94,11 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, int re
     if (params.has_options) {
       const int row = row_or_last(rows, own);
       const int token = min(tokens.begin + query_of_row(params, row), params.queries.count - 1);
-      queries.rows[column].load<true>(
+      queries.rows[column].load(
           row_address(params.q, token, head_of_row(params, rows.kv_head, row)), params.head_dim);
     } else {
       const int head = head_of_row(params, rows.kv_head, rows.first + min(own, rows.count - 1));
-      queries.rows[column].load<false>(row_address(params.q, request, head), kHeadDim);
+      queries.rows[column].load(row_address(params.q, request, head), params.head_dim);
     }
   }
 }
@@ -393,8 +393,11 @@ KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedSto
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
+  const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
   // In this form the compiler lays the plain path first, which saves short calls 0.15 us.
-  if (params.has_options == 1)
+  if (is_common && kColumns * kHeadDim <= 256) // wider tiles would spill more
+    attend_share(knowing_common_options(params));
+  else if (is_common || params.has_options == ANY_OPTIONS)
     attend_share(knowing_options(params, true));
   else
     attend_share(knowing_options(params, false));

@@ -83,16 +83,14 @@ template <class Query, class Cache, int kFragments>
 struct QueryRow {
   u32 fragments[kFragments][2];
 
-  template <bool kPadded>
   DEVICE void load(const char *row, int head_dim) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const bool present = !kPadded || 16 * i < head_dim;
+      const bool present = 16 * i < head_dim;
       if constexpr (Cache::kBits == 16) {
         const auto *own = reinterpret_cast<const u32 *>(row) + lane_in_quad();
         fragments[i][0] = present ? ptx::load_constant(&own[8 * i64(i)]) : 0;
-        fragments[i][1] =
-            !kPadded || 16 * i + 8 < head_dim ? ptx::load_constant(&own[8 * i + 4]) : 0;
+        fragments[i][1] = 16 * i + 8 < head_dim ? ptx::load_constant(&own[8 * i + 4]) : 0;
       } else {
         const auto *own = reinterpret_cast<const uint2 *>(row) + first_channel(i) / 4;
         const uint2 both = present ? ptx::load_constant(own) : uint2{};

@@ -25,6 +25,20 @@ DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_o
   return known;
 }
 
+// An 8-bit cache has most to skip. A third copy saves its short calls up to 2 us.
+DEVICE AttentionParams knowing_common_options(const AttentionParams &params) {
+  AttentionParams known = knowing_options(params, true);
+  known.cut = params.cut == CUT_BY_LENGTH ? CUT_AT_SHARES : params.cut;
+  known.ranges.positions = known.ranges.first_keys = nullptr;
+  known.ranges.chunk = {};
+  known.k_fine = known.v_fine = {};
+  known.soft_cap = 0;
+  known.alibi_slopes = nullptr;
+  known.shaping = {};
+  known.out_dtype = params.out_dtype == KERNEL_FP16 ? KERNEL_FP16 : KERNEL_BF16;
+  return known;
+}
+
 // The rows of one block, among those of its KV head or of the lap.
 struct RowGroup {
   int kv_head;
@@ -124,7 +138,9 @@ struct Share {
 };
 
 DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
-  const int full = int(divide(u32(total_steps) + params.shares.value - 1, params.shares));
+  const bool spares = params.cut == CUT_SPARINGLY && u32(total_steps) <= 4 * params.shares.value;
+  const int full =
+      int(divide(u32(total_steps << int(spares)) + params.shares.value - 1, params.shares));
   const int first = int(blockIdx.z) * full;
   return {0, first, min(full, total_steps - first), full};
 }

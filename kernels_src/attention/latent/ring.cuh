@@ -3,8 +3,8 @@
 #pragma once
 
 #include "attention/append/loader.cuh"
-#include "common/pipe.cuh"
 #include "attention/latent/stream.cuh"
+#include "common/pipe.cuh"
 
 constexpr int kRingStages = 5, kRingTileRows = 32;
 

@@ -35,7 +35,8 @@ public:
         tokens_(min(gemm_.m - tile.token, kTokens)),
         w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
         x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
-    const int channels = max(min((gemm_.n - channel_ + kBoxChannels - 1) & -kBoxChannels, kChannels), 0);
+    const int channels =
+        max(min((gemm_.n - channel_ + kBoxChannels - 1) & -kBoxChannels, kChannels), 0);
     bytes_ =
         u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
   }

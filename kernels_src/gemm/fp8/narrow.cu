@@ -57,7 +57,8 @@ public:
         ptx::load_ahead(batch[slice / 2].x[slice % 2][i / kXBytes][i % kXBytes],
                         x_[i / kXBytes] + u32(kXBytes * column) +
                             (kXBytes * slice * SLICE_DEPTH + i % kXBytes * 16),
-                        slice * SLICE_DEPTH < left && Shared::first_token() + i / kXBytes * 8 + quad_index() < params_.m);
+                        slice * SLICE_DEPTH < left &&
+                            Shared::first_token() + i / kXBytes * 8 + quad_index() < params_.m);
   }
 
   // Lane u * TOKENS + t gets those of unit u of the batch and token t.
@@ -69,7 +70,9 @@ public:
     return {params_.w_scales.data != nullptr
                 ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
                 : 1,
-            kXBytes == 1 ? scale(params_.x_scales, min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1)) : 1};
+            kXBytes == 1 ? scale(params_.x_scales,
+                                 min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1))
+                         : 1};
   }
 
 private:
@@ -106,8 +109,8 @@ DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW, TOKENS,
-              Shared::kChannels, kBatch)
+NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW,
+              TOKENS, Shared::kChannels, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();

@@ -221,7 +221,8 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
   }
   // With a barrier for each lane, the compiler would loop over them, at a fence each.
   if (warp < 2 && ptx::is_elected()) {
-    const SharedAddress first = ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
+    const SharedAddress first =
+        ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
       ptx::create_barrier(first + stage * sizeof(u64),

@@ -97,7 +97,8 @@ private:
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int token = tile.token + place_of(0, 0, 2 * side).token;
-      auto *cells = reinterpret_cast<uint2 *>(params.out.y + token * params.out.stride) + channel / 4;
+      auto *cells =
+          reinterpret_cast<uint2 *>(params.out.y + token * params.out.stride) + channel / 4;
 #pragma unroll
       for (int f = 0; f < kFragments; f += 2) {
         const auto pair = [&](int i) {

@@ -174,8 +174,8 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
 
 } // namespace
 
-NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, NVFP4_BLOCK, METHOD_NARROW, TOKENS,
-              Shared::kChannels, kUnitsAhead)
+NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, NVFP4_BLOCK,
+              METHOD_NARROW, TOKENS, Shared::kChannels, kUnitsAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();

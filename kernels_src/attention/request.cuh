@@ -48,10 +48,14 @@ DEVICE u32 low_bits(int count) {
   return u32((u64(1) << clamped(count, 0, 32)) - 1);
 }
 
+// Bit i says whether `key` + i is one of the keys.
+DEVICE u32 bits_of(const Span &keys, int key) {
+  return low_bits(keys.end - key) & ~low_bits(keys.begin - key);
+}
+
 // Bit i says whether the query sees `key` + i.
 DEVICE u32 visible_bits(const AttentionParams &params, const Request &request, int query, int key) {
-  const Span keys = visible_keys(&params, &request, query, query);
-  const u32 bits = low_bits(keys.end - key) & ~low_bits(keys.begin - key);
+  const u32 bits = bits_of(visible_keys(&params, &request, query, query), key);
   const int new_key = key - (request.length - request.queries);
   if (params.queries.tree_mask == nullptr || bits == 0 || new_key <= -32)
     return bits;

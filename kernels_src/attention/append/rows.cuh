@@ -47,23 +47,36 @@ DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &
   }
 }
 
+// Only a tree takes the long way to each word. Otherwise a step of 128 keys would spend as much on
+// its mask as on its softmax.
 template <int kFragments>
 DEVICE void mask_scores(float (&scores)[kFragments][4], const AttentionParams &params,
                         const Item &item, int first_row, int key) {
+  constexpr int kWords = (kFragments + 3) / 4;
+  const auto query = [&](int side) {
+    return query_in_item(params, item, row_of_side(first_row, side));
+  };
+  u32 words[2][kWords];
+  if (params.queries.tree_mask == nullptr) {
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int query = query_in_item(params, item, row_of_side(first_row, side));
-    u32 bits = 0;
+    for (int side = 0; side < 2; ++side) {
+      const Span keys = visible_keys(&params, &item.request, query(side), query(side));
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      if (f % 4 == 0)
-        bits = visible_bits(params, item.request, query, key + 8 * f) >> column_of(0, 0);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        if ((bits & 1U << (f % 4 * 8 + i)) == 0)
-          scores[f][2 * side + i] = minus_infinity();
+      for (int i = 0; i < kWords; ++i)
+        words[side][i] = bits_of(keys, key + 32 * i + column_of(0, 0));
     }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2 * kWords; ++i)
+      words[i % 2][i / 2] =
+          visible_bits(params, item.request, query(i % 2), key + i / 2 * 32) >> column_of(0, 0);
   }
+#pragma unroll
+  for (int f = 0; f < kFragments; ++f)
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if ((words[i / 2][f / 4] & 1U << (f % 4 * 8 + i % 2)) == 0)
+        scores[f][i] = minus_infinity();
 }
 
 // The running softmax. A score times `unit`, which is positive and never changes, is in base 2.

@@ -395,7 +395,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
   // In this form the compiler lays the plain path first, which saves short calls 0.15 us.
-  if (is_common && kColumns * kHeadDim <= 256) // wider tiles would spill more
+  if (is_common && kColumns == 1 && kHeadDim <= 256) // wider tiles would spill more
     attend_share(knowing_common_options(params));
   else if (is_common || params.has_options == ANY_OPTIONS)
     attend_share(knowing_options(params, true));

@@ -175,9 +175,8 @@ static cubinet_status plan_decode(Planner *planner) {
   const int most = fitting > 1 ? fitting : 1;
   const bool whole = requests <= most && request_steps <= WHOLE_REQUEST_STEPS;
   decode->shares = (int)(whole ? requests : smaller(steps, most));
-  decode->cut = whole                                                        ? CUT_NOWHERE
-                : !decode->latent && decode->shares > MANY_PIECES * requests ? CUT_SPARINGLY
-                                                                             : CUT_AT_SHARES;
+  const bool sparing = !decode->latent && decode->shares > MANY_PIECES * requests;
+  decode->cut = whole ? CUT_NOWHERE : sparing ? CUT_SPARINGLY : CUT_AT_SHARES;
   int combined = !whole && decode->shares > 1 ? decode->shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
   if (planner->invariant)

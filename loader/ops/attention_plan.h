@@ -32,7 +32,7 @@ typedef struct AttentionPlan {
   Plan plan;
   DecodePlan decode;
   AppendPlan append;
-  int has_options; /* anything beyond a plain decode step */
+  int has_options; /* as in AttentionParams */
   size_t stats_offset;
   size_t schedule_offset;
 } AttentionPlan;

@@ -105,7 +105,7 @@ static int cost(const KernelRow *row, const void *search) {
 }
 
 /* Hopper's blocks stay resident if each stores whole results from a buffer of its own. Pairing them
- * saves power, not cycles: an H100 under sustained load is up to 9% faster for it. But e4m3 tiles
+ * saves power, not cycles: an H100 under sustained load is 3 to 9% faster for it. But e4m3 tiles
  * of 128 tokens are too quick to wait for each other. */
 static void count_blocks(const GemmShape *shape, const cubinet_device *device, GemmChoice *choice) {
   choice->blocks = choice->token_tiles * choice->channel_tiles;

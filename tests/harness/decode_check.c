@@ -143,6 +143,10 @@ void check_latent(int index, Random *random, Verdict *verdict) {
            (AttentionSpec){LENGTHS(lengths), .queries = (int[]){8, 1, 0, 2, 5},
                            .q_per_kv = entry.tile_rows / 2 + 3, .page_size = 16, .sm_budget = 5,
                            .tree = true, .peaked = true});
+  run_case(&entry, "a prompt among decodes",
+           (AttentionSpec){LENGTHS(lengths), .queries = (int[]){1, 1, 40, 0, 1},
+                           .q_per_kv = entry.tile_rows / 4 + 1, .page_size = 16, .sm_budget = 7,
+                           .causal = true, .peaked = true});
   const int prompts[] = {step + 40, 37};
   run_case(&entry, "laps of prompts",
            (AttentionSpec){LENGTHS(prompts), .q_len = 37, .q_per_kv = entry.tile_rows / 2 - 1,

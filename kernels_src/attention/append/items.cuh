@@ -69,7 +69,8 @@ DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &en
 }
 
 // A warp's way through the schedule, once the scheduling kernel has been waited for. A call with
-// few items has neither. Its blocks take them in turn, forward and back, until one is missing.
+// few items has no such kernel. Its blocks take them in turn, forward and back, until one is
+// missing.
 class ScheduleReader {
 public:
   DEVICE explicit ScheduleReader(const AttentionParams &params) : params_(params) {}

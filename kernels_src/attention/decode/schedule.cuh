@@ -105,7 +105,24 @@ DEVICE int piece_shift(int steps) {
   return max(32 - __clz(steps - 1) - PIECE_COUNT_SHIFT, int(PIECE_STEPS_SHIFT));
 }
 
+// A request's laps all have the same steps, as far as it has rows.
+DEVICE int sum_steps_of_laps(const AttentionParams &params, int begin, int end) {
+  int sum = 0;
+#pragma unroll 1
+  while (begin < end) {
+    const Request request = own_request(params, begin);
+    const int next = min((begin | ((1 << params.lap_shift) - 1)) + 1, end);
+    const u32 rows = u32(rows_of(params, request.queries) - request.first_row);
+    const u32 laps = min((rows - 1) / u32(params.group_rows) + 1, u32(next - begin));
+    sum += int(laps) * steps_of(params, request);
+    begin = next;
+  }
+  return sum;
+}
+
 DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
+  if (params.lap_shift != 0)
+    return sum_steps_of_laps(params, begin, end);
   int sum = 0;
   if (params.has_options) {
 #pragma unroll 1

@@ -28,6 +28,9 @@ enum { DECODE_MOST_ROWS = 32 };
 /* Wider heads go to an append kernel too, unless a latent kernel serves them. */
 enum { DECODE_LARGEST_HEAD_DIM = 512 };
 
+/* The KV heads whose tiles an append kernel takes together, longest first. */
+enum { APPEND_HEADS_AT_ONCE = 8 };
+
 /* What the latent kernels serve. */
 enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 16384 };
 

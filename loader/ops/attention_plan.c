@@ -10,8 +10,8 @@
 enum { WHOLE_REQUEST_STEPS = 4 };
 _Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is one piece");
 
-/* Up to this many, a single request's tiles go to the blocks in a fixed order, which on an H100
- * saves 3 to 6 us. */
+/* Up to this many, items whose lengths only fall go to the blocks in a fixed order, which on an
+ * H100 saves 3 to 6 us. */
 enum { UNSCHEDULED_WAVES = 8 };
 
 /* With more for each request, combining them takes longer than a few more steps. */
@@ -80,7 +80,8 @@ static cubinet_status plan_append(Planner *planner) {
                    args->batch * request_tiles * (append->slots > 0 ? steps : 1));
 
   Plan *plan = &planner->result->plan;
-  const int waves = args->batch == 1 ? UNSCHEDULED_WAVES : 1;
+  const bool falls = args->batch == 1 && args->kv_heads <= APPEND_HEADS_AT_ONCE;
+  const int waves = falls ? UNSCHEDULED_WAVES : 1;
   if (append->slots == 0 && args->batch * request_tiles <= (int64_t)waves * append->blocks)
     append->request_items = (int)request_tiles;
   else

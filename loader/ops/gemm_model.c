@@ -76,6 +76,12 @@ static float chain_length(const GemmShape *shape, const GemmChoice *choice, int 
   return streams ? (float)own / (float)stages : (float)divide_up(own, stages);
 }
 
+/* By a mean block. Narrow kernels load only those that exist. */
+static float loaded_tokens(const GemmShape *shape, const GemmChoice *choice) {
+  return choice->warps > 0 ? (float)shape->m / (float)choice->token_tiles
+                           : (float)least(shape->m, choice->row->properties[GEMM_TILE_M].max);
+}
+
 /* How the blocks fall on the SMs. */
 typedef struct Spread {
   float blocks;
@@ -101,7 +107,7 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
   const int tile_m = choice->row->properties[GEMM_TILE_M].max,
             units = divide_up(divide_up(shape->k, UNIT_DEPTH), choice->parts);
   const float channels = (float)choice->row->properties[GEMM_TILE_N].max,
-              tokens = (float)least(shape->m, tile_m);
+              tokens = loaded_tokens(shape, choice);
   const float m = (float)shape->m, n = (float)shape->n, sms = (float)device->sm_count;
   const float x_bytes = shape->x_dtype == CUBINET_E4M3 ? 1 : 2, w_bytes = weight_bytes(shape);
   const float w_unit = channels * UNIT_DEPTH * w_bytes, x_row = UNIT_DEPTH * x_bytes;
@@ -138,8 +144,8 @@ float model_nanoseconds(const GemmShape *shape, const GemmChoice *choice,
   const int method = gemm_method(choice->row);
   const Costs *costs = &method_costs[method][shape->w_dtype == CUBINET_E4M3];
   const Spread spread = spread_blocks(choice, device);
-  const float results = spread.waves * (float)(least(shape->m, properties[GEMM_TILE_M].max) *
-                                               properties[GEMM_TILE_N].max);
+  const float results =
+      spread.waves * loaded_tokens(shape, choice) * (float)properties[GEMM_TILE_N].max;
   const float whole =
       costs->start + body_time(shape, choice, device, costs, &spread) + results * costs->result;
   if (choice->parts == 1)

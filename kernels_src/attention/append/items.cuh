@@ -41,7 +41,7 @@ DEVICE Item describe_tile(const AttentionParams &params, const Request &request,
 // Late tiles see the most keys, and come first so that the blocks end together. Items that run at
 // the same time should share their keys in L2, so a request goes through a few heads at a time.
 DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &entry, int own) {
-  constexpr u32 kHeadsAtOnce = 8;
+  constexpr u32 kHeadsAtOnce = APPEND_HEADS_AT_ONCE;
   const Request request = read_request(params, entry.request);
   const u32 tiles = u32(tiles_per_head(params, request)), pieces = u32(entry.pieces);
   if (request.queries <= params.queries.decode_limit ||

@@ -56,7 +56,7 @@ static int ring_stages(const Search *search, const GemmChoice *choice) {
   const int third = divide_up(search->shape->k, UNIT_DEPTH) / choice->parts / 3;
   const int64_t stage_bytes =
       (int64_t)choice->channel_tiles * choice->parts * properties[GEMM_TILE_N].max * UNIT_DEPTH;
-  const int hiding = (int)(50 * 1024 * (int64_t)search->device->sm_count / stage_bytes);
+  const int hiding = (int)((int64_t)search->device->sm_count * 50 * 1024 / stage_bytes);
   const int wanted = search->shape->w_dtype != CUBINET_E4M3
                          ? between(third, FEWEST_STAGES, 8)
                          : between(hiding < third ? hiding : third, 8, choice->parts > 1 ? 10 : 16);

@@ -10,31 +10,11 @@
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kFeedStages = 2;
 
-template <class Cache, int kTokens, int kChannels, int kBits = Cache::kBits>
+// 8-bit codes are copied to a ring of their own, kAhead steps early. Each thread widens
+// those that it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
+template <class Cache, int kTokens, int kChannels, int kAhead>
 struct Feed {
   using Tile = PanelTile<kTokens, kChannels>;
-  static constexpr int kAhead = 0;
-
-  char tiles[kFeedStages][Tile::kBytes];
-
-  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
-                   int warp, int channels) {
-    if (u32(step) >= u32(steps))
-      return;
-    const u64 source = cursor.row();
-    cursor.advance();
-    pipe.await_space();
-    Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
-    pipe.publish_copies();
-  }
-};
-
-// Codes are copied to a ring of their own, as far ahead as shared memory allows. Each thread widens
-// those that it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
-template <class Cache, int kTokens, int kChannels>
-struct Feed<Cache, kTokens, kChannels, 8> {
-  using Tile = PanelTile<kTokens, kChannels>;
-  static constexpr int kAhead = kChannels > 128 ? 1 : 2;
   static constexpr int kRounds = Tile::kWarpRows / 8, kChunks = kRounds * Tile::kPanels;
 
   char tiles[kFeedStages][Tile::kBytes];
@@ -95,5 +75,24 @@ private:
             widen_chunk<Cache>({chunks[i].z, chunks[i].w});
       }
     }
+  }
+};
+
+// 16-bit values go straight to their tile.
+template <class Cache, int kTokens, int kChannels>
+struct Feed<Cache, kTokens, kChannels, 0> {
+  using Tile = PanelTile<kTokens, kChannels>;
+
+  char tiles[kFeedStages][Tile::kBytes];
+
+  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
+                   int warp, int channels) {
+    if (u32(step) >= u32(steps))
+      return;
+    const u64 source = cursor.row();
+    cursor.advance();
+    pipe.await_space();
+    Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
+    pipe.publish_copies();
   }
 };

@@ -33,19 +33,18 @@ constexpr int kSumColumns = HEAD_DIM_V > 128 ? HEAD_DIM_V / 2 : HEAD_DIM_V; // o
 constexpr bool kHoldsQueries = HEAD_DIM <= 128;
 
 constexpr int kItemStages = 2;
+constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
 
 constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
 constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
 
 using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
-using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM>;
-using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V>;
+using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM, kAhead>;
+using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
 using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
 using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
 using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16>;
-
-static_assert(KeyFeed::kAhead == ValueFeed::kAhead);
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
@@ -95,7 +94,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
     pipes.queries.publish_copies();
 #pragma unroll 1
-    for (int step = -KeyFeed::kAhead; step <= steps; ++step) {
+    for (int step = -kAhead; step <= steps; ++step) {
       shared.keys.feed(pipes.keys, keys, step, steps, warp, params.head_dim);
       if (step == steps && warp == 0)
         number = schedule.take_ticket(number);
@@ -168,12 +167,16 @@ private:
     return ptx::shared_address(shared_.queries) + first * 128;
   }
 
+  DEVICE SharedAddress query_fragment(int i) const {
+    return QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true);
+  }
+
   DEVICE void take_queries() {
     pipes_.queries.await_data();
     if constexpr (kHoldsQueries) {
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 16; ++i)
-        ptx::load_matrices(queries_[i], QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true));
+        ptx::load_matrices(queries_[i], query_fragment(i));
       pipes_.queries.release();
     }
     if constexpr (kQuantised)
@@ -182,23 +185,20 @@ private:
 
   DEVICE void narrow_queries() {
     constexpr int kConverted = Scale::kConverts ? HEAD_DIM / 16 : 0;
-    const auto place = [&](int i) {
-      return QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true);
-    };
 #pragma unroll
     for (int i = 0; i < kConverted; ++i) {
       if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], place(i));
+        ptx::load_matrices(queries_[0], query_fragment(i));
       scale_.measure(queries_[kHoldsQueries ? i : 0]);
     }
     scale_.settle(params_, item_.kv_head);
 #pragma unroll
     for (int i = 0; i < kConverted; ++i) {
       if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], place(i));
+        ptx::load_matrices(queries_[0], query_fragment(i));
       scale_.convert(queries_[kHoldsQueries ? i : 0]);
       if (!kHoldsQueries)
-        ptx::store_matrices(place(i), queries_[0]);
+        ptx::store_matrices(query_fragment(i), queries_[0]);
     }
     if (kConverted > 0 && !kHoldsQueries)
       ptx::await_signal<kGroupThreads>(3 + warp_ / 4);

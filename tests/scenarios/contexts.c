@@ -132,7 +132,7 @@ static void first_calls_together(void) {
   for (int i = 0; i < THREADS; ++i) {
     move_to(workers[i].place = places[i % 2]);
     AttentionSpec spec = split_spec();
-    spec.q_per_kv = i + 1;
+    spec.q_per_kv = 2 * i + 1;
     workers[i].test = make_case(spec);
   }
   EXPECT(pthread_barrier_init(&starting_line, NULL, THREADS) == 0);

@@ -3,7 +3,7 @@
 #ifndef CUBINET_ATTENTION_PARAMS_H
 #define CUBINET_ATTENTION_PARAMS_H
 
-#include "common/divisor.h"
+#include "common/integers.h"
 #include "traits.h"
 
 /* The order in which decode, append and latent kernels list their properties. */
@@ -33,6 +33,9 @@ enum { APPEND_HEADS_AT_ONCE = 8 };
 
 /* What the latent kernels serve. */
 enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512, LATENT_MOST_QUERIES = 16384 };
+
+/* A piece leaves 2 KB in the workspace for each row, so it should not be shorter than this. */
+enum { LATENT_STEP_TOKENS = 64 };
 
 /* Where requests are cut; see decode/schedule.cuh. */
 enum {

@@ -22,11 +22,6 @@ typedef struct Request {
   int first_row; /* of the lap, where there are laps */
 } Request;
 
-SHARED_FUNCTION int clamped(int value, int low, int high) {
-  const int raised = value < low ? low : value;
-  return raised > high ? high : raised;
-}
-
 /* Sets first_entry, and returns `length` less any keys that have no entry inside the table. */
 SHARED_FUNCTION int locate_entries(const AttentionParams *params, int index, int length,
                                    Request *request) {

@@ -27,19 +27,21 @@ constexpr int kBlocksPerSm = 65536 / kRegisters / kThreads;
 
 using Slots = uint4[kThreads]; // one load of each thread
 
-// For eight channels: x becomes x * cosine + partner * sine.
-struct alignas(16) Turns {
-  float cosines[8];
-  float sines[8];
-  u16 partners[8];
+// For one channel: x becomes x * cosine + partner * sine.
+struct alignas(8) Turn {
+  float cosine;
+  float sine;
 };
 
 struct SharedStorage {
-  Slots inputs[WRITE_LOADS];
+  Slots inputs[WRITE_LOADS(kChunks)];
   Token token;
-  Turns turns[kChunks * kWarpLanes];
-  float channels[8][kChunks * kThreads]; // where lanes trade partners, without conflicts
+  alignas(16) Turn turns[4][kChunks * kWarpLanes][2]; // so that a warp's loads do not conflict
+  signed char sides[kChunks * kWarpLanes * 8]; // where a channel's partner is: -1, 1, or 0 for none
+  float channels[8][kChunks * kThreads];       // where lanes trade partners, without conflicts
 };
+
+static_assert(2 * (sizeof(SharedStorage) + 1024) <= 100 * 1024, "two blocks fit any SM");
 
 using Head = float[kChunks][8];
 
@@ -178,11 +180,9 @@ DEVICE void normalise(Head &x, const WriteParams &params, const Pass &pass) {
                 [&](float value, float weight) { return value * factor * weight; });
 }
 
-DEVICE void set_turn(SharedStorage &shared, u32 channel, float cosine, float sine, u32 partner) {
-  Turns &turns = shared.turns[channel / 8];
-  turns.cosines[channel % 8] = cosine;
-  turns.sines[channel % 8] = sine;
-  turns.partners[channel % 8] = u16(partner);
+DEVICE void set_turn(SharedStorage &shared, u32 channel, Turn turn, int side) {
+  shared.turns[channel / 2 % 4][channel / 8][channel % 2] = turn;
+  shared.sides[channel] = static_cast<signed char>(side);
 }
 
 DEVICE void find_turns(const WriteParams &params, SharedStorage &shared, i64 position) {
@@ -192,15 +192,13 @@ DEVICE void find_turns(const WriteParams &params, SharedStorage &shared, i64 pos
   for (u32 pair = threadIdx.x; pair < pairs; pair += kWarpLanes) {
     const float2 angle = find_angle(rope, position, int(pair));
     const u32 a = first + (rope.neox ? pair : 2 * pair), b = a + (rope.neox ? pairs : 1);
-    set_turn(shared, a, angle.x, -angle.y, b);
-    set_turn(shared, b, angle.x, angle.y, a);
+    set_turn(shared, a, {angle.x, -angle.y}, 1);
+    set_turn(shared, b, {angle.x, angle.y}, -1);
   }
   const u32 others = u32(8 * kChunks << params.lane_shift) - 2 * pairs;
 #pragma unroll 1
-  for (u32 other = threadIdx.x; other < others && pairs != 0; other += kWarpLanes) {
-    const u32 channel = other < first ? other : other + 2 * pairs;
-    set_turn(shared, channel, 1, 0, channel);
-  }
+  for (u32 other = threadIdx.x; other < others && pairs != 0; other += kWarpLanes)
+    set_turn(shared, other < first ? other : other + 2 * pairs, {1, 0}, 0);
 }
 
 // The turn of a lane's channels, which is the same in every head of the token.
@@ -208,12 +206,10 @@ class Rotation {
 public:
   DEVICE Rotation(const WriteParams &params, SharedStorage &shared)
       : params_(params), shared_(shared),
-        partner_lane_(first_thread() + turns_of(0).partners[0] / 8) {
+        partner_lane_(first_thread() + int(neox_partner(first_channel(params, 0)) / 8)) {
 #pragma unroll
-    for (int i = 0; i < 8 * kChunks; ++i) {
-      cosines_[i] = turns_of(i / 8).cosines[i % 8];
-      sines_[i] = turns_of(i / 8).sines[i % 8];
-    }
+    for (int i = 0; i < 8 * kChunks; ++i)
+      turns_[i] = shared.turns[i / 2 % 4][u32(first_channel(params, i / 8)) / 8][i % 2];
   }
 
   // A channel's partner is usually its neighbour, or the same channel of another lane.
@@ -227,7 +223,7 @@ public:
       for (int i = 0; i < 8 * kChunks; ++i)
         traded(u32(first_channel(params_, i / 8) + i % 8)) = x[i / 8][i % 8];
       ptx::sync_warp();
-      turn(x, [&](int i) { return traded(turns_of(i / 8).partners[i % 8]); });
+      turn(x, [&](int i) { return traded(neox_partner(first_channel(params_, i / 8) + i % 8)); });
       ptx::sync_warp();
     }
   }
@@ -241,7 +237,7 @@ private:
       partners[i] = partner(i);
 #pragma unroll
     for (int i = 0; i < 8 * kChunks; ++i)
-      x[i / 8][i % 8] = fmaf(partners[i], sines_[i], x[i / 8][i % 8] * cosines_[i]);
+      x[i / 8][i % 8] = fmaf(partners[i], turns_[i].sine, x[i / 8][i % 8] * turns_[i].cosine);
   }
 
   // Of those that share the head.
@@ -249,8 +245,8 @@ private:
     return int(threadIdx.x) & -lanes_per_head(params_);
   }
 
-  DEVICE const Turns &turns_of(int chunk) const {
-    return shared_.turns[u32(first_channel(params_, chunk)) / 8];
+  DEVICE u32 neox_partner(int channel) const {
+    return u32(channel + shared_.sides[channel] * (params_.rope.channels / 2));
   }
 
   DEVICE float &traded(u32 channel) const {
@@ -260,8 +256,7 @@ private:
   const WriteParams &params_;
   SharedStorage &shared_;
   int partner_lane_;
-  float cosines_[8 * kChunks];
-  float sines_[8 * kChunks];
+  Turn turns_[8 * kChunks];
 };
 
 // Under a scale of zero all codes read as zero, except the NaN that 0 / 0 would store.

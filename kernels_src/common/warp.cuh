@@ -85,3 +85,18 @@ DEVICE uint2 trade(u32 first, u32 second) {
 DEVICE int traded_channel(int fragment) {
   return 8 * fragment + lane_index() % 2 * 8 + lane_in_quad() / 2 * 4;
 }
+
+// Rounds one of the quad's two rows, times `factor`, to 16 bits, and stores its first `channels`.
+template <class Format, int kFragments>
+DEVICE void store_side(const float (&values)[kFragments][4], int side, float factor, char *target,
+                       int channels) {
+#pragma unroll
+  for (int f = 0; f < kFragments; f += 2) {
+    const auto pair = [&](int i) {
+      return Format::pack(values[i][2 * i64(side)] * factor, values[i][2 * side + 1] * factor);
+    };
+    const uint2 cell = trade(pair(f), pair(f + 1));
+    if (traded_channel(f) < channels)
+      reinterpret_cast<uint2 *>(target)[u32(traded_channel(0)) / 4 + 2 * i64(f)] = cell;
+  }
+}

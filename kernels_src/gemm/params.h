@@ -4,7 +4,7 @@
 #ifndef CUBINET_GEMM_PARAMS_H
 #define CUBINET_GEMM_PARAMS_H
 
-#include "common/divisor.h"
+#include "common/integers.h"
 #include "gemm/packing.h"
 
 /* The order in which the main kernels list their properties. */
@@ -38,6 +38,14 @@ enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
 enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
 enum { MOST_NARROW_TILES = 16 };           /* of tokens */
 enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
+
+/* The rows of the boxes in which a side of a Hopper tile is moved. */
+#define BOX_ROWS_OF(side)                                                                          \
+  ((side) % BOX_ROWS == 0 ? BOX_ROWS : (side) < BOX_ROWS ? (side) : (side) / 2)
+
+/* Whether the copy engine stores a Hopper tile. That saves large e4m3 tiles up to a tenth where K
+ * is short. The others are faster with their own stores, and more stages for the buffer's room. */
+#define STORES_IN_BOXES(is_e4m3, tokens, channels) ((is_e4m3) && (tokens) > 64 && (channels) == 128)
 
 /* The channels, and the columns, that share one scale of e4m3 weights. */
 enum { FP8_BLOCK = 128 };

@@ -7,6 +7,7 @@ $(call variant,gemm_prepare,gemm/prepare.cu)
 $(call variant,gemm_combine,gemm/combine.cu)
 
 # Packed weights. Each takes the codes, the activations' format and the tokens of a tile.
+# Three of Hopper's stages of int8 with 256 tokens would not fit an SM.
 packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
@@ -21,7 +22,8 @@ $(foreach format,fp16 bf16,\
     $(call packed_narrow,$(codes),$(format),16,16)\
     $(call packed_narrow,$(codes),$(format),16,32)\
     $(foreach tokens,32 64,$(call packed_tiled,$(codes),$(format),$(tokens)))\
-    $(foreach tokens,32 64 128,$(call packed_hopper,$(codes),$(format),$(tokens)))))
+    $(foreach tokens,32 64 96 128 160 192 $(if $(filter int8,$(codes)),,256),\
+      $(call packed_hopper,$(codes),$(format),$(tokens)))))
 
 # e4m3 weights. The first two take the activations' format.
 fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2n16,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2)
@@ -36,7 +38,10 @@ $(call fp8_hopper,m16n64,COLUMNS=16 GROUPS=1 SLABS=1 BLOCKS=2)
 $(call fp8_hopper,m32n64,COLUMNS=32 GROUPS=1 SLABS=1 BLOCKS=2)
 $(call fp8_hopper,m64n32,TOKEN_ROWS=1 COLUMNS=32 GROUPS=1 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m64n64,TOKEN_ROWS=1 COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m64n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=1 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m64n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=1 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m128n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=2 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m128n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m192n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=3 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m192n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=3 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m256n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=2 BLOCKS=1)

@@ -21,12 +21,6 @@ DEVICE void store_matrices(SharedAddress row, const u32 (&m)[4]) {
                : "memory");
 }
 
-DEVICE void store_matrices_transposed(SharedAddress row, const u32 (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
-}
-
 // Comes before a group of products whose registers other instructions have used.
 DEVICE void open_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -60,56 +54,65 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 
 // clang-format off
 #define PTX_FRAGMENT(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define PTX_SUMS_16 PTX_FRAGMENT(0), PTX_FRAGMENT(1)
-#define PTX_SUMS_32 PTX_SUMS_16, PTX_FRAGMENT(2), PTX_FRAGMENT(3)
-#define PTX_SUMS_64 PTX_SUMS_32, PTX_FRAGMENT(4), PTX_FRAGMENT(5), PTX_FRAGMENT(6), PTX_FRAGMENT(7)
-#define PTX_SUMS_128                                                                               \
-  PTX_SUMS_64, PTX_FRAGMENT(8), PTX_FRAGMENT(9), PTX_FRAGMENT(10), PTX_FRAGMENT(11),               \
-  PTX_FRAGMENT(12), PTX_FRAGMENT(13), PTX_FRAGMENT(14), PTX_FRAGMENT(15)
+#define PTX_PAIR(i) PTX_FRAGMENT(i), PTX_FRAGMENT((i) + 1)
+#define PTX_SUMS_16 PTX_PAIR(0)
+#define PTX_SUMS_32 PTX_SUMS_16, PTX_PAIR(2)
+#define PTX_SUMS_64 PTX_SUMS_32, PTX_PAIR(4), PTX_PAIR(6)
+#define PTX_SUMS_96 PTX_SUMS_64, PTX_PAIR(8), PTX_PAIR(10)
+#define PTX_SUMS_128 PTX_SUMS_96, PTX_PAIR(12), PTX_PAIR(14)
+#define PTX_SUMS_160 PTX_SUMS_128, PTX_PAIR(16), PTX_PAIR(18)
+#define PTX_SUMS_192 PTX_SUMS_160, PTX_PAIR(20), PTX_PAIR(22)
+#define PTX_SUMS_256 PTX_SUMS_192, PTX_PAIR(24), PTX_PAIR(26), PTX_PAIR(28), PTX_PAIR(30)
 #define PTX_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PTX_NAMES_32 PTX_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define PTX_NAMES_64                                                                               \
-  PTX_NAMES_32 ", " "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PTX_NAMES_128                                                                              \
-  PTX_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, "     \
-  "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PTX_SHARED_16 "%8, %9, %10, 1, 1"
-#define PTX_SHARED_32 "%16, %17, %18, 1, 1"
-#define PTX_SHARED_64 "%32, %33, %34, 1, 1"
-#define PTX_SHARED_128 "%64, %65, %66, 1, 1"
-#define PTX_REGISTERS_16 "{%8, %9, %10, %11}, %12, %13, 1, 1, %14;"
-#define PTX_REGISTERS_32 "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;"
-#define PTX_REGISTERS_64 "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-#define PTX_REGISTERS_128 "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
+#define PTX_NAMES_64 PTX_NAMES_32                                                                  \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PTX_NAMES_96 PTX_NAMES_64                                                                  \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define PTX_NAMES_128 PTX_NAMES_96                                                                 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PTX_NAMES_160 PTX_NAMES_128                                                                \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define PTX_NAMES_192 PTX_NAMES_160                                                                \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define PTX_NAMES_256 PTX_NAMES_192                                                                \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110,"        \
+  " %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125,"     \
+  " %126, %127"
 #define PTX_PRODUCT(columns, depth, type)                                                          \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k" #depth ".f32." #type "." #type                   \
   " {" PTX_NAMES_##columns "}, "
 
-#define PTX_DEFINE_PRODUCTS(columns, is_bf16, type)                                                \
+// n0 to n6 are the numbers of the operands that follow the sums.
+#define PTX_SHARED(n0, n1, n2, n3, n4, n5, n6) "%" #n0 ", %" #n1 ", %" #n2 ", 1, 1"
+#define PTX_REGISTERS(n0, n1, n2, n3, n4, n5, n6)                                                  \
+  "{%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", %" #n5 ", 1, 1, %" #n6 ";"
+
+#define PTX_DEFINE_PRODUCTS(columns, is_bf16, type, numbers)                                       \
   template <>                                                                                      \
   struct GroupProduct<columns, is_bf16> {                                                          \
     template <bool kAdds>                                                                          \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
-      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_SHARED_##columns ", 0, 0;"                   \
+      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_SHARED numbers ", 0, 0;"                     \
                    : PTX_SUMS_##columns : "l"(a), "l"(b), "n"(int(kAdds)));                        \
     }                                                                                              \
     template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], const u32 (&a)[4], u64 b) {                            \
-      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_REGISTERS_##columns                          \
+      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_REGISTERS numbers                            \
                    : PTX_SUMS_##columns                                                            \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdds)),          \
                      "n"(int(kTransposed)));                                                       \
     }                                                                                              \
   };
 
-#define PTX_DEFINE_COLUMNS(columns)                                                                \
-  PTX_DEFINE_PRODUCTS(columns, false, f16)                                                         \
-  PTX_DEFINE_PRODUCTS(columns, true, bf16)                                                         \
+#define PTX_DEFINE_COLUMNS(columns, numbers)                                                       \
+  PTX_DEFINE_PRODUCTS(columns, false, f16, numbers)                                                \
+  PTX_DEFINE_PRODUCTS(columns, true, bf16, numbers)                                                \
   template <>                                                                                      \
   struct E4m3Product<columns> {                                                                    \
     template <bool kAdds>                                                                          \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
-      asm volatile(PTX_PRODUCT(columns, 32, e4m3) PTX_SHARED_##columns ";"                         \
+      asm volatile(PTX_PRODUCT(columns, 32, e4m3) PTX_SHARED numbers ";"                           \
                    : PTX_SUMS_##columns : "l"(a), "l"(b), "n"(int(kAdds)));                        \
     }                                                                                              \
   };
@@ -124,9 +127,13 @@ struct GroupProduct;
 template <int kColumns>
 struct E4m3Product;
 
-PTX_DEFINE_COLUMNS(16)
-PTX_DEFINE_COLUMNS(32)
-PTX_DEFINE_COLUMNS(64)
-PTX_DEFINE_COLUMNS(128)
+PTX_DEFINE_COLUMNS(16, (8, 9, 10, 11, 12, 13, 14))
+PTX_DEFINE_COLUMNS(32, (16, 17, 18, 19, 20, 21, 22))
+PTX_DEFINE_COLUMNS(64, (32, 33, 34, 35, 36, 37, 38))
+PTX_DEFINE_COLUMNS(96, (48, 49, 50, 51, 52, 53, 54))
+PTX_DEFINE_COLUMNS(128, (64, 65, 66, 67, 68, 69, 70))
+PTX_DEFINE_COLUMNS(160, (80, 81, 82, 83, 84, 85, 86))
+PTX_DEFINE_COLUMNS(192, (96, 97, 98, 99, 100, 101, 102))
+PTX_DEFINE_COLUMNS(256, (128, 129, 130, 131, 132, 133, 134))
 
 } // namespace ptx

@@ -3,7 +3,7 @@
 #ifndef CUBINET_QUANTIZE_PARAMS_H
 #define CUBINET_QUANTIZE_PARAMS_H
 
-#include "common/divisor.h"
+#include "common/integers.h"
 #include "common/scale_layouts.h"
 #include "traits.h"
 

@@ -24,7 +24,7 @@ static int rows_demanded(const int *demands) {
  * multiplies its padding too. But two blocks both wait for a 16-bit cache's memory, and then leave
  * fewer pieces to combine than one. */
 static int decode_cost(const KernelRow *row, const void *demands) {
-  const int blocks = ceiling(rows_demanded(demands), tile_rows(row));
+  const int blocks = divide_up(rows_demanded(demands), tile_rows(row));
   const bool waits = blocks == 2 && dtype_bits(row->properties[ATTENTION_KV_DTYPE].max) == 16;
   return (waits ? 1 : blocks) * (16 + tile_rows(row)) * row->properties[ATTENTION_HEAD_DIM].max;
 }
@@ -34,15 +34,15 @@ static int decode_cost(const KernelRow *row, const void *demands) {
 static int append_cost(const KernelRow *row, const void *demands) {
   const int rows = rows_demanded(demands);
   const int work = row->features & KERNEL_PORTABLE
-                       ? ceiling(rows, tile_rows(row)) * (32 + tile_rows(row))
-                       : ceiling(rows, 64) * 40;
+                       ? divide_up(rows, tile_rows(row)) * (32 + tile_rows(row))
+                       : divide_up(rows, 64) * 40;
   return work *
          (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
 }
 
 /* As decode's. Warpgroup products take 64 rows in the time that others take 24. */
 static int latent_cost(const KernelRow *row, const void *demands) {
-  return ceiling(rows_demanded(demands), tile_rows(row)) *
+  return divide_up(rows_demanded(demands), tile_rows(row)) *
          (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 24));
 }
 
@@ -122,11 +122,11 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
   return choose_decode(chooser, args->max_q_len);
 }
 
-/* Whether the steps of all laps (attention_plan.c) can be counted, at 64 tokens each. */
+/* Whether the steps of all laps (attention_plan.c) can be counted. */
 static bool laps_fit(const cubinet_attention_args *args) {
   const int64_t laps = 2 * (int64_t)args->batch * args->max_q_len;
   return args->max_q_len <= LATENT_MOST_QUERIES &&
-         laps <= ATTENTION_MAX_INDEX / ceiling(args->max_kv_len, 64);
+         laps <= ATTENTION_MAX_INDEX / divide_up(args->max_kv_len, LATENT_STEP_TOKENS);
 }
 
 /* Prompts are left to an append kernel only in a vast call or a batch-invariant one. The tile is

@@ -4,14 +4,6 @@
 
 #include "ops/attention_plan.h"
 
-static inline int ceiling(int count, int size) {
-  return (count - 1) / size + 1;
-}
-
-static inline int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-
 static inline int tile_rows(const KernelRow *row) {
   return row->properties[ATTENTION_TILE_ROWS].max;
 }

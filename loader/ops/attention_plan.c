@@ -30,6 +30,7 @@ typedef struct Planner {
   int sms;
   bool invariant;
   int64_t partial_rows; /* that the workspace needs so far */
+  int combined;         /* z of the grid that combines decode's pieces; 0 if there are none */
   AttentionPlan *result;
 } Planner;
 
@@ -45,7 +46,7 @@ static int most_steps(const cubinet_attention_args *args, const KernelRow *row, 
     keys = smaller(keys, (int64_t)args->window + queries - 1);
   if (args->chunk != 0)
     keys = smaller(keys, (int64_t)args->chunk + queries - 1);
-  return ceiling((int)keys, row->properties[ATTENTION_TILE_TOKENS].max);
+  return divide_up((int)keys, row->properties[ATTENTION_TILE_TOKENS].max);
 }
 
 static cubinet_status add_helper(Plan *plan, const KernelRow *main, const char *role, int x, int y,
@@ -92,8 +93,7 @@ static cubinet_status plan_append(Planner *planner) {
                            : CUBINET_OK;
 }
 
-/* Sets `combined` to the z of the combining kernel's grid, or to 0 if there is no need for it. */
-static cubinet_status cut_by_length(Planner *planner, int request_steps, int *combined) {
+static cubinet_status cut_by_length(Planner *planner, int request_steps) {
   const cubinet_attention_args *args = planner->args;
   DecodePlan *decode = &planner->result->decode;
   if (args->batch > MOST_BLOCKS_Z)
@@ -101,25 +101,13 @@ static cubinet_status cut_by_length(Planner *planner, int request_steps, int *co
                 "no attention kernel serves batch %d with CUBINET_ATTENTION_BATCH_INVARIANT; "
                 "accepted: up to %d",
                 args->batch, MOST_BLOCKS_Z);
-  const int pieces = ceiling(request_steps, 1 << PIECE_STEPS_SHIFT);
+  const int pieces = divide_up(request_steps, 1 << PIECE_STEPS_SHIFT);
   if (decode->cut != CUT_NOWHERE)
     decode->cut = CUT_BY_LENGTH;
   decode->slots_per_request = pieces == 1 ? 0 : (int)smaller(pieces, 1 << PIECE_COUNT_SHIFT);
-  *combined = pieces > 1 ? args->batch : 0;
+  planner->combined = pieces > 1 ? args->batch : 0;
   need_partial_rows(planner, (int64_t)args->batch * decode->slots_per_request * args->q_heads *
                                  decode->most_queries);
-  return CUBINET_OK;
-}
-
-/* As many blocks as run at once divide the rows, but none has fewer than its threads can load. */
-static cubinet_status plan_latent_combine(Planner *planner, int rows, int shares) {
-  enum { FEWEST_ROWS = 8 };
-  DecodePlan *decode = &planner->result->decode;
-  const KernelRow *helper = NULL;
-  TRY(find_helper(decode->row, "latent_combine", &helper));
-  const int fitting = planner->sms * resident_blocks(helper, planner->device) / shares;
-  decode->combined_rows = ceiling(rows, FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
-  add_launch(&planner->result->plan, helper, ceiling(rows, decode->combined_rows), 1, shares);
   return CUBINET_OK;
 }
 
@@ -129,9 +117,10 @@ static void plan_laps(const Planner *planner) {
   enum { MOST_LAP_TILES = 8 };
   DecodePlan *decode = &planner->result->decode;
   const int rows = decode->most_queries * planner->q_per_kv, tile = tile_rows(decode->row);
-  const int lap_rows = tile * (planner->args->q_offsets != NULL
-                                   ? ceiling(planner->q_per_kv, tile)
-                                   : ceiling(rows, tile * ceiling(rows, tile * MOST_LAP_TILES)));
+  const int lap_rows =
+      tile * (planner->args->q_offsets != NULL
+                  ? divide_up(planner->q_per_kv, tile)
+                  : divide_up(rows, tile * divide_up(rows, tile * MOST_LAP_TILES)));
   const bool laps = decode->latent && !planner->invariant && rows > lap_rows;
   decode->group_rows = laps ? lap_rows : rows;
   while (decode->group_rows << decode->lap_shift < rows)
@@ -157,8 +146,9 @@ static cubinet_status plan_decode(Planner *planner) {
   DecodePlan *decode = &planner->result->decode;
   plan_laps(planner);
   const int rows = decode->group_rows;
-  const int blocks_per_head = ceiling(rows, tile_rows(decode->row));
-  decode->rows_per_block = decode->latent ? tile_rows(decode->row) : ceiling(rows, blocks_per_head);
+  const int blocks_per_head = divide_up(rows, tile_rows(decode->row));
+  decode->rows_per_block =
+      decode->latent ? tile_rows(decode->row) : divide_up(rows, blocks_per_head);
 
   const int request_steps = most_steps(args, decode->row, decode->most_queries);
   const int64_t requests = (int64_t)args->batch << decode->lap_shift;
@@ -178,10 +168,10 @@ static cubinet_status plan_decode(Planner *planner) {
   decode->shares = (int)(whole ? requests : smaller(steps, most));
   const bool sparing = !decode->latent && decode->shares > MANY_PIECES * requests;
   decode->cut = whole ? CUT_NOWHERE : sparing ? CUT_SPARINGLY : CUT_AT_SHARES;
-  int combined = !whole && decode->shares > 1 ? decode->shares : 0;
+  planner->combined = !whole && decode->shares > 1 ? decode->shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
   if (planner->invariant)
-    TRY(cut_by_length(planner, request_steps, &combined));
+    TRY(cut_by_length(planner, request_steps));
   else if (decode->latent)
     need_partial_rows(planner, (int64_t)planner->sms * LATENT_PARTIAL_ROWS);
   else if (args->max_q_len > 1)
@@ -194,16 +184,28 @@ static cubinet_status plan_decode(Planner *planner) {
     *decode = (DecodePlan){0};
     return CUBINET_OK;
   }
-  Plan *plan = &planner->result->plan;
-  add_launch(plan, decode->row, blocks_per_head, args->kv_heads, decode->shares);
-  if (combined == 0)
-    return CUBINET_OK;
-  return decode->latent
-             ? plan_latent_combine(planner, rows, combined)
-             : add_helper(plan, decode->row,
-                          options_of(args, planner->result) != NO_OPTIONS ? "options_combine"
-                                                                          : "combine",
-                          blocks_per_head, args->kv_heads, combined);
+  add_launch(&planner->result->plan, decode->row, blocks_per_head, args->kv_heads, decode->shares);
+  return CUBINET_OK;
+}
+
+/* For a latent kernel, as many blocks as run at once divide the rows, but none has fewer than its
+ * threads can load. */
+static cubinet_status plan_combine(const Planner *planner) {
+  enum { FEWEST_ROWS = 8 };
+  AttentionPlan *result = planner->result;
+  DecodePlan *decode = &result->decode;
+  const int rows = decode->group_rows;
+  if (!decode->latent)
+    return add_helper(&result->plan, decode->row,
+                      result->has_options != NO_OPTIONS ? "options_combine" : "combine",
+                      divide_up(rows, tile_rows(decode->row)), planner->args->kv_heads,
+                      planner->combined);
+  const KernelRow *helper = NULL;
+  TRY(find_helper(decode->row, "latent_combine", &helper));
+  const int fitting = planner->sms * resident_blocks(helper, planner->device) / planner->combined;
+  decode->combined_rows = divide_up(rows, FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
+  add_launch(&result->plan, helper, divide_up(rows, decode->combined_rows), 1, planner->combined);
+  return CUBINET_OK;
 }
 
 static cubinet_status lay_out_workspace(const Planner *planner) {
@@ -239,6 +241,8 @@ cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_
   if (result->decode.row != NULL)
     TRY(plan_decode(&planner));
   result->has_options = options_of(args, result);
+  if (result->decode.row != NULL && planner.combined > 0)
+    TRY(plan_combine(&planner));
   if (args->batch == 0)
     result->plan = (Plan){0};
   return lay_out_workspace(&planner);

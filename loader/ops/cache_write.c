@@ -30,7 +30,9 @@ static Passes count_passes(const CacheWrite *write, const KernelRow *row, int sm
   const int lane_channels = row->properties[WRITE_LANE_CHANNELS].max;
   const int channels = layer->head_dim > layer->head_dim_v ? layer->head_dim : layer->head_dim_v;
   const int loads = lane_channels / (write->args.flags & CUBINET_CACHE_WRITE_INT32_INPUT ? 4 : 8);
-  Passes passes = {lane_shift_for((channels - 1) / lane_channels + 1), {0}, WRITE_LOADS / loads};
+  Passes passes = {lane_shift_for((channels - 1) / lane_channels + 1),
+                   {0},
+                   WRITE_LOADS(lane_channels / 8) / loads};
   const int heads_per_pass = row->threads >> passes.lane_shift;
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
     const int heads = heads_in(&write->args, i);

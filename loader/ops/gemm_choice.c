@@ -39,10 +39,6 @@ static bool needs_preparing(const GemmShape *shape, int method) {
          (shape->has_input_scales && method > METHOD_NARROW);
 }
 
-static int between(int value, int least, int most) {
-  return value < least ? least : value > most ? most : value;
-}
-
 typedef struct Search {
   const GemmShape *shape;
   const cubinet_device *device;
@@ -58,9 +54,9 @@ static int ring_stages(const Search *search, const GemmChoice *choice) {
       (int64_t)choice->channel_tiles * choice->parts * properties[GEMM_TILE_N].max * UNIT_DEPTH;
   const int hiding = (int)((int64_t)search->device->sm_count * 50 * 1024 / stage_bytes);
   const int wanted = search->shape->w_dtype != CUBINET_E4M3
-                         ? between(third, FEWEST_STAGES, 8)
-                         : between(hiding < third ? hiding : third, 8, choice->parts > 1 ? 10 : 16);
-  return between(wanted, 0, properties[GEMM_STAGES].max);
+                         ? clamped(third, FEWEST_STAGES, 8)
+                         : clamped(hiding < third ? hiding : third, 8, choice->parts > 1 ? 10 : 16);
+  return (int)smaller(wanted, properties[GEMM_STAGES].max);
 }
 
 /* With each number of warps that the kernel allows. */

@@ -30,8 +30,8 @@ static const Costs method_costs[][2] = {
                        {1440, 1140, 1.45F, 0.020F, 0.0137F, 0.038F, 3.35F, 1570}},
     [METHOD_TILED] = {{5250, 880, 2.04F, 0.064F, 0.006F, 0.006F, 0.22F, 550},
                       {2400, 810, 0.82F, 0.094F, 0.006F, 0.006F, 0.27F, 1000}},
-    [METHOD_HOPPER] = {{3720, 105, 3.285F, 0.0143F, 0.0083F, 0.0093F, 0.0893F, 66},
-                       {2864, 81.3F, 0.153F, 0.021F, 0.0111F, 0.006F, 0.0763F, 868, 0.447F}}};
+    [METHOD_HOPPER] = {{3149, 120, 2.12F, 0.0201F, 0.0048F, 0.0151F, 0.125F, 62},
+                       {2853, 68, 0.185F, 0.0156F, 0.012F, 0.0041F, 0.0721F, 891, 1.128F}}};
 
 /* Bytes a ns, for each SM. */
 static const float memory_rate = 25.3F, l2_rate = 151;
@@ -56,10 +56,6 @@ static double fourth_power(double value) {
   return value * value * (value * value);
 }
 
-static int least(int a, int b) {
-  return a < b ? a : b;
-}
-
 static float weight_bytes(const GemmShape *shape) {
   if (shape->w_dtype == CUBINET_INT8 || shape->w_dtype == CUBINET_E4M3)
     return 1;
@@ -79,7 +75,7 @@ static float chain_length(const GemmShape *shape, const GemmChoice *choice, int 
 /* By a mean block. Narrow kernels load only those that exist. */
 static float loaded_tokens(const GemmShape *shape, const GemmChoice *choice) {
   return choice->warps > 0 ? (float)shape->m / (float)choice->token_tiles
-                           : (float)least(shape->m, choice->row->properties[GEMM_TILE_M].max);
+                           : (float)smaller(shape->m, choice->row->properties[GEMM_TILE_M].max);
 }
 
 /* How the blocks fall on the SMs. */
@@ -97,7 +93,7 @@ static Spread spread_blocks(const GemmChoice *choice, const cubinet_device *devi
   const bool fills_sm =
       gemm_method(choice->row) == METHOD_HOPPER && choice->row->blocks_per_sm == 1;
   const int per_sm = fills_sm ? waves : divide_up(blocks, device->sm_count);
-  const float warps = (float)(least(per_sm, resident / device->sm_count) * choice->warps);
+  const float warps = (float)(smaller(per_sm, resident / device->sm_count) * choice->warps);
   return (Spread){(float)blocks, (float)waves, (float)per_sm,
                   choice->warps > 0 ? warps / (warps + half_busy_warps) : 1};
 }

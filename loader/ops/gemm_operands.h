@@ -14,10 +14,6 @@ _Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
                    (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU_TANH,
                "activations");
 
-static inline int divide_up(int64_t count, int64_t by) {
-  return (int)((count + by - 1) / by);
-}
-
 /* That K can be cut into. */
 static inline int most_parts(int k) {
   const int units = divide_up(k, UNIT_DEPTH);

@@ -20,7 +20,7 @@ static TileParams tile_params(const GemmChoice *choice, int tile_tokens) {
 
 /* The copy engine takes longer to fill a row with zeros than to load one. */
 static int box_tokens(int m, int of_tile) {
-  return m < of_tile ? m : of_tile < BOX_ROWS ? of_tile : BOX_ROWS;
+  return m < of_tile ? m : BOX_ROWS_OF(of_tile);
 }
 
 /* Weights that only one tile uses, or two at the same time, should not push x out of L2. Where y is
@@ -79,12 +79,11 @@ static cubinet_status map_matrices(const cubinet_gemm_args *args, const KernelRo
   const bool is_e4m3 = args->w_dtype == CUBINET_E4M3;
   TRY(map_matrix(&params->x, gemm->x, args->m, args->k, is_e4m3 ? 1 : 2, gemm->box_tokens));
   if (is_e4m3)
-    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1,
-                   channels < BOX_ROWS ? channels : BOX_ROWS));
-  if (gemm->parts.value > 1 || !gemm->out.is_aligned)
+    TRY(map_matrix(&params->w, gemm->w, args->n, args->k, 1, BOX_ROWS_OF(channels)));
+  if (!STORES_IN_BOXES(is_e4m3, tokens, channels) || gemm->parts.value > 1 || !gemm->out.is_aligned)
     return CUBINET_OK;
   return map_matrix(&params->y, (MatrixParams){gemm->out.y, gemm->out.stride}, args->m, args->n, 2,
-                    tokens < BOX_ROWS ? tokens : BOX_ROWS);
+                    BOX_ROWS);
 }
 
 cubinet_status fill_gemm_params(const cubinet_gemm_args *args, const GemmShape *shape,

@@ -84,6 +84,7 @@ GEMM = [
     for series in (
         Series(f"{weights}/3584x4096/m{{}}", TOKENS),
         Series(f"{weights}/2880x2880/m{{}}", TOKENS),
+        Series(f"{weights}/14336x4096/m{{}}", [64, 65, 96, 97, 128, 129, 192, 193, 256, 257]),
         Series(f"{weights}/128x7168/m{{}}", [1, 16, 17, 64, 65, 1000]),
         Series(f"{weights}/{{}}x4096/m12", [768, 2112, 2128, 4224, 4240, 14336, 128256]),
         Series(f"{weights}/4096x{{}}/m12", [512, 528, 1792, 2048, 2064, 10944]),

@@ -168,21 +168,6 @@ DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int ch
   }
 }
 
-// The usual end of a row: straight to 16 bits.
-template <class Query, int kFragments>
-DEVICE void store_plainly(const float (&values)[kFragments][4], int side, float factor,
-                          char *target, int channels) {
-#pragma unroll
-  for (int f = 0; f < kFragments; f += 2) {
-    const auto pair = [&](int i) {
-      return Query::pack(values[i][2 * i64(side)] * factor, values[i][2 * side + 1] * factor);
-    };
-    const uint2 cell = trade(pair(f), pair(f + 1));
-    if (traded_channel(f) < channels)
-      reinterpret_cast<uint2 *>(target)[u32(traded_channel(0)) / 4 + 2 * i64(f)] = cell;
-  }
-}
-
 // Writes the rows' channels from `first_channel` on to the output or, for a piece, the workspace.
 template <class Query, class Cache, bool kInterleaved = false, int kFragments>
 DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
@@ -225,6 +210,6 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
                        times(in_values(further, cell), factor));
       });
     else
-      store_plainly<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
+      store_side<Query>(values, side, factor, target + 2 * i64(first_channel), channels);
   }
 }

@@ -91,15 +91,13 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, int re
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
     const int own = column * kColumnRows + quad_index();
-    if (params.has_options) {
-      const int row = row_or_last(rows, own);
-      const int token = min(tokens.begin + query_of_row(params, row), params.queries.count - 1);
-      queries.rows[column].load(
-          row_address(params.q, token, head_of_row(params, rows.kv_head, row)), params.head_dim);
-    } else {
-      const int head = head_of_row(params, rows.kv_head, rows.first + min(own, rows.count - 1));
-      queries.rows[column].load(row_address(params.q, request, head), params.head_dim);
-    }
+    const int row =
+        params.has_options ? row_or_last(rows, own) : rows.first + min(own, rows.count - 1);
+    const int token = params.has_options
+                          ? min(tokens.begin + query_of_row(params, row), params.queries.count - 1)
+                          : request;
+    queries.rows[column].load(row_address(params.q, token, head_of_row(params, rows.kv_head, row)),
+                              params.head_dim);
   }
 }
 

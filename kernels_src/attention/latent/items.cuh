@@ -6,9 +6,7 @@
 #include "attention/decode/schedule.cuh"
 
 constexpr int kKeyChannels = LATENT_HEAD_DIM, kValueChannels = LATENT_HEAD_DIM_V;
-
-// A piece leaves 2 KB in the workspace for each row, so it should not be shorter than this.
-constexpr int kStepTokens = 64;
+constexpr int kStepTokens = LATENT_STEP_TOKENS;
 
 DEVICE RowGroup find_lap_rows(const AttentionParams &params, const Request &request,
                               int rows_per_block) {

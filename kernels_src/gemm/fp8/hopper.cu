@@ -8,9 +8,12 @@
 
 namespace {
 
-static_assert(FP8_BLOCK % kChannels == 0);
+constexpr int kBoxChannels = BOX_ROWS_OF(kChannels);
 
-constexpr int kBoxChannels = kChannels < BOX_ROWS ? kChannels : BOX_ROWS;
+// A tile may reach into a second block of the weights, but a run of so many channels never does.
+constexpr int kRunChannels = kChannels & -kChannels;
+constexpr int kRuns = kChannels / kRunChannels;
+static_assert(kChannels <= FP8_BLOCK && (kRuns == 1 || kTokenRows));
 
 using Product = ptx::E4m3Product<COLUMNS>;
 
@@ -35,8 +38,7 @@ public:
         tokens_(min(gemm_.m - tile.token, kTokens)),
         w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
         x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
-    const int channels =
-        max(min((gemm_.n - channel_ + kBoxChannels - 1) & -kBoxChannels, kChannels), 0);
+    const int channels = round_up<kBoxChannels>(clamped(gemm_.n - channel_, 0, kChannels));
     bytes_ =
         u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
   }
@@ -48,9 +50,7 @@ public:
       if (!gemm_.gathers_scales)
         ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
                         ring.full(), ptx::usual_policy());
-      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_block),
-                           u64(w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride)),
-                           gemm_.w_scales.data != nullptr && channel_ < gemm_.n);
+      load_weight_scales(ring, unit);
       ptx::arrive_after_copies(ring.full());
     }
     if (!gemm_.gathers_scales)
@@ -63,6 +63,16 @@ public:
   }
 
 private:
+  DEVICE void load_weight_scales(const Ring &ring, int unit) const {
+    const float *first = w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride);
+#pragma unroll
+    for (int i = 0; i < (kRuns > 1 ? 2 : 1); ++i)
+      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_blocks[i]),
+                           u64(first + i * u64(gemm_.w_scales.row_stride)),
+                           gemm_.w_scales.data != nullptr &&
+                               (i == 0 ? channel_ : (channel_ | (FP8_BLOCK - 1)) + 1) < gemm_.n);
+  }
+
   DEVICE void load_boxes(const Ring &ring, int column) const {
     ptx::arrive_expecting(ring.full(), bytes_);
 #pragma unroll
@@ -83,7 +93,7 @@ private:
   const float *x_scales_;
 };
 
-DEVICE void start_products(float (&products)[kFragments][4], const Ring &ring, int slab) {
+DEVICE void start_products(Fragments &products, const Ring &ring, int slab) {
   constexpr u32 kStartOfX = kChannels * kRowBytes;
   const u32 rows = (kTokenRows ? kStartOfX : 0) + slab * kSlabRows * kRowBytes,
             columns = kTokenRows ? 0 : kStartOfX;
@@ -96,22 +106,29 @@ DEVICE void start_products(float (&products)[kFragments][4], const Ring &ring, i
   ptx::commit_products();
 }
 
-using Products = float[kFragments][4];
-
 // Adds a slab's products to its sums. It calls await() before it uses them, and release() once it
-// is done with the stage.
+// is done with the stage. `edge` is the first of the tile's channels in its second block.
 template <class Await, class Release>
-DEVICE void promote(Products &sums, Products &products, const Stage::Rest &scales,
-                    const GemmParams &params, int slab, int warp, Await await, Release release) {
-  const float of_weights = scales.of_weights(params);
+DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &scales,
+                    const GemmParams &params, int edge, int slab, int warp, Await await,
+                    Release release) {
+  const float of_weights = scales.of_weights(params, 0);
   if constexpr (kTokenRows) {
     const float *own = &scales.of_tokens[slab * kSlabRows + warp % 4 * 16 + quad_index()];
-    const float factors[] = {own[0] * of_weights, own[8] * of_weights};
+    const float beyond_edge = scales.of_weights(params, 1);
+    float factors[kRuns][2];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const float of_run = run == 0 || run * kRunChannels < edge ? of_weights : beyond_edge;
+      factors[run][0] = own[0] * of_run;
+      factors[run][1] = own[8] * of_run;
+    }
     await();
     release();
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4], factors[i % 4 / 2], sums[i / 4][i % 4]);
+      sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4],
+                                factors[i / 4 * 8 / kRunChannels][i % 4 / 2], sums[i / 4][i % 4]);
   } else {
     await();
     scales.promote(sums, products, of_weights, true);
@@ -120,9 +137,9 @@ DEVICE void promote(Products &sums, Products &products, const Stage::Rest &scale
   ptx::pin(sums);
 }
 
-DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int warp) {
+DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int edge, int warp) {
   const Units units = own_units(params);
-  Products products = {};
+  Fragments products = {};
 #pragma unroll 1
   for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
     ring.await_data();
@@ -131,7 +148,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
       const int in_block = warp / 4 * kSlabs + slab;
       start_products(products, ring, in_block);
       promote(
-          sums[slab], products, ring.rest(), params, in_block, warp,
+          sums[slab], products, ring.rest(), params, edge, in_block, warp,
           [&] { ptx::await_products<0>(products); },
           [&] {
             if (slab == kSlabs - 1)
@@ -142,22 +159,23 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
 }
 
 // One set of products is promoted while the next is made.
-DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params, int warp) {
+DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params, int edge,
+                                int warp) {
   const Units units = own_units(params);
-  Products even = {}, odd = {};
-  const auto step = [&](Products &ready, Products &next) {
+  Fragments even = {}, odd = {};
+  const auto step = [&](Fragments &ready, Fragments &next) {
     const Ring stage = ring;
     ring.move_on();
     ring.await_data();
     start_products(next, ring, warp / 4);
     promote(
-        sums[0], ready, stage.rest(), params, warp / 4, warp,
+        sums[0], ready, stage.rest(), params, edge, warp / 4, warp,
         [&] { ptx::await_products<1>(ready); }, [&] { stage.release_warp(stage.empty()); });
   };
-  const auto finish = [&](Products &last) {
+  const auto finish = [&](Fragments &last) {
     promote(
-        sums[0], last, ring.rest(), params, warp / 4, warp, [&] { ptx::await_products<0>(last); },
-        [&] { ring.release_warp(ring.empty()); });
+        sums[0], last, ring.rest(), params, edge, warp / 4, warp,
+        [&] { ptx::await_products<0>(last); }, [&] { ring.release_warp(ring.empty()); });
     ring.move_on();
   };
   int left = units.end - units.first;
@@ -197,11 +215,12 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);
-        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
+        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &tile) {
+          const int edge = FP8_BLOCK - tile.channel % FP8_BLOCK;
           if constexpr (kOverlaps)
-            multiply_overlapped(sums, ring, params.gemm, warp);
+            multiply_overlapped(sums, ring, params.gemm, edge, warp);
           else
-            multiply_tile(sums, ring, params.gemm, warp);
+            multiply_tile(sums, ring, params.gemm, edge, warp);
         });
       });
 }

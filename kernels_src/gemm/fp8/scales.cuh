@@ -8,15 +8,14 @@ DEVICE const float *locate_scale(const BlockScaleParams &scales, int row, int un
   return scales.data + (u32(row) * u64(scales.row_stride) + u32(unit) * u64(scales.unit_stride));
 }
 
-// A tile lies within one block of the weights.
 template <int kTokens>
 struct alignas(16) UnitScales {
   float of_tokens[kTokens];
-  float of_block;
+  float of_blocks[2]; // of the weights; only some of Hopper's tiles reach a second
 
   // Weights with a scale for each channel get it at the end.
-  DEVICE float of_weights(const GemmParams &params) const {
-    return params.w_scales.data != nullptr ? of_block : 1;
+  DEVICE float of_weights(const GemmParams &params, int block) const {
+    return params.w_scales.data != nullptr ? of_blocks[block] : 1;
   }
 
   // Adds a unit's products, whose columns are tokens, to the sums.

@@ -42,7 +42,7 @@ DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile,
                          u64(locate_scale(params.x_scales, tile.token + own, unit)),
                          tile.token + own < params.m);
   if (own == kThreads - 1 && params.w_scales.data != nullptr)
-    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_block),
+    ptx::copy_word_async(ptx::shared_address(stage.scales.of_blocks),
                          u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
 }
 
@@ -95,7 +95,7 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
       stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
     multiply_step(products, stage, w, step);
   }
-  const float factor = stage.scales.of_weights(params) * widened_unit<Format>();
+  const float factor = stage.scales.of_weights(params, 0) * widened_unit<Format>();
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
     stage.scales.promote(sums[strip], products[strip], factor, !kWideX);

@@ -35,7 +35,7 @@ constexpr int kGroupChannels = kTokenRows ? COLUMNS : kGroupRows;
 constexpr int kMultipliers = kGroups * kGroupThreads;
 constexpr int kThreads = kMultipliers + kGroupThreads;
 
-constexpr int kBoxTokens = kTokens < BOX_ROWS ? kTokens : BOX_ROWS;
+constexpr int kBoxTokens = BOX_ROWS_OF(kTokens);
 
 // Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
 constexpr int kRowBytes = 128;
@@ -49,15 +49,15 @@ constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 2
 
 constexpr int kMostStages = 16;
 
-// Small tiles save up to 4% if their threads store them. Large ones leave that to the copy engine.
-constexpr bool kStoresDirectly = kTokenRows && kTokens * kChannels <= 64 * 128;
+constexpr bool kStoresDirectly = !STORES_IN_BOXES(kTokenRows, kTokens, kChannels);
 
 // Lets the compiler drop what only pairs need from kernels whose tiles are too small for them.
 DEVICE int is_paired(const GemmParams &params) {
   return kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
 }
 
-using Sums = float[kSlabs][kFragments][4];
+using Fragments = float[kFragments][4]; // of a slab
+using Sums = Fragments[kSlabs];
 
 template <class Stage>
 struct BlockStorage {
@@ -124,7 +124,7 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
     Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
     tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
     if (tile.token > 0 && tile.token + kTokens > params.m)
-      tile.token -= -params.m & (kBoxTokens - 1);
+      tile.token -= int(u32(tile.token + kTokens - params.m) % kBoxTokens);
     use(tile);
   }
 }
@@ -169,14 +169,19 @@ DEVICE u64 weight_policy(const GemmParams &params) {
   return params.streams_weights ? ptx::evict_first_policy() : ptx::usual_policy();
 }
 
-// The loads of a tile's x: one box if that holds all tokens, or else as many of BOX_ROWS as have
+template <int kMultiple>
+DEVICE int round_up(int count) {
+  return int((u32(count) + kMultiple - 1) / kMultiple * kMultiple);
+}
+
+// The loads of a tile's x: one box if that holds all tokens, or else as many of kBoxTokens as have
 // any. The other rows are left as they are, and what comes of them is dropped.
 class TokenBoxes {
 public:
   DEVICE TokenBoxes(const HopperGemmParams &params, const Tile &tile)
       : params_(params), first_(tile.token) {
     const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
-    tokens_ = left <= box ? box : min((left + box - 1) & -box, kTokens);
+    tokens_ = left <= box ? box : min(round_up<kBoxTokens>(left), kTokens);
   }
 
   // That each call of load brings.
@@ -186,14 +191,14 @@ public:
     const SharedAddress start = ptx::shared_address(target);
     if (is_paired(params_.gemm)) {
 #pragma unroll
-      for (int i = 0; i < kTokens; i += 2 * BOX_ROWS)
-        if (const int token = i + int(blockIdx.y) * BOX_ROWS; token < tokens_)
+      for (int i = 0; i < kTokens; i += 2 * kBoxTokens)
+        if (const int token = i + int(blockIdx.y) * kBoxTokens; token < tokens_)
           ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
                                  full);
     } else {
 #pragma unroll
-      for (int token = 0; token < kTokens; token += BOX_ROWS)
-        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == BOX_ROWS))
+      for (int token = 0; token < kTokens; token += kBoxTokens)
+        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == kBoxTokens))
           ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
                         ptx::usual_policy());
     }

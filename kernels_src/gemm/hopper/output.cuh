@@ -8,6 +8,7 @@
 #pragma once
 
 #include "gemm/hopper/block.cuh"
+#include "ptx/matrix.cuh"
 
 template <class Storage>
 class GroupOutput {
@@ -15,7 +16,7 @@ public:
   DEVICE GroupOutput(Storage &shared, const HopperGemmParams &params, int warp)
       : shared_(shared), params_(params), group_(warp / 4), warp_(warp % 4) {}
 
-  // Calls multiply(sums) for each of the block's tiles.
+  // Calls multiply(sums, tile) for each of the block's tiles.
   template <class Multiply>
   DEVICE void run(Multiply multiply) const {
     const GemmParams &params = params_.gemm;
@@ -28,7 +29,7 @@ public:
       const int own = thread() % kGroupChannels;
       const FinishInputs inputs(params, tile.channel + own);
       Sums sums = {};
-      multiply(sums);
+      multiply(sums, tile);
       if (thread() < kGroupChannels)
         shared_.finishes[group_][own] = inputs.finish(params);
       if (is_whole)
@@ -61,7 +62,7 @@ private:
 
   template <class Format>
   DEVICE void lay_boxes(const Sums &y) const {
-    const SlabPlace place = place_in_slab(kTokenRows);
+    const SlabPlace place = place_in_slab(true);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
 #pragma unroll
@@ -71,11 +72,9 @@ private:
         for (int i = 0; i < 4; ++i)
           pairs[i] = Format::pack(y[slab][first + i / 2][i % 2 * 2],
                                   y[slab][first + i / 2][i % 2 * 2 + 1]);
-        const int token = (kTokenRows ? slab * kSlabRows + 16 * warp_ : 8 * first) + place.row;
-        const int chunk = (kTokenRows ? first % 8 : 2 * warp_) + place.chunk;
-        const SharedAddress target =
-            row_address(kTokenRows ? first / 8 : slab, token) + (chunk ^ lane_index() % 8) * 16;
-        (kTokenRows ? ptx::store_matrices : ptx::store_matrices_transposed)(target, pairs);
+        const int token = slab * kSlabRows + 16 * warp_ + place.row,
+                  chunk = first % 8 + place.chunk;
+        ptx::store_matrices(row_address(first / 8, token) + (chunk ^ lane_index() % 8) * 16, pairs);
       }
   }
 
@@ -90,33 +89,48 @@ private:
                          row_address(channel / PANEL_CHANNELS, token));
   }
 
+  DEVICE char *locate_y(int token, int channel) const {
+    return params_.gemm.out.y + token * params_.gemm.out.stride + 2 * i64(channel);
+  }
+
   template <class Format>
-  DEVICE void store_directly(const Sums &y, const Tile &tile) const {
+  DEVICE void store_rows(const Sums &y, const Tile &tile) const {
     const GemmParams &params = params_.gemm;
-    const int channel = tile.channel + traded_channel(0);
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int token = tile.token + place_of(0, 0, 2 * side).token;
-      auto *cells =
-          reinterpret_cast<uint2 *>(params.out.y + token * params.out.stride) + channel / 4;
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      const int token = tile.token + place_of(i / 2, 0, i % 2 * 2).token;
+      store_side<Format>(y[i / 2], i % 2, 1, locate_y(token, tile.channel),
+                         token < params.m ? params.n - tile.channel : 0);
+    }
+  }
+
+  static_assert(kTokenRows || kSlabs == 1);
+
+  // Transposed, a fragment gives each quad the warp's 16 channels of one token.
+  template <class Format>
+  DEVICE void store_columns(const Sums &y, const Tile &tile) const {
+    const GemmParams &params = params_.gemm;
+    const int token = tile.token + quad_index(),
+              channel = tile.channel + 16 * warp_ + traded_channel(0);
+    const int tokens = channel < params.n ? params.m - token : 0;
+    char *target = locate_y(token, channel);
 #pragma unroll
-      for (int f = 0; f < kFragments; f += 2) {
-        const auto pair = [&](int i) {
-          return Format::pack(y[0][i][2 * i64(side)], y[0][i][2 * side + 1]);
-        };
-        const uint2 cell = trade(pair(f), pair(f + 1));
-        if (token < params.m && channel + 8 * f < params.n)
-          cells[2 * i64(f)] = cell;
-      }
+    for (int f = 0; f < kFragments; ++f, target += 8 * params.out.stride) {
+      const uint2 cell = trade(ptx::transpose_matrix(Format::pack(y[0][f][0], y[0][f][1])),
+                               ptx::transpose_matrix(Format::pack(y[0][f][2], y[0][f][3])));
+      if (8 * f < tokens)
+        *reinterpret_cast<uint2 *>(target) = cell;
     }
   }
 
   template <class Format>
   DEVICE void put(const Sums &y, const Tile &tile) const {
-    if constexpr (kStoresDirectly)
-      store_directly<Format>(y, tile);
-    else
+    if constexpr (!kStoresDirectly)
       lay_boxes<Format>(y);
+    else if constexpr (kTokenRows)
+      store_rows<Format>(y, tile);
+    else
+      store_columns<Format>(y, tile);
   }
 
   DEVICE void store_whole(Sums &y, const Tile &tile) const {
@@ -167,7 +181,7 @@ private:
   }
 
   DEVICE void add_parts(const Sums &sums, const Tile &tile) const {
-    constexpr int kRowCells = kGroupChannels / 4;
+    constexpr int kRowCells = kGroupChannels <= 32 ? 8 : kGroupChannels <= 64 ? 16 : 32;
     const GemmParams &params = params_.gemm;
     const int parts = int(params.parts.value);
     auto &own = shared_.parts[group_];
@@ -183,8 +197,9 @@ private:
     else
       sync_group();
     const int channel = thread() % kRowCells * 4, step = parts * (kGroupThreads / kRowCells);
-    const int tokens =
-        tile.channel + channel < params.n ? min(params.m - tile.token, kGroupTokens) : 0;
+    const int tokens = channel < kGroupChannels && tile.channel + channel < params.n
+                           ? min(params.m - tile.token, kGroupTokens)
+                           : 0;
 #pragma unroll 1
     for (int token = (int(blockIdx.y) * kGroupThreads + thread()) / kRowCells; token < tokens;
          token += kCells * step) {

@@ -1,4 +1,4 @@
-// Packed weights on Hopper (hopper/block.cuh). A slab is a panel. Each warp widens its strip of a
+// Packed weights on Hopper (hopper/block.cuh). A group has a panel. Each warp widens its strip of a
 // slice in registers while the tensor cores multiply the one before, and they read x themselves.
 //
 // A variant defines FORMAT and CODES too.
@@ -11,12 +11,12 @@ using Format = format::FORMAT;
 using Codes = codes::CODES<Format>;
 using Product = ptx::GroupProduct<COLUMNS, format::kSame<Format, format::bf16>>;
 
-constexpr int kPanels = kGroups * kSlabs;
+static_assert(kSlabs == 1 && !kTokenRows);
 
 struct Stage {
   struct Tiles {
     char x[2][kTokens * kRowBytes];
-    char units[kPanels][kCodeBytes<Codes> + MOST_SCALE_BYTES];
+    char units[kGroups][kCodeBytes<Codes> + MOST_SCALE_BYTES];
   };
   struct alignas(1) Rest {};
 };
@@ -30,7 +30,7 @@ public:
   DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile)
       : params_(params.gemm), boxes_(params, tile) {
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i)
+    for (int i = 0; i < kGroups; ++i)
       panels_[i] = locate_unit(params_, tile.channel + i * PANEL_CHANNELS, 0);
   }
 
@@ -38,9 +38,9 @@ public:
     const u32 bytes = u32(params_.packed.unit_bytes);
     if (!ptx::is_elected())
       return;
-    ptx::arrive_expecting(ring.full(), kPanels * bytes + 2 * boxes_.bytes());
+    ptx::arrive_expecting(ring.full(), kGroups * bytes + 2 * boxes_.bytes());
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i)
+    for (int i = 0; i < kGroups; ++i)
       ptx::load_bytes(ptx::shared_address(ring.tiles().units[i]),
                       panels_[i] + u32(unit * params_.packed.unit_bytes), bytes, ring.full(),
                       weight_policy(params_));
@@ -52,42 +52,48 @@ public:
 private:
   const GemmParams &params_;
   TokenBoxes boxes_;
-  const char *panels_[kPanels];
+  const char *panels_[kGroups];
 };
 
-DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params,
+DEVICE StagedSlice<Codes> read_slice(const Ring &ring, const PackedParams &known, int half,
+                                     int warp) {
+  const char *unit = ring.tiles().units[warp / 4];
+  return {known, unit + i64(half) * kSliceBytes<Codes>, unit + kCodeBytes<Codes>,
+          half * SLICE_DEPTH, warp % 4};
+}
+
+// Returns when the products of the slice before are done.
+DEVICE void multiply_slice(Fragments &sums, u32 (&weights)[kSliceSteps][4], const Ring &ring,
+                           int half) {
+  ptx::pin(weights);
+  ptx::open_products();
+#pragma unroll
+  for (int step = 0; step < kSliceSteps; ++step)
+    Product::start<true>(sums, weights[step], ring.operand(half * kTokens * kRowBytes + 32 * step));
+  ptx::commit_products();
+  ptx::await_products<1>(sums);
+}
+
+DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params,
                           const PackedParams &known, int warp) {
   const Units units = own_units(params);
   SharedAddress previous = 0;
-#pragma unroll
-  for (auto &slab : sums)
-    ptx::pin(slab);
+  ptx::pin(sums);
 #pragma unroll 1
   for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
+    u32 weights[2][kSliceSteps][4];
     ring.await_data();
-#pragma unroll
-    for (int batch = 0; batch < 2 * kSlabs; ++batch) {
-      const int half = batch / kSlabs, slab = batch % kSlabs;
-      const char *packed = ring.tiles().units[warp / 4 * kSlabs + slab];
-      u32 weights[kSliceSteps][4];
-      widen_slice<Codes>(weights, known, packed + i64(half) * kSliceBytes<Codes>,
-                         packed + kCodeBytes<Codes>, half * SLICE_DEPTH, warp % 4);
-      ptx::pin(weights);
-      ptx::open_products();
-#pragma unroll
-      for (int step = 0; step < kSliceSteps; ++step)
-        Product::start<true>(sums[slab], weights[step],
-                             ring.operand(half * kTokens * kRowBytes + 32 * step));
-      ptx::commit_products();
-      ptx::await_products<1>(sums[(slab + 1) % kSlabs]);
-      if (batch == 0 && unit > units.first)
-        ring.release_warp(previous);
-    }
+    read_slice(ring, known, 0, warp).widen(weights[0], known);
+    // Read so early, it saves up to 6%.
+    const StagedSlice<Codes> second = read_slice(ring, known, 1, warp);
+    multiply_slice(sums, weights[0], ring, 0);
+    if (unit > units.first)
+      ring.release_warp(previous);
+    second.widen(weights[1], known);
+    multiply_slice(sums, weights[1], ring, 1);
     previous = ring.empty();
   }
-#pragma unroll
-  for (auto &slab : sums)
-    ptx::await_products<0>(slab);
+  ptx::await_products<0>(sums);
   ring.release_warp(previous);
 }
 
@@ -100,7 +106,7 @@ KERNEL_TRAITS("gemm", "gemm", KERNEL_DEPENDENT_LAUNCH, kThreads, sizeof(SharedSt
 
 KERNEL_ENTRY(HopperGemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  run_roles<112>(
+  run_roles<128>(
       shared, params, 1,
       [&](int warp) {
         ptx::await_previous_kernel();
@@ -108,9 +114,9 @@ KERNEL_ENTRY(HopperGemmParams, kRegisters) {
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);
-        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums) {
+        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {
           with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) {
-            multiply_tile(sums, ring, params.gemm, known, warp);
+            multiply_tile(sums[0], ring, params.gemm, known, warp);
           });
         });
       });

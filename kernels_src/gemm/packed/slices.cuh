@@ -15,33 +15,47 @@ DEVICE const char *locate_unit(const GemmParams &params, int channel, int unit) 
          (panel * u32(params.units) + u32(unit)) * u32(params.packed.unit_bytes);
 }
 
-// Widens one strip of a slice, which starts at `column` of its unit. `codes` are those of the
-// slice, and `scales` those of the unit.
+// A lane's share of one strip of a slice.
 template <class Codes>
-DEVICE void widen_slice(u32 (&operands)[kSliceSteps][4], const PackedParams &packed,
-                        const char *codes, const char *scales, int column, int strip) {
-  u32 planes[Codes::kPlanes][kSliceSteps];
-#pragma unroll
-  for (int plane = 0; plane < Codes::kPlanes; ++plane)
-    ptx::load_matrices(planes[plane], ptx::shared_address(codes) + strip * kStripBytes<Codes> +
-                                          plane * PLANE_BYTES +
-                                          chunk_offset(lane_index() % 8, lane_index() / 8));
-  GroupEntries entries = Codes::absent();
-#pragma unroll
-  for (int step = 0; step < kSliceSteps; ++step) {
-    if (16 * step % Codes::kSmallestGroup == 0 &&
-        (16 * step & ((1 << packed.group_shift) - 1)) == 0)
-      read_entries<Codes>(entries, packed,
-                          scales +
-                              entry_offset<Codes>(packed, column + 16 * step, strip, quad_index()),
-                          [](u32 &value, const typename Codes::Entry *entry, bool present) {
-                            if (present)
-                              value = *entry;
-                          });
-    u32 words[Codes::kPlanes];
+class StagedSlice {
+public:
+  // The slice starts at `column` of its unit. `codes` are its own, and `scales` the unit's.
+  DEVICE StagedSlice(const PackedParams &packed, const char *codes, const char *scales, int column,
+                     int strip) {
 #pragma unroll
     for (int plane = 0; plane < Codes::kPlanes; ++plane)
-      words[plane] = planes[plane][step];
-    widen_operand(operands[step], Codes(entries, packed), words);
+      ptx::load_matrices(planes_[plane], ptx::shared_address(codes) + strip * kStripBytes<Codes> +
+                                             plane * PLANE_BYTES +
+                                             chunk_offset(lane_index() % 8, lane_index() / 8));
+#pragma unroll
+    for (int i = 0; i < kGroups; ++i) {
+      const int first = i * Codes::kSmallestGroup;
+      entries_[i] = i == 0 ? Codes::absent() : entries_[i - 1];
+      if ((first & ((1 << packed.group_shift) - 1)) == 0)
+        read_entries<Codes>(entries_[i], packed,
+                            scales +
+                                entry_offset<Codes>(packed, column + first, strip, quad_index()),
+                            [](u32 &value, const typename Codes::Entry *entry, bool present) {
+                              if (present)
+                                value = *entry;
+                            });
+    }
   }
-}
+
+  DEVICE void widen(u32 (&operands)[kSliceSteps][4], const PackedParams &packed) const {
+#pragma unroll
+    for (int step = 0; step < kSliceSteps; ++step) {
+      u32 words[Codes::kPlanes];
+#pragma unroll
+      for (int plane = 0; plane < Codes::kPlanes; ++plane)
+        words[plane] = planes_[plane][step];
+      widen_operand(operands[step], Codes(entries_[step * kGroups / kSliceSteps], packed), words);
+    }
+  }
+
+private:
+  static constexpr int kGroups = SLICE_DEPTH / Codes::kSmallestGroup;
+
+  u32 planes_[Codes::kPlanes][kSliceSteps];
+  GroupEntries entries_[kGroups];
+};

@@ -49,8 +49,9 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
   with_known_groups<Codes, false>(params.packed, [&](const PackedParams &known) {
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip)
-      widen_slice<Codes>(weights[strip], known, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
-                         warp % 2 * kWarpStrips + strip);
+      StagedSlice<Codes>(known, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
+                         warp % 2 * kWarpStrips + strip)
+          .widen(weights[strip], known);
   });
 #pragma unroll
   for (int step = 0; step < kSliceSteps; ++step)

@@ -1,6 +1,6 @@
-/* Division by a number that the host knows. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_DIVISOR_H
-#define CUBINET_DIVISOR_H
+/* Integer arithmetic that the loader and the kernels share. Valid as C11 and under NVRTC. */
+#ifndef CUBINET_INTEGERS_H
+#define CUBINET_INTEGERS_H
 
 #ifdef __cplusplus
 #include "ptx/types.cuh"
@@ -8,6 +8,11 @@
 #else
 #define SHARED_FUNCTION static inline
 #endif
+
+SHARED_FUNCTION int clamped(int value, int low, int high) {
+  const int raised = value < low ? low : value;
+  return raised > high ? high : raised;
+}
 
 /* n / value == n * reciprocal >> shift, for every n below 2^31. All zeros gives 0 for every n. */
 typedef struct Divisor {
@@ -21,6 +26,14 @@ SHARED_FUNCTION unsigned divide(unsigned count, Divisor divisor) {
 }
 
 #ifndef __cplusplus
+static inline int divide_up(long long count, long long by) {
+  return (int)((count + by - 1) / by);
+}
+
+static inline long long smaller(long long a, long long b) {
+  return a < b ? a : b;
+}
+
 static inline Divisor divisor(int count) {
   if (count == 0)
     return (Divisor){0};

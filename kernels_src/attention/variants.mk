@@ -134,12 +134,13 @@ $(call append,bf16,int4,256,256,64)
 
 # hopper(query format, cache format, largest head dims of K and V)
 hopper = $(call variant_for,90a,attention_append_$1_kv$2_d$3x$4_wgmma,attention/append/hopper.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 HEAD_DIM_V=$4 $(if $(filter $1,$2),,$(TIGHT)))
+  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 HEAD_DIM_V=$4\
+  $(if $(filter 512,$3),$(FULL),$(if $(filter $1,$2),,$(TIGHT))))
 
 $(foreach format,fp16 bf16,\
   $(call hopper,$(format),$(format),192,128)\
   $(foreach cache,$(format) int8 e4m3,\
-    $(foreach dim,64 128 256,$(call hopper,$(format),$(cache),$(dim),$(dim)))))
+    $(foreach dim,64 128 256 512,$(call hopper,$(format),$(cache),$(dim),$(dim)))))
 
 # latent(query format, cache format, rows per block, more macros)
 latent = $(call variant,attention_latent_$1_kv$2_d576x512_r$3,attention/latent/portable.cu,\

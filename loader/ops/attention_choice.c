@@ -110,10 +110,10 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
     return choose_decode(chooser, 1);
 
   /* Two decode blocks widen the same codes. Hopper's kernel does so once, and is up to a fifth
-   * faster if it has a tile for each SM. */
+   * faster if it has a tile for each SM, and its groups do not both score the same rows. */
   const KernelRow **append = &chooser->plan->append.row;
   const bool widens_once = !((*append)->features & KERNEL_PORTABLE) &&
-                           args->kv_dtype != args->dtype &&
+                           args->kv_dtype != args->dtype && tile_rows(*append) > 64 &&
                            (int64_t)args->batch * args->kv_heads >= chooser->device->sm_count;
   const int few_rows = widens_once ? DECODE_MOST_ROWS / 2 : DECODE_MOST_ROWS;
   if ((int64_t)args->max_q_len * chooser->q_per_kv > few_rows)

@@ -62,7 +62,7 @@ APPEND = [
     ),
     Series(f"append/bf16/{LLAMA}/p16/{{}}x700/q700", [1, 2, 3, 9, 80]),
     Series(f"append/bf16/{LLAMA}/p{{}}/2x3000/q3000", PAGE_SIZES, 0),
-    Series("append/bf16/16q4kv/d{}/p16/2x3000/q3000", [64, 80, 96, 128, 160, 256, 512]),
+    Series("append/bf16/16q4kv/d{}/p16/2x3000/q3000", [64, 80, 96, 128, 160, 256, 320, 512]),
     Series("append/bf16/{}q4kv/d128/p16/2x3000/q3000", [4, 20, 28, 32, 48, 56]),
     Series(f"append/{{}}/{LLAMA}/p16/2x3000/q3000", ["bf16", "fp16", "e4m3", "int8"], 0),
 ]

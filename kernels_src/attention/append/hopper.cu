@@ -9,6 +9,9 @@
 // O += P V for the step before, and does its softmax while the second runs. They start their
 // products in turns, so the tensor cores work for one while the other is at its softmax.
 //
+// Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
+// groups score them all, and each takes half of V.
+//
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
 #include "attention/append/feed.cuh"
 #include "attention/append/rows.cuh"
@@ -24,10 +27,11 @@ using Cache = format::CACHE_FORMAT;
 using Operand = Cache::Operand;
 
 constexpr bool kQuantised = Cache::kBits < 16;
+constexpr bool kSharesRows = HEAD_DIM_V > 256;
 constexpr int kGroupRows = 64;
-constexpr int kTileRows = 2 * kGroupRows;
-constexpr int kStepTokens = HEAD_DIM_V > 128 ? 64 : 128;
-constexpr int kSumColumns = HEAD_DIM_V > 128 ? HEAD_DIM_V / 2 : HEAD_DIM_V; // of one product
+constexpr int kTileRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
+constexpr int kGroupChannels = kSharesRows ? HEAD_DIM_V / 2 : HEAD_DIM_V;
+constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 
 // Queries in registers spare shared memory some traffic and free their tile at once: up to 2%.
 constexpr bool kHoldsQueries = HEAD_DIM <= 128;
@@ -38,13 +42,15 @@ constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as sh
 constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
 constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
 
+static_assert(!kSharesRows || HEAD_DIM == HEAD_DIM_V, "the groups convert half of Q each");
+
 using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
 using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM, kAhead>;
 using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
 using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
 using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
-using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16>;
+using SumProduct = ptx::GroupProduct<kGroupChannels, Operand::kDtype == KERNEL_BF16>;
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
@@ -107,7 +113,8 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
 
 // The working warpgroups
 
-// Hardware barrier 1 + g opens when it is group g's turn to start products. 3 + g is its own.
+// Hardware barrier 1 + g opens when it is group g's turn to start products. 3 + g is that of
+// the warps that have its rows.
 DEVICE void await_turn(int group) {
   ptx::await_signal<2 * kGroupThreads>(1 + group);
 }
@@ -153,11 +160,22 @@ public:
     ptx::fence_for_products();
     start_sums();
     finish_sums();
-    store_rows<Query, Cache>(params_, item_, 16 * warp_, softmax_, unit(), sums_, 0);
+    store_rows<Query, Cache>(params_, item_, first_row(), softmax_, unit(), sums_, first_channel());
   }
 
 private:
   using Scale = QueryScale<Query, Cache>;
+
+  DEVICE int first_row() const {
+    return 16 * (kSharesRows ? warp_ % 4 : warp_);
+  }
+  DEVICE int first_channel() const {
+    return kSharesRows ? warp_ / 4 * kGroupChannels : 0;
+  }
+
+  DEVICE void sync_rows() const {
+    ptx::await_signal<(kSharesRows ? 2 : 1) * kGroupThreads>(3 + (kSharesRows ? 0 : warp_ / 4));
+  }
 
   DEVICE float unit() const {
     return kQuantised || shapes_scores(params_) ? 1.0f : params_.score_scale;
@@ -168,7 +186,7 @@ private:
   }
 
   DEVICE SharedAddress query_fragment(int i) const {
-    return QueryTile::slab(query_rows(16 * warp_), 0, 16 * i, true);
+    return QueryTile::slab(query_rows(first_row()), 0, 16 * i, true);
   }
 
   DEVICE void take_queries() {
@@ -192,16 +210,19 @@ private:
       scale_.measure(queries_[kHoldsQueries ? i : 0]);
     }
     scale_.settle(params_, item_.kv_head);
+    if (kConverted > 0 && kSharesRows)
+      sync_rows();
+    const int further = first_channel() / kPanelChannels * QueryTile::kPanelBytes;
 #pragma unroll
-    for (int i = 0; i < kConverted; ++i) {
+    for (int i = 0; i < (kSharesRows ? kConverted / 2 : kConverted); ++i) {
       if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], query_fragment(i));
+        ptx::load_matrices(queries_[0], query_fragment(i) + further);
       scale_.convert(queries_[kHoldsQueries ? i : 0]);
       if (!kHoldsQueries)
-        ptx::store_matrices(query_fragment(i), queries_[0]);
+        ptx::store_matrices(query_fragment(i) + further, queries_[0]);
     }
     if (kConverted > 0 && !kHoldsQueries)
-      ptx::await_signal<kGroupThreads>(3 + warp_ / 4);
+      sync_rows();
   }
 
   template <bool kAdds>
@@ -215,7 +236,8 @@ private:
   }
 
   DEVICE void start_scores() {
-    const u64 queries = ptx::describe_operand(query_rows(warp_ / 4 * kGroupRows), 16);
+    const u64 queries =
+        ptx::describe_operand(query_rows(kSharesRows ? 0 : warp_ / 4 * kGroupRows), 16);
     const u64 keys =
         ptx::describe_operand(ptx::shared_address(shared_.keys.tiles[pipes_.keys.stage()]), 16);
     ptx::open_products();
@@ -237,10 +259,10 @@ private:
 #pragma unroll
       for (int i = 0; i < kStepTokens / 2 && !kQuantised; ++i)
         scores_[i / 4][i % 4] *= params_.score_scale;
-      shape_scores(scores_, params_, item_, 16 * warp_, key_);
+      shape_scores(scores_, params_, item_, first_row(), key_);
     }
     if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end)
-      mask_scores(scores_, params_, item_, 16 * warp_, key_);
+      mask_scores(scores_, params_, item_, first_row(), key_);
     key_ += kStepTokens;
     softmax_.weigh(scores_, unit());
     softmax_.add(scores_);
@@ -248,16 +270,15 @@ private:
   }
 
   DEVICE void start_sums() {
-    const u64 values = ptx::describe_operand(
-        ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]), ValueTile::kPanelBytes);
+    const u64 values =
+        ptx::describe_operand(ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]) +
+                                  first_channel() / kPanelChannels * ValueTile::kPanelBytes,
+                              ValueTile::kPanelBytes);
     ptx::pin(sums_);
     ptx::open_products();
 #pragma unroll
     for (int keys = 0; keys < kStepTokens / 16; ++keys)
-#pragma unroll
-      for (int channel = 0; channel < HEAD_DIM_V; channel += kSumColumns)
-        SumProduct::start<true, true>(sums_ + channel / 8, weights_[keys],
-                                      values + ValueTile::to_channels(channel) + u64(keys) * 128);
+      SumProduct::start<true, true>(sums_, weights_[keys], values + u64(keys) * 128);
     ptx::commit_products();
   }
 
@@ -278,7 +299,7 @@ private:
   Scale scale_; // if kQuantised
   float scores_[kStepTokens / 8][4];
   u32 weights_[kStepTokens / 16][4];
-  float sums_[HEAD_DIM_V / 8][4] = {};
+  float sums_[kGroupChannels / 8][4] = {};
   RowSoftmax<Operand> softmax_;
 };
 
@@ -308,7 +329,7 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
     pipes.items.await_data();
     const Item &item = shared.items[pipes.items.stage()];
     const int steps = from_lane(item.steps, 0);
-    const bool both_groups = from_lane(item.rows, 0) > kGroupRows;
+    const bool both_groups = kSharesRows || from_lane(item.rows, 0) > kGroupRows;
     if (steps == 0)
       break;
     if (both_groups || warp < 4)

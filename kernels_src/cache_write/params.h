@@ -11,8 +11,7 @@ enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LATENT, WRITE_LANE_C
 enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
 
 /* The 16-byte loads that a thread has in flight, where it has so many chunks of a head. With 15,
- * one block takes all of a latent token of 16 heads, which on an H100 saves a quarter of the time.
- */
+ * one block takes a latent token of 16 heads, which on an H100 saves a quarter of the time. */
 #define WRITE_LOADS(chunks) ((chunks) < 3 ? 6 : 15)
 
 /* Heads of 72 to 128 channels have a shorter path. */

@@ -41,7 +41,7 @@ struct SharedStorage {
   float channels[8][kChunks * kThreads];       // where lanes trade partners, without conflicts
 };
 
-static_assert(2 * (sizeof(SharedStorage) + 1024) <= 100 * 1024, "two blocks fit any SM");
+static_assert(sizeof(SharedStorage) <= 49U << 10, "two blocks fit any SM");
 
 using Head = float[kChunks][8];
 

@@ -46,7 +46,7 @@ static int most_steps(const cubinet_attention_args *args, const KernelRow *row, 
     keys = smaller(keys, (int64_t)args->window + queries - 1);
   if (args->chunk != 0)
     keys = smaller(keys, (int64_t)args->chunk + queries - 1);
-  return divide_up((int)keys, row->properties[ATTENTION_TILE_TOKENS].max);
+  return divide_up(keys, row->properties[ATTENTION_TILE_TOKENS].max);
 }
 
 static cubinet_status add_helper(Plan *plan, const KernelRow *main, const char *role, int x, int y,
@@ -118,9 +118,10 @@ static void plan_laps(const Planner *planner) {
   DecodePlan *decode = &planner->result->decode;
   const int rows = decode->most_queries * planner->q_per_kv, tile = tile_rows(decode->row);
   const int lap_rows =
-      tile * (planner->args->q_offsets != NULL
-                  ? divide_up(planner->q_per_kv, tile)
-                  : divide_up(rows, tile * divide_up(rows, tile * MOST_LAP_TILES)));
+      tile *
+      (planner->args->q_offsets != NULL
+           ? divide_up(planner->q_per_kv, tile)
+           : divide_up(rows, (int64_t)tile * divide_up(rows, (int64_t)tile * MOST_LAP_TILES)));
   const bool laps = decode->latent && !planner->invariant && rows > lap_rows;
   decode->group_rows = laps ? lap_rows : rows;
   while (decode->group_rows << decode->lap_shift < rows)
@@ -203,7 +204,8 @@ static cubinet_status plan_combine(const Planner *planner) {
   const KernelRow *helper = NULL;
   TRY(find_helper(decode->row, "latent_combine", &helper));
   const int fitting = planner->sms * resident_blocks(helper, planner->device) / planner->combined;
-  decode->combined_rows = divide_up(rows, FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
+  decode->combined_rows =
+      divide_up(rows, (int64_t)FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
   add_launch(&result->plan, helper, divide_up(rows, decode->combined_rows), 1, planner->combined);
   return CUBINET_OK;
 }

@@ -250,6 +250,21 @@ TEST(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not) {
   }
 }
 
+TEST(hopper_widens_a_wide_layer_once_for_up_to_256_tokens) {
+  const cubinet_device device = model_of(90);
+  const cubinet_pack_args pack = {sizeof pack, 0, CUBINET_BF16, CUBINET_INT4, 0, 16384, 8192, 128};
+  for (int m = 65; m <= 256; ++m) {
+    const cubinet_gemm_args args = gemm_of(&pack, m);
+    cubinet_plan plan = {.size = sizeof plan};
+    if (cubinet_gemm_match(&args, &device, &plan) != CUBINET_OK)
+      skip();
+    const cubinet_kernel kernel = kernel_at(plan.launches[plan.main_launch].kernel);
+    if (kernel_capability(&kernel) != 90)
+      skip();
+    assert_in_range(find_property(&kernel, "tile_m")->max, m, m + 63);
+  }
+}
+
 int gemm_tests(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(packing_needs_a_known_layout),
@@ -260,6 +275,7 @@ int gemm_tests(void) {
       cmocka_unit_test(every_shape_is_served_within_the_workspace_of_a_larger_one),
       cmocka_unit_test(every_row_of_linear_layers_is_chosen_for_some_request),
       cmocka_unit_test(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not),
+      cmocka_unit_test(hopper_widens_a_wide_layer_once_for_up_to_256_tokens),
   };
   return cmocka_run_group_tests_name("GEMM", tests, NULL, NULL);
 }

@@ -173,6 +173,11 @@ private:
     return kSharesRows ? warp_ / 4 * kGroupChannels : 0;
   }
 
+  template <class Tile>
+  DEVICE int to_own_channels() const {
+    return first_channel() / kPanelChannels * Tile::kPanelBytes;
+  }
+
   DEVICE void sync_rows() const {
     ptx::await_signal<(kSharesRows ? 2 : 1) * kGroupThreads>(3 + (kSharesRows ? 0 : warp_ / 4));
   }
@@ -212,14 +217,14 @@ private:
     scale_.settle(params_, item_.kv_head);
     if (kConverted > 0 && kSharesRows)
       sync_rows();
-    const int further = first_channel() / kPanelChannels * QueryTile::kPanelBytes;
 #pragma unroll
     for (int i = 0; i < (kSharesRows ? kConverted / 2 : kConverted); ++i) {
+      const SharedAddress own = query_fragment(i) + to_own_channels<QueryTile>();
       if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], query_fragment(i) + further);
+        ptx::load_matrices(queries_[0], own);
       scale_.convert(queries_[kHoldsQueries ? i : 0]);
       if (!kHoldsQueries)
-        ptx::store_matrices(query_fragment(i) + further, queries_[0]);
+        ptx::store_matrices(own, queries_[0]);
     }
     if (kConverted > 0 && !kHoldsQueries)
       sync_rows();
@@ -272,7 +277,7 @@ private:
   DEVICE void start_sums() {
     const u64 values =
         ptx::describe_operand(ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]) +
-                                  first_channel() / kPanelChannels * ValueTile::kPanelBytes,
+                                  to_own_channels<ValueTile>(),
                               ValueTile::kPanelBytes);
     ptx::pin(sums_);
     ptx::open_products();

@@ -202,32 +202,43 @@ private:
         ptx::load_matrices(queries_[i], query_fragment(i));
       pipes_.queries.release();
     }
-    if constexpr (kQuantised)
-      narrow_queries();
+    if constexpr (Scale::kConverts && kHoldsQueries)
+      narrow_held_queries();
+    else if constexpr (Scale::kConverts)
+      narrow_query_tile();
+    else if constexpr (kQuantised)
+      scale_.settle(params_, item_.kv_head);
   }
 
-  DEVICE void narrow_queries() {
-    constexpr int kConverted = Scale::kConverts ? HEAD_DIM / 16 : 0;
+  DEVICE void narrow_held_queries() {
 #pragma unroll
-    for (int i = 0; i < kConverted; ++i) {
-      if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], query_fragment(i));
-      scale_.measure(queries_[kHoldsQueries ? i : 0]);
+    for (const auto &fragment : queries_)
+      scale_.measure(fragment);
+    scale_.settle(params_, item_.kv_head);
+#pragma unroll
+    for (auto &fragment : queries_)
+      scale_.convert(fragment);
+  }
+
+  // Groups that share rows both measure all channels, before each converts its own.
+  DEVICE void narrow_query_tile() {
+    u32 fragment[4];
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 16; ++i) {
+      ptx::load_matrices(fragment, query_fragment(i));
+      scale_.measure(fragment);
     }
     scale_.settle(params_, item_.kv_head);
-    if (kConverted > 0 && kSharesRows)
+    if (kSharesRows)
       sync_rows();
 #pragma unroll
-    for (int i = 0; i < (kSharesRows ? kConverted / 2 : kConverted); ++i) {
+    for (int i = 0; i < (kSharesRows ? kGroupChannels : HEAD_DIM) / 16; ++i) {
       const SharedAddress own = query_fragment(i) + to_own_channels<QueryTile>();
-      if (!kHoldsQueries)
-        ptx::load_matrices(queries_[0], own);
-      scale_.convert(queries_[kHoldsQueries ? i : 0]);
-      if (!kHoldsQueries)
-        ptx::store_matrices(own, queries_[0]);
+      ptx::load_matrices(fragment, own);
+      scale_.convert(fragment);
+      ptx::store_matrices(own, fragment);
     }
-    if (kConverted > 0 && !kHoldsQueries)
-      sync_rows();
+    sync_rows();
   }
 
   template <bool kAdds>

@@ -3,8 +3,7 @@
  * since two that are nearly as slow hold each other up.
  *
  * The constants are in ns, fitted to timings of many layouts of random shapes on an H100, so as to
- * rank the fast ones rightly. On 500 of those shapes the choice is 1% slower than the best on
- * average, and a quarter at worst. Other GPUs are taken to differ only by their number of SMs. */
+ * rank the fast ones rightly. Other GPUs are taken to differ only by their number of SMs. */
 #include "ops/gemm_model.h"
 
 #include <math.h>

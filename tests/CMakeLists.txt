@@ -2,7 +2,7 @@
 
 add_library(harness STATIC
   harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c
-  harness/gpu.c harness/report.c harness/write_case.c harness/write_verify.c reference/attention.c
+  harness/busy.c harness/neighbours.c harness/gpu.c harness/report.c harness/write_case.c harness/write_verify.c reference/attention.c
   reference/cache_write.c reference/formats.c ../tools/cli/json.c harness/gemm_case.c
   harness/gemm_verify.c harness/quantize_case.c reference/weights.c)
 target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "cli/rows.h"
+#include "harness/busy.h"
 
 int property(const Entry *entry, const char *name) {
   return find_property(&entry->kernel, name)->max;
@@ -53,6 +54,10 @@ static bool is_valid(const AttentionCase *test, Verdict *verdict) {
          fail(verdict, "%s", cubinet_last_error());
 }
 
+static void queue_case(const void *test, Verdict *verdict) {
+  launch_attention_case(test, verdict);
+}
+
 static bool is_latent(const Entry *entry) {
   return strcmp(entry->kernel.role, "latent") == 0;
 }
@@ -85,6 +90,7 @@ void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
   Verdict verdict = {0};
   if (!(create_attention_case(&test, &spec, entry->random, &verdict) &&
         uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
+        check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict) &&
         launch_attention_case(&test, &verdict) &&
         verify_attention_case(&test, spec.timed ? 16 : 0, &verdict) &&
         replay_matches(&test, &verdict)))

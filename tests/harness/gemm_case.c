@@ -1,8 +1,10 @@
 #include "harness/gemm_case.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "harness/busy.h"
 #include "reference/formats.h"
 
 static size_t ceiling(int count, int unit) {
@@ -120,6 +122,11 @@ static void create_fp4(GemmCase *test, double size, Random *random) {
   upload(&test->scales);
 }
 
+static void queue_packing(const void *args, Verdict *verdict) {
+  if (cubinet_pack(args, gpu.stream) != CUBINET_OK)
+    fail(verdict, "%s", cubinet_last_error());
+}
+
 static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *verdict) {
   const GemmSpec *spec = &test->spec;
   const bool is_fp4 = spec->w_dtype == CUBINET_NVFP4 || spec->w_dtype == CUBINET_MXFP4;
@@ -145,7 +152,10 @@ static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *v
   test->packed = create_scratch(bytes);
   test->args.w = pack->packed = device_pointer(&test->packed, 0);
   pack->packed_bytes = bytes;
-  return cubinet_pack(pack, gpu.stream) == CUBINET_OK || fail(verdict, "%s", cubinet_last_error());
+  if (spec->pack_kernel_name != NULL)
+    check_when_busy(&(Call){"packing", queue_packing, pack, {&test->packed}}, verdict);
+  queue_packing(pack, verdict);
+  return verdict->outcome != FAILED;
 }
 
 static cubinet_block_scales create_block_scales(Buffer *buffer, Fp8Scales kind, size_t rows, int k,
@@ -270,9 +280,16 @@ static void check_repetition(const GemmCase *test, Verdict *verdict) {
   free(results);
 }
 
+static void queue_gemm(const void *test, Verdict *verdict) {
+  launch_gemm_case(test, verdict);
+}
+
 void run_gemm_case(const GemmSpec *spec, Random *random, Verdict *verdict) {
   GemmCase test;
   if (create_gemm_case(&test, spec, random, verdict)) {
+    char name[64];
+    snprintf(name, sizeof name, "m %d, n %d, k %d", spec->m, spec->n, spec->k);
+    check_when_busy(&(Call){name, queue_gemm, &test, {&test.y}}, verdict);
     launch_gemm_case(&test, verdict);
     verify_gemm_case(&test, verdict);
     if (gpu.sim == NULL || test.args.workspace != NULL)

@@ -68,6 +68,14 @@ bool open_gpu(void) {
   return true;
 }
 
+DriverFunction load_ptx(const char *ptx, const char *entry) {
+  DriverModule module = NULL;
+  DriverFunction function = NULL;
+  GPU_CALL(cuModuleLoadData, &module, ptx);
+  GPU_CALL(cuModuleGetFunction, &function, module, entry);
+  return function;
+}
+
 void begin_capture(void) {
   enum { GLOBAL_MODE = 0 }; /* the strictest: any unsafe call ruins the capture */
   GPU_CALL(cuStreamBeginCapture_v2, gpu.stream, GLOBAL_MODE);

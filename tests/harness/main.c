@@ -8,12 +8,13 @@
 
 #include "cli/rows.h"
 #include "harness/bench_cases.h"
+#include "harness/busy.h"
 #include "harness/families.h"
 #include "harness/gemm_cases.h"
 #include "harness/gpu.h"
 
 static const char usage[] =
-    "usage: cubinet-check [--filter GLOB]... [--seed N] [--bench] [--json]\n"
+    "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench] [--json]\n"
     "\n"
     "Launches every kernel in the table that the first GPU can run, and compares its results\n"
     "with an fp64 reference. Fails if one is wrong, or if there is a GPU and nothing ran.\n"
@@ -21,6 +22,8 @@ static const char usage[] =
     "  --filter GLOB  only the kernels, or benchmark cases, whose names match\n"
     "  --seed N       repeats a run; by default it is $CUBINET_SEED, or else new. It is printed\n"
     "  --json         prints {\"device\": ..., \"results\": [...]}\n"
+    "  --busy         also repeats each case while other streams load the same SMs, L2 and\n"
+    "                 DRAM; it must give the bits that it gave on a quiet GPU\n"
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
@@ -60,6 +63,7 @@ static void parse_options(int argc, char **argv, Options *options) {
                                         {"seed", required_argument, NULL, 's'},
                                         {"kernel", required_argument, NULL, 'k'},
                                         {"bench", no_argument, NULL, 'b'},
+                                        {"busy", no_argument, NULL, 'u'},
                                         {"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
                                         {0}};
@@ -71,6 +75,7 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 'k')
       options->kernel_name = optarg;
     options->bench |= flag == 'b';
+    is_busy_mode |= flag == 'u';
     options->json |= flag == 'j';
     if (flag == 'h')
       exit(fputs(usage, stdout) < 0);
@@ -81,6 +86,8 @@ static void parse_options(int argc, char **argv, Options *options) {
     misused("unexpected argument", argv[optind]);
   if (!options->bench && options->kernel_name != NULL)
     misused("--kernel needs", "--bench");
+  if (options->bench && is_busy_mode)
+    misused("--busy does not go with", "--bench");
 }
 
 static bool is_selected(const Options *options, const char *name) {
@@ -178,6 +185,8 @@ int main(int argc, char **argv) {
     skip(&options.absence, cubinet_last_error());
   if (options.bench && gpu.sim != NULL)
     skip(&options.absence, "a simulated GPU has no speed");
+  if (is_busy_mode && gpu.sim != NULL)
+    skip(&options.absence, "a simulated GPU runs one kernel at a time");
   begin_report(options.json, has_gpu ? gpu.device.name : NULL, options.seed);
   if (options.bench)
     bench_all(&options);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "cli/rows.h"
-#include "harness/buffer.h"
+#include "harness/busy.h"
 #include "harness/families.h"
 
 enum { TOKENS = 7, HEADS = 5, ROWS = TOKENS * HEADS, LARGEST_HEAD_DIM = 576, GAP = 8 };
@@ -67,13 +67,19 @@ static double reference_merge(const MergeCase *test, int row, double *out) {
   return log(sum) / unit;
 }
 
+static void queue_merge(const void *args, Verdict *verdict) {
+  if (cubinet_merge(args, gpu.stream) != CUBINET_OK)
+    fail(verdict, "%s", cubinet_last_error());
+}
+
 static void run_and_verify(MergeCase *test, int result, Verdict *verdict) {
   const size_t width = (size_t)test->args.head_dim;
   double *expected = allocate(ROWS * width, sizeof *expected), sums[ROWS], actual[LARGEST_HEAD_DIM];
   for (int row = 0; row < ROWS; ++row)
     sums[row] = reference_merge(test, row, expected + (size_t)row * width);
-  if (cubinet_merge(&test->args, gpu.stream) != CUBINET_OK)
-    fail(verdict, "%s", cubinet_last_error());
+  check_when_busy(
+      &(Call){"merge", queue_merge, &test->args, {&test->out[result], &test->lse[result]}}, verdict);
+  queue_merge(&test->args, verdict);
   GPU_CALL(cuStreamSynchronize, gpu.stream);
   if (!download(&test->out[result]) || !download(&test->lse[result]))
     fail(verdict, "guard bytes were overwritten");

@@ -1,7 +1,12 @@
 /* The cases that every quantiser must pass. */
 #include "cli/rows.h"
+#include "harness/busy.h"
 #include "harness/families.h"
 #include "harness/quantize_case.h"
+
+static void queue_case(const void *test, Verdict *verdict) {
+  launch_quantize_case(test, verdict);
+}
 
 void check_quantize(int index, Random *random, Verdict *verdict) {
   static const struct {
@@ -31,6 +36,7 @@ void check_quantize(int index, Random *random, Verdict *verdict) {
     args.out_stride = args.k + 16 * random_below(random, 2);
     QuantizeCase test;
     create_quantize_case(&test, &args, global, random);
+    check_when_busy(&(Call){"quantize", queue_case, &test, {&test.out, &test.scales}}, verdict);
     launch_quantize_case(&test, verdict);
     verify_quantize_case(&test, 1, verdict);
     destroy_quantize_case(&test);

@@ -47,8 +47,7 @@ double time_calls(void (*queue)(void *context, int copy), void *context, int cop
 }
 
 /* Each thread has four 16-byte loads in flight, a block's width apart, and strides over the grid.
- * The store, which noise all but never triggers, keeps the loads alive. It is PTX so that it runs
- * on any GPU and stays out of the library's table. */
+ * The store, which noise all but never triggers, keeps the loads alive. */
 #define READ(n)                                                                                    \
   "mad.lo.u64 at, width, " #n ", next; setp.lt.u64 p, at, end;"                                    \
   "mov.b64 a" #n ", 0; mov.b64 b" #n ", 0;"                                                        \
@@ -102,11 +101,8 @@ static void queue_read(void *context, int copy) {
 
 double time_read_floor(size_t bytes) {
   static DriverFunction function;
-  if (function == NULL) {
-    DriverModule module = NULL;
-    GPU_CALL(cuModuleLoadData, &module, read_ptx);
-    GPU_CALL(cuModuleGetFunction, &function, module, "read_all");
-  }
+  if (function == NULL)
+    function = load_ptx(read_ptx, "read_all");
   const int copies = copies_for(bytes);
   Buffer noise = create_noise(bytes, copies), sink = create_input(sizeof(uint64_t));
   Reader reader = {function, noise.device, noise.bytes / (size_t)copies, bytes, sink.device, 0, 0};

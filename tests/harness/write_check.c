@@ -1,5 +1,6 @@
 /* The cases that every cache_write entry must pass. */
 #include "cli/rows.h"
+#include "harness/busy.h"
 #include "harness/families.h"
 #include "harness/write_case.h"
 
@@ -15,6 +16,10 @@ typedef struct Entry {
 static int largest_head_dim(const Entry *entry, cubinet_dtype kv_dtype) {
   const int limit = kv_dtype == CUBINET_INT4 ? 256 : kv_dtype == CUBINET_INT8 ? 512 : 576;
   return limit < entry->head_dim ? limit : entry->head_dim;
+}
+
+static void queue_case(const void *test, Verdict *verdict) {
+  launch_write_case(test, verdict);
 }
 
 static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
@@ -37,7 +42,10 @@ static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
   }
   WriteCase test;
   Verdict verdict = {0};
+  const Call call = {
+      "the write", queue_case, &test, {&test.layer.q, &test.layer.pool, &test.layer.scales}};
   if (!(create_write_case(&test, &spec, entry->random, &verdict) &&
+        check_when_busy(&call, &verdict) &&
         launch_write_case(&test, &verdict) && verify_write_case(&test, &verdict)))
     fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
   destroy_write_case(&test);

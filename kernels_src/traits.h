@@ -44,6 +44,7 @@ typedef struct KernelTraits {
   int blocks_per_sm; /* how many resident blocks the kernel is tuned for */
   int params_bytes;
   KernelProperty properties[KERNEL_MAX_PROPERTIES]; /* ends at the first empty name */
+  int local_bytes; /* that a thread keeps in local memory on purpose, which is no spill */
 } KernelTraits;
 
 /* Exported as NAME_origin. */

@@ -2,11 +2,33 @@
 
 #include <stdint.h>
 
+/* It stays alive, since whoever made it active holds it. */
+cubinet_status find_active_primary(int ordinal, DriverContext *primary) {
+  int handle = 0, active = 0;
+  unsigned flags = 0;
+  *primary = NULL;
+  TRY(DRIVER_CALL(cuDeviceGet, &handle, ordinal));
+  TRY(DRIVER_CALL(cuDevicePrimaryCtxGetState, handle, &flags, &active));
+  if (!active)
+    return CUBINET_OK;
+  TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, primary, handle));
+  return DRIVER_UNDO(CUBINET_OK, cuDevicePrimaryCtxRelease_v2, handle);
+}
+
+static bool read_attribute(const void *memory, unsigned attribute, void *value) {
+  return memory != NULL &&
+         driver.cuPointerGetAttribute(value, attribute, (uintptr_t)memory) == DRIVER_SUCCESS;
+}
+
+/* Mapped and stream-ordered memory belongs to a device, and to no context. The CUDA runtime would
+ * use that device's primary context. */
 static cubinet_status find_owner(const void *memory, DriverContext *owner) {
-  if (memory != NULL &&
-      driver.cuPointerGetAttribute(owner, DRIVER_POINTER_ATTRIBUTE_CONTEXT, (uintptr_t)memory) ==
-          DRIVER_SUCCESS &&
-      *owner != NULL)
+  int ordinal = 0;
+  if (!read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_CONTEXT, owner))
+    *owner = NULL;
+  if (*owner == NULL && read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &ordinal))
+    TRY(find_active_primary(ordinal, owner));
+  if (*owner != NULL)
     return CUBINET_OK;
   return FAIL(CUBINET_INVALID_ARGUMENT,
               "stream is a default stream, and this thread has no current CUDA context; make one "

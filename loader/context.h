@@ -10,8 +10,11 @@ typedef struct ContextScope {
   bool pushed;
 } ContextScope;
 
+/* Null if nobody has started the GPU's primary context. */
+cubinet_status find_active_primary(int ordinal, DriverContext *primary);
+
 /* The context is the stream's. For a default stream it is the current one or, if there is none,
- * that which allocated `memory` (which may be null). */
+ * that which allocated `memory` (which may be null), or else the primary one of its GPU. */
 cubinet_status enter_context(void *stream, const void *memory, ContextScope *scope);
 
 /* Restores the thread's own context. Returns `status` unless that is CUBINET_OK and this fails. */

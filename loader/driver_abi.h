@@ -37,6 +37,7 @@ typedef struct CUtensorMap_st DriverTensorMap;
   X(DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 97)                                        \
   X(FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 8)                                               \
   X(POINTER_ATTRIBUTE_CONTEXT, 1)                                                                  \
+  X(POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                                                           \
   X(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 4)                                                         \
   X(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)                                         \
   X(TENSOR_MAP_DATA_TYPE_UINT8, 0)                                                                 \
@@ -93,6 +94,7 @@ typedef struct DriverLaunchConfig {
   X(cuModuleUnload, DriverModule)                                                                  \
   X(cuModuleGetFunction, DriverFunction *, DriverModule, const char *)                             \
   X(cuFuncSetAttribute, DriverFunction, unsigned, int)                                             \
+  X(cuOccupancyMaxPotentialClusterSize, int *, DriverFunction, const DriverLaunchConfig *)         \
   X(cuTensorMapEncodeTiled, DriverTensorMap *, unsigned, uint32_t, void *, const uint64_t *,       \
     const uint64_t *, const uint32_t *, const uint32_t *, unsigned, unsigned, unsigned, unsigned)  \
   X(cuLaunchKernel, DriverFunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,    \

@@ -48,22 +48,13 @@ cubinet_status cubinet_preload(const char *pattern, void *stream) {
   return leave_context(&scope, preload_matches(scope.state, pattern));
 }
 
-static cubinet_status unload_in(DriverContext context) {
-  TRY(DRIVER_CALL(cuCtxPushCurrent_v2, context));
-  return leave_context(&(ContextScope){.pushed = true}, unload_kernels(context));
-}
-
 static cubinet_status unload_in_primary(int ordinal) {
-  int handle = 0, active = 0;
-  unsigned flags = 0;
-  TRY(DRIVER_CALL(cuDeviceGet, &handle, ordinal));
-  TRY(DRIVER_CALL(cuDevicePrimaryCtxGetState, handle, &flags, &active));
-  if (!active)
-    return CUBINET_OK;
   DriverContext primary = NULL;
-  TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, &primary, handle));
-  const cubinet_status status = unload_in(primary);
-  return DRIVER_UNDO(status, cuDevicePrimaryCtxRelease_v2, handle);
+  TRY(find_active_primary(ordinal, &primary));
+  if (primary == NULL)
+    return CUBINET_OK;
+  TRY(DRIVER_CALL(cuCtxPushCurrent_v2, primary));
+  return leave_context(&(ContextScope){.pushed = true}, unload_kernels(primary));
 }
 
 /* The driver cannot say whether some other context still exists, and the handle of one that does

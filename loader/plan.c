@@ -35,6 +35,16 @@ cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t
   return CUBINET_OK;
 }
 
+cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, int *blocks) {
+  DriverFunction function = NULL;
+  TRY(load_kernel(scope->state, row, &function));
+  const DriverLaunchConfig config = {.grid = {1, 1, 1},
+                                     .block = {(unsigned)row->threads, 1, 1},
+                                     .shared_bytes = (unsigned)row->shared_bytes,
+                                     .stream = scope->stream};
+  return DRIVER_CALL(cuOccupancyMaxPotentialClusterSize, blocks, function, &config);
+}
+
 /* Only a call's later kernels start early: overlap with the caller's own is not ours to assume. */
 static cubinet_status start(const Launch *launch, DriverFunction function, bool follows_our_own,
                             DriverStream stream, void *params) {

@@ -28,6 +28,10 @@ cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 
 cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t bytes);
 
+/* The most blocks that a cluster of this kernel can have in the call's context. A green context may
+ * allow fewer than its GPU. */
+cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, int *blocks);
+
 /* Every launch gets the same `params`, or as much of their start as it takes. All kernels are
  * loaded before the first is launched. */
 cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,

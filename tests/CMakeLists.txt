@@ -10,7 +10,7 @@ target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
 
 add_executable(cubinet-check
   harness/main.c harness/append_check.c harness/attention_check.c harness/bench_cases.c
-  harness/decode_check.c harness/host_bench.c harness/layer_bench.c harness/merge_check.c
+  harness/bounds_check.c harness/long_check.c harness/decode_check.c harness/host_bench.c harness/layer_bench.c harness/merge_check.c
   harness/timing.c harness/write_check.c harness/gemm_bench.c harness/gemm_cases.c
   harness/gemm_check.c harness/quantize_check.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
@@ -29,7 +29,8 @@ target_link_libraries(scenario_support PUBLIC harness)
 
 add_executable(cubinet-scenarios
   scenarios/main.c scenarios/append.c scenarios/attention.c scenarios/contexts.c
-  scenarios/gemm.c scenarios/latent.c scenarios/options.c scenarios/process.c scenarios/weights.c)
+  scenarios/gemm.c scenarios/green.c scenarios/latent.c scenarios/limits.c
+  scenarios/options.c scenarios/process.c scenarios/weights.c)
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-soak scenarios/soak.c)

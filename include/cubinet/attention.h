@@ -21,7 +21,10 @@ enum {
   CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
   CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
   /* MLA: one KV head, whose V is the first head_dim_v channels of K; see docs/latent.md */
-  CUBINET_ATTENTION_LATENT = 16
+  CUBINET_ATTENTION_LATENT = 16,
+  /* With q_offsets, the rows before the first request and after the last get zeros, and an lse of
+   * minus infinity. A batch of 0 still does nothing. */
+  CUBINET_ATTENTION_CLEAR_PADDING = 32
 };
 
 /* How a quantised cache is scaled: a value is its code, less any zero point, times its scale. */
@@ -70,10 +73,10 @@ typedef struct cubinet_attention_args {
   int32_t head_dim;
   int32_t head_dim_v; /* 0 for head_dim */
   int32_t max_q_len;  /* queries of each request; 0 for 1. With q_offsets, a bound; 0 for q_count */
-  int32_t max_kv_len; /* bounds kv_lens, in every replay of a graph too */
+  int32_t max_kv_len; /* the longest request to plan for; see kv_capacity for longer ones */
   int32_t page_size;  /* tokens; 0 for a contiguous cache */
   /* Pages in the pool; rows of a contiguous cache with page_table_rows; tokens with kv_offsets.
-   * Nothing outside is ever read: a request that points there gets a finite but wrong result. */
+   * Nothing outside is ever read: a request that points there gets NaN. */
   int32_t page_count;
 
   const void *q; /* [queries][q_heads][head_dim] */
@@ -87,9 +90,10 @@ typedef struct cubinet_attention_args {
   int64_t lse_head_stride;
 
   cubinet_cache k;
-  cubinet_cache v;           /* with CUBINET_ATTENTION_LATENT, all zero or a copy of k */
-  const int32_t *kv_lens;    /* [batch], queries included; clamped to 0..max_kv_len */
-  int64_t page_table_stride; /* of both tables; 0 for max_kv_len / page_size, rounded up */
+  cubinet_cache v;        /* with CUBINET_ATTENTION_LATENT, all zero or a copy of k */
+  const int32_t *kv_lens; /* [batch], queries included; a negative one counts as 0 */
+  int64_t
+      page_table_stride; /* of both tables; 0 for rows that just hold kv_capacity or max_kv_len */
 
   /* Scratch memory of the size that cubinet_attention_workspace gives. Its contents never matter.
    * Calls that may run at the same time each need their own. */
@@ -126,13 +130,20 @@ typedef struct cubinet_attention_args {
   float out_max;
 
   /* [batch + 1]: request r has the queries from q_offsets[r] up to q_offsets[r + 1], which may be
-   * none. Rows of out and lse that no request has are left alone. */
+   * none. One with more than max_q_len, or with rows outside q, gets NaN. Rows of out and lse that
+   * no request has are left alone, but for CUBINET_ATTENTION_CLEAR_PADDING. */
   const int32_t *q_offsets;
   int64_t q_count; /* rows of q; without q_offsets it may be 0, for batch * max_q_len */
   /* [queries][words], or null. A query sees the j-th of its request's last keys, as many as it has
    * queries, only if bit j of its row is set; the lowest bit comes first. */
   const uint32_t *tree_mask;
   int64_t tree_mask_stride; /* in words; 0 for max_q_len / 32, rounded up */
+
+  /* The tokens that a row of the page table, or of a contiguous cache, has room for. A request up
+   * to that long is served whole, and a longer one gets NaN. 0 stands for a whole page_table_stride
+   * (where K's and V's tables interleave, for one's part of it), for what the offsets give, or in a
+   * contiguous cache for max_kv_len. Set it if the table is a slice of a wider array. */
+  int64_t kv_capacity;
 } cubinet_attention_args;
 
 /* Says which kernels a call would launch, or why it has none. It follows no pointer but
@@ -152,8 +163,9 @@ CUBINET_EXPORT cubinet_status cubinet_attention_workspace(const cubinet_attentio
  * stream is the legacy default stream of the current context or, on a thread that has none, of the
  * context that allocated q. Needs the driver.
  *
- * It never allocates device memory, synchronises or reads back, so it can be captured in a graph;
- * lengths and tables may change between replays. A refused call launches nothing. */
+ * Once its kernels are loaded (cubinet_preload), it never allocates device memory, synchronises or
+ * reads back, so it can be captured in a graph; lengths and tables may change between replays. A
+ * refused call launches nothing. */
 CUBINET_EXPORT cubinet_status cubinet_attention(const cubinet_attention_args *args, void *stream);
 
 /* For debugging: waits for `stream`, reads back the lengths, offsets and page tables, and names the

@@ -19,7 +19,9 @@ enum {
   /* The cache is k alone, as for CUBINET_ATTENTION_LATENT. In Q and K, the last rope_dim channels
    * turn, and a norm covers the first head_dim_v. new_k is the whole row or, if new_v.data is set,
    * what follows the head_dim_v channels of new_v; a norm's weights are then those of new_v. */
-  CUBINET_CACHE_WRITE_LATENT = 8
+  CUBINET_CACHE_WRITE_LATENT = 8,
+  /* With q_offsets, the rows of q that no request has get zeros. */
+  CUBINET_CACHE_WRITE_CLEAR_PADDING = 16
 };
 
 /* The new Q, K or V. For a fused buffer, give three pointers into it and its token stride. */
@@ -59,7 +61,8 @@ typedef struct cubinet_cache_write_args {
   /* Where the tokens go. Either [q_count] slots, each page * page_size + token; one that is
    * negative or outside the pool is skipped, though its Q is written. */
   const int64_t *slots;
-  /* Or to the ends of their requests, whose kv_lens count them already. */
+  /* Or to the ends of their requests, whose kv_lens count them already. A token for which its
+   * request has no room is skipped too; attention then gives that request NaN. */
   const int32_t *kv_lens;
   const int32_t *q_offsets;
   const int32_t *page_table_rows;
@@ -74,8 +77,8 @@ typedef struct cubinet_cache_write_args {
   int32_t rope_dim; /* the first channels of Q and K that turn; even */
   /* [q_count]; null for each token's index in its request, which slots do not tell */
   const int64_t *positions;
-  /* The angles. Either from tables of [rope_table_rows][rope_dim / 2], to whose rows a position is
-   * clamped. */
+  /* The angles. Either from tables of [rope_table_rows][rope_dim / 2], outside which a position
+   * turns its channels into NaN. A negative one counts as 0 if its token is not stored. */
   const float *rope_cos;
   const float *rope_sin;
   int64_t rope_table_stride; /* 0 for rope_dim / 2 */
@@ -86,6 +89,7 @@ typedef struct cubinet_cache_write_args {
 
   float norm_epsilon; /* 0 for 1e-6 */
   const char *kernel_name;
+  int64_t kv_capacity;
 } cubinet_cache_write_args;
 
 /* As cubinet_attention_match. There is no workspace. */

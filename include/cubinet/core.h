@@ -153,7 +153,9 @@ typedef struct cubinet_plan {
 /* Lifetime */
 
 /* Loads kernels into the context of `stream` (a CUstream or cudaStream_t; null for the current
- * context), so that no later call has to. Call it before a cache pool takes all memory, and before
+ * context), so that no later call has to. The driver may wait for the work of all the context's
+ * streams when it loads a kernel, and so may a call that is the first to use one. So preload at
+ * start-up: before other streams are busy, before a cache pool takes all memory, and before
  * capturing a graph. `pattern` is a shell glob over kernel names, or null for all; of the matches,
  * those that automatic selection could use on this GPU are loaded, with the kernels that finish
  * their work. Needs the driver. */

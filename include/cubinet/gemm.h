@@ -73,6 +73,9 @@ typedef struct cubinet_gemm_args {
   void *workspace; /* aligned to 16 bytes; what it holds never matters */
   uint64_t workspace_bytes;
   const char *kernel_name; /* forces a row of the table; usually null */
+
+  int32_t sm_budget; /* SMs to plan for, under MPS or in a green context; 0 for all */
+  int32_t unused;    /* must be 0 */
 } cubinet_gemm_args;
 
 /* What the call would launch on `device`, or on the current one if that is null. It follows no
@@ -80,8 +83,8 @@ typedef struct cubinet_gemm_args {
 CUBINET_EXPORT cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args,
                                                  const cubinet_device *device, cubinet_plan *plan);
 
-/* Enough workspace for this call, and for the same with any smaller m. The plan has what this call
- * alone needs, which is often none. */
+/* Enough workspace for this call, and for the same with any smaller m or sm_budget. The plan has
+ * what this call alone needs, which is often none. */
 CUBINET_EXPORT cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args,
                                                      const cubinet_device *device, size_t *bytes);
 

@@ -19,7 +19,8 @@ enum {
 enum {
   /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; added zeros [G][n] */
   CUBINET_LAYOUT_PLAIN = 0,
-  /* codes [k b / 32][n]; scales [G][n]; zeros [G][n b / 32], less one modulo 2^b */
+  /* codes [k b / 32][n]; scales [G][n]; zeros [G][n b / 32], less one each, taken
+   * from the whole word at once */
   CUBINET_LAYOUT_GPTQ = 1,
   /* the same, with the zero points as they are */
   CUBINET_LAYOUT_GPTQ_V2 = 2,
@@ -37,7 +38,7 @@ typedef struct cubinet_pack_args {
   int32_t layout;        /* CUBINET_LAYOUT_... */
   int32_t n;
   int32_t k;
-  int32_t group_size;        /* 32, 64 or a multiple of 128; 0 for all of k, or for FP4 */
+  int32_t group_size;        /* a multiple of 32; 0 for all of k, or for FP4 */
   cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16 or CUBINET_BF16; 0 for dtype */
   int32_t scale_layout;      /* of FP4 weights: CUBINET_SCALE_LAYOUT_... */
 

@@ -110,6 +110,8 @@ typedef struct QueryParams {
   int max_len;
   int decode_limit; /* a request with more queries belongs to the append kernel */
   Divisor q_per_kv;
+  int heads;
+  int clears_padding; /* the rows that no request has */
 } QueryParams;
 
 /* y = clamp((out + shift) * smooth * scale, min, max), unless scale is 0. */
@@ -152,7 +154,7 @@ typedef struct AppendParams {
 typedef struct AttentionParams {
   const int *kv_lens;
   int batch;
-  int max_kv_len;
+  int kv_room; /* the most keys that a request may have */
   int cut;
   int step_shift;  /* log2 of the tokens in a step */
   int has_options; /* ..._OPTIONS */
@@ -197,6 +199,6 @@ typedef struct AttentionParams {
   AppendParams append;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 600, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 608, "host and device must agree on the layout");
 
 #endif

@@ -35,12 +35,13 @@ DEVICE char *row_address(const RowParams &rows, int token, int head) {
   return rows.data + u32(token) * u64(rows.token_stride) + u32(head) * u64(rows.head_stride);
 }
 
-// The keys that all the queries from `first` to `last` see, so that they need no mask.
+// The keys that all the queries from `first` to `last` see, so that they need no mask. With
+// ALiBi, a tree bears on every key.
 DEVICE Span unmasked_keys(const AttentionParams &params, const Request &request, int first,
                           int last) {
-  Span keys = visible_keys(&params, &request, last, first);
+  Span keys = keys_from(&params, &request, look_back(&params, request.position + last), first);
   if (params.queries.tree_mask != nullptr)
-    keys.end = min(keys.end, request.length - request.queries);
+    keys.end = params.alibi_slopes != nullptr ? 0 : min(keys.end, request.length - request.queries);
   return keys;
 }
 
@@ -51,20 +52,6 @@ DEVICE u32 low_bits(int count) {
 // Bit i says whether `key` + i is one of the keys.
 DEVICE u32 bits_of(const Span &keys, int key) {
   return low_bits(keys.end - key) & ~low_bits(keys.begin - key);
-}
-
-// Bit i says whether the query sees `key` + i.
-DEVICE u32 visible_bits(const AttentionParams &params, const Request &request, int query, int key) {
-  const u32 bits = bits_of(visible_keys(&params, &request, query, query), key);
-  const int new_key = key - (request.length - request.queries);
-  if (params.queries.tree_mask == nullptr || bits == 0 || new_key <= -32)
-    return bits;
-  const u32 *row =
-      params.queries.tree_mask + (request.first_query + query) * params.queries.tree_stride;
-  const int word = new_key >> 5;
-  const u32 low = word < 0 ? ~0U : ptx::load_constant(row + word);
-  const u32 high = 32 * (word + 1) < request.queries ? ptx::load_constant(row + word + 1) : 0;
-  return bits & u32((u64(high) << 32 | low) >> (new_key & 31));
 }
 
 struct TokenPlace {

@@ -42,14 +42,10 @@ DEVICE bool expects_channel_scales(const AttentionParams &params) {
 }
 
 // Rounding a query times the scales of K's channels puts an error into each score that grows with
-// it, and that an fp16 result would show. So there a second product takes what was left over.
-template <class Query, class Cache>
-constexpr bool kMayRefine = Cache::kBits < 16 && format::kSame<Query, format::fp16>;
-
-template <class Query, class Cache>
+// it, and that the lse would show. So there a second product takes what was left over.
+template <class Cache>
 DEVICE bool refines_queries(const AttentionParams &params) {
-  return kMayRefine<Query, Cache> && expects_channel_scales<Cache>(params) &&
-         params.k_fine.of_channels != nullptr;
+  return expects_channel_scales<Cache>(params) && params.k_fine.of_channels != nullptr;
 }
 
 // A token's own V scale multiplies its weight before that is rounded to fp16. So the softmax keeps
@@ -58,14 +54,26 @@ DEVICE float lift_of_scale(float scale) {
   return ptx::log2(fmaxf(fabsf(scale), 0x1p-60f));
 }
 
-// From four channels' weighted sums of codes to those of values. `sum` is that of the weights.
+// Those of four channels of V; zeros where it has none.
+DEVICE float4 value_zero_points(const AttentionParams &params, int kv_head, int channel) {
+  return params.v_fine.zero_points != nullptr && channel < params.head_dim_v
+             ? load_four(params.v_fine.zero_points + u32(kv_head * params.head_dim_v + channel))
+             : float4{};
+}
+
+// From four channels' weighted sums of widened codes to those of values, short of widened_unit().
+// `sum` is that of the weights. int4 codes have had their centres taken off already.
 DEVICE float4 scale_channels(const AttentionParams &params, int kv_head, int channel, float sum,
                              float4 codes) {
   const u32 at = u32(kv_head * params.head_dim_v + channel);
   if (params.v_fine.zero_points != nullptr) {
     const float4 zero = load_four(params.v_fine.zero_points + at);
-    codes = {fmaf(-sum, zero.x, codes.x), fmaf(-sum, zero.y, codes.y), fmaf(-sum, zero.z, codes.z),
-             fmaf(-sum, zero.w, codes.w)};
+    const auto less = [&](float of_codes, float point) {
+      using format::int4;
+      return fmaf(sum / -int4::widened_unit(), point - int4::centre_of(point), of_codes);
+    };
+    codes = {less(codes.x, zero.x), less(codes.y, zero.y), less(codes.z, zero.z),
+             less(codes.w, zero.w)};
   }
   return params.v_fine.of_channels != nullptr
              ? times(codes, load_four(params.v_fine.of_channels + at))

@@ -13,6 +13,10 @@ DEVICE float minus_infinity() {
   return __uint_as_float(0xff800000);
 }
 
+DEVICE float not_a_number() {
+  return __uint_as_float(0x7fffffff);
+}
+
 DEVICE float4 plus(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
 }

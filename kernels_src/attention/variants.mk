@@ -6,160 +6,72 @@ $(call variant,attention_append_schedule,attention/append/schedule.cu)
 $(call variant,attention_append_combine,attention/append/combine.cu)
 $(call variant,attention_latent_combine,attention/latent/combine.cu)
 
-# decode(query format, cache format, largest head dim, rows per block, more macros)
-decode = $(call variant,attention_decode_$1_kv$2_d$3_h$4,attention/decode/decode.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 TILE_ROWS=$4 $5)
+# Bytes that a variant may spill, on the target where it spills most. The compiler works out the
+# addresses of a tile's output ahead of the main loop, and these kernels have no registers to keep
+# them in.
+TIGHT := ALLOWED_STACK_BYTES=128
+FULL := ALLOWED_STACK_BYTES=256
+CROWDED := ALLOWED_STACK_BYTES=400
 
-# The widest tiles keep up to 192 registers of queries, scores and sums, and spill others on some
-# targets.
-TIGHT := ALLOWED_STACK_BYTES=32
-FULL := ALLOWED_STACK_BYTES=128
-CROWDED := ALLOWED_STACK_BYTES=256
+# Each of these makes a variant for fp16 queries and one for bf16. A cache of T has their format.
+cache_of = $(patsubst T,$(format),$1)
+for_formats = $(foreach format,fp16 bf16,$(call $1,$(call cache_of,$2),$3,$4,$5,$6))
 
-$(call decode,fp16,fp16,64,8)
-$(call decode,fp16,fp16,64,16)
-$(call decode,fp16,fp16,128,8)
-$(call decode,fp16,fp16,128,16,$(TIGHT))
-$(call decode,fp16,fp16,256,8)
-$(call decode,fp16,fp16,256,16,$(CROWDED))
-$(call decode,fp16,fp16,512,8,$(FULL))
+# decode(cache format, largest head dim, rows per block, more macros)
+decode = $(call for_formats,decode_variant,$1,$2,$3,$4)
+decode_variant = $(call variant,attention_decode_$(format)_kv$1_d$2_h$3,attention/decode/decode.cu,\
+  QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 TILE_ROWS=$3 $4)
 
-$(call decode,fp16,int8,64,8)
-$(call decode,fp16,int8,64,16)
-$(call decode,fp16,int8,128,8)
-$(call decode,fp16,int8,128,16,$(TIGHT))
-$(call decode,fp16,int8,256,8,$(TIGHT))
-$(call decode,fp16,int8,256,16,$(CROWDED))
-$(call decode,fp16,int8,512,8,$(FULL))
+$(foreach cache,T int8 e4m3,\
+  $(call decode,$(cache),64,8,$(TIGHT))\
+  $(call decode,$(cache),64,16,$(TIGHT))\
+  $(call decode,$(cache),128,8,$(TIGHT))\
+  $(call decode,$(cache),128,16,$(FULL))\
+  $(call decode,$(cache),256,8,$(FULL))\
+  $(call decode,$(cache),256,16,$(CROWDED))\
+  $(call decode,$(cache),512,8,$(CROWDED)))
 
-$(call decode,fp16,e4m3,64,8)
-$(call decode,fp16,e4m3,64,16)
-$(call decode,fp16,e4m3,128,8)
-$(call decode,fp16,e4m3,128,16,$(TIGHT))
-$(call decode,fp16,e4m3,256,8,$(TIGHT))
-$(call decode,fp16,e4m3,256,16,$(CROWDED))
-$(call decode,fp16,e4m3,512,8,$(FULL))
+$(call decode,int4,128,8,$(FULL))
+$(call decode,int4,128,16,$(FULL))
+$(call decode,int4,256,8,$(FULL))
+$(call decode,int4,256,16,$(CROWDED))
 
-$(call decode,bf16,bf16,64,8)
-$(call decode,bf16,bf16,64,16)
-$(call decode,bf16,bf16,128,8)
-$(call decode,bf16,bf16,128,16,$(TIGHT))
-$(call decode,bf16,bf16,256,8)
-$(call decode,bf16,bf16,256,16,$(CROWDED))
-$(call decode,bf16,bf16,512,8,$(FULL))
+# append(cache format, largest head dims of K and V, rows per block, more macros)
+append = $(call for_formats,append_variant,$1,$2,$3,$4,$5)
+append_variant = $(call variant,attention_append_$(format)_kv$1_d$2x$3_r$4,\
+  attention/append/portable.cu,\
+  QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3 TILE_ROWS=$4 $5)
 
-$(call decode,bf16,int8,64,8)
-$(call decode,bf16,int8,64,16,$(TIGHT))
-$(call decode,bf16,int8,128,8,$(TIGHT))
-$(call decode,bf16,int8,128,16,$(TIGHT))
-$(call decode,bf16,int8,256,8,$(TIGHT))
-$(call decode,bf16,int8,256,16,$(CROWDED))
-$(call decode,bf16,int8,512,8,$(CROWDED))
+$(call append,T,64,64,64,$(TIGHT))
+$(call append,T,192,128,64,$(TIGHT))
 
-$(call decode,bf16,e4m3,64,8)
-$(call decode,bf16,e4m3,64,16,$(TIGHT))
-$(call decode,bf16,e4m3,128,8,$(TIGHT))
-$(call decode,bf16,e4m3,128,16,$(TIGHT))
-$(call decode,bf16,e4m3,256,8,$(TIGHT))
-$(call decode,bf16,e4m3,256,16,$(CROWDED))
-$(call decode,bf16,e4m3,512,8,$(CROWDED))
+$(foreach cache,T int8 e4m3 int4,\
+  $(call append,$(cache),64,64,128,$(FULL))\
+  $(call append,$(cache),128,128,64,$(TIGHT))\
+  $(call append,$(cache),128,128,128,$(FULL))\
+  $(call append,$(cache),256,256,64,$(TIGHT)))
 
-$(call decode,fp16,int4,128,8,$(FULL))
-$(call decode,fp16,int4,128,16,$(FULL))
-$(call decode,fp16,int4,256,8,$(FULL))
-$(call decode,fp16,int4,256,16,ALLOWED_STACK_BYTES=384)
+$(foreach cache,T int8 e4m3,$(call append,$(cache),512,512,64,$(TIGHT)))
+$(foreach cache,T e4m3,$(call append,$(cache),576,576,64,$(TIGHT)))
 
-$(call decode,bf16,int4,128,8,$(FULL))
-$(call decode,bf16,int4,128,16,$(FULL))
-$(call decode,bf16,int4,256,8,$(FULL))
-$(call decode,bf16,int4,256,16,$(CROWDED))
+# hopper(cache format, largest head dims of K and V)
+hopper = $(call for_formats,hopper_variant,$1,$2,$3)
+hopper_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$3_wgmma,\
+  attention/append/hopper.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3\
+  $(if $(filter 512,$2),$(FULL),$(TIGHT)))
 
-# append(query format, cache format, largest head dims of K and V, rows per block, more macros)
-append = $(call variant,attention_append_$1_kv$2_d$3x$4_r$5,attention/append/portable.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 HEAD_DIM_V=$4 TILE_ROWS=$5 $6)
+$(call hopper,T,192,128)
+$(foreach cache,T int8 e4m3,$(foreach dim,64 128 256 512,$(call hopper,$(cache),$(dim),$(dim))))
 
-$(call append,fp16,fp16,64,64,64)
-$(call append,fp16,fp16,64,64,128,$(FULL))
-$(call append,fp16,fp16,128,128,64,$(TIGHT))
-$(call append,fp16,fp16,128,128,128,$(FULL))
-$(call append,fp16,fp16,192,128,64)
-$(call append,fp16,fp16,256,256,64)
-$(call append,fp16,fp16,512,512,64)
-$(call append,fp16,fp16,576,576,64)
+# latent(cache format, rows per block)
+latent = $(call for_formats,latent_variant,$1,$2)
+latent_variant = $(call variant,attention_latent_$(format)_kv$1_d576x512_r$2,\
+  attention/latent/portable.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 TILE_ROWS=$2 $(TIGHT))
 
-$(call append,fp16,int8,64,64,128,$(TIGHT))
-$(call append,fp16,int8,128,128,64)
-$(call append,fp16,int8,128,128,128,$(TIGHT))
-$(call append,fp16,int8,256,256,64,$(TIGHT))
-$(call append,fp16,int8,512,512,64)
+latent_hopper_variant = $(call variant_for,90a,attention_latent_$(format)_kv$1_d576x512_wgmma,\
+  attention/latent/hopper.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(FULL))
 
-$(call append,fp16,e4m3,64,64,128,$(TIGHT))
-$(call append,fp16,e4m3,128,128,64)
-$(call append,fp16,e4m3,128,128,128,$(TIGHT))
-$(call append,fp16,e4m3,256,256,64,$(TIGHT))
-$(call append,fp16,e4m3,512,512,64)
-$(call append,fp16,e4m3,576,576,64)
-
-$(call append,fp16,int4,64,64,128,$(FULL))
-$(call append,fp16,int4,128,128,64)
-$(call append,fp16,int4,128,128,128,$(FULL))
-$(call append,fp16,int4,256,256,64,$(TIGHT))
-
-$(call append,bf16,bf16,64,64,64)
-$(call append,bf16,bf16,64,64,128,$(FULL))
-$(call append,bf16,bf16,128,128,64,$(TIGHT))
-$(call append,bf16,bf16,128,128,128,$(FULL))
-$(call append,bf16,bf16,192,128,64)
-$(call append,bf16,bf16,256,256,64)
-$(call append,bf16,bf16,512,512,64)
-$(call append,bf16,bf16,576,576,64)
-
-$(call append,bf16,int8,64,64,128,$(TIGHT))
-$(call append,bf16,int8,128,128,64)
-$(call append,bf16,int8,128,128,128,$(TIGHT))
-$(call append,bf16,int8,256,256,64,$(TIGHT))
-$(call append,bf16,int8,512,512,64)
-
-$(call append,bf16,e4m3,64,64,128,$(TIGHT))
-$(call append,bf16,e4m3,128,128,64)
-$(call append,bf16,e4m3,128,128,128,$(TIGHT))
-$(call append,bf16,e4m3,256,256,64,$(TIGHT))
-$(call append,bf16,e4m3,512,512,64)
-$(call append,bf16,e4m3,576,576,64)
-
-$(call append,bf16,int4,64,64,128,$(FULL))
-$(call append,bf16,int4,128,128,64)
-$(call append,bf16,int4,128,128,128,$(FULL))
-$(call append,bf16,int4,256,256,64)
-
-# hopper(query format, cache format, largest head dims of K and V)
-hopper = $(call variant_for,90a,attention_append_$1_kv$2_d$3x$4_wgmma,attention/append/hopper.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 HEAD_DIM=$3 HEAD_DIM_V=$4\
-  $(if $(filter 512,$3),$(FULL),$(if $(filter $1,$2),,$(TIGHT))))
-
-$(foreach format,fp16 bf16,\
-  $(call hopper,$(format),$(format),192,128)\
-  $(foreach cache,$(format) int8 e4m3,\
-    $(foreach dim,64 128 256 512,$(call hopper,$(format),$(cache),$(dim),$(dim)))))
-
-# latent(query format, cache format, rows per block, more macros)
-latent = $(call variant,attention_latent_$1_kv$2_d576x512_r$3,attention/latent/portable.cu,\
-  QUERY_FORMAT=$1 CACHE_FORMAT=$2 TILE_ROWS=$3 $4)
-
-$(call latent,fp16,fp16,16,$(TIGHT))
-$(call latent,fp16,fp16,32,$(TIGHT))
-$(call latent,fp16,e4m3,16,$(TIGHT))
-$(call latent,fp16,e4m3,32,$(TIGHT))
-$(call latent,bf16,bf16,16,$(TIGHT))
-$(call latent,bf16,bf16,32,$(TIGHT))
-$(call latent,bf16,e4m3,16,$(TIGHT))
-$(call latent,bf16,e4m3,32,$(TIGHT))
-
-# latent_hopper(query format, cache format)
-latent_hopper = $(call variant_for,90a,attention_latent_$1_kv$2_d576x512_wgmma,\
-  attention/latent/hopper.cu,QUERY_FORMAT=$1 CACHE_FORMAT=$2 $(CROWDED))
-
-$(call latent_hopper,fp16,fp16)
-$(call latent_hopper,fp16,e4m3)
-$(call latent_hopper,bf16,bf16)
-$(call latent_hopper,bf16,e4m3)
+$(foreach cache,T e4m3,\
+  $(call latent,$(cache),16)\
+  $(call latent,$(cache),32)\
+  $(call for_formats,latent_hopper_variant,$(cache)))

@@ -62,6 +62,6 @@ typedef struct WriteParams {
   AttentionParams layer; /* only what describe_request and look_up_token read */
 } WriteParams;
 
-KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1232, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1240, "host and device must agree on the layout");
 
 #endif

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/request.cuh"
+#include "attention/softmax.cuh"
 #include "cache_write/params.h"
-#include "ptx/arithmetic.cuh"
 
 struct Token {
   bool exists; // false for a row of the input that no request owns
@@ -40,15 +40,20 @@ DEVICE Token locate_token(const WriteParams &params, int row) {
     token.in_values = token.in_keys;
   } else {
     const Request request = read_request(layer, find_request(layer, row));
-    const int query = row - request.first_query, key = request.position + query;
+    const int query = row - request.first_query;
     token.exists = query >= 0 && query < request.queries;
-    token.position = key;
-    const bool stored = token.exists && key >= 0;
+    token.position = i64(request.position) + request.lost_keys + query;
+    const bool stored = token.exists && token.position >= 0 && token.position < request.length;
+    const int key = stored ? int(token.position) : 0;
     token.in_keys = look_up_token(layer, layer.k.page_table, request.first_entry, key, stored);
     token.in_values = look_up_token(layer, layer.v.page_table, request.first_entry, key, stored);
   }
   if (params.rope.positions != nullptr)
     token.position = ptx::load_constant(params.rope.positions + row);
+  // Padding often has a position of -1, which no table of angles has.
+  if (params.rope.cosines != nullptr && token.position < 0 &&
+      token.in_keys.page >= layer.page_count)
+    token.position = 0;
   return token;
 }
 
@@ -56,7 +61,9 @@ DEVICE Token locate_token(const WriteParams &params, int row) {
 // by 0.03, so the whole turns are taken off in fp64.
 DEVICE float2 find_angle(const RopeParams &rope, i64 position, int pair) {
   if (rope.cosines != nullptr) {
-    const i64 at = min(max(position, i64(0)), i64(rope.table_rows) - 1) * rope.table_stride + pair;
+    if (u64(position) >= u64(rope.table_rows))
+      return {not_a_number(), not_a_number()};
+    const i64 at = position * rope.table_stride + pair;
     return {ptx::load_constant(rope.cosines + at), ptx::load_constant(rope.sines + at)};
   }
   const double turns = double(position) * rope.first_turns * exp2(rope.log2_step * pair);

@@ -6,6 +6,9 @@
 //
 // A thread first starts to copy all its inputs to its own part of shared memory, so that they
 // arrive while the first warp finds the token's place and angles. One barrier publishes those.
+// A thread reads only the inputs that it copied, after its own wait. Where NeoX partners pass
+// through shared memory, a head's lanes lie in one warp, with a warp barrier before the reads and
+// after.
 //
 // A variant defines FORMAT, and HEAD_DIM as the largest that it serves. The widest also serves
 // latent rows, where V has no heads and its input may be the start of K's.
@@ -51,13 +54,6 @@ DEVICE int lanes_per_head(const WriteParams &params) {
 
 DEVICE int first_channel(const WriteParams &params, int chunk) {
   return 8 * ((chunk << params.lane_shift) + (int(threadIdx.x) & (lanes_per_head(params) - 1)));
-}
-
-DEVICE float max_over_head(float value, const WriteParams &params) {
-#pragma unroll
-  for (int mask = 1; mask < kWarpLanes; mask *= 2)
-    value = fmaxf(value, from_partner(value, mask & (lanes_per_head(params) - 1)));
-  return value;
 }
 
 // What one thread does in one pass.
@@ -265,7 +261,8 @@ DEVICE float inverse_or_zero(float scale) {
 }
 
 // The factor from a head's values to its codes, short of any scales of the channels. Where each
-// token has its own scale, it is made and stored here; that of a row of zeros is zero.
+// token has its own scale, it is made and stored here; that of a row of zeros is zero, and that
+// of a row with NaN is NaN.
 DEVICE float quantising_factor(const Head &x, const WriteParams &params, const Pass &pass,
                                const TokenPlace &place, bool stored) {
   const SectionParams &section = pass.section;
@@ -274,9 +271,9 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < 8 * kChunks; ++i)
-    largest = fmaxf(largest, fabsf(x[i / 8][i % 8]));
-  const float scale =
-      max_over_head(largest, params) * (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
+    largest = ptx::max_or_nan(largest, fabsf(x[i / 8][i % 8]));
+  const float scale = max_or_nan_over_lanes(largest, lanes_per_head(params)) *
+                      (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
   if (stored && first_channel(params, 0) == 0)
     *reinterpret_cast<float *>(u64(section.fine.of_tokens) +
                                place.offset(section.fine, pass.head)) = scale;
@@ -342,6 +339,17 @@ DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const To
   }
 }
 
+// Of a row that no request has. Blocks in y are as many as a token's passes need, so one does it.
+DEVICE void clear_queries(const WriteParams &params) {
+  const SectionParams &section = params.sections[WRITE_Q];
+#pragma unroll 1
+  for (int head = 0; head < section.heads && blockIdx.y == 0; ++head)
+    if (8 * int(threadIdx.x) < section.head_dim)
+      reinterpret_cast<uint4 *>(
+          u64(section.target.data) +
+          TokenPlace{0, blockIdx.x}.offset(section.target, head))[threadIdx.x] = {};
+}
+
 DEVICE void write_token(const WriteParams &params) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
@@ -359,8 +367,11 @@ DEVICE void write_token(const WriteParams &params) {
   const Rotation rotation(params, shared);
   ptx::await_copies<0>();
 
-  if (!token.exists)
+  if (!token.exists) {
+    if (params.layer.queries.clears_padding)
+      clear_queries(params);
     return;
+  }
   for_each_pass(params, shared, [&](const Pass &pass, Slots *slots) {
     const bool has_norm = pass.section.norm_weights != nullptr;
     Head x;

@@ -93,6 +93,13 @@ struct int8 {
   }
 };
 
+// A pair of 16-bit values: NaN where bytes kFirst and kSecond of `codes` are e4m3's NaN, else zero.
+template <int kFirst, int kSecond>
+DEVICE u32 e4m3_nans(u32 codes) {
+  return ptx::permute_bytes((codes & 0x7f7f7f7f) + 0x01010101, 0,
+                            0x8888 | kFirst * 0x11 | kSecond * 0x1100);
+}
+
 struct e4m3 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_E4M3;
@@ -105,9 +112,10 @@ struct e4m3 {
     static_assert(kSecond == kFirst + 1 || kSecond == kFirst + 2);
     if (!ptx::has_e4m3_conversion()) {
       // The seven magnitude bits move under fp16's five-bit exponent. Its bias is 8 larger, for
-      // subnormals too. The NaN code reads as 480.
+      // subnormals too.
       const u32 high_bytes = ptx::permute_bytes(codes, 0, 0x0404 | kSecond << 12 | kFirst << 4);
-      return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80);
+      return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80) |
+             e4m3_nans<kFirst, kSecond>(codes);
     }
     if (kSecond == kFirst + 1)
       return ptx::e4m3_pair_to_fp16<kFirst / 2>(codes);
@@ -138,29 +146,39 @@ struct int4 {
   using Operand = fp16;
   static constexpr int kDtype = KERNEL_INT4;
   static constexpr int kBits = 4;
-  static DEVICE float widened_unit() { return 1; }
+  static DEVICE float widened_unit() { return 512; }
 
-  // Codes kFirst and kFirst + 4 of the eight. As for int8, u = code + 8 goes into 1024 + u or, from
-  // the high half of a byte, into 1024 + 16 u.
-  template <int kFirst>
-  static DEVICE u32 widen(u32 codes) {
-    const u32 bytes = kFirst < 2 ? codes : codes >> 8;
-    if (kFirst % 2 == 0)
-      return ptx::subtract_fp16_pairs(ptx::mask_and_flip(bytes, 0x000f000f, 0x64086408),
-                                      0x64086408);
-    constexpr u32 kSixteenths = 0x2c002c00, kMinus72s = 0xd480d480;
-    return ptx::multiply_add_fp16_pairs(ptx::mask_and_flip(bytes, 0x00f000f0, 0x64806480),
-                                        kSixteenths, kMinus72s);
-  }
-
-  // The same pair in half the instructions, as subnormals: u * kSubnormal or, from the high half of
-  // a byte, 16 times that. Long sums of u would lose the codes' digits, so it is for K alone.
+  // Codes kFirst and kFirst + 4 of the eight, as subnormals: u = code + 8 times kSubnormal or, from
+  // the high half of a byte, 16 times that. Long sums of u would lose the codes' digits, so this
+  // serves as it is for K alone.
   static constexpr float kSubnormal = 0x1p-24f;
   template <int kFirst>
   static DEVICE u32 widen_unsigned(u32 codes) {
     constexpr int kShift = kFirst % 2 * 4;
     return ptx::mask_and_flip(kFirst < 2 ? codes : codes >> 8, 0x000f000f << kShift,
                               0x00080008 << kShift);
+  }
+
+  // The number nearest to a zero point that fp16 can take from every code without rounding. Sums
+  // of codes around their centre stay small, where others would cancel against the zero point and
+  // leave the tensor cores' truncation behind.
+  static DEVICE float centre_of(float zero_point) {
+    constexpr float kTo128ths = kRounder / 128;
+    return (fminf(fmaxf(zero_point, -8), 7) + kTo128ths) - kTo128ths;
+  }
+
+  static DEVICE u32 offsets_for(float zero_point, float next_zero_point) {
+    return fp16::pack((centre_of(zero_point) + 8) / -widened_unit(),
+                      (centre_of(next_zero_point) + 8) / -widened_unit());
+  }
+
+  static constexpr u32 kPlainOffsets = 0xa400a400; // for zero points of 0
+
+  // The same two codes, less the centres that `offsets` stands for.
+  template <int kFirst>
+  static DEVICE u32 widen(u32 codes, u32 offsets) {
+    constexpr u32 kFactors = kFirst % 2 == 0 ? 0x78007800 : 0x68006800; // 2^15 and 2^11
+    return ptx::multiply_add_fp16_pairs(widen_unsigned<kFirst>(codes), kFactors, offsets);
   }
 
   // Biased by 8, the codes add up without carries. NaN becomes -8.

@@ -1,6 +1,7 @@
 // A thread's place in its block, and values passed between the lanes of a warp.
 #pragma once
 
+#include "ptx/arithmetic.cuh"
 #include "ptx/threads.cuh"
 
 DEVICE int lane_index() {
@@ -11,6 +12,12 @@ DEVICE int lane_index() {
 // keeps what follows in uniform registers and drops its code for divergence: up to 50 registers.
 DEVICE int find_warp_index() {
   return int(ptx::shuffle(threadIdx.x / kWarpLanes, 0));
+}
+
+// `value`, made to depend on a count that is not negative and changes in each round of a loop. The
+// compiler would otherwise work out all that follows from it ahead of the loop, and spill that.
+DEVICE int in_place(int value, int count) {
+  return value + (count >> 31);
 }
 
 // Matrix fragments give each quad of four lanes one row, and each lane of it a pair of columns.
@@ -58,6 +65,15 @@ DEVICE float max_over_lanes(float value, int first, int end) {
   return value;
 }
 
+// For a quantiser's scale, through which a NaN must reach the result.
+DEVICE float max_or_nan_over_lanes(float value, int end) {
+#pragma unroll
+  for (int mask = 1; mask < kWarpLanes; mask *= 2)
+    if (mask < end)
+      value = ptx::max_or_nan(value, from_partner(value, mask));
+  return value;
+}
+
 DEVICE float sum_over_lanes(float value, int first, int end) {
   for (int mask = first; mask < end; mask *= 2)
     value += from_partner(value, mask);
@@ -96,7 +112,7 @@ DEVICE void store_side(const float (&values)[kFragments][4], int side, float fac
       return Format::pack(values[i][2 * i64(side)] * factor, values[i][2 * side + 1] * factor);
     };
     const uint2 cell = trade(pair(f), pair(f + 1));
-    if (traded_channel(f) < channels)
+    if (8 * f < channels - traded_channel(0))
       reinterpret_cast<uint2 *>(target)[u32(traded_channel(0)) / 4 + 2 * i64(f)] = cell;
   }
 }

@@ -1,8 +1,13 @@
 // What the portable tiled kernels share. Each warp has 32 channels of all the block's tokens, with
 // the weights as the wide operand.
 //
-// Shared memory holds a ring of stages that the whole block fills. One barrier a step publishes a
-// stage and frees the one before. At the end, each warp turns its sums around in the ring's place.
+// Shared memory holds a ring of stages that the whole block fills. One barrier a step, after each
+// thread's wait for its own copies, publishes a stage and frees the one before; the first publishes
+// the channels' factors too. After a last barrier, each warp turns its sums around in a part of the
+// ring that is its own, between warp barriers.
+//
+// A thread waits for the preparing kernel before it loads x, and only then lets the combining
+// kernel start, which waits for this whole grid.
 #pragma once
 
 #include "gemm/output.cuh"

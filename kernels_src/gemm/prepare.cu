@@ -1,5 +1,8 @@
 // Writes x to the workspace as the main kernel needs it: in 16 bits, times its scales, and with its
 // columns in the order of the weights'. A thread has eight columns of one token.
+//
+// There is no shared memory and no barrier. The main kernel may start early, but waits for this
+// grid before it reads x.
 #include "common/fp4.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"

@@ -1,4 +1,5 @@
 // Sorts the columns by their group, keeping the order within each. Warp x lists those of group x.
+// There is no shared memory and no barrier, and the packing kernel starts after this one has ended.
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
 #include "pack/params.h"

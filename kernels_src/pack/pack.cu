@@ -1,7 +1,8 @@
 // Turns a checkpoint's weights into the layout of gemm/packing.h.
 //
 // Block x has strip x. It first finds each channel's largest scale, whose power of two moves to the
-// channel's fp32 scale; two barriers publish that. Each thread then makes whole words and entries.
+// channel's fp32 scale; one barrier publishes the threads' maxima, and another the channels'
+// factors. Each thread then makes whole words and entries.
 //
 // A variant defines FORMAT and CODES.
 #include "common/kernel.cuh"
@@ -131,7 +132,7 @@ private:
 
   DEVICE int zero_point_at(int row, int column) const {
     return has(row, column)
-               ? int(read_code<kBits>(params_.zeros, channel_of(row), group_of(column)))
+               ? int(read_zero_point<kBits>(params_, channel_of(row), group_of(column)))
                : 0;
   }
 

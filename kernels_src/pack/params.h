@@ -20,7 +20,7 @@ typedef struct SourceParams {
   int channel_shift; /* log2 of the channels in a word */
   int column_shift;  /* log2 of the columns in a word */
   int interleaved;   /* the nibbles of a word hold channels 0, 2, 4, 6, 1, 3, 5, 7 */
-  int addend;        /* makes an unsigned code or zero point of it, modulo its range */
+  int flipped;       /* the bit that makes an unsigned code of a signed one, or 0 */
 } SourceParams;
 
 typedef struct PackParams {
@@ -32,6 +32,8 @@ typedef struct PackParams {
   int scale_dtype;
   int scale_layout;
   int global_divides;
+  int zeros_lack_one; /* as in GPTQ v1 */
+  int unused;
   SourceParams codes;
   SourceParams scales;
   SourceParams zeros;
@@ -40,6 +42,6 @@ typedef struct PackParams {
   PackedParams packed;
 } PackParams;
 
-KERNEL_STATIC_ASSERT(sizeof(PackParams) == 224, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(PackParams) == 232, "host and device must agree on the layout");
 
 #endif

@@ -14,12 +14,24 @@ DEVICE u64 bit_offset(const SourceParams &source, u32 channel, u32 column, u32 b
          (column >> source.column_shift) * u64(source.column_stride) + u64(place) * bits;
 }
 
-// A code or a zero point, unsigned.
+// Unsigned.
 template <u32 kBits>
 DEVICE u32 read_code(const SourceParams &source, int channel, int column) {
   const u64 bit = bit_offset(source, u32(channel), u32(column), kBits);
-  return ((ptx::load_constant(source.data + bit / 8) >> bit % 8) + u32(source.addend)) %
+  return ((ptx::load_constant(source.data + bit / 8) >> bit % 8) ^ u32(source.flipped)) %
          (1 << kBits);
+}
+
+// GPTQ v1 takes one from each zero point of a word in a single subtraction, so a zero point of 0
+// borrows from the next. Adding to the whole word gives the borrow back.
+template <u32 kBits>
+DEVICE u32 read_zero_point(const PackParams &params, int channel, int group) {
+  const u64 bit = bit_offset(params.zeros, u32(channel), u32(group), kBits);
+  u32 word = params.zeros_lack_one ? ~0U / ((1 << kBits) - 1) : 0;
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i)
+    word += u32(ptx::load_constant(params.zeros.data + bit / 32 * 4 + i)) << 8 * i;
+  return (word >> bit % 32) % (1 << kBits);
 }
 
 // A scale, or an addend.

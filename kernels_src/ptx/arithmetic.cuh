@@ -75,7 +75,8 @@ DEVICE u32 pack_e4m3(float first, float second) {
   return codes;
 }
 
-// Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high.
+// Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high. If the nibble's
+// top bit is set, it is that byte's sign, eight times.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -86,6 +87,13 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 DEVICE u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
+// Unlike fmaxf, it gives NaN if either is.
+DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 

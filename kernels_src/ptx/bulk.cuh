@@ -19,7 +19,7 @@ DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) {
                : "memory");
 }
 
-// Shows new barriers to the copy engine and, after the next cluster barrier, to other blocks.
+// Shows new barriers to other blocks, after the next cluster barrier.
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -14,6 +14,14 @@ DEVICE SharedAddress shared_address(const void *pointer) {
   return SharedAddress(__cvta_generic_to_shared(pointer));
 }
 
+// Zero, but the compiler cannot tell. An array that is indexed with it stays in local memory, where
+// even a volatile one would be moved to registers and push others out.
+DEVICE u32 unknown_zero() {
+  u32 bytes;
+  asm volatile("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes >> 31;
+}
+
 // Loads data that nothing writes while the kernel runs.
 template <class T>
 DEVICE T load_constant(const T *address) {
@@ -41,6 +49,20 @@ DEVICE int take_ticket(int *counter) {
                : "l"(counter)
                : "memory");
   return ticket;
+}
+
+// The global address of so many bytes that are NaN in every floating-point format.
+template <int kBytes>
+DEVICE u64 address_of_nans() {
+  struct alignas(16) Nans {
+    u32 words[kBytes / 4] = {};
+    __device__ constexpr Nans() {
+      for (u32 &word : words)
+        word = ~0U;
+    }
+  };
+  static const Nans nans;
+  return u64(&nans);
 }
 
 // A policy for data that is read once: its lines are the first to leave L2.

@@ -31,8 +31,10 @@ DEVICE void await_phase(SharedAddress barrier, u32 parity) {
                : "memory");
 }
 
-// Puts the writes to shared memory that the thread has seen before its later warpgroup products.
-DEVICE void fence_for_products() {
+// wgmma and TMA reach shared memory through the async proxy, and all other instructions, cp.async
+// too, through the generic one. No barrier orders an access in the generic proxy before one in the
+// async proxy, a read before a write included, unless this fence lies on the way between them.
+DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

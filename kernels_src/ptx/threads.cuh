@@ -1,4 +1,5 @@
-// Barriers, votes and shuffles. All 32 lanes of a warp must make each call together.
+// Barriers, votes and shuffles. All 32 lanes of a warp must make each call together, but for a
+// fence.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -11,6 +12,11 @@ DEVICE void sync_block() {
 
 DEVICE void sync_warp() {
   asm volatile("bar.warp.sync -1;" ::: "memory");
+}
+
+// Makes the thread's next arrival, of whatever kind, release its earlier writes to the block.
+DEVICE void fence_block() {
+  asm volatile("fence.acq_rel.cta;" ::: "memory");
 }
 
 DEVICE u32 ballot(bool vote) {

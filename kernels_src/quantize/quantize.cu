@@ -2,7 +2,9 @@
 //
 // A thread has pieces of 16 columns: a block of NVFP4, or an eighth of one of e4m3, whose lanes
 // share their maximum. Rows are padded to whole blocks, and to the tiles of the scales' layout,
-// with zeros. There is no shared memory and no barrier.
+// with zeros. A block that holds NaN or infinity gets a scale of NaN.
+//
+// There is no shared memory and no barrier, and threads write disjoint bytes.
 //
 // A variant defines FORMAT, and TO_NVFP4 as 0 or 1.
 #include "common/fp4.cuh"
@@ -57,8 +59,9 @@ private:
 
 DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8],
                        float largest) {
-  float scale = Division(448).of(fmaxf(max_over_lanes(largest, 1, kBlockPieces), 1e-4f));
-  if (params.powers_of_two)
+  float scale =
+      Division(448).of(ptx::max_or_nan(max_or_nan_over_lanes(largest, kBlockPieces), 1e-4f));
+  if (params.powers_of_two && scale > 0) // not NaN
     scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
   if (!piece.has(params, 0))
     return;
@@ -139,7 +142,7 @@ KERNEL_ENTRY(QuantizeParams, 64) {
     format::unpack_chunk<Format>(x[1], piece.chunks[1]);
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      largest = fmaxf(largest, fabsf(x[i / 8][i % 8]));
+      largest = ptx::max_or_nan(largest, fabsf(x[i / 8][i % 8]));
     if (TO_NVFP4)
       store_nvfp4(params, piece, x, largest, global);
     else

@@ -56,7 +56,7 @@ cubinet_status read_attention_args(const cubinet_attention_args *theirs,
 cubinet_status resolve_attention_args(cubinet_attention_args *args) {
   TRY(check_flags(args->flags, CUBINET_ATTENTION_CAUSAL | CUBINET_ATTENTION_LSE_BASE2 |
                                    CUBINET_ATTENTION_PORTABLE | CUBINET_ATTENTION_BATCH_INVARIANT |
-                                   CUBINET_ATTENTION_LATENT));
+                                   CUBINET_ATTENTION_LATENT | CUBINET_ATTENTION_CLEAR_PADDING));
   TRY(resolve_layer(args));
   TRY(check_range("sm_budget", args->sm_budget, 0, INT32_MAX));
   TRY(check_scores(args));

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ops/layer_args.h"
+
 enum { MEMOS = 4 };
 
 static _Thread_local struct {
@@ -22,7 +24,7 @@ void make_attention_key(const cubinet_attention_args *args, AttentionKey *key) {
   REDUCE(k.scales);
   REDUCE(v.scales);
   REDUCE(k.page_table);
-  REDUCE(v.page_table);
+  key->args.v.page_table = (void *)(uintptr_t)((args->v.page_table != NULL) + table_gap(args));
   REDUCE(k.zero_points);
   REDUCE(v.zero_points);
   REDUCE(out_shift);

@@ -67,6 +67,7 @@ void fill_attention_params(const cubinet_attention_args *args, const AttentionPl
   params->out_dtype = args->out_dtype;
   params->shaping = shaping_params(args);
   params->has_options = plan->has_options;
+  params->kv_room = plan->kv_room;
   if (plan->decode.row != NULL)
     fill_decode(args, &plan->decode, params);
   if (plan->append.row != NULL)

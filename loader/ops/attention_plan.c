@@ -4,6 +4,7 @@
 #include "dtype.h"
 #include "match.h"
 #include "ops/attention_choice.h"
+#include "ops/layer_args.h"
 
 /* Up to this many steps, a block that takes a whole request is done before a second kernel could
  * have combined its pieces: on an H200, a step takes 0.6 us and combining 1.4. */
@@ -39,9 +40,9 @@ static void need_partial_rows(Planner *planner, int64_t rows) {
     planner->partial_rows = rows;
 }
 
-/* The most steps over the keys that so many adjacent queries see. */
-static int most_steps(const cubinet_attention_args *args, const KernelRow *row, int queries) {
-  int64_t keys = args->max_kv_len;
+/* The most steps over the keys that so many adjacent queries see, of a request that has `keys`. */
+static int most_steps(const cubinet_attention_args *args, const KernelRow *row, int queries,
+                      int64_t keys) {
   if (args->window != 0)
     keys = smaller(keys, (int64_t)args->window + queries - 1);
   if (args->chunk != 0)
@@ -70,7 +71,7 @@ static cubinet_status plan_append(Planner *planner) {
         args->batch, args->max_q_len, args->q_heads, tile_rows(append->row));
 
   /* The schedule cuts either all of a request's tiles or none. */
-  const int steps = most_steps(args, append->row, args->max_q_len);
+  const int steps = most_steps(args, append->row, args->max_q_len, args->max_kv_len);
   const int64_t room = planner->invariant ? 0 : (int64_t)planner->sms * APPEND_PARTIAL_ROWS;
   const int64_t slots = room / tile_rows(append->row);
   const int64_t fewest_tiles = args->q_offsets != NULL ? args->kv_heads : request_tiles;
@@ -142,6 +143,24 @@ static int options_of(const cubinet_attention_args *args, const AttentionPlan *p
   return NO_OPTIONS;
 }
 
+/* The kernels count a batch's steps in 32 bits, which limits the room of each request. With offsets
+ * the bound is often the whole table's size, which no request has if there are so many. */
+static cubinet_status limit_room(const Planner *planner, int64_t requests) {
+  const cubinet_attention_args *args = planner->args;
+  const DecodePlan *decode = &planner->result->decode;
+  const int64_t steps = ATTENTION_MAX_INDEX / (requests > 0 ? requests : 1);
+  const int step = decode->row->properties[ATTENTION_TILE_TOKENS].max;
+  int *room = &planner->result->kv_room;
+  if (most_steps(args, decode->row, decode->most_queries, *room) <= steps)
+    return CUBINET_OK;
+  *room = (int)(steps * step);
+  if (*room >= args->max_kv_len || (has_key_offsets(args) && steps > 0))
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED,
+              "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld", args->batch,
+              args->max_kv_len, (long long)(ATTENTION_MAX_INDEX >> decode->lap_shift) * step);
+}
+
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   DecodePlan *decode = &planner->result->decode;
@@ -151,15 +170,13 @@ static cubinet_status plan_decode(Planner *planner) {
   decode->rows_per_block =
       decode->latent ? tile_rows(decode->row) : divide_up(rows, blocks_per_head);
 
-  const int request_steps = most_steps(args, decode->row, decode->most_queries);
   const int64_t requests = (int64_t)args->batch << decode->lap_shift;
+  TRY(limit_room(planner, requests));
+  /* A longer request than was planned for only takes longer, unless its length decides its cuts. */
+  const int room = planner->result->kv_room;
+  const int request_steps = most_steps(args, decode->row, decode->most_queries,
+                                       planner->invariant ? room : smaller(args->max_kv_len, room));
   const int64_t steps = requests * request_steps;
-  if (steps > ATTENTION_MAX_INDEX)
-    return FAIL(CUBINET_UNSUPPORTED,
-                "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld",
-                args->batch, args->max_kv_len,
-                (long long)(ATTENTION_MAX_INDEX >> decode->lap_shift) *
-                    decode->row->properties[ATTENTION_TILE_TOKENS].max);
 
   /* As many shares as keep every SM full in a single wave; see attention/decode/schedule.cuh. */
   const int fitting = planner->sms * resident_blocks(decode->row, planner->device) /
@@ -227,7 +244,7 @@ static cubinet_status lay_out_workspace(const Planner *planner) {
 
 cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
                               AttentionPlan *result) {
-  *result = (AttentionPlan){0};
+  *result = (AttentionPlan){.kv_room = kv_room(args)};
   TRY(choose_attention_kernels(args, device, result));
   Planner planner = {
       .args = args,

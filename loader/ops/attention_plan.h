@@ -32,7 +32,8 @@ typedef struct AttentionPlan {
   Plan plan;
   DecodePlan decode;
   AppendPlan append;
-  int has_options; /* as in AttentionParams */
+  int has_options; /* these two as in AttentionParams */
+  int kv_room;
   size_t stats_offset;
   size_t schedule_offset;
 } AttentionPlan;

@@ -46,7 +46,7 @@ static cubinet_status check_offsets(const AttentionParams *params, int index, co
                 "request %d: %s runs from %d to %d; it must not fall, nor leave 0 to %d", index,
                 name, first, end, ranges->table_size);
   if (ranges->lengths_from_offsets)
-    return check_item(index, "its length in kv_offsets", end - first, 0, params->max_kv_len);
+    return check_item(index, "its length in kv_offsets", end - first, 0, params->kv_room);
   const int64_t capacity = (int64_t)(end - first) * params->page_size.value;
   if (params->kv_lens[index] > capacity)
     return FAIL(CUBINET_INVALID_ARGUMENT, "request %d: kv_lens is %d, but %s gives it %lld tokens",
@@ -87,7 +87,7 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
   if (params->queries.offsets != NULL)
     TRY(check_queries(&params->queries, index));
   if (!ranges->lengths_from_offsets)
-    TRY(check_item(index, "kv_lens", params->kv_lens[index], 0, params->max_kv_len));
+    TRY(check_item(index, "kv_lens", params->kv_lens[index], 0, params->kv_room));
   if (ranges->table_rows != NULL && params->kv_lens[index] != 0)
     TRY(check_item(index, "page_table_rows", ranges->table_rows[index], 0, ranges->table_size - 1));
   if (ranges->table_offsets != NULL)

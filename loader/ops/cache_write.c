@@ -133,6 +133,8 @@ static void fill_write_params(const CacheWrite *write, const Passes *passes, Wri
   AttentionParams *layer = &params->layer;
   fill_layer_params(&write->layer, layer);
   bind_cache_memory(&write->layer, layer);
+  if (args->q_offsets != NULL) /* each token has a block, so a request may have any number */
+    layer->queries.max_len = layer->queries.count;
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
     SectionParams *section = &params->sections[i];
     params->has_options |= section->is_affine || section->norm_weights != NULL;

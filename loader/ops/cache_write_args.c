@@ -14,6 +14,7 @@ static cubinet_status check_slots(const cubinet_cache_write_args *args) {
   TRY(CHECK_UNSET(args, page_table_rows, reason));
   TRY(CHECK_UNSET(args, page_table_offsets, reason));
   TRY(CHECK_UNSET(args, kv_offsets, reason));
+  TRY(CHECK_UNSET(args, kv_capacity, reason));
   return check_unset("v.page_table",
                      args->v.page_table != NULL && args->v.page_table != args->k.page_table,
                      "K and V share their slots");
@@ -23,7 +24,9 @@ static cubinet_status check_slots(const cubinet_cache_write_args *args) {
 static cubinet_attention_args describe_layer(const cubinet_cache_write_args *args) {
   const bool by_slot = args->slots != NULL;
   return (cubinet_attention_args){
-      .flags = is_latent(args) ? CUBINET_ATTENTION_LATENT : 0U,
+      .flags =
+          (is_latent(args) ? CUBINET_ATTENTION_LATENT : 0U) |
+          (args->flags & CUBINET_CACHE_WRITE_CLEAR_PADDING ? CUBINET_ATTENTION_CLEAR_PADDING : 0U),
       .dtype = args->dtype,
       .kv_dtype = args->kv_dtype,
       .batch = by_slot ? (int32_t)args->q_count : args->batch,
@@ -45,6 +48,7 @@ static cubinet_attention_args describe_layer(const cubinet_cache_write_args *arg
       .page_table_size = args->page_table_size,
       .q_offsets = args->q_offsets,
       .q_count = args->q_count,
+      .kv_capacity = args->kv_capacity,
   };
 }
 
@@ -126,7 +130,7 @@ cubinet_status read_cache_write(const cubinet_cache_write_args *theirs, CacheWri
   TRY(read_sized(SIZED_TYPE(cubinet_cache_write_args, kernel_name), theirs, args));
   TRY(check_flags(args->flags, CUBINET_CACHE_WRITE_INT32_INPUT | CUBINET_CACHE_WRITE_NEOX |
                                    CUBINET_CACHE_WRITE_NORM_AFTER_ROPE |
-                                   CUBINET_CACHE_WRITE_LATENT));
+                                   CUBINET_CACHE_WRITE_LATENT | CUBINET_CACHE_WRITE_CLEAR_PADDING));
   if (args->slots != NULL)
     TRY(check_slots(args));
   write->layer = describe_layer(args);

@@ -28,15 +28,26 @@ static Plan plan_gemm(const GemmShape *shape, const GemmChoice *choice) {
   if (choice->combine != NULL)
     add_launch(&plan, choice->combine, shape->m,
                divide_up(shape->n, 4 * (int64_t)choice->combine->threads), 1);
-  else if (across > 1)
+  if (cluster_blocks(choice) > 1)
     plan.launches[plan.main_launch].cluster = (uint32_t)across;
   return plan;
+}
+
+static cubinet_status choose_in_context(const GemmShape *shape, const char *kernel_name,
+                                        const ContextScope *scope, GemmChoice *choice) {
+  const cubinet_device *device = context_device(scope->state);
+  TRY(choose_gemm(shape, kernel_name, device, choice));
+  if (cluster_blocks(choice) == 1)
+    return CUBINET_OK;
+  int most = 0;
+  TRY(largest_cluster(choice->row, scope, &most));
+  return cluster_blocks(choice) <= most ? CUBINET_OK : shrink_clusters(shape, device, most, choice);
 }
 
 /* A model repeats a few shapes, and choosing takes longer than all the rest of a call's host work.
  * So each thread keeps its last choices. */
 static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_name,
-                                    const ContextState *state, GemmChoice *choice) {
+                                    const ContextScope *scope, GemmChoice *choice) {
   enum { MEMOS = 16 };
   static _Thread_local struct {
     struct Memo {
@@ -46,15 +57,16 @@ static cubinet_status recall_choice(const GemmShape *shape, const char *kernel_n
     } memos[MEMOS];
     unsigned next;
   } recent;
+  const ContextState *state = scope->state;
   if (kernel_name != NULL)
-    return choose_gemm(shape, kernel_name, context_device(state), choice);
+    return choose_in_context(shape, kernel_name, scope, choice);
   for (const struct Memo *memo = recent.memos; memo < recent.memos + MEMOS; ++memo)
     if (memo->shape.n == shape->n && memo->context_id == context_id(state) &&
         memcmp(&memo->shape, shape, sizeof *shape) == 0) {
       *choice = memo->choice;
       return CUBINET_OK;
     }
-  TRY(choose_gemm(shape, NULL, context_device(state), choice));
+  TRY(choose_in_context(shape, NULL, scope, choice));
   recent.memos[recent.next++ % MEMOS] = (struct Memo){*shape, context_id(state), *choice};
   return CUBINET_OK;
 }
@@ -73,7 +85,7 @@ static cubinet_status launch(const cubinet_gemm_args *args, const ContextScope *
   const GemmShape shape = gemm_shape(args);
   GemmChoice choice;
   HopperGemmParams params;
-  TRY(recall_choice(&shape, args->kernel_name, scope->state, &choice));
+  TRY(recall_choice(&shape, args->kernel_name, scope, &choice));
   const Plan plan = plan_gemm(&shape, &choice);
   TRY(check_workspace(&plan, args->workspace, args->workspace_bytes));
   TRY(fill_gemm_params(args, &shape, &choice, &params));

@@ -76,6 +76,23 @@ static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
               describe_packing(&packing).text, describe_packing(&wanted).text);
 }
 
+/* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
+ * These lengths keep that under half of the promised error. e4m3 sums are rounded every unit. */
+static cubinet_status bound_sums(cubinet_gemm_args *args) {
+  const int longest = args->dtype == CUBINET_FP16 ? 1 << 16 : 1 << 18;
+  const int fewest = divide_up(args->k, longest);
+  if (args->w_dtype == CUBINET_E4M3 || fewest == 1)
+    return CUBINET_OK;
+  if (args->k_parts == 0)
+    args->k_parts = MOST_CLUSTER_BLOCKS;
+  if (args->k_parts >= fewest)
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED,
+              "k is %d, which is too long for accurate sums in %d k_parts; accepted with packed "
+              "weights and dtype %s: up to %d for each part",
+              args->k, args->k_parts, cubinet_dtype_name(args->dtype), longest);
+}
+
 cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args *args) {
   TRY(read_sized(SIZED_TYPE(cubinet_gemm_args, kernel_name), theirs, args));
   TRY(check_flags(args->flags,
@@ -88,6 +105,9 @@ cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args
   TRY(check_range("m times k", (int64_t)args->m * args->k, 0, INT64_C(1) << 33));
   TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU_TANH));
   TRY(check_range("k_parts", args->k_parts, 0, most_parts(args->k)));
+  TRY(bound_sums(args));
+  TRY(check_range("sm_budget", args->sm_budget, 0, INT32_MAX));
+  TRY(check_range("unused", args->unused, 0, 0));
   if (!isfinite(args->alpha))
     return FAIL(CUBINET_INVALID_ARGUMENT, "alpha is %g; it must be finite", (double)args->alpha);
   args->alpha = args->alpha != 0 ? args->alpha : 1;

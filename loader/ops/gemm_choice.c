@@ -25,6 +25,7 @@ GemmShape gemm_shape(const cubinet_gemm_args *args) {
       .k = args->k,
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : UNIT_DEPTH,
       .k_parts = args->k_parts,
+      .sm_budget = args->sm_budget,
       .is_portable = (args->flags & CUBINET_GEMM_PORTABLE) != 0,
       .row_alignment = bytes % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8,
       .has_aligned_y =
@@ -41,8 +42,16 @@ static bool needs_preparing(const GemmShape *shape, int method) {
 
 typedef struct Search {
   const GemmShape *shape;
-  const cubinet_device *device;
+  cubinet_device device; /* with the SMs of the budget */
+  int most_parts;
 } Search;
+
+static Search start_search(const GemmShape *shape, const cubinet_device *device, int most_blocks) {
+  Search search = {shape, *device, (int)smaller(most_parts(shape->k), most_blocks)};
+  if (shape->sm_budget != 0)
+    search.device.sm_count = (int)smaller(shape->sm_budget, device->sm_count);
+  return search;
+}
 
 /* A ring should hide memory's latency and no more: further loads only delay the first, and leave
  * more to multiply after the last. On an H100, that is 50 KB of different e4m3 weights for each SM.
@@ -52,7 +61,7 @@ static int ring_stages(const Search *search, const GemmChoice *choice) {
   const int third = divide_up(search->shape->k, UNIT_DEPTH) / choice->parts / 3;
   const int64_t stage_bytes =
       (int64_t)choice->channel_tiles * choice->parts * properties[GEMM_TILE_N].max * UNIT_DEPTH;
-  const int hiding = (int)((int64_t)search->device->sm_count * 50 * 1024 / stage_bytes);
+  const int hiding = (int)((int64_t)search->device.sm_count * 50 * 1024 / stage_bytes);
   const int wanted = search->shape->w_dtype != CUBINET_E4M3
                          ? clamped(third, FEWEST_STAGES, 8)
                          : clamped(hiding < third ? hiding : third, 8, choice->parts > 1 ? 10 : 16);
@@ -66,7 +75,7 @@ static void consider(const Search *search, GemmChoice candidate, GemmChoice *bes
   candidate.stages =
       gemm_method(candidate.row) == METHOD_HOPPER ? ring_stages(search, &candidate) : 0;
   for (candidate.warps = most_warps > 0; candidate.warps <= most_warps; ++candidate.warps) {
-    candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, search->device);
+    candidate.nanoseconds = model_nanoseconds(search->shape, &candidate, &search->device);
     if (candidate.nanoseconds < best->nanoseconds)
       *best = candidate;
   }
@@ -81,10 +90,10 @@ static GemmChoice fastest_layout(const Search *search, const KernelRow *row) {
       .parts = shape->k_parts > 0 ? shape->k_parts : 1};
   const int64_t tiles = (int64_t)candidate.token_tiles * candidate.channel_tiles;
   const int most_blocks =
-      search->device->sm_count * (gemm_method(row) <= METHOD_NARROW ? 2 : MOST_SPLIT_BLOCKS);
+      search->device.sm_count * (gemm_method(row) <= METHOD_NARROW ? 2 : MOST_SPLIT_BLOCKS);
   do
     consider(search, candidate, &best);
-  while (shape->k_parts == 0 && ++candidate.parts <= most_parts(shape->k) &&
+  while (shape->k_parts == 0 && ++candidate.parts <= search->most_parts &&
          tiles * candidate.parts <= most_blocks);
   if (needs_preparing(shape, gemm_method(row)))
     best.nanoseconds += preparing_nanoseconds;
@@ -103,13 +112,15 @@ static int cost(const KernelRow *row, const void *search) {
 /* Hopper's blocks stay resident if each stores whole results from a buffer of its own. Pairing them
  * saves power, not cycles: an H100 under sustained load is 3 to 9% faster for it. But e4m3 tiles
  * of 128 tokens are too quick to wait for each other. */
-static void count_blocks(const GemmShape *shape, const cubinet_device *device, GemmChoice *choice) {
+static void count_blocks(const Search *search, bool may_pair, GemmChoice *choice) {
+  const GemmShape *shape = search->shape;
   choice->blocks = choice->token_tiles * choice->channel_tiles;
   if (gemm_method(choice->row) != METHOD_HOPPER || choice->parts > 1 || !shape->has_aligned_y)
     return;
-  const int resident = blocks_at_once(choice, device), pairs = divide_up(choice->channel_tiles, 2);
+  const int resident = blocks_at_once(choice, &search->device),
+            pairs = divide_up(choice->channel_tiles, 2);
   const int least_tile = LEAST_PAIRED_TILE + (shape->w_dtype == CUBINET_E4M3);
-  choice->paired = choice->row->properties[GEMM_TILE_M].max >= least_tile &&
+  choice->paired = may_pair && choice->row->properties[GEMM_TILE_M].max >= least_tile &&
                    choice->token_tiles > 2 && resident > 1 &&
                    divide_up((int64_t)choice->token_tiles * pairs, resident / 2) <=
                        divide_up(choice->blocks, resident);
@@ -132,7 +143,7 @@ cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
                          [GEMM_K] = shape->k,
                          [GEMM_GROUP_SIZE] = shape->group_size,
                          [GEMM_ROW_ALIGNMENT] = shape->row_alignment};
-  const Search search = {shape, device};
+  const Search search = start_search(shape, device, MOST_CLUSTER_BLOCKS);
   const KernelQuery query = {.op = "gemm",
                              .role = "gemm",
                              .demands = demands,
@@ -144,11 +155,26 @@ cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
   const KernelRow *row = NULL;
   TRY(match_kernel(&query, device, &row));
   *choice = fastest_layout(&search, row);
-  count_blocks(shape, device, choice);
+  count_blocks(&search, true, choice);
   if (needs_preparing(shape, gemm_method(row)))
     TRY(find_helper(row, "prepare", &choice->prepare));
   if (choice->parts > 1 && gemm_method(row) != METHOD_HOPPER)
     TRY(find_helper(row, "combine_parts", &choice->combine));
+  return CUBINET_OK;
+}
+
+cubinet_status shrink_clusters(const GemmShape *shape, const cubinet_device *device,
+                               int most_blocks, GemmChoice *choice) {
+  if (shape->k_parts > 1)
+    return FAIL(CUBINET_UNSUPPORTED,
+                "k_parts is %d, but this context runs clusters of up to %d blocks; accepted: that "
+                "many, or any with CUBINET_GEMM_PORTABLE",
+                shape->k_parts, most_blocks);
+  const Search search = start_search(shape, device, most_blocks);
+  const KernelRow *prepare = choice->prepare;
+  *choice = fastest_layout(&search, choice->row);
+  choice->prepare = prepare;
+  count_blocks(&search, most_blocks > 1, choice);
   return CUBINET_OK;
 }
 

@@ -17,6 +17,7 @@ typedef struct GemmShape {
   int k;
   int group_size; /* as the table has it */
   int k_parts;
+  int sm_budget;
   int is_portable;
   int row_alignment; /* as the table has it */
   int has_aligned_y;
@@ -46,6 +47,15 @@ GemmShape gemm_shape(const cubinet_gemm_args *args);
 
 cubinet_status choose_gemm(const GemmShape *shape, const char *kernel_name,
                            const cubinet_device *device, GemmChoice *choice);
+
+/* The blocks of each of the main kernel's clusters; 1 if it has none. */
+static inline int cluster_blocks(const GemmChoice *choice) {
+  return choice->paired ? 2 : gemm_method(choice->row) == METHOD_HOPPER ? choice->parts : 1;
+}
+
+/* Lays the same kernel out again with smaller clusters, which needs no more workspace. */
+cubinet_status shrink_clusters(const GemmShape *shape, const cubinet_device *device,
+                               int most_blocks, GemmChoice *choice);
 
 /* x as the preparing kernel leaves it, which starts the workspace; and the parts, which follow. */
 size_t prepared_bytes(const GemmShape *shape, const GemmChoice *choice);

@@ -64,6 +64,8 @@ static cubinet_status resolve_shape(cubinet_attention_args *args) {
   TRY(check_range("head_dim", args->head_dim, 1, LARGEST_HEAD_DIM));
   TRY(check_range("head_dim_v", args->head_dim_v, 1, LARGEST_HEAD_DIM));
   TRY(check_range("max_kv_len", args->max_kv_len, 1, ATTENTION_MAX_INDEX));
+  if (args->kv_capacity != 0)
+    TRY(check_range("kv_capacity", args->kv_capacity, args->max_kv_len, ATTENTION_MAX_INDEX));
   TRY(check_range("page_size", args->page_size, 0, ATTENTION_MAX_INDEX));
   TRY(check_range("page_count", args->page_count, 0, INT32_MAX));
   if (args->q_heads % args->kv_heads != 0)
@@ -142,6 +144,29 @@ cubinet_status resolve_layer(cubinet_attention_args *args) {
   return check_scales(&v_names, &args->v, args->kv_dtype);
 }
 
+/* The tokens for which default strides leave room. */
+static int declared_tokens(const cubinet_attention_args *args) {
+  return args->kv_capacity != 0 ? (int)args->kv_capacity : args->max_kv_len;
+}
+
+int64_t table_gap(const cubinet_attention_args *args) {
+  const uintptr_t k = (uintptr_t)args->k.page_table, v = (uintptr_t)args->v.page_table;
+  const int64_t gap = (int64_t)((k < v ? v - k : k - v) / sizeof(int32_t));
+  return k != 0 && v != 0 && gap < args->page_table_stride ? gap : 0;
+}
+
+int kv_room(const cubinet_attention_args *args) {
+  if (args->kv_capacity != 0 || (args->page_size == 0 && !has_key_offsets(args)))
+    return declared_tokens(args);
+  if (has_key_offsets(args))
+    return ATTENTION_MAX_INDEX;
+  const int64_t stride = args->page_table_stride, gap = table_gap(args);
+  const int64_t entries =
+      smaller(gap != 0 ? smaller(gap, stride - gap) : stride, ATTENTION_MAX_INDEX);
+  const int needed = divide_up(args->max_kv_len, args->page_size);
+  return (int)smaller((entries > needed ? entries : needed) * args->page_size, ATTENTION_MAX_INDEX);
+}
+
 static bool declares_pool(const cubinet_attention_args *args) {
   return args->page_size != 0 || args->page_table_rows != NULL || args->kv_offsets != NULL;
 }
@@ -193,7 +218,7 @@ static cubinet_status resolve_paged(const cubinet_attention_args *args, const ch
                                                    : args->batch,
                              packed                 ? args->page_count
                              : args->page_size != 0 ? args->page_size
-                                                    : args->max_kv_len,
+                                                    : declared_tokens(args),
                              args->kv_heads};
   if (*strides[0] == 0 && *strides[1] == 0 && *strides[2] == 0) {
     *strides[2] = width;
@@ -222,13 +247,14 @@ static cubinet_status resolve_page_table(cubinet_attention_args *args) {
   if (args->page_size == 0 || args->page_table_offsets != NULL)
     return CUBINET_OK;
   const int64_t rows = args->page_table_rows != NULL ? args->page_table_size : args->batch;
-  const int32_t entries = (args->max_kv_len - 1) / args->page_size + 1;
+  const int32_t entries = divide_up(declared_tokens(args), args->page_size);
   if (args->page_table_stride == 0)
     args->page_table_stride = entries;
   if (args->page_table_stride < entries)
     return FAIL(CUBINET_INVALID_ARGUMENT,
-                "page_table_stride is %" PRId64 ", but max_kv_len %d takes %d pages of %d tokens",
-                args->page_table_stride, args->max_kv_len, entries, args->page_size);
+                "page_table_stride is %" PRId64 ", but %s %d takes %d pages of %d tokens",
+                args->page_table_stride, args->kv_capacity != 0 ? "kv_capacity" : "max_kv_len",
+                declared_tokens(args), entries, args->page_size);
   return check_stride("page_table_stride", (Axis){args->page_table_stride, rows, 1, 1});
 }
 

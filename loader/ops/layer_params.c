@@ -3,9 +3,8 @@
 #include <stdbool.h>
 
 #include "dtype.h"
+#include "ops/layer_args.h"
 
-/* With s = ceil(log2(value)), multiplying by ceil(2^(31 + s) / value) and shifting divides every
- * number below 2^31 exactly. */
 /* Packed tokens are pages of one token that need no table. */
 static CacheParams cache_params(const cubinet_cache *cache, int64_t bits, bool packed) {
   return (CacheParams){
@@ -44,7 +43,7 @@ void fill_layer_params(const cubinet_attention_args *args, AttentionParams *para
   *params = (AttentionParams){
       .kv_lens = args->kv_lens != NULL ? args->kv_lens : args->kv_offsets, /* then it is ignored */
       .batch = args->batch,
-      .max_kv_len = args->max_kv_len,
+      .kv_room = kv_room(args),
       .has_options = ANY_OPTIONS,
       .page_table_stride = paged ? args->page_table_stride : 1,
       .page_size = divisor(packed ? 1 : args->page_size),
@@ -62,7 +61,9 @@ void fill_layer_params(const cubinet_attention_args *args, AttentionParams *para
                   .tree_stride = args->tree_mask_stride,
                   .count = (int)args->q_count,
                   .max_len = args->max_q_len,
-                  .q_per_kv = divisor(args->q_heads / args->kv_heads)},
+                  .q_per_kv = divisor(args->q_heads / args->kv_heads),
+                  .heads = args->q_heads,
+                  .clears_padding = (args->flags & CUBINET_ATTENTION_CLEAR_PADDING) != 0},
       .k_fine = fine_params(&args->k, packed),
       .v_fine = fine_params(&args->v, packed),
   };

@@ -66,9 +66,9 @@ static void describe_sources(const cubinet_pack_args *args, PackParams *params) 
                       ? source(args->zeros, n, params->groups, number_bits, scale_rows, NO_WORDS)
                       : source(args->zeros, n, params->groups, bits, scale_rows, CHANNEL_WORDS);
   params->codes.interleaved = params->zeros.interleaved = layout == CUBINET_LAYOUT_AWQ;
-  params->codes.addend =
+  params->codes.flipped =
       layout == CUBINET_LAYOUT_PLAIN && !is_fp4(args->w_dtype) ? 1 << (bits - 1) : 0;
-  params->zeros.addend = layout == CUBINET_LAYOUT_GPTQ;
+  params->zeros_lack_one = layout == CUBINET_LAYOUT_GPTQ;
 }
 
 static cubinet_status launch(const cubinet_pack_args *args, const Packing *packing,

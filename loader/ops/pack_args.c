@@ -34,10 +34,9 @@ static cubinet_status resolve_integers(cubinet_pack_args *args) {
                 args->scale_dtype, cubinet_dtype_name(args->scale_dtype));
   if (args->layout == CUBINET_LAYOUT_AWQ && args->w_dtype != CUBINET_INT4)
     return FAIL(CUBINET_UNSUPPORTED, "w_dtype is int8; AWQ's layout holds int4");
-  if (size < 0 || (size < args->k && size != 32 && size != 64 && size % UNIT_DEPTH != 0))
+  if (size < 0 || (size < args->k && size % 32 != 0))
     return FAIL(size < 0 ? CUBINET_INVALID_ARGUMENT : CUBINET_UNSUPPORTED,
-                "group_size is %d; accepted: 32, 64, multiples of 128, or 0 for a whole channel",
-                size);
+                "group_size is %d; accepted: multiples of 32, or 0 for a whole channel", size);
   args->group_size = size == 0 || size > args->k ? args->k : size;
   return CUBINET_OK;
 }
@@ -47,7 +46,8 @@ static Packing choose_packing(const cubinet_pack_args *args) {
   const int zeros = args->zeros == NULL                    ? ZEROS_NONE
                     : args->layout == CUBINET_LAYOUT_PLAIN ? ZEROS_ADDENDS
                                                            : ZEROS_POINTS;
-  const int columns = is_grouped && args->group_size < UNIT_DEPTH ? args->group_size : UNIT_DEPTH;
+  /* A group repeats its scale for each run of columns that no other group and no unit cuts. */
+  const int columns = is_grouped ? args->group_size | UNIT_DEPTH : UNIT_DEPTH;
   const bool has_scales = is_grouped || zeros == ZEROS_ADDENDS;
   const bool outgrows_bf16 =
       args->scale_dtype == CUBINET_FP16 || args->flags & CUBINET_PACK_FP32_SCALES;

@@ -12,10 +12,10 @@ FP16, BF16, INT8, E4M3, INT4, NVFP4, MXFP4 = range(1, 8)
 MAX_LAUNCHES = 8
 
 ATTENTION_CAUSAL, ATTENTION_LSE_BASE2, ATTENTION_PORTABLE = 1, 2, 4
-ATTENTION_BATCH_INVARIANT, ATTENTION_LATENT = 8, 16
+ATTENTION_BATCH_INVARIANT, ATTENTION_LATENT, ATTENTION_CLEAR_PADDING = 8, 16, 32
 SCALE_PER_TENSOR, SCALE_PER_HEAD, SCALE_PER_CHANNEL, SCALE_PER_TOKEN = range(4)
 CACHE_WRITE_INT32_INPUT, CACHE_WRITE_NEOX = 1, 2
-CACHE_WRITE_NORM_AFTER_ROPE, CACHE_WRITE_LATENT = 4, 8
+CACHE_WRITE_NORM_AFTER_ROPE, CACHE_WRITE_LATENT, CACHE_WRITE_CLEAR_PADDING = 4, 8, 16
 MERGE_LSE_BASE2, MERGE_MAX_PARTS = 1, 16
 
 GEMM_PORTABLE, GEMM_ROW_SCALES, GEMM_GLOBAL_DIVIDES = 1, 2, 4
@@ -87,7 +87,7 @@ AttentionArgs = _struct(
     (_POINTER, "q_offsets"),
     (_I64, "q_count"),
     (_POINTER, "tree_mask"),
-    (_I64, "tree_mask_stride"),
+    (_I64, "tree_mask_stride kv_capacity"),
 )
 Projection = _struct(
     "cubinet_projection",
@@ -112,6 +112,7 @@ CacheWriteArgs = _struct(
     (_I32, "rope_table_rows"),
     (_FLOAT, "rope_theta rope_scale norm_epsilon"),
     (_TEXT, "kernel_name"),
+    (_I64, "kv_capacity"),
 )
 Partial = _struct(
     "cubinet_partial",
@@ -150,6 +151,7 @@ GemmArgs = _struct(
     (_POINTER, "workspace"),
     (_U64, "workspace_bytes"),
     (_TEXT, "kernel_name"),
+    (_I32, "sm_budget unused"),
 )
 PackArgs = _struct(
     "cubinet_pack_args",

@@ -22,6 +22,14 @@ static void check_edges(const Entry *entry) {
                            .q_per_kv = 1, .page_size = 48, .tree = true, .causal = true,
                            .peaked = true});
 
+  run_case(entry, "a wide tree with a window and ALiBi",
+           (AttentionSpec){LENGTHS(prefixed), .queries = (int[]){70, 33}, .kv_heads = 1,
+                           .q_per_kv = 2, .tree = true, .window = 37, .alibi = true});
+  const int fewer[] = {14, 30};
+  run_case(entry, "a tree with more queries than keys",
+           (AttentionSpec){LENGTHS(fewer), .q_len = 37, .kv_heads = 1, .q_per_kv = 2, .tree = true,
+                           .window = 9, .alibi = true});
+
   const int brief[] = {9};
   run_case(entry, "many heads",
            (AttentionSpec){LENGTHS(brief), .q_len = rows / 14 + 1, .kv_heads = 11, .q_per_kv = 14,
@@ -104,6 +112,8 @@ void check_append(int index, Random *random, Verdict *verdict) {
   check_unscheduled(&entry);
   check_splits(&entry);
   check_at_scale(&entry);
+  check_bounds(&entry);
+  check_long_contexts(&entry);
   entry.rows = entry.tile_rows / 2 + 9;
   check_shared_cases(&entry);
 }

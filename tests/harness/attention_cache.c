@@ -176,26 +176,30 @@ size_t cache_row(const AttentionCase *test, bool values, int request, int token,
                   kv_head * cache->head_stride);
 }
 
-static void paint_request(const AttentionCase *test, int request, const Palette *palette,
+static void paint_request(const AttentionCase *test, int request, const Palette palettes[2],
                           Random *random) {
   const AttentionSpec *spec = &test->spec;
   for (int token = 0; token < spec->lengths[request]; ++token)
     for (int i = 0; i < 2 * spec->kv_heads && key_is_seen(spec, request, token);
          i += 1 + spec->latent)
-      paint(&test->pool, palette, cache_row(test, i % 2, request, token, i / 2),
+      paint(&test->pool, &palettes[i % 2 || spec->latent],
+            cache_row(test, i % 2, request, token, i / 2),
             (size_t)(i % 2 ? spec->head_dim_v : spec->head_dim), random);
 }
 
 static void make_pool(AttentionCase *test, Random *random) {
   const AttentionSpec *spec = &test->spec;
   const size_t bits = format_bits(spec->kv_dtype), bytes = lay_out_pool(test) * bits / 8;
-  Palette palette;
-  mix_palette(&palette, spec->kv_dtype, code_spread(spec), random);
+  Palette palettes[2]; /* of K and of V */
+  mix_palette(&palettes[0], spec->kv_dtype, code_spread(spec), random);
+  palettes[1] = palettes[0];
+  if (spec->biased)
+    mix_biased_palette(&palettes[1], spec->kv_dtype, code_spread(spec), random);
   test->pool = spec->timed ? create_repeating(bytes) : create_input(bytes);
   if (spec->timed)
-    paint(&test->pool, &palette, 0, test->pool.period * 8 / bits, random);
+    paint(&test->pool, palettes, 0, test->pool.period * 8 / bits, random);
   for (int request = 0; request < spec->batch && !spec->timed; ++request)
-    paint_request(test, request, &palette, random);
+    paint_request(test, request, palettes, random);
   upload(&test->pool);
   test->laid.k.data = device_pointer(&test->pool, 0);
   test->laid.v.data = device_pointer(&test->pool, test->v_offset * bits / 8);
@@ -274,7 +278,12 @@ static void make_scales(AttentionCase *test, Random *random) {
 }
 
 static void make_zero_points(AttentionCase *test, Random *random) {
-  test->zero_points = create_floats(2 * channel_count(&test->spec), -2, 2, random);
+  const size_t count = channel_count(&test->spec);
+  test->zero_points = create_floats(2 * count, -2, 2, random);
+  float *of_values = (float *)test->zero_points.host + count;
+  for (size_t i = 0; i < count && test->spec.biased; ++i)
+    of_values[i] = (float)code_spread(&test->spec) + of_values[i] / 200;
+  upload(&test->zero_points);
   test->laid.k.zero_points = device_pointer(&test->zero_points, 0);
   test->laid.v.zero_points = device_pointer(&test->zero_points, test->zero_points.bytes / 2);
 }

@@ -24,6 +24,7 @@ static ReferenceMask mask_without_tree(const AttentionSpec *spec, int request, l
       .window = spec->window,
       .chunk = spec->chunk,
       .first_new_key = first_new_key,
+      .query = query,
   };
 }
 
@@ -240,7 +241,7 @@ static bool match(AttentionCase *test, Verdict *verdict) {
 
 bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Random *random,
                            Verdict *verdict) {
-  *test = (AttentionCase){.spec = *spec, .plan.size = sizeof test->plan};
+  *test = (AttentionCase){.spec = *spec, .spoilt = -1, .plan.size = sizeof test->plan};
   if (spec->head_dim_v == 0)
     test->spec.head_dim_v = spec->head_dim;
   describe_shape(test);

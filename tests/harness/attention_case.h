@@ -61,6 +61,7 @@ typedef struct AttentionSpec {
   int window;
   int chunk;
   int query_exponent; /* q is scaled by 2 to this power, and softmax_scale by the inverse */
+  int repeats;        /* unless 0, the caller makes the keys come so many times; see long_check.c */
   float soft_cap;
   float softmax_scale;
   cubinet_dtype out_dtype;
@@ -80,6 +81,7 @@ typedef struct AttentionSpec {
   bool sinks;
   bool padded;      /* q, out, lse and the table have gaps between rows */
   bool peaked;      /* a few keys take nearly all the weight, so a wrong K shows */
+  bool biased;      /* the mean of V is twice its spread, and int4's zero points lie at that mean */
   bool small_codes; /* an e4m3 cache lies among its subnormals */
   bool timed;       /* the cache repeats a block of noise, and has no spare pages */
 } AttentionSpec;
@@ -89,6 +91,7 @@ typedef struct AttentionCase {
   cubinet_attention_args args; /* as the call gets them, with defaults left zero */
   cubinet_attention_args laid; /* the same, with every stride spelled out; a latent v is zero */
   cubinet_plan plan;
+  int spoilt;      /* the request whose result must be NaN, or -1 */
   size_t v_offset; /* from K, in elements of the pool */
   Buffer q, out, lse, pool, tables, lengths, scales, workspace;
   Buffer places; /* the rows or offsets, if the addressing has any */

@@ -58,44 +58,48 @@ static void queue_case(const void *test, Verdict *verdict) {
   launch_attention_case(test, verdict);
 }
 
-static bool is_latent(const Entry *entry) {
-  return strcmp(entry->kernel.role, "latent") == 0;
+bool has_role(const Entry *entry, const char *role) {
+  return strcmp(entry->kernel.role, role) == 0;
 }
 
-/* Leaves out of a case what the entry cannot have. */
-static void narrow_case(const Entry *entry, AttentionSpec *spec) {
+void fit_case(const Entry *entry, AttentionSpec *spec) {
+  const int widest_v = property(entry, "head_dim_v");
+  spec->kernel_name = entry->kernel.name;
+  spec->dtype = property(entry, "dtype");
+  spec->kv_dtype = property(entry, "kv_dtype");
+  if (spec->head_dim == 0)
+    spec->head_dim = property(entry, "head_dim");
+  if (spec->head_dim_v == 0)
+    spec->head_dim_v = spec->head_dim < widest_v ? spec->head_dim : widest_v;
   if (spec->kv_dtype == CUBINET_INT4 && spec->scales == PER_TOKEN)
     spec->scales = PER_CHANNEL;
   const bool is_portable = entry->kernel.features & CUBINET_KERNEL_PORTABLE;
-  if ((is_latent(entry) || !is_portable) && spec->scales >= PER_CHANNEL)
+  if ((has_role(entry, "latent") || !is_portable) && spec->scales >= PER_CHANNEL)
     spec->scales = PER_HEAD;
-  spec->latent = is_latent(entry) || (spec->latent && spec->head_dim_v <= spec->head_dim);
+  spec->latent = has_role(entry, "latent") || (spec->latent && spec->head_dim_v <= spec->head_dim);
   if (spec->latent)
     spec->kv_heads = 1;
+}
+
+void record_case(const Entry *entry, const char *name, const Verdict *verdict) {
+  if (verdict->outcome == FAILED)
+    fail(entry->verdict, "case \"%s\": %s", name, verdict->reason);
+  entry->verdict->error = fmax(entry->verdict->error, verdict->error);
 }
 
 void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
   if (entry->verdict->outcome == FAILED)
     return;
-  spec.kernel_name = entry->kernel.name;
-  spec.dtype = property(entry, "dtype");
-  spec.kv_dtype = property(entry, "kv_dtype");
-  if (spec.head_dim == 0)
-    spec.head_dim = property(entry, "head_dim");
-  if (spec.head_dim_v == 0)
-    spec.head_dim_v = spec.head_dim < property(entry, "head_dim_v") ? spec.head_dim
-                                                                    : property(entry, "head_dim_v");
-  narrow_case(entry, &spec);
+  fit_case(entry, &spec);
   AttentionCase test;
   Verdict verdict = {0};
-  if (!(create_attention_case(&test, &spec, entry->random, &verdict) &&
-        uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
-        check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict) &&
-        launch_attention_case(&test, &verdict) &&
-        verify_attention_case(&test, spec.timed ? 16 : 0, &verdict) &&
-        replay_matches(&test, &verdict)))
-    fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
-  entry->verdict->error = fmax(entry->verdict->error, verdict.error);
+  if (create_attention_case(&test, &spec, entry->random, &verdict) &&
+      uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
+      check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict) &&
+      launch_attention_case(&test, &verdict) &&
+      verify_attention_case(&test, spec.timed ? 16 : 0, &verdict))
+    replay_matches(&test, &verdict);
+  record_case(entry, name, &verdict);
   destroy_attention_case(&test);
 }
 
@@ -141,6 +145,8 @@ static void check_options(const Entry *entry) {
       {"first keys", {.first_keys = keys, .addressing = BY_ROW}},
       {"causal positions", {.positions = positions, .causal = true, .addressing = BY_OFFSET_ALONE}},
       {"tree", {.tree = true, .page_size = 16, .peaked = true}},
+      {"tree with a window", {.tree = true, .window = 2, .peaked = true}},
+      {"tree with a chunk and ALiBi", {.tree = true, .chunk = 9, .alibi = true, .page_size = 16}},
       {"soft cap", {.soft_cap = 5, .peaked = true, .page_size = 1, .addressing = BY_ROW}},
       {"wide soft cap", {.soft_cap = 1e6F, .peaked = true, .addressing = BY_OFFSET}},
       {"negative scale", {.softmax_scale = -0.1F, .causal = true}},
@@ -151,6 +157,7 @@ static void check_options(const Entry *entry) {
       {"V in K", {.latent = true, .peaked = true, .page_size = 16}},
       {"shaped output", {.shaped = true}},
       {"scales of channels", {.scales = PER_CHANNEL, .peaked = true}},
+      {"large scores with those", {.scales = PER_CHANNEL, .peaked = true, .softmax_scale = 2}},
       {"scales of tokens",
        {.scales = PER_TOKEN, .peaked = true, .page_size = 16, .layout = ONE_POOL}},
       {"scales of V's tokens",
@@ -232,7 +239,7 @@ static void check_random(const Entry *entry) {
 }
 
 void check_shared_cases(const Entry *entry) {
-  if (!is_latent(entry))
+  if (!has_role(entry, "latent"))
     check_head_dims(entry);
   check_options(entry);
   check_query_range(entry);

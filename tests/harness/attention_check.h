@@ -22,11 +22,23 @@ Entry make_entry(int index, Random *random, Verdict *verdict);
 /* The largest value that the entry serves. */
 int property(const Entry *entry, const char *name);
 
-/* Forces the entry, with its own data types and, unless the case has others, head dims. */
+bool has_role(const Entry *entry, const char *role);
+
+/* Forces the entry, with its own data types and, unless the case has others, head dims. It leaves
+ * out of the case what the entry cannot have. */
+void fit_case(const Entry *entry, AttentionSpec *spec);
+
+/* Adds a case's verdict to the entry's. */
+void record_case(const Entry *entry, const char *name, const Verdict *verdict);
+
+/* Both of those, around a launch, the check of its result and a replay in a graph. */
 void run_case(const Entry *entry, const char *name, AttentionSpec spec);
 
 /* Head dims, each option alone, and options at random. */
 void check_shared_cases(const Entry *entry);
+
+void check_bounds(const Entry *entry);
+void check_long_contexts(const Entry *entry);
 
 /* A helper cannot be forced, so it runs with the first and the last kernel of `role`. */
 void check_helper(int index, const char *role, void (*cases)(const Entry *), Random *random,

@@ -82,10 +82,37 @@ static void add_channel(const AttentionCase *test, size_t channel, double attent
   pool->values += shifted != 0;
 }
 
+/* What the keys' earlier comings add to the lse. */
+static double lse_of_repeats(const AttentionSpec *spec, double slope) {
+  double sum = 1;
+  for (int i = 1; i < spec->repeats; ++i)
+    sum += exp(-slope * i * spec->lengths[0]);
+  return log(sum);
+}
+
+/* Whether a row and its lse hold these two values throughout, either of which may be NaN. */
+static bool row_is_filled(const AttentionCase *test, int token, int head, double value,
+                          double lse) {
+  const cubinet_attention_args *args = &test->laid;
+  double actual[LARGEST_HEAD_DIM];
+  read_values(&test->out, output_type(&test->spec),
+              (size_t)(token * args->out_token_stride + head * args->out_head_stride),
+              (size_t)test->spec.head_dim_v, actual);
+  const double sum = float_at(
+      &test->lse, (size_t)(token * args->lse_token_stride + head * args->lse_head_stride), lse);
+  bool filled = isnan(lse) ? isnan(sum) : sum == lse;
+  for (int d = 0; d < test->spec.head_dim_v; ++d)
+    filled &= isnan(value) ? isnan(actual[d]) != 0 : actual[d] == value;
+  return filled;
+}
+
 static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, Row row, Pool *pool,
                        Verdict *verdict) {
   const cubinet_attention_args *args = &test->laid;
   const int token = first_query_of(test, row.request) + row.query, head = row.head;
+  if (row.request == test->spoilt)
+    return row_is_filled(test, token, head, NAN, NAN) ||
+           fail(verdict, "request %d, query %d, head %d is not NaN", row.request, row.query, head);
   double q[LARGEST_HEAD_DIM], actual[LARGEST_HEAD_DIM], expected[LARGEST_HEAD_DIM];
   read_values(&test->q, args->dtype,
               (size_t)(token * args->q_token_stride + head * args->q_head_stride), keys->head_dim,
@@ -102,7 +129,9 @@ static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, Row
                                 .slope = float_at(&test->slopes, (size_t)head, 0),
                                 .sink = test->spec.sinks ? &sink : NULL};
   const double unit = test->spec.lse == BASE2_LSE ? M_LN2 : 1;
-  const double expected_lse = reference_attention(&query, keys, expected) / unit;
+  const double expected_lse =
+      (reference_attention(&query, keys, expected) + lse_of_repeats(&test->spec, query.slope)) /
+      unit;
 
   for (size_t d = 0; d < keys->head_dim_v; ++d)
     add_channel(test, (size_t)head * keys->head_dim_v + d, expected[d], actual[d], pool);
@@ -154,7 +183,12 @@ static bool verify_extent(const AttentionCase *test, Verdict *verdict) {
   if (!download(&test->out) || !download(&test->lse) || !guards_are_intact(&test->workspace))
     return fail(verdict, "guard bytes around out, lse or the workspace were overwritten");
   const cubinet_attention_args *args = &test->laid;
-  const int first = first_query_of(test, 0), end = first_query_of(test, args->batch);
+  const int padding = (test->args.flags & CUBINET_ATTENTION_CLEAR_PADDING) != 0;
+  const int first = first_query_of(test, 0) - padding,
+            end = first_query_of(test, args->batch) + padding;
+  for (int i = 0; i < 2 * args->q_heads && padding; ++i)
+    if (!row_is_filled(test, i % 2 ? end - 1 : first, i / 2, 0, -INFINITY))
+      return fail(verdict, "a row that no request has is not empty");
   const size_t rows = (size_t)(end - first) * (size_t)args->q_heads,
                width = (size_t)test->spec.head_dim_v;
   const size_t size = format_bits(output_type(&test->spec)) / 8;

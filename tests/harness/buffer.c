@@ -113,14 +113,23 @@ void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t
   }
 }
 
-void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *random) {
+static void mix_around(Palette *palette, cubinet_dtype dtype, double mean, double spread,
+                       Random *random) {
   palette->dtype = dtype;
-  /* In opposite pairs: a mean that is not zero would make all long averages alike. */
+  /* In opposite pairs: a mean that is off by chance would make all long averages alike. */
   for (size_t i = 0; i < sizeof palette->codes / sizeof *palette->codes; i += 2) {
     const double value = spread * random_normal(random);
-    palette->codes[i] = encode_value(dtype, value);
-    palette->codes[i + 1] = encode_value(dtype, -value);
+    palette->codes[i] = encode_value(dtype, mean + value);
+    palette->codes[i + 1] = encode_value(dtype, mean - value);
   }
+}
+
+void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *random) {
+  mix_around(palette, dtype, 0, spread, random);
+}
+
+void mix_biased_palette(Palette *palette, cubinet_dtype dtype, double mean, Random *random) {
+  mix_around(palette, dtype, mean, mean / 2, random);
 }
 
 static void set_code(const Buffer *buffer, size_t bits, size_t index, uint16_t code) {

@@ -56,6 +56,9 @@ typedef struct Palette {
 
 void mix_palette(Palette *palette, cubinet_dtype dtype, double spread, Random *random);
 
+/* Around `mean`, with half that spread. */
+void mix_biased_palette(Palette *palette, cubinet_dtype dtype, double mean, Random *random);
+
 /* Both write elements of the host copy. */
 void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
                 double value);

@@ -80,9 +80,8 @@ static void report_differences(const Call *call, const Buffer *flags, Verdict *v
     for (int i = 0; i < ROUNDS * CALLS; ++i)
       differing += ((const int *)flags->host)[neighbour * ROUNDS * CALLS + i] == 1;
     if (differing > 0)
-      used += snprintf(list + used, sizeof list - (size_t)used,
-                       "%s %d beside %s", used > 0 ? ";" : "", differing,
-                       neighbour_name(neighbour));
+      used += snprintf(list + used, sizeof list - (size_t)used, "%s %d beside %s",
+                       used > 0 ? ";" : "", differing, neighbour_name(neighbour));
   }
   if (used > 0)
     fail(verdict, "%s: of %d calls, these had other bits than on a quiet GPU:%s", call->name,

@@ -115,6 +115,8 @@ void check_decode(int index, Random *random, Verdict *verdict) {
   check_edges(&entry);
   check_splits(&entry);
   check_large_batch(&entry);
+  check_bounds(&entry);
+  check_long_contexts(&entry);
   check_shared_cases(&entry);
   entry.rows = entry.tile_rows + 3;
   check_shared_cases(&entry);

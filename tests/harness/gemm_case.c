@@ -220,6 +220,7 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
                               .alpha = spec->alpha,
                               .activation = spec->activation,
                               .k_parts = spec->k_parts,
+                              .sm_budget = spec->sm_budget,
                               .kernel_name = spec->kernel_name}};
   cubinet_gemm_args *args = &test->args;
   test->spec.x_dtype = spec->x_dtype != 0 ? spec->x_dtype : spec->dtype;

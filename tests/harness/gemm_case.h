@@ -36,6 +36,7 @@ typedef struct GemmSpec {
   int y_gap;
 
   int k_parts;
+  int sm_budget;
   bool portable;
   const char *kernel_name;
   const char *pack_kernel_name;

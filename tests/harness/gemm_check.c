@@ -11,7 +11,7 @@ static int any_value(const cubinet_kernel *kernel, const char *name, Random *ran
 
 /* Case `turn` goes through the groups and layouts in order; the rest is drawn. */
 static void draw_weights(GemmSpec *spec, int turn, Random *random) {
-  static const int group_sizes[] = {128, 32, 0, 64, 256, 128, 0}, scale_bits[] = {0, 0, -16, 32};
+  static const int group_sizes[] = {128, 32, 0, 64, 256, 192, 96}, scale_bits[] = {0, 0, -16, 32};
   if (spec->w_dtype == CUBINET_E4M3) {
     spec->w_scales = (Fp8Scales)(turn % 4);
     spec->x_scales = (Fp8Scales)random_below(random, 4);
@@ -34,6 +34,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
   spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
   spec->y_gap = one_in(random, 2) ? 0 : one_in(random, 3) ? 3 : 8;
   spec->x_gap = one_in(random, 2) ? 0 : 32;
+  spec->sm_budget = one_in(random, 4) ? 1 + random_below(random, 40) : 0;
   spec->k_parts =
       random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
   if (spec->w_dtype == CUBINET_E4M3) {

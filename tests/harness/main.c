@@ -59,14 +59,11 @@ static uint64_t parse_seed(const char *text) {
 }
 
 static void parse_options(int argc, char **argv, Options *options) {
-  static const struct option flags[] = {{"filter", required_argument, NULL, 'f'},
-                                        {"seed", required_argument, NULL, 's'},
-                                        {"kernel", required_argument, NULL, 'k'},
-                                        {"bench", no_argument, NULL, 'b'},
-                                        {"busy", no_argument, NULL, 'u'},
-                                        {"json", no_argument, NULL, 'j'},
-                                        {"help", no_argument, NULL, 'h'},
-                                        {0}};
+  static const struct option flags[] = {
+      {"filter", required_argument, NULL, 'f'}, {"seed", required_argument, NULL, 's'},
+      {"kernel", required_argument, NULL, 'k'}, {"bench", no_argument, NULL, 'b'},
+      {"busy", no_argument, NULL, 'u'},         {"json", no_argument, NULL, 'j'},
+      {"help", no_argument, NULL, 'h'},         {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'f')
       options->filters[options->filter_count++] = optarg;

@@ -45,8 +45,8 @@ static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
   const Call call = {
       "the write", queue_case, &test, {&test.layer.q, &test.layer.pool, &test.layer.scales}};
   if (!(create_write_case(&test, &spec, entry->random, &verdict) &&
-        check_when_busy(&call, &verdict) &&
-        launch_write_case(&test, &verdict) && verify_write_case(&test, &verdict)))
+        check_when_busy(&call, &verdict) && launch_write_case(&test, &verdict) &&
+        verify_write_case(&test, &verdict)))
     fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
   destroy_write_case(&test);
 }

@@ -2,17 +2,38 @@
 
 #include <math.h>
 
+static bool tree_hides(const ReferenceMask *mask, long key) {
+  const long bit = key - mask->first_new_key;
+  return mask->tree != NULL && bit >= 0 && (mask->tree[bit / 32] >> bit % 32 & 1) == 0;
+}
+
+/* A key that the tree hides takes up no position. */
+static long hidden_before(const ReferenceMask *mask, long key) {
+  long hidden = 0;
+  for (long other = mask->first_new_key; mask->tree != NULL && other < key; ++other)
+    hidden += tree_hides(mask, other);
+  return hidden;
+}
+
+static long key_position(const ReferenceMask *mask, long key) {
+  return key - hidden_before(mask, key);
+}
+
+static long query_position(const ReferenceMask *mask) {
+  return mask->position - hidden_before(mask, mask->first_new_key + mask->query);
+}
+
 bool reference_sees(const ReferenceMask *mask, long key) {
   if (key < mask->first_key)
     return false;
   if ((mask->causal || mask->window != 0 || mask->chunk != 0) && key > mask->position)
     return false;
-  const long bit = key - mask->first_new_key;
-  if (mask->tree != NULL && bit >= 0 && (mask->tree[bit / 32] >> bit % 32 & 1) == 0)
+  if (tree_hides(mask, key))
     return false;
-  if (mask->window != 0 && key <= mask->position - mask->window)
+  if (mask->window != 0 && key_position(mask, key) <= query_position(mask) - mask->window)
     return false;
-  return mask->chunk == 0 || key / mask->chunk == mask->position / mask->chunk;
+  return mask->chunk == 0 ||
+         key_position(mask, key) >= query_position(mask) / mask->chunk * mask->chunk;
 }
 
 static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long key) {
@@ -22,7 +43,10 @@ static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long
   product *= query->scale;
   if (query->soft_cap != 0)
     product = query->soft_cap * tanh(product / query->soft_cap);
-  return product + query->slope * (double)(key - query->mask.position);
+  if (query->slope == 0)
+    return product;
+  return product +
+         query->slope * (double)(key_position(&query->mask, key) - query_position(&query->mask));
 }
 
 double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out) {

@@ -23,6 +23,7 @@ typedef struct ReferenceMask {
   long chunk;
   const uint32_t *tree; /* a bit for each key from first_new_key on */
   long first_new_key;
+  long query; /* its index among the new keys */
 } ReferenceMask;
 
 typedef struct ReferenceQuery {

@@ -75,6 +75,9 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
                                                     : k / (size_t)shape->group_size;
   const size_t across = ceiling(channels, per_word);
   const bool has_zeros = weights->zeros.data != NULL;
+  const uint32_t ones = shape->layout != CUBINET_LAYOUT_GPTQ ? 0
+                        : bits == 4                          ? 0x11111111
+                                                             : 0x01010101;
   int code = 0, zero = 1 << (bits - 1);
   size_t scale_index = group * channels + n;
 
@@ -108,9 +111,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   default:
     code = field(word_at(weights->codes, k / per_word * channels + n), k % per_word, bits);
     if (has_zeros)
-      zero = (field(word_at(weights->zeros, group * across + n / per_word), n % per_word, bits) +
-              (shape->layout == CUBINET_LAYOUT_GPTQ)) %
-             (1 << bits);
+      zero =
+          field(word_at(weights->zeros, group * across + n / per_word) + ones, n % per_word, bits);
   }
   return (code - zero) * number_at(weights, weights->scales, scale_index);
 }

@@ -64,25 +64,23 @@ static void stale_table_entries(void) {
   destroy_attention_case(&test);
 }
 
-/* A page outside the pool is not followed, and a length outside the bound is clamped. */
+/* Neither a page outside the pool nor a length outside the table is followed. */
 static void wild_ids_and_lengths_with(AttentionSpec spec) {
   AttentionCase test = make_case(spec);
-  make_ramp(&test, 0, 1);
-  int *length = (int *)test.lengths.host, *table = (int *)test.tables.host;
-  *length = INT32_MAX;
-  upload(&test.lengths);
-  expect_right(&test);
-
-  const int wild[] = {-1, INT32_MIN, INT32_MAX, test.args.page_count};
+  int *length = (int *)test.lengths.host, *page = (int *)test.tables.host + 1;
+  const int wild[] = {-1, INT32_MIN, INT32_MAX, test.args.page_count}, own = *page;
+  test.spoilt = 0;
   for (int i = 0; i <= COUNT(wild); ++i) {
-    *(i < COUNT(wild) ? &table[1] : length) = i < COUNT(wild) ? wild[i] : -5;
+    *page = i < COUNT(wild) ? wild[i] : own;
+    *length = i < COUNT(wild) ? spec.lengths[0] : INT32_MAX;
     upload(&test.tables);
     upload(&test.lengths);
-    EXPECT(launch_attention_case(&test, verdict));
-    await_attention_case(&test);
-    EXPECT(download(&test.out));
-    expect_row(&test, 0, 0, i < COUNT(wild) ? 120.0 / 17 : 0);
+    expect_right(&test);
   }
+  *length = -5;
+  upload(&test.lengths);
+  EXPECT(launch_attention_case(&test, verdict) && download(&test.out));
+  expect_row(&test, 0, 0, 0);
   destroy_attention_case(&test);
 }
 

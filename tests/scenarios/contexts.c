@@ -83,6 +83,20 @@ static void no_current_context(void) {
   destroy_attention_case(&test);
 }
 
+/* Such memory, like PyTorch's expandable segments, names no context as its owner. */
+static void pooled_memory(void) {
+  AttentionCase test = make_case(split_spec());
+  DriverAddress q = 0;
+  GPU_CALL(cuMemAllocAsync, &q, test.q.bytes, gpu.stream);
+  GPU_CALL(cuMemcpyDtoD_v2, q, test.q.device, test.q.bytes);
+  test.args.q = (const void *)(uintptr_t)q;
+  GPU_CALL(cuCtxSetCurrent, NULL);
+  EXPECT(cubinet_attention(&test.args, NULL) == CUBINET_OK && current_context() == NULL);
+  GPU_CALL(cuCtxSetCurrent, gpu.context);
+  EXPECT(verify_attention_case(&test, 0, verdict));
+  destroy_attention_case(&test);
+}
+
 static void preload_and_shutdown(void) {
   EXPECT(cubinet_preload("nothing*", NULL) == CUBINET_INVALID_ARGUMENT && error_names("nothing*"));
   EXPECT(cubinet_preload("*_fp16_kvfp16_d128_*", gpu.stream) == CUBINET_OK);
@@ -219,6 +233,7 @@ const Scenario context_scenarios[] = {
     {"context/primary-reset", primary_reset},
     {"context/stream-of-another", stream_of_another_context},
     {"context/none-current", no_current_context},
+    {"context/pooled-memory", pooled_memory},
     {"context/preload-and-shutdown", preload_and_shutdown},
     {"threads/first-calls-together", first_calls_together},
     {"device/mixed-gpus", mixed_gpus, COLD_SIM},

@@ -59,6 +59,24 @@ static void long_sums_keep_growing(void) {
   }
 }
 
+/* All terms have one sign and full significands, so truncation would add up. */
+static void very_long_sums(void) {
+  enum { K = 1 << 19 };
+  GemmCase test = make_layer((GemmSpec){CUBINET_FP16, 0, CUBINET_INT8, 17, 8, K, .sm_budget = 1});
+  memset(test.codes.host, 0x55, test.codes.period);
+  Palette palette;
+  mix_biased_palette(&palette, CUBINET_FP16, 1, &draws);
+  paint(&test.x, &palette, 0, test.x.period / 2, &draws);
+  upload(&test.codes);
+  upload(&test.x);
+  EXPECT(cubinet_pack(&test.pack, gpu.stream) == CUBINET_OK);
+  launch_gemm_case(&test, verdict);
+  expect_verified(&test);
+  test.args.k_parts = 2;
+  EXPECT(cubinet_gemm(&test.args, gpu.stream) == CUBINET_UNSUPPORTED && error_names("k_parts"));
+  destroy_gemm_case(&test);
+}
+
 static void expect_all(const GemmCase *test, uint16_t mask, uint16_t least) {
   uint16_t *y = read_result(test);
   for (size_t i = 0; i < test->y.bytes / 2; ++i)
@@ -161,6 +179,7 @@ static void graph_replay(void) {
 
 const Scenario gemm_scenarios[] = {{"gemm/shards", shards},
                                    {"gemm/long-sums", long_sums_keep_growing},
+                                   {"gemm/very-long-sums", very_long_sums},
                                    {"gemm/refusals", refusals_touch_nothing},
                                    {"gemm/another-layers-buffer", another_layers_buffer},
                                    {"gemm/bad-group-index", bad_group_index},

@@ -186,10 +186,8 @@ static void far_and_missing_pages(void) {
       *(int *)test.tables.host = page;
       upload(&test.tables);
       EXPECT(cubinet_attention_validate(&test.args, gpu.stream) == CUBINET_INVALID_ARGUMENT);
-      EXPECT(launch_attention_case(&test, verdict));
-      await_attention_case(&test);
-      EXPECT(download(&test.out));
-      expect_row(&test, 0, heads - 1, 0);
+      test.spoilt = 0;
+      expect_right(&test);
     }
     GPU_CALL(cuMemFree_v2, pool);
     destroy_attention_case(&test);

@@ -74,6 +74,6 @@ bool error_names(const char *words);
 
 extern const Scenario attention_scenarios[], option_scenarios[], append_scenarios[],
     latent_scenarios[], gemm_scenarios[], weight_scenarios[], context_scenarios[],
-    process_scenarios[];
+    process_scenarios[], limit_scenarios[], green_scenarios[];
 
 #endif

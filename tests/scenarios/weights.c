@@ -38,7 +38,7 @@ static void expect_columns(cubinet_gemm_args args, int first, Weight *weight) {
     const double wanted = weight(i % args.n, first + i / args.n);
     double found = 0;
     read_values(&y, args.dtype, (size_t)i, 1, &found);
-    if (found != wanted) {
+    if (found != wanted && !(isnan(found) && isnan(wanted))) {
       fail(verdict, "%s: channel %d, column %d is %g, not %g", args.kernel_name, i % args.n,
            first + i / args.n, found, wanted);
       end_with_failure();
@@ -154,8 +154,9 @@ static cubinet_pack_args int4_layer(int layout, const uint32_t *codes) {
                              .scales = ON_DEVICE(fp16_scales)};
 }
 
+/* Group 1 starts with a zero point of 0, so in v1 it has borrowed from the next. */
 static void gptq(void) {
-  static const uint32_t less_one[] = {0x76543210, 0xdb97531f},
+  static const uint32_t less_one[] = {0x76543210, 0xdb97530f},
                         as_they_are[] = {0x87654321, 0xeca86420};
   cubinet_pack_args pack = int4_layer(CUBINET_LAYOUT_GPTQ, gptq_codes);
   pack.zeros = ON_DEVICE(less_one);
@@ -312,16 +313,17 @@ static void nvfp4_scale_layouts(void) {
   expect_packed(pack, three_blocks);
 }
 
+/* Two more channels have one of the NaNs each, which reaches all their results. */
 static double e4m3_weight(int n, int k) {
-  return decode_value(CUBINET_E4M3, finite_e4m3(16 * n + k));
+  return n < 16 ? decode_value(CUBINET_E4M3, finite_e4m3(16 * n + k)) : NAN;
 }
 
 static void every_e4m3_code(void) {
   static const float one[] = {1};
-  uint8_t codes[256];
-  for (int i = 0; i < COUNT(codes); ++i)
+  uint8_t codes[18 * 16] = {[16 * 16 + 5] = 0x7f, [17 * 16 + 10] = 0xff};
+  for (int i = 0; i < 256; ++i)
     codes[i] = finite_e4m3(i);
-  cubinet_gemm_args args = {sizeof args, .w_dtype = CUBINET_E4M3, .n = 16,
+  cubinet_gemm_args args = {sizeof args, .w_dtype = CUBINET_E4M3, .n = 18,
                             .k = 16,     .w = ON_DEVICE(codes),   .w_scales.data = ON_DEVICE(one)};
   for (args.dtype = CUBINET_FP16; args.dtype <= CUBINET_BF16; ++args.dtype) {
     cubinet_gemm_args both = args;

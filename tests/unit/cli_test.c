@@ -208,8 +208,13 @@ TEST(doctor_tells_served_gpus_from_others) {
   setenv("LD_LIBRARY_PATH", build_path("sim"), 1);
   setenv("CUBINET_SIM_GPUS", gpus, 1);
   assert_int_equal(run("doctor"), 0);
-  assert_contains(strstr(output, "GPU 0"),
-                  served_device().sm == 90 ? "run on this kind of GPU" : "checked by proxy");
+  const int sm = served_device().sm;
+  assert_contains(strstr(output, "GPU 0"), sm == 90 ? "run on this kind of GPU"
+                                           : sm == 80 || sm == 86 || sm == 89
+                                               ? "run by proxy"
+                                               : "only compiled and simulated");
+  for (const char *line = output; (line = strstr(line, "  sm_1")) != NULL; ++line)
+    assert_memory_equal(strstr(line, "; "), "; only compiled and simulated", 29);
   assert_contains(strstr(output, "GPU 1"), "not served");
   setenv("CUBINET_SIM_VERSION", "11080", 1);
   assert_int_equal(run("doctor --json"), 1);

@@ -1,6 +1,7 @@
 /* Compiles only if the project's own declarations of the driver agree with NVIDIA's cuda.h. */
 #include <cuda.h>
 
+#include "harness/gpu_abi.h"
 #include "sim/driver/results.h"
 
 #define SAME_RESULT(name, value) _Static_assert(CUDA_##name == (value), #name);
@@ -19,6 +20,7 @@ SAME_PLACE(DriverLaunchConfig, shared_bytes, CUlaunchConfig, sharedMemBytes);
 SAME_PLACE(DriverLaunchConfig, stream, CUlaunchConfig, hStream);
 SAME_PLACE(DriverLaunchConfig, attributes, CUlaunchConfig, attrs);
 SAME_PLACE(DriverLaunchConfig, attribute_count, CUlaunchConfig, numAttrs);
+SAME_PLACE(DriverResource, sm_count, CUdevResource, sm.smCount);
 
 #define DriverLaunchConfig CUlaunchConfig
 #define SAME_SIGNATURE(name, ...)                                                                  \

@@ -30,7 +30,9 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
       ptx::has_e4m3_conversion()
           ? ptx::pack_e4m3(random_float(in[0], -12, 24), random_float(in[1] & ~0x7ffffU, -12, 24))
           : 0;
-  out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0x7777);
+  out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0xffff);
+  out.max_or_nan[0] =
+      __float_as_uint(ptx::max_or_nan(__uint_as_float(in[0]), __uint_as_float(in[1])));
   const u32 finite = in[0] & 0xfbfffbff;
   out.unpack_fp16[0] = __float_as_uint(ptx::unpack_fp16<0>(finite));
   out.unpack_fp16[1] = __float_as_uint(ptx::unpack_fp16<1>(finite));

@@ -17,7 +17,7 @@ enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_TH
   X(reciprocal_root, 1, 1e-6) X(sine, 1, 1e-6) X(cosine, 1, 1e-6) X(copy_word_async, 1, 0)         \
   X(take_ticket, 2, 0) X(load_matrices, 4, 0) X(load_matrices_transposed, 4, 0) X(pack_e4m3, 1, 0) \
   X(multiply_add_bf16_pairs, 1, 0) X(repeat_half, 2, 0) X(mma_e4m3, 4, 1e-3) X(load_once, 1, 0)    \
-  X(load_ahead, 1, 0)
+  X(load_ahead, 1, 0) X(max_or_nan, 1, 0)
 /* clang-format on */
 
 #define PROBE_MEMBER(wrapper, words, tolerance) unsigned wrapper[words];

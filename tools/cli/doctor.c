@@ -13,7 +13,11 @@ typedef struct Diagnosis {
 
 /* Keep this in step with docs/testing.md. */
 static const char *how_checked(const char *target) {
-  return strcmp(target, "90a") == 0 ? "run on this kind of GPU" : "compiled, and checked by proxy";
+  if (strcmp(target, "90a") == 0)
+    return "run on this kind of GPU";
+  if (strcmp(target, "80") == 0 || strcmp(target, "86") == 0 || strcmp(target, "89") == 0)
+    return "run by proxy, as PTX on Hopper";
+  return "only compiled and simulated";
 }
 
 static void print_targets(bool json) {
@@ -63,8 +67,7 @@ static Diagnosis diagnose(int ordinal, int driver_version) {
 
 static void print_gpu(int ordinal, const Diagnosis *found, bool json) {
   const cubinet_device *device = &found->device;
-  const bool same_kind = found->target != NULL && device->sm == 90;
-  const char *checked = how_checked(same_kind ? found->target : "");
+  const char *checked = found->target != NULL ? how_checked(found->target) : NULL;
   if (json) {
     print_json_member(ordinal > 0 ? ",\n  {" : "\n  {", "name", device->name);
     printf(", \"sm\": %d, \"sm_count\": %d, \"kernels\": %d", device->sm, device->sm_count,

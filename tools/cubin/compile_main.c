@@ -16,6 +16,9 @@ static const char usage[] =
 
 enum { MAX_OPTIONS = 64 };
 
+/* What a context starts with. The driver makes more when a kernel needs it, and synchronises. */
+enum { RESERVED_STACK_BYTES = 1024 };
+
 typedef struct Job {
   const char *name;
   const char *cubin_path;
@@ -57,12 +60,18 @@ static void describe_job(Job *job, char **words, int count, bool with_ptx) {
   add_option(job, "--std=c++17");
   add_option(job, "--fmad=false"); /* only a written fmaf fuses, on every target alike */
   for (int i = 5; i < count; ++i) {
-    add_option(job, format_text("-D%s", words[i]));
     if (strncmp(words[i], allowance, strlen(allowance)) == 0)
       job->allowed_stack_bytes = strtol(words[i] + strlen(allowance), NULL, 10);
+    else
+      add_option(job, format_text("-D%s", words[i]));
   }
   digest_inputs(job);
   add_option(job, format_text("-DKERNEL_SOURCE_DIGEST=\"%s\"", job->digest));
+}
+
+static int spilled_bytes(const CubinFacts *facts) {
+  const int beyond = facts->stack_bytes - facts->traits.local_bytes;
+  return beyond > 0 ? beyond : 0;
 }
 
 static bool cubin_is_current(const Job *job) {
@@ -70,7 +79,8 @@ static bool cubin_is_current(const Job *job) {
   CubinFacts facts;
   const bool current = try_read_file(job->cubin_path, &image) &&
                        read_cubin(image, job->name, &facts) &&
-                       memcmp(facts.origin.source_digest, job->digest, sizeof job->digest) == 0;
+                       memcmp(facts.origin.source_digest, job->digest, sizeof job->digest) == 0 &&
+                       spilled_bytes(&facts) <= job->allowed_stack_bytes;
   free(image.data);
   return current;
 }
@@ -91,10 +101,14 @@ static void compile(const Job *job) {
   CubinFacts facts;
   if (!read_cubin(compiled.cubin, job->name, &facts))
     die("%s lacks KERNEL_ENTRY or KERNEL_TRAITS", job->sources.names[0]);
-  if (facts.stack_bytes > job->allowed_stack_bytes)
+  const int spilled = spilled_bytes(&facts);
+  if (spilled > job->allowed_stack_bytes)
     die("%s spills %d bytes a thread; remove the spill, or declare it by adding "
         "ALLOWED_STACK_BYTES=%d to the variant",
-        job->name, facts.stack_bytes, facts.stack_bytes);
+        job->name, spilled, spilled);
+  if (facts.stack_bytes > RESERVED_STACK_BYTES)
+    die("%s needs %d bytes of local memory a thread; beyond %d, a launch may wait for the GPU",
+        job->name, facts.stack_bytes, RESERVED_STACK_BYTES);
   if (job->capability >= 90 && has_miscompiled_copy(compiled.cubin, job->name))
     die("ptxas miscompiled an asynchronous copy in %s; see copy_async in ptx/memory.cuh",
         job->name);
@@ -106,7 +120,7 @@ static void compile(const Job *job) {
   }
   replace_file(job->cubin_path, compiled.cubin);
   printf("compiled %s: %d registers, %d bytes of shared memory, %d spilled\n", job->name,
-         facts.registers, facts.traits.shared_bytes, facts.stack_bytes);
+         facts.registers, facts.traits.shared_bytes, spilled);
   free(compiled.cubin.data);
   free(compiled.ptx.data);
 }

@@ -1,5 +1,8 @@
 // Finishes the tiles that an append kernel left in pieces. There is a block for each slot of the
 // workspace, and those of a tile's pieces divide its rows among them.
+//
+// Every thread first waits for the append kernel, which has waited for the scheduling kernel. There
+// is no shared memory and no barrier.
 #include "attention/append/items.cuh"
 #include "attention/pieces.cuh"
 #include "common/kernel.cuh"

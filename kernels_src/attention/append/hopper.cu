@@ -12,10 +12,19 @@
 // Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
 // groups score them all, and each takes half of V.
 //
+// Each ring has a `full` mbarrier for each stage, on which every loading thread arrives once its
+// copies have landed or its stores are made, and an `empty` one, on which every working thread
+// arrives. Tiles are written in the generic proxy and read by wgmma in the async proxy, so each
+// worker has a proxy fence between its wait for `full` and its products; that covers queries that
+// it has converted in place too. It releases a tile only after waiting for the products that read
+// it. An item's description is free when all three groups are done with it. The loading group
+// waits for the scheduling kernel, and the workers follow it.
+//
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
 #include "attention/append/feed.cuh"
 #include "attention/append/rows.cuh"
 #include "attention/query_scale.cuh"
+#include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/warpgroup.cuh"
@@ -33,9 +42,11 @@ constexpr int kTileRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
 constexpr int kGroupChannels = kSharesRows ? HEAD_DIM_V / 2 : HEAD_DIM_V;
 constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 
-// Queries in registers spare shared memory some traffic and free their tile at once: up to 2%.
-constexpr bool kHoldsQueries = HEAD_DIM <= 128;
+// Queries in registers spare shared memory some traffic and free their tile at once. With 128
+// channels they would leave too few for the rest.
+constexpr bool kHoldsQueries = HEAD_DIM <= 64;
 
+constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 constexpr int kItemStages = 2;
 constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
 
@@ -51,6 +62,8 @@ using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
 using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
 using SumProduct = ptx::GroupProduct<kGroupChannels, Operand::kDtype == KERNEL_BF16>;
+
+using WorkerCarry = RowCarry<kGroupChannels / 8, false>;
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
@@ -79,7 +92,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
   ScheduleReader schedule(params);
   ptx::await_previous_kernel();
   const Schedule totals = schedule.totals();
-  for (int number = int(blockIdx.x);; pipes.items.advance()) {
+  for (int number = int(blockIdx.x);; pipes.items.release()) {
     Item &item = shared.items[pipes.items.stage()];
     if (warp == 0) {
       const Item found = schedule.item(totals, from_lane(number, 0));
@@ -132,17 +145,35 @@ public:
         key_(item.keys.begin), unmasked_(item.unmasked) {}
 
   DEVICE void run(int steps, bool takes_turns) {
+    WorkerCarry carry;
     take_queries();
+#pragma unroll 1
+    while (true) {
+      run_stretch(steps, takes_turns);
+      if (steps == 0)
+        break;
+      carry.set_aside(softmax_, sums_, unit(), item_.steps - steps <= kStretchSteps);
+    }
+    if (item_.steps > kStretchSteps)
+      carry.add_to(softmax_, sums_, unit());
+    store_rows<Query, Cache>(params_, item_, first_row(), softmax_, unit(), sums_, first_channel());
+  }
+
+private:
+  using Scale = QueryScale<Query, Cache>;
+
+  // Counts `steps` down to a multiple of kStretchSteps.
+  DEVICE void run_stretch(int &steps, bool takes_turns) {
     pipes_.keys.await_data();
-    ptx::fence_for_products();
+    ptx::fence_proxy_async();
     start_scores();
     finish_scores<0>();
     pack_weights<Operand>(weights_, scores_);
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
+    while (u32(--steps) % kStretchSteps != 0) {
       pipes_.keys.await_data();
       pipes_.values.await_data();
-      ptx::fence_for_products();
+      ptx::fence_proxy_async();
       if (takes_turns)
         await_turn(warp_ / 4);
       start_scores();
@@ -154,17 +185,13 @@ public:
       softmax_.rescale(sums_);
       pack_weights<Operand>(weights_, scores_);
     }
-    if (!kHoldsQueries)
+    if (!kHoldsQueries && steps == 0)
       pipes_.queries.release();
     pipes_.values.await_data();
-    ptx::fence_for_products();
+    ptx::fence_proxy_async();
     start_sums();
     finish_sums();
-    store_rows<Query, Cache>(params_, item_, first_row(), softmax_, unit(), sums_, first_channel());
   }
-
-private:
-  using Scale = QueryScale<Query, Cache>;
 
   DEVICE int first_row() const {
     return 16 * (kSharesRows ? warp_ % 4 : warp_);
@@ -277,8 +304,11 @@ private:
         scores_[i / 4][i % 4] *= params_.score_scale;
       shape_scores(scores_, params_, item_, first_row(), key_);
     }
-    if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end)
+    if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end) {
       mask_scores(scores_, params_, item_, first_row(), key_);
+      if (params_.queries.tree_mask != nullptr)
+        apply_tree(scores_, params_, item_, first_row(), key_);
+    }
     key_ += kStepTokens;
     softmax_.weigh(scores_, unit());
     softmax_.add(scores_);
@@ -341,6 +371,8 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
   Pipes pipes(shared);
   if (warp >= 4)
     end_turn(1);
+  if (warp == 0 && params.queries.decode_limit == 0)
+    fill_stray_rows(params);
   for (;; pipes.items.release()) {
     pipes.items.await_data();
     const Item &item = shared.items[pipes.items.stage()];
@@ -362,7 +394,8 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
 KERNEL_TRAITS("attention", "append", KERNEL_DEPENDENT_LAUNCH, 3 * kGroupThreads,
               sizeof(SharedStorage) + kTileAlignment, 1, sizeof(AttentionParams),
               ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
-                                   kTileRows, kStepTokens))
+                                   kTileRows, kStepTokens),
+              sizeof(WorkerCarry))
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so
@@ -370,7 +403,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
   auto &shared = aligned_for_products<SharedStorage>();
   if (threadIdx.x == 0) {
-    shared.item_barriers.create(1, 2 * kGroupThreads);
+    shared.item_barriers.create(1, 3 * kGroupThreads);
     shared.query_barriers.create(kGroupThreads, 2 * kGroupThreads);
     shared.key_barriers.create(kGroupThreads, 2 * kGroupThreads);
     shared.value_barriers.create(kGroupThreads, 2 * kGroupThreads);

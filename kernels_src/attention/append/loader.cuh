@@ -6,14 +6,30 @@
 
 #include "attention/append/tiles.cuh"
 
+// For int4: word i has the offsets of a chunk's channels i and i + 4.
+DEVICE uint4 plain_offsets() {
+  constexpr u32 kPlain = format::int4::kPlainOffsets;
+  return {kPlain, kPlain, kPlain, kPlain};
+}
+
+DEVICE uint4 value_offsets(const AttentionParams &params, int kv_head, int chunk) {
+  using format::int4;
+  const float4 low = value_zero_points(params, kv_head, 8 * chunk),
+               high = value_zero_points(params, kv_head, 8 * chunk + 4);
+  return {int4::offsets_for(low.x, high.x), int4::offsets_for(low.y, high.y),
+          int4::offsets_for(low.z, high.z), int4::offsets_for(low.w, high.w)};
+}
+
 template <class Cache>
-DEVICE uint4 widen_chunk(uint2 codes) {
+DEVICE uint4 widen_chunk(uint2 codes, uint4 offsets = {}) {
   if constexpr (Cache::kBits == 8) {
     return {Cache::template widen<0, 1>(codes.x), Cache::template widen<2, 3>(codes.x),
             Cache::template widen<0, 1>(codes.y), Cache::template widen<2, 3>(codes.y)};
   } else {
-    const u32 a = Cache::template widen<0>(codes.x), b = Cache::template widen<1>(codes.x);
-    const u32 c = Cache::template widen<2>(codes.x), d = Cache::template widen<3>(codes.x);
+    const u32 a = Cache::template widen<0>(codes.x, offsets.x),
+              b = Cache::template widen<1>(codes.x, offsets.y);
+    const u32 c = Cache::template widen<2>(codes.x, offsets.z),
+              d = Cache::template widen<3>(codes.x, offsets.w);
     return {ptx::permute_bytes(a, b, 0x5410), ptx::permute_bytes(c, d, 0x5410),
             ptx::permute_bytes(a, b, 0x7632), ptx::permute_bytes(c, d, 0x7632)};
   }
@@ -33,7 +49,7 @@ public:
   using InFlight = Codes<Tile::kRounds * Tile::kPanels>;
 
   DEVICE TileLoader(const AttentionParams &params, const CacheParams &cache,
-                    const FineScaleParams &scales, const Item &item, int warp, char *tile)
+                    const FineScaleParams &scales, Item &item, int warp, char *tile)
       : cursor_(params, cache, item, Tile::source_row(warp)), scales_(scales), tile_(tile),
         warp_(warp) {}
 
@@ -53,8 +69,10 @@ public:
     }
   }
 
-  // A block barrier then publishes the tile, and any scales of its tokens.
-  DEVICE void finish(const InFlight &codes, float *token_scales) const {
+  // A block barrier then publishes the tile, and any scales of its tokens. `offsets` has those of
+  // each chunk of an int4 V.
+  DEVICE void finish(const InFlight &codes, float *token_scales,
+                     const uint4 *offsets = nullptr) const {
     if constexpr (Cache::kBits == 16) {
       ptx::await_copies<0>();
     } else {
@@ -62,7 +80,10 @@ public:
       for (int i = 0; i < Tile::kRounds * Tile::kPanels; ++i)
         *reinterpret_cast<uint4 *>(tile_ +
                                    Tile::offset(warp_, i / Tile::kPanels, i % Tile::kPanels)) =
-            widen_chunk<Cache>(codes.chunks[i]);
+            widen_chunk<Cache>(codes.chunks[i],
+                               Cache::kBits == 4 && offsets != nullptr
+                                   ? offsets[Tile::filled_channel(i % Tile::kPanels) / 8]
+                                   : plain_offsets());
       if (has_token_scales() && lane_index() < Tile::kWarpRows)
         token_scales[Tile::source_row(warp_)] = codes.scale;
     }

@@ -12,7 +12,6 @@ template <class Query, class Cache, int kRows, int kChannels>
 class NarrowedQueries {
   using Tile = PanelTile<kRows, kChannels>;
   using Half = format::fp16;
-  static constexpr bool kSplitsScales = kMayRefine<Query, Cache>;
 
 public:
   // Converts the warp's rows in place, each lane the chunks that it copied. A block barrier must
@@ -50,11 +49,11 @@ public:
           offset = fmaf(-x[i] * others[i], zeros[i], offset);
       }
       const float unit = scale * narrowing.inverse;
-      offset = sum_over_lanes(offset, 1, 8) * unit;
+      offset = sum_over_lanes(offset, 1, 8) * (unit / Cache::widened_unit());
       if (lane_index() % 8 == 0)
         rows_[Tile::filled_row(warp, round)] = {unit, offset};
     }
-    if (refines_queries<Query, Cache>(params))
+    if (refines_queries<Cache>(params))
       store_significands(params, kv_head);
   }
 
@@ -96,8 +95,8 @@ private:
       load_eight(scales, params.k_fine.of_channels + place_of(params, kv_head, channel));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      x[i] *= kSplitsScales ? power_of(scales[i]) : scales[i];
-      others[i] = kSplitsScales ? significand_of(scales[i]) : 1;
+      x[i] *= power_of(scales[i]);
+      others[i] = significand_of(scales[i]);
     }
   }
 
@@ -115,5 +114,6 @@ private:
   }
 
   float2 rows_[kRows];
-  uint2 significands_[kSplitsScales ? kChannels / 2 : 1]; // of two channels: rounded, and the rest
+  uint2 significands_[Cache::kBits < 16 ? kChannels / 2
+                                        : 1]; // of two channels: rounded, and the rest
 };

@@ -3,7 +3,12 @@
 // A fixed grid of blocks takes items from the schedule (items.cuh). Each of a block's four warps
 // owns a quarter of the item's rows. Shared memory holds one tile each of Q, K and V (tiles.cuh).
 // V arrives while S = Q K' is computed, and the next K during the softmax and O += P V. One barrier
-// publishes K and frees V's tile; the other publishes V and frees K's.
+// publishes K and frees V's tile; the other publishes V and frees K's. Each thread has waited for
+// its own copies by then. The same two order the tokens' scales, the narrowed queries and int4's
+// offsets. Two more, around an item, publish its description and free it with Q's tile.
+//
+// The kernel waits for the scheduling kernel before anything else. Tickets only have to differ, so
+// their counter orders nothing.
 //
 // A V of more channels than the sums have room for takes several passes over the keys.
 //
@@ -12,6 +17,7 @@
 #include "attention/append/loader.cuh"
 #include "attention/append/narrowing.cuh"
 #include "attention/append/rows.cuh"
+#include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
 
@@ -46,12 +52,16 @@ struct alignas(128) SharedStorage {
   NarrowedQueries<Query, Cache, TILE_ROWS, HEAD_DIM> narrowed;
   float key_scales[kStepTokens];
   float value_scales[kStepTokens];
+  uint4 value_offsets[Cache::kBits == 4 ? HEAD_DIM_V / 8 : 1];
 };
 
 struct Accumulator {
   RowSoftmax<Operand> softmax[kSlabs];
   float values[kSlabs][kPassChannels / 8][4] = {};
 };
+
+using Carries = RowCarry<kPassChannels / 8, false>[kSlabs];
+constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 
 template <bool kRefines>
 DEVICE void multiply_keys(Scores &scores, const SharedStorage &shared, int first_row) {
@@ -115,8 +125,11 @@ DEVICE void weigh_scores(Scores &scores, Accumulator &sums, const AttentionParam
       shape_scores(scores[slab], params, item, first_row + 16 * slab, key);
   if (key < item.unmasked.begin || key + kStepTokens > item.unmasked.end)
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
+    for (int slab = 0; slab < kSlabs; ++slab) {
       mask_scores(scores[slab], params, item, first_row + 16 * slab, key);
+      if (params.queries.tree_mask != nullptr)
+        apply_tree(scores[slab], params, item, first_row + 16 * slab, key);
+    }
 
   const auto lift = [&](int own) { return lift_of_scale(shared.value_scales[own]); };
   if (token_scales)
@@ -160,7 +173,7 @@ DEVICE void multiply_values(Accumulator &sums, const Scores &weights, const Shar
 
 DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, int warp,
                         int first_channel) {
-  const Item &item = shared.item;
+  Item &item = shared.item;
   const int first_row = warp * QueryTile::kWarpRows, steps = from_lane(item.steps, 0);
   const bool has_rows = first_row < from_lane(item.rows, 0);
   KeyLoader keys(params, params.k, params.k_fine, item, warp, shared.keys);
@@ -171,23 +184,31 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
     ptx::await_copies<0>();
     shared.narrowed.narrow(params, shared.queries, item.kv_head, warp);
   }
+  if (Cache::kBits == 4 && threadIdx.x < HEAD_DIM_V / 8)
+    shared.value_offsets[threadIdx.x] = value_offsets(params, item.kv_head, int(threadIdx.x));
 
   Accumulator sums;
+  Carries carries;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     keys.finish(key_codes, shared.key_scales);
+    if (step % kStretchSteps == 0 && step > 0)
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab)
+        carries[slab].set_aside(sums.softmax[slab], sums.values[slab], score_unit(params),
+                                step == kStretchSteps);
     ptx::sync_block();
     ValueLoader::InFlight value_codes;
     values.begin(value_codes, first_channel, params.head_dim_v);
     Scores scores = {};
     if (has_rows) {
-      if (refines_queries<Query, Cache>(params))
-        multiply_keys<kMayRefine<Query, Cache>>(scores, shared, first_row);
+      if (refines_queries<Cache>(params))
+        multiply_keys<kQuantised>(scores, shared, first_row);
       else
         multiply_keys<false>(scores, shared, first_row);
       scale_scores(scores, params, shared, first_row, keys.has_token_scales());
     }
-    values.finish(value_codes, shared.value_scales);
+    values.finish(value_codes, shared.value_scales, shared.value_offsets);
     ptx::sync_block();
     if (step + 1 < steps)
       keys.begin(key_codes, 0, params.head_dim);
@@ -197,6 +218,10 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
       multiply_values(sums, scores, shared);
     }
   }
+  if (steps > kStretchSteps)
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      carries[slab].add_to(sums.softmax[slab], sums.values[slab], score_unit(params));
   if (has_rows)
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
@@ -210,7 +235,8 @@ KERNEL_TRAITS("attention", "append",
               KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0),
               kWarps *kWarpLanes, sizeof(SharedStorage), kBlocksPerSm, sizeof(AttentionParams),
               ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
-                                   TILE_ROWS, kStepTokens))
+                                   TILE_ROWS, kStepTokens),
+              sizeof(Carries))
 
 KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
   if (params.has_options == 0) // never; this tells the compiler so
@@ -219,6 +245,8 @@ KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
   ptx::await_previous_kernel();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
+  if (warp == kWarps - 1 && params.queries.decode_limit == 0)
+    fill_stray_rows(params);
   ScheduleReader schedule(params);
   for (int number = int(blockIdx.x);;) {
     if (warp == 0) {

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "attention/append/items.cuh"
+#include "attention/carry.cuh"
+#include "attention/tree.cuh"
 
 DEVICE int row_of_side(int first_row, int side) {
   return first_row + quad_index() + 8 * side;
@@ -19,6 +21,10 @@ DEVICE int column_of(int fragment, int i) {
 DEVICE bool shapes_scores(const AttentionParams &params) {
   return params.soft_cap != 0 || params.alibi_slopes != nullptr ||
          !(params.score_scale > 0x1p-100f);
+}
+
+DEVICE float slope_of(const AttentionParams &params, const ResultRow &row) {
+  return kLog2E * ptx::load_constant(params.alibi_slopes + row.head);
 }
 
 // The soft cap and ALiBi, on scaled scores whose first key is `key`.
@@ -36,7 +42,7 @@ DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &
     const int row = row_of_side(first_row, side);
     const ResultRow result = locate_result(params, item, row);
     const int last_key = item.request.position + query_in_item(params, item, row) - result.lag;
-    const float slope = kLog2E * ptx::load_constant(params.alibi_slopes + result.head);
+    const float slope = slope_of(params, result);
     const float distance = float(key + column_of(0, 0) - last_key);
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
@@ -47,36 +53,58 @@ DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &
   }
 }
 
-// Only a tree takes the long way to each word. Otherwise a step of 128 keys would spend as much on
-// its mask as on its softmax.
+// Of one side's 32 keys from fragment `first` on, hides those whose bit is not set. Bit 0 is the
+// lane's first key.
+template <int kFragments>
+DEVICE void keep_scores(float (&scores)[kFragments][4], int side, int first, u32 bits) {
+#pragma unroll
+  for (int i = 0; i < 2 * (kFragments < 4 ? kFragments : 4); ++i)
+    if ((bits >> (i / 2 * 8 + i % 2) & 1) == 0)
+      scores[first + i / 2][2 * side + i % 2] = minus_infinity();
+}
+
+// All but what a tree hides.
 template <int kFragments>
 DEVICE void mask_scores(float (&scores)[kFragments][4], const AttentionParams &params,
                         const Item &item, int first_row, int key) {
-  constexpr int kWords = (kFragments + 3) / 4;
-  const auto query = [&](int side) {
-    return query_in_item(params, item, row_of_side(first_row, side));
-  };
-  u32 words[2][kWords];
-  if (params.queries.tree_mask == nullptr) {
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const Span keys = visible_keys(&params, &item.request, query(side), query(side));
+  for (int side = 0; side < 2; ++side) {
+    const int query = query_in_item(params, item, row_of_side(first_row, side));
+    const Span keys = visible_keys(&params, &item.request, query, query);
 #pragma unroll
-      for (int i = 0; i < kWords; ++i)
-        words[side][i] = bits_of(keys, key + 32 * i + column_of(0, 0));
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 2 * kWords; ++i)
-      words[i % 2][i / 2] =
-          visible_bits(params, item.request, query(i % 2), key + i / 2 * 32) >> column_of(0, 0);
+    for (int f = 0; f < kFragments; f += 4)
+      keep_scores(scores, side, f, bits_of(keys, key + column_of(f, 0)));
   }
+}
+
+// What a tree adds to shape_scores and mask_scores.
+template <int kFragments>
+DEVICE void apply_tree(float (&scores)[kFragments][4], const AttentionParams &params,
+                       const Item &item, int first_row, int key) {
 #pragma unroll
-  for (int f = 0; f < kFragments; ++f)
+  for (int side = 0; side < 2; ++side) {
+    const int row = row_of_side(first_row, side), query = query_in_item(params, item, row);
+    const TreeRow tree(params, item.request, query);
+    const int first = keys_of_query(params, item.request, query).begin;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if ((words[i / 2][f / 4] & 1U << (f % 4 * 8 + i % 2)) == 0)
-        scores[f][i] = minus_infinity();
+    for (int f = 0; f < kFragments; f += 4) {
+      const int own = key + column_of(f, 0);
+      keep_scores(scores, side, f, tree.bits_from(own) & ~low_bits(first - own));
+    }
+    if (params.alibi_slopes == nullptr)
+      continue;
+    const float slope = slope_of(params, locate_result(params, item, row));
+    TreeShift shift = tree_shift(tree, key + column_of(0, 0));
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      if (f > 0 && f % 4 == 0)
+        shift = {shift.of_first - __popc(shift.hidden), ~tree.bits_from(key + column_of(f, 0))};
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        scores[f][2 * side + i] =
+            fmaf(slope, float(shift.of_key(f % 4 * 8 + i)), scores[f][2 * side + i]);
+    }
+  }
 }
 
 // The running softmax. A score times `unit`, which is positive and never changes, is in base 2.
@@ -87,8 +115,8 @@ struct RowSoftmax {
   static constexpr float kLift = Operand::kDtype == KERNEL_FP16 ? 14 : 0;
   static constexpr float kUnlift = Operand::kDtype == KERNEL_FP16 ? 0x1p-14f : 1;
 
-  float largest[2] = {kLowestScore, kLowestScore};
-  float sum[2] = {};    // of this lane's columns
+  float base[2] = {kLowestScore, kLowestScore}; // the largest score
+  float sum[2] = {};                            // of this lane's columns
   float shrink[2] = {}; // for what was gathered before the last call of weigh
 
   // Turns scores into weights.
@@ -97,14 +125,14 @@ struct RowSoftmax {
     float offset[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      float own[2] = {largest[side], kLowestScore};
+      float own[2] = {base[side], kLowestScore};
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i)
         own[i % 2] = fmaxf(own[i % 2], scores[i / 2][2 * side + i % 2]);
       const float found = max_over_lanes(fmaxf(own[0], own[1]), 1, 4);
-      shrink[side] = ptx::exp2((largest[side] - found) * unit);
+      shrink[side] = ptx::exp2((base[side] - found) * unit);
       sum[side] *= shrink[side];
-      largest[side] = found;
+      base[side] = found;
       offset[side] = fmaf(-found, unit, kLift);
     }
     // One instruction scales and shifts a score, unless the shift is too large to be exact enough.
@@ -112,7 +140,7 @@ struct RowSoftmax {
       offset[0] = offset[1] = kLift;
 #pragma unroll
       for (int i = 0; i < 4 * kFragments; ++i)
-        scores[i / 4][i % 4] -= largest[i % 4 / 2];
+        scores[i / 4][i % 4] -= base[i % 4 / 2];
     }
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
@@ -184,10 +212,12 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
   for (int side = 0; side < 2; ++side) {
     const int row = row_of_side(first_row, side);
     const int channels = row < item.rows ? params.head_dim_v - first_channel : 0;
-    const float base = fmaxf(softmax.largest[side] * unit, kLowestScore);
-    const float lifted_sum = sum_over_lanes(softmax.sum[side], 1, 4), sum = lifted_sum * kUnlift;
+    const float base = fmaxf(softmax.base[side] * unit, kLowestScore);
+    const float lifted_sum = sum_over_lanes(softmax.sum[side], 1, 4);
+    const float sum = item.request.lost_keys != 0 ? not_a_number() : lifted_sum * kUnlift;
     const bool leads = channels > 0 && first_channel == 0 && lane_in_quad() == 0;
-    const int own = first_cell_channel<kInterleaved>(), channel = first_channel + own;
+    const int own = in_place(first_cell_channel<kInterleaved>(), item.rows),
+              channel = first_channel + own;
     const auto in_values = [&](int further, float4 cell) {
       return fine ? scale_channels(params, item.kv_head, channel + further, lifted_sum, cell)
                   : cell;

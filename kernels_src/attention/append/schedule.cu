@@ -3,7 +3,8 @@
 // there are too few of them for the blocks. See items.cuh.
 //
 // It is one block. Each warp first rates one fineness of cutting, and then lists one class of
-// requests. Two barriers publish the ratings and the sizes of the classes.
+// requests. Two barriers publish the ratings and the sizes of the classes; neither is written
+// twice. The append kernel may start early, but waits for this grid before it reads the schedule.
 #include "attention/append/items.cuh"
 #include "common/kernel.cuh"
 #include "ptx/launch.cuh"

@@ -90,8 +90,7 @@ DEVICE void copy_queries(const AttentionParams &params, const Item &item, Shared
 template <int kStepTokens>
 class TokenCursor {
 public:
-  DEVICE TokenCursor(const AttentionParams &params, const CacheParams &cache, const Item &item,
-                     int row)
+  DEVICE TokenCursor(const AttentionParams &params, const CacheParams &cache, Item &item, int row)
       : params_(params), cache_(cache), item_(item), token_(item.keys.begin + row - kStepTokens) {
     advance();
   }
@@ -102,8 +101,17 @@ public:
                            token_ < item_.keys.end);
   }
 
-  // Both are 0 past the last key, and for a page outside the pool.
-  DEVICE u64 row() const { return address(cache_.data, cache_); }
+  // Both are 0 past the last key, and for a page outside the pool. Such a page spoils the item, in
+  // shared memory: whatever publishes the row's tile publishes that too.
+  DEVICE u64 row() const {
+    if (place_.page < params_.page_count)
+      return address(cache_.data, cache_);
+    if (token_ < item_.keys.end) {
+      item_.request.lost_keys = 1;
+      ptx::fence_block();
+    }
+    return 0;
+  }
   DEVICE u64 scale(const FineScaleParams &scales) const {
     return address(scales.of_tokens, scales);
   }
@@ -116,7 +124,7 @@ private:
 
   const AttentionParams &params_;
   const CacheParams &cache_;
-  const Item &item_;
+  Item &item_;
   int token_;
   TokenPlace place_;
 };

@@ -1,5 +1,6 @@
 // Finishes the requests that the decode kernel left in pieces, on that kernel's grid (task.cuh).
-// There is no shared memory and no barrier.
+// There is no shared memory and no barrier. A thread waits for the decode kernel before it reads a
+// piece, and writes only rows that the decode kernel does not.
 //
 // A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us
 // more.

@@ -7,17 +7,23 @@
 //
 // Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics.
 // A ring is private, so the main loop has no block barrier, and it runs on into the next request.
-// At the end of a piece every warp lays its sums in the tile that it has just used up. One barrier
-// publishes them, and a second keeps the ring from refilling that tile while it is read. Where
-// queries are refined (scales.cuh), the first warp stores their rests, and a third publishes those.
+// Each lane waits for its own copies, and a warp barrier then publishes the tile; another, after
+// the products, frees it. They also order the ring's row addresses, the slopes and int4's offsets.
+// At the end of a piece every warp lays its sums in the tile that it has just used up. One block
+// barrier publishes them, and a second keeps the ring from refilling that tile while it is read.
+// Where queries are refined (scales.cuh), the first warp stores their rests, and a third publishes
+// those. The combining kernel waits for this whole grid before it reads the workspace.
 //
 // With so few warps on an SM, each instruction takes about three cycles, and both a short call and
 // a quantised cache are bound by their number.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_ROWS and HEAD_DIM, to which it pads.
+#include "attention/carry.cuh"
 #include "attention/decode/operands.cuh"
 #include "attention/decode/softmax.cuh"
+#include "attention/strays.cuh"
 #include "attention/traits.cuh"
+#include "attention/tree.cuh"
 #include "ptx/launch.cuh"
 
 namespace {
@@ -47,19 +53,21 @@ constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
 // 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
 // of one or two warps always do. With three blocks it is 152.
 constexpr int kRegisters = kBlocksPerSm == 3            ? 152
-                           : kColumns * kHeadDim <= 128 ? (kMayRefine<Query, Cache> ? 168 : 144)
+                           : kColumns * kHeadDim <= 128 ? (kQuantised ? 168 : 144)
                            : kColumns * kHeadDim <= 256 ? 200
                                                         : 255;
 
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kStepTokens = kWarps * kTileTokens;
+constexpr u32 kStretchSteps = kStretchKeys / kTileTokens;
 
 struct SharedStorage {
   Ring<kRowBytes, kStages> rings[kWarps];
   float4 sums[kWarps][kNibbles ? kColumnRows * kHeadDim / 4 : 1]; // they outgrow a tile of int4
   float2 stats[kWarps][kColumnRows];                              // base score, sum of weights
   float slopes[kWarps][TILE_ROWS];                                // of ALiBi, in base 2
-  uint2 query_rests[kMayRefine<Query, Cache> ? kColumns * kFragments * kWarpLanes : 1];
+  ValueOffsets<kNibbles ? kHeadDim : 64> offsets[kNibbles ? kWarps : 1];
+  uint2 query_rests[kQuantised ? kColumns * kFragments * kWarpLanes : 1];
 };
 
 static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0 &&
@@ -79,6 +87,8 @@ struct Accumulator {
   Softmax softmax[kColumns];
   float values[kColumns][kFragments][4] = {};
 };
+
+using Carries = RowCarry<kFragments, true>[kColumns];
 
 // Spare rows repeat the last, and their results are dropped.
 DEVICE int row_or_last(const RowGroup &rows, int row) {
@@ -181,9 +191,28 @@ DEVICE TokenScales read_scales(bool present, const float *of_tile) {
   return {true, {of_tile[quad_index()], of_tile[quad_index() + 8]}};
 }
 
+DEVICE int query_of_lane(const AttentionParams &params, const Request &request) {
+  return query_of_row(params, row_or_last(find_rows(params, request.queries), lane_index()));
+}
+
+// Lane r works out what a tree does to the positions of row r's keys.
+DEVICE void shift_by_tree(float (&scores)[kColumns][4], const AttentionParams &params,
+                          const Request &request, const float *slopes, int keys_left) {
+  const TreeShift own = tree_shift(TreeRow(params, request, query_of_lane(params, request)),
+                                   request.keys.end - keys_left);
+#pragma unroll
+  for (int i = 0; i < 4 * kColumns; ++i) {
+    const int row = i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2;
+    const TreeShift shift = {from_lane(own.of_first, row), ptx::shuffle(own.hidden, row)};
+    scores[i / 4][i % 4] =
+        fmaf(slopes[row], float(shift.of_key(quad_index() + i % 4 / 2 * 8)), scores[i / 4][i % 4]);
+  }
+}
+
 // Token scales, the soft cap and ALiBi. `keys_left` counts from the tile's first key.
 DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &params,
-                         const TokenScales &scales, const float *slopes, int keys_left) {
+                         const Request &request, const TokenScales &scales, const float *slopes,
+                         int keys_left) {
   if (scales.present)
 #pragma unroll
     for (int i = 0; i < 4 * kColumns; ++i)
@@ -192,13 +221,16 @@ DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &pa
 #pragma unroll
     for (int i = 0; i < 4 * kColumns; ++i)
       scores[i / 4][i % 4] = apply_soft_cap(scores[i / 4][i % 4], params.soft_cap);
-  if (has_alibi(params))
+  if (!has_alibi(params))
+    return;
+  if (params.queries.tree_mask != nullptr)
+    shift_by_tree(scores, params, request, slopes, keys_left);
 #pragma unroll
-    for (int i = 0; i < 4 * kColumns; ++i) {
-      const float slope = slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2];
-      const int distance = quad_index() + i % 4 / 2 * 8 + 1 - keys_left;
-      scores[i / 4][i % 4] = fmaf(slope, float(distance), scores[i / 4][i % 4]);
-    }
+  for (int i = 0; i < 4 * kColumns; ++i) {
+    const float slope = slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2];
+    const int distance = quad_index() + i % 4 / 2 * 8 + 1 - keys_left;
+    scores[i / 4][i % 4] = fmaf(slope, float(distance), scores[i / 4][i % 4]);
+  }
 }
 
 // Lane r works out which of the tile's keys row r sees.
@@ -206,8 +238,10 @@ DEVICE void mask_scores(float (&scores)[kColumns][4], const AttentionParams &par
                         const Request &request, int keys_left) {
   u32 bits = 0;
   if (params.has_options) {
-    const int row = row_or_last(find_rows(params, request.queries), lane_index());
-    bits = visible_bits(params, request, query_of_row(params, row), request.keys.end - keys_left);
+    const int query = query_of_lane(params, request), key = request.keys.end - keys_left;
+    bits = bits_of(keys_of_query(params, request, query), key);
+    if (params.queries.tree_mask != nullptr)
+      bits &= TreeRow(params, request, query).bits_from(key);
   }
 #pragma unroll
   for (int i = 0; i < 4 * kColumns; ++i) {
@@ -227,17 +261,25 @@ DEVICE Span unmasked_tiles(const AttentionParams &params, const Request &request
   return {request.keys.end - max(keys.end, 0) + kTileTokens, request.keys.end - keys.begin};
 }
 
-DEVICE void accumulate_tile(Accumulator &sums, SharedAddress tile,
+template <class Offsets>
+DEVICE void accumulate_tile(Accumulator &sums, SharedAddress tile, const Offsets &offsets,
                             const float (&scores)[kColumns][4], const TokenScales &scales) {
   u32 weights[kColumns][2];
 #pragma unroll
   for (int column = 0; column < kColumns; ++column)
     sums.softmax[column].weigh(scores[column], scales, weights[column], sums.values[column]);
-  for_each_value_fragment<Cache, kRowBytes>(tile, [&](int i, const u32(&values)[4]) {
+  for_each_value_fragment<Cache, kRowBytes>(tile, offsets, [&](int i, const u32(&values)[4]) {
 #pragma unroll
     for (int column = 0; column < kColumns; ++column)
       Operand::mma(sums.values[column][i], values, weights[column]);
   });
+}
+
+// A sum of NaN reaches every channel of the rows, in the combining kernel too.
+DEVICE void spoil(Accumulator &sums, bool is_spoilt) {
+#pragma unroll
+  for (int i = 0; i < 2 * kColumns; ++i)
+    sums.softmax[i / 2].sum[i % 2] = is_spoilt ? not_a_number() : sums.softmax[i / 2].sum[i % 2];
 }
 
 // Where a warp lays one sum for the others. As in a tile, the channel comes in a part that depends
@@ -250,10 +292,10 @@ DEVICE float *published_value(SharedStorage &shared, int warp, int stage, int ro
 }
 
 DEVICE void publish_column(SharedStorage &shared, int warp, int stage, const Softmax &softmax,
-                           bool token_scales, const float (&values)[kFragments][4]) {
+                           bool token_scales, const float (&values)[kFragments][4], int steps) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
-    const int row = 2 * lane_in_quad() + side;
+    const int row = in_place(2 * lane_in_quad() + side, steps);
     const float sum = softmax.total(side, token_scales);
     if (quad_index() == 0)
       shared.stats[warp][row] = {softmax.base[side], sum};
@@ -285,7 +327,7 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
     publish_column(shared, warp, stage, sums.softmax[column],
-                   has_token_scales(params, params.v_fine), sums.values[column]);
+                   has_token_scales(params, params.v_fine), sums.values[column], piece.steps);
     const int first_partial = first_row_in(params, slot_of(params, piece), rows);
     const int cells = min(rows.count - column * kColumnRows, kColumnRows) * int(kCellsPerRow);
     ptx::sync_block();
@@ -308,7 +350,7 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
   }
 }
 
-DEVICE void attend_share(const AttentionParams &params) {
+DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
   const int warp = find_warp_index();
   const Share share = find_own_pieces(params);
   if (share.steps <= 0)
@@ -320,7 +362,7 @@ DEVICE void attend_share(const AttentionParams &params) {
   TileStream<Cache, kHeadDim, kStages, kStepTokens> stream(params, ring, share, kv_head, warp);
   const float key_scale = kQuantised ? head_scale(params.k_scales, kv_head) : 1.0f;
   const float value_scale = kQuantised ? head_scale(params.v_scales, kv_head) : 1.0f;
-  const bool refines = refines_queries<Query, Cache>(params);
+  const bool refines = refines_queries<Cache>(params);
   Queries queries;
   load_queries(queries, params, share.request);
   int free_stage = 0;
@@ -334,21 +376,23 @@ DEVICE void attend_share(const AttentionParams &params) {
     shared.slopes[warp][lane_index()] =
         kLog2E * ptx::load_constant(params.alibi_slopes + head_of_row(params, kv_head, row));
   }
+  auto &offsets = shared.offsets[kNibbles ? warp : 0];
+  if (kNibbles)
+    offsets.fill(params, kv_head);
 
   for (PieceWalker pieces(params, share); !pieces.done();) {
     const Piece piece = pieces.next(params);
     const float score_scale = params.score_scale * key_scale *
                               (kNibbles ? 1 / format::int4::kSubnormal : Cache::widened_unit());
     if (refines)
-      prepare_queries<kMayRefine<Query, Cache>>(queries, shared, params, score_scale);
+      prepare_queries<kQuantised>(queries, shared, params, score_scale);
     else
       prepare_queries<false>(queries, shared, params, score_scale);
     const Span keys = piece.request.keys, unmasked = unmasked_tiles(params, piece.request);
     int keys_left = keys.end - keys.begin - piece.first_step * kStepTokens - warp * kTileTokens;
     Accumulator sums;
-    int steps_left = piece.steps;
-#pragma unroll 1
-    do {
+    spoil(sums, piece.request.lost_keys != 0);
+    const auto take_step = [&] {
       stream.fetch(free_stage);
       free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
       ptx::await_copies<kStages - 1>();
@@ -357,21 +401,42 @@ DEVICE void attend_share(const AttentionParams &params) {
         const SharedAddress tile = ptx::shared_address(ring.tiles[free_stage]);
         float scores[kColumns][4];
         if (refines)
-          score_tile<kMayRefine<Query, Cache>>(scores, tile, queries, shared);
+          score_tile<kQuantised>(scores, tile, queries, shared);
         else
           score_tile<false>(scores, tile, queries, shared);
         const float *scales = ring.scales[free_stage];
         if (params.has_options)
-          shape_scores(scores, params, read_scales(has_token_scales(params, params.k_fine), scales),
+          shape_scores(scores, params, piece.request,
+                       read_scales(has_token_scales(params, params.k_fine), scales),
                        shared.slopes[warp], keys_left);
         if (keys_left < unmasked.begin || (params.has_options && keys_left > unmasked.end))
           mask_scores(scores, params, piece.request, keys_left);
-        accumulate_tile(sums, tile, scores,
+        accumulate_tile(sums, tile, offsets, scores,
                         read_scales(has_token_scales(params, params.v_fine), scales + kTileTokens));
       }
       ptx::sync_warp();
       keys_left -= kStepTokens;
-    } while (--steps_left > 0);
+    };
+    // Stretches count from the end, so that one test of the counter serves the inner loop.
+    u32 steps_left = u32(piece.steps);
+#pragma unroll 1
+    while (true) {
+#pragma unroll 1
+      do
+        take_step();
+      while (--steps_left % kStretchSteps != 0);
+      if (steps_left == 0)
+        break;
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i)
+        carries[i].set_aside(sums.softmax[i], sums.values[i], 1,
+                             u32(piece.steps) - steps_left <= kStretchSteps);
+    }
+    if (u32(piece.steps) > kStretchSteps)
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i)
+        carries[i].add_to(sums.softmax[i], sums.values[i], 1);
+    spoil(sums, stream.take_loss());
 
     if (!pieces.done())
       load_queries(queries, params, pieces.index());
@@ -387,16 +452,20 @@ DEVICE void attend_share(const AttentionParams &params) {
 KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
               sizeof(AttentionParams),
               ATTENTION_PROPERTIES(Query, Cache, kHeadDim, kHeadDim, DECODE_MOST_ROWS, TILE_ROWS,
-                                   kStepTokens))
+                                   kStepTokens),
+              sizeof(Carries))
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
+  Carries carries;
   const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
   // In this form the compiler lays the plain path first, which saves short calls 0.15 us.
   if (is_common && kColumns == 1 && kHeadDim <= 256) // wider tiles would spill more
-    attend_share(knowing_common_options(params));
+    attend_share(knowing_common_options(params), carries);
   else if (is_common || params.has_options == ANY_OPTIONS)
-    attend_share(knowing_options(params, true));
+    attend_share(knowing_options(params, true), carries);
   else
-    attend_share(knowing_options(params, false));
+    attend_share(knowing_options(params, false), carries);
+  if (threadIdx.x < kWarpLanes)
+    fill_stray_rows(params);
 }

@@ -42,9 +42,26 @@ DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
   }
 }
 
+// What takes the centres off int4 codes of V, for each slab of 64 channels and each quad.
+template <int kHeadDim>
+struct alignas(16) ValueOffsets {
+  uint2 of[kHeadDim / 64][8][2];
+
+  // By one warp. A warp barrier must follow.
+  DEVICE void fill(const AttentionParams &params, int kv_head) {
+#pragma unroll
+    for (int first = 0; first < kHeadDim; first += 4 * kWarpLanes) {
+      const int channel = first + 4 * lane_index();
+      const float4 zero = value_zero_points(params, kv_head, channel);
+      of[channel / 64][channel / 4 % 8][channel / 32 % 2] = {
+          format::int4::offsets_for(zero.x, zero.y), format::int4::offsets_for(zero.z, zero.w)};
+    }
+  }
+};
+
 // The same for V, transposed. That leaves two tokens of several channels in each register.
-template <class Cache, int kRowBytes, class Use>
-DEVICE void for_each_value_fragment(SharedAddress tile, Use use) {
+template <class Cache, int kRowBytes, class Offsets, class Use>
+DEVICE void for_each_value_fragment(SharedAddress tile, const Offsets &offsets, Use use) {
 #pragma unroll
   for (int slab = 0; slab < kRowBytes / 32; ++slab) {
     u32 m[4];
@@ -60,11 +77,15 @@ DEVICE void for_each_value_fragment(SharedAddress tile, Use use) {
             {Cache::template widen<0, 2>(early), Cache::template widen<1, 3>(early),
              Cache::template widen<0, 2>(late), Cache::template widen<1, 3>(late)});
       } else if constexpr (Cache::kBits == 4) {
-        use(4 * slab + 2 * half, {Cache::template widen<0>(early), Cache::template widen<1>(early),
-                                  Cache::template widen<0>(late), Cache::template widen<1>(late)});
+        const uint2 own = offsets.of[slab][quad_index()][half];
+        const u32 a = ptx::repeat_half<0>(own.x), b = ptx::repeat_half<1>(own.x);
+        const u32 c = ptx::repeat_half<0>(own.y), d = ptx::repeat_half<1>(own.y);
+        use(4 * slab + 2 * half,
+            {Cache::template widen<0>(early, a), Cache::template widen<1>(early, b),
+             Cache::template widen<0>(late, a), Cache::template widen<1>(late, b)});
         use(4 * slab + 2 * half + 1,
-            {Cache::template widen<2>(early), Cache::template widen<3>(early),
-             Cache::template widen<2>(late), Cache::template widen<3>(late)});
+            {Cache::template widen<2>(early, c), Cache::template widen<3>(early, d),
+             Cache::template widen<2>(late, c), Cache::template widen<3>(late, d)});
       }
     }
   }

@@ -131,7 +131,7 @@ DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
     return sum;
   }
   const auto steps = [&](int request) {
-    return steps_for(params, clamped(stored_length(params, request), 0, params.max_kv_len));
+    return steps_for(params, clamped(stored_length(params, request), 0, params.kv_room));
   };
   if (end - begin <= 1)
     return begin < end ? steps(begin) : 0;

@@ -66,6 +66,7 @@ public:
   // Starts the next tile as one group of copies. A warp barrier must separate two calls.
   DEVICE void fetch(int stage) {
     const u32 unreadable = ptx::ballot(place_.page >= params_.page_count);
+    lost_ = (lost_ & 1U << 31) | (2 * lost_ + u32(unreadable != 0 && token_ < end_));
     const int place = lane_index() % kRowsAtOnce * kRowsPerLane + lane_index() / kRowsAtOnce;
     reinterpret_cast<u64 *>(ring_.sources)[place] =
         head_ + place_.page * u64(page_stride_) + place_.token * u64(token_stride_);
@@ -76,6 +77,13 @@ public:
     ptx::sync_warp();
     copy_rows(ptx::shared_address(ring_.tiles[stage]), unreadable == 0);
     ptx::commit_copies();
+  }
+
+  // Whether a page was outside the pool, in the tiles that were used up since the last such call.
+  DEVICE bool take_loss() {
+    const bool lost = lost_ >> (kStages - 1) != 0;
+    lost_ %= 1U << (kStages - 1);
+    return lost;
   }
 
 private:
@@ -132,6 +140,7 @@ private:
   Ring<kRowBytes, kStages> &ring_;
   PieceWalker pieces_;
   int warp_token_; // within a step
+  u32 lost_ = 0;   // a bit for each tile, the newest lowest; the highest stands for all older ones
 
   // The tile that was last looked up.
   int steps_left_ = 0; // in its piece

@@ -3,6 +3,7 @@
 // Blocks find their request as for decode (task.cuh), and x divides its rows. Here there are many
 // wide rows, so a warp keeps to one, and loads slices of 128 channels. Where there are many pieces,
 // several warps divide them: one barrier publishes their parts, and another frees the room.
+// A thread waits for the latent kernel before it reads a piece.
 #include "attention/decode/task.cuh"
 #include "attention/latent/items.cuh"
 #include "common/kernel.cuh"

@@ -7,12 +7,20 @@
 // two each gather 256 channels of O += P V.
 //
 // The scoring group sends to those through two pipes. `items` says that an item has begun and that
-// its queries are taken. `weights` has each tile's weights and, last, the softmax's totals. So only
-// the gathering groups need to free a tile.
+// its queries are taken. `weights` has each tile's weights and, after each stretch (carry.cuh),
+// the softmax's totals. So only the gathering groups need to free a tile.
+//
+// Each pipe has a `full` and an `empty` mbarrier for each stage, on which all threads of its
+// writers and of the gathering groups arrive. Tiles and the tail are written in the generic proxy
+// and read by wgmma in the async proxy. The scorer's proxy fence, after its wait for a tile, lies
+// on the way to the gatherers' products too. Weights are sent, and a tile released, only after the
+// wait for the products that read it. A named barrier among the scorers frees the tail. The
+// combining kernel waits for this whole grid.
 //
 // A variant defines QUERY_FORMAT and CACHE_FORMAT.
 #include "attention/latent/ring.cuh"
 #include "attention/latent/scores.cuh"
+#include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/warpgroup.cuh"
@@ -43,11 +51,14 @@ using SumProduct = ptx::GroupProduct<kSumColumns, Operand::kDtype == KERNEL_BF16
 
 static_assert(kTileRows == kStepTokens, "the queries are one step");
 
+using GatherCarry = RowCarry<kGroupValues / 8, false>;
+constexpr int kStretchTiles = kStretchKeys / kRingTileRows;
+
 struct SharedStorage {
   RingTiles tiles;
   char query_tail[QueryTail::kBytes];
   uint4 weights[kMessages][kRingTileRows / 16][kGroupThreads];
-  // For the two rows of each quad: how their sums shrink, or their largest scores and sums.
+  // For the two rows of each quad: how their sums shrink, or their bases and sums of weights.
   float4 notes[kMessages][kGroupThreads / 4];
   Item items[kMessages];
   PipeBarriers<kRingStages> tile_barriers;
@@ -121,42 +132,52 @@ public:
       ptx::await_products<0>(products_);
     }
 #pragma unroll 1
-    for (int key = found.keys.begin; key < end; key += kRingTileRows) {
-      if (!kOverlaps) {
-        start_products();
-        ptx::await_products<0>(products_);
-      }
-      float scores[kRingTileRows / 8][4];
-      scale_.apply(scores, products_);
-      ptx::pin(scores);
-      if (kOverlaps && key + kRingTileRows < end)
-        start_products();
-      u32 weights[kRingTileRows / 16][4];
-      const bool moved =
-          softmax_.weigh_tile(weights, scores, params_, item, found.unmasked, 16 * warp_, key);
-      pipes_.weights.await_space();
-#pragma unroll
-      for (int i = 0; i < kRingTileRows / 16; ++i)
-        own_weights(shared_, pipes_, i) = {weights[i][0], weights[i][1], weights[i][2],
-                                           weights[i][3]};
-      send(moved ? float4{softmax_.shrink[0], softmax_.shrink[1], 0, 0} : float4{1, 1, 0, 0});
-      if (kOverlaps)
-        ptx::await_products<0>(products_);
+    for (int key = found.keys.begin; key < end; end_stretch()) {
+#pragma unroll 1
+      do {
+        score_tile(item, found.unmasked, key, end);
+        key += kRingTileRows;
+      } while (u32(end - key) % kStretchKeys != 0);
     }
-    pipes_.weights.await_space();
-    send({softmax_.largest[0], softmax_.largest[1], sum_over_lanes(softmax_.sum[0], 1, 4),
-          sum_over_lanes(softmax_.sum[1], 1, 4)});
   }
 
 private:
   using Scale = QueryScale<Query, Cache>;
+
+  DEVICE void score_tile(const Item &item, const Span &unmasked, int key, int end) {
+    if (!kOverlaps) {
+      // Products overwrite them, but the compiler would keep the old ones through the softmax.
+#pragma unroll
+      for (int i = 0; i < kRingTileRows / 2; ++i)
+        products_[i / 4][i % 4] = 0;
+      ptx::pin(products_);
+      start_products();
+      ptx::await_products<0>(products_);
+    }
+    float scores[kRingTileRows / 8][4];
+    scale_.apply(scores, products_);
+    ptx::pin(scores);
+    if (kOverlaps && key + kRingTileRows < end)
+      start_products();
+    u32 weights[kRingTileRows / 16][4];
+    const bool moved =
+        softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_, key);
+    pipes_.weights.await_space();
+#pragma unroll
+    for (int i = 0; i < kRingTileRows / 16; ++i)
+      own_weights(shared_, pipes_, i) = {weights[i][0], weights[i][1], weights[i][2],
+                                         weights[i][3]};
+    send(moved ? float4{softmax_.shrink[0], softmax_.shrink[1], 0, 0} : float4{1, 1, 0, 0});
+    if (kOverlaps)
+      ptx::await_products<0>(products_);
+  }
 
   // The fence serves the gathering groups too, which learn of the tile from this one.
   DEVICE void start_products() {
     const u64 keys = ptx::describe_operand(tile_at(shared_, pipes_), 16);
     const u64 tail = ptx::describe_operand(ptx::shared_address(shared_.query_tail), 16);
     pipes_.tiles.await_data();
-    ptx::fence_for_products();
+    ptx::fence_proxy_async();
     ptx::open_products();
     ScoreProduct::start<false>(products_, queries_[0], keys);
 #pragma unroll
@@ -169,6 +190,14 @@ private:
                                 keys + RingTile::to_channels(channel));
     ptx::commit_products();
     pipes_.tiles.advance();
+  }
+
+  // Stretches count from the item's end.
+  DEVICE void end_stretch() {
+    pipes_.weights.await_space();
+    send({softmax_.base[0], softmax_.base[1], sum_over_lanes(softmax_.sum[0], 1, 4),
+          sum_over_lanes(softmax_.sum[1], 1, 4)});
+    softmax_.sum[0] = softmax_.sum[1] = 0;
   }
 
   DEVICE void send(float4 note) {
@@ -235,34 +264,53 @@ DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipes &pipe
   }
 }
 
-DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, int warp) {
-  for (Pipes pipes(shared);; pipes.items.release()) {
-    pipes.items.await_data();
-    const Item &item = shared.items[pipes.items.stage()];
-    int tiles = from_lane(item.steps, 0) * kStepTiles;
-    if (tiles == 0)
-      return;
-#pragma unroll
-    for (int i = 0; i < kStepTiles; ++i)
-      pipes.tiles.release();
-    Sums sums = {};
+DEVICE RowSoftmax<Operand> gather_stretch(Sums &sums, SharedStorage &shared, Pipes &pipes,
+                                          int &tiles, int warp) {
 #pragma unroll 1
-    do {
-      multiply_values(sums, shared, pipes, warp);
-      pipes.weights.release();
-      pipes.tiles.release();
-    } while (--tiles > 0);
-    pipes.weights.await_data();
-    const float4 totals = own_note(shared, pipes);
+  do {
+    multiply_values(sums, shared, pipes, warp);
     pipes.weights.release();
-    // Each lane of a quad stands for a quarter of the sums.
-    store_rows<Query, Cache>(params, item, warp % 4 * 16,
-                             {{totals.x, totals.y}, {totals.z / 4, totals.w / 4}}, 1, sums,
+    pipes.tiles.release();
+  } while (u32(--tiles) % kStretchTiles != 0);
+  pipes.weights.await_data();
+  const float4 totals = own_note(shared, pipes);
+  pipes.weights.release();
+  // Each lane of a quad stands for a quarter of the sums.
+  return {{totals.x, totals.y}, {totals.z / 4, totals.w / 4}};
+}
+
+DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, GatherCarry &carry,
+                         int warp) {
+  if (warp == 0)
+    fill_stray_rows(params);
+  int tiles = 0; // that the item has left
+  for (Pipes pipes(shared);;) {
+    const Item &item = shared.items[pipes.items.stage()];
+    const bool is_first = tiles == 0;
+    if (is_first) {
+      pipes.items.await_data();
+      tiles = from_lane(item.steps, 0) * kStepTiles;
+      if (tiles == 0)
+        return;
+#pragma unroll
+      for (int i = 0; i < kStepTiles; ++i)
+        pipes.tiles.release();
+    }
+    Sums sums = {};
+    RowSoftmax<Operand> softmax = gather_stretch(sums, shared, pipes, tiles, warp);
+    if (!is_first)
+      carry.add_to(softmax, sums, 1);
+    if (tiles > 0) {
+      carry.set_aside(softmax, sums, 1, true);
+      continue;
+    }
+    store_rows<Query, Cache>(params, item, warp % 4 * 16, softmax, 1, sums,
                              warp / 4 * kGroupValues);
+    pipes.items.release();
   }
 }
 
-DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared) {
+DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared, GatherCarry &carry) {
   const int warp = find_warp_index();
   const Share share = warp < 8 ? find_own_pieces(params) : Share{};
   ptx::sync_block();
@@ -275,14 +323,15 @@ DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared) {
     score_items(params, share.steps > 0 ? share : Share{}, shared, warp - 4);
   } else {
     ptx::grow_registers<kGatherRegisters>();
-    gather_items(params, shared, warp - 8);
+    gather_items(params, shared, carry, warp - 8);
   }
 }
 
 } // namespace
 
 KERNEL_TRAITS("attention", "latent", 0, 4 * kGroupThreads, sizeof(SharedStorage) + kTileAlignment,
-              1, sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, kTileRows, kStepTokens))
+              1, sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, kTileRows, kStepTokens),
+              sizeof(GatherCarry))
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
@@ -292,8 +341,9 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
     shared.item_barriers.create(kGroupThreads, 2 * kGroupThreads);
     shared.weight_barriers.create(kGroupThreads, 2 * kGroupThreads);
   }
+  GatherCarry carry;
   if (params.has_options != 0)
-    attend_share(knowing_options(params, true, true), shared);
+    attend_share(knowing_options(params, true, true), shared, carry);
   else
-    attend_share(knowing_options(params, false), shared);
+    attend_share(knowing_options(params, false), shared, carry);
 }

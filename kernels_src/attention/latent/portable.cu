@@ -6,12 +6,14 @@
 // the sums.
 //
 // Shared memory holds a ring of tiles, which runs on into the next item, and the quarters of the
-// scores. One barrier publishes a tile and frees the one before; the other publishes the quarters.
-// A third frees the copy of the item.
+// scores. One barrier, after each thread's wait for its own copies, publishes a tile and the copy
+// of the item, and frees the tile before and the quarters; the other publishes the quarters. A
+// third frees the copy of the item. The combining kernel waits for this whole grid.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT and TILE_ROWS.
 #include "attention/latent/scores.cuh"
 #include "attention/latent/stream.cuh"
+#include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "ptx/launch.cuh"
 
@@ -57,6 +59,7 @@ using Stream = RowStream<kThreads, kTileTokens, false>;
 using Scores = float[kKeyFragments][4];
 using Weights = u32[kTileTokens / 16][4];
 using Sums = float[kWarpValues / 8][4];
+using WarpCarry = RowCarry<kWarpValues / 8, false>;
 
 struct Queries {
   u32 fragments[kQueryFragments][4];
@@ -223,27 +226,39 @@ DEVICE void multiply_values(Sums &sums, SharedAddress tile, const Weights &weigh
 
 // The copy of `item` in shared memory spares registers.
 DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, TileRing &ring,
-                        const Item &item, const Queries &queries, int warp) {
+                        const Item &item, const Queries &queries, WarpCarry &carry, int warp) {
   const int end = item.keys.begin + item.steps * kStepTokens, first_row = warp / 4 * 16;
   LazySoftmax<Operand> softmax;
   Sums sums = {};
 #pragma unroll 1
-  for (int key = item.keys.begin; key < end; key += kTileTokens) {
-    const SharedAddress tile = ring.next();
-    Scores scores = {};
-    multiply_keys(scores, tile, queries, warp);
-    add_quarters(scores, shared, warp);
-    ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
-    Weights weights;
-    if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key))
-      softmax.rescale(sums);
-    multiply_values(sums, tile, weights, warp);
+  for (int key = item.keys.begin;;) {
+    const bool is_first = key == item.keys.begin;
+#pragma unroll 1
+    do {
+      const SharedAddress tile = ring.next();
+      Scores scores = {};
+      multiply_keys(scores, tile, queries, warp);
+      add_quarters(scores, shared, warp);
+      ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
+      Weights weights;
+      if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key))
+        softmax.rescale(sums);
+      multiply_values(sums, tile, weights, warp);
+      key += kTileTokens;
+    } while (u32(end - key) % kStretchKeys != 0);
+    if (is_first && key == end)
+      break;
+    if (!is_first)
+      carry.add_to(softmax, sums, 1);
+    if (key == end)
+      break;
+    carry.set_aside(softmax, sums, 1, true);
   }
   store_rows<Query, Cache, kQuantised>(params, shared.item, first_row, softmax, 1, sums,
                                        warp % 4 * kWarpValues);
 }
 
-DEVICE void attend_share(const AttentionParams &params) {
+DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
   const int warp = find_warp_index() & (kWarps - 1);
   const Share share = find_own_pieces(params);
   if (share.steps <= 0)
@@ -263,7 +278,7 @@ DEVICE void attend_share(const AttentionParams &params) {
     if (first)
       ring.fill();
     prepare_queries(queries, params);
-    attend_item(params, shared, ring, item, queries, warp);
+    attend_item(params, shared, ring, item, queries, carry, warp);
     ptx::sync_block();
   }
 }
@@ -271,12 +286,16 @@ DEVICE void attend_share(const AttentionParams &params) {
 } // namespace
 
 KERNEL_TRAITS("attention", "latent", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
-              sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, TILE_ROWS, kStepTokens))
+              sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, TILE_ROWS, kStepTokens),
+              sizeof(WarpCarry))
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::allow_next_kernel();
+  WarpCarry carry;
   if (params.has_options != 0)
-    attend_share(knowing_options(params, true, true));
+    attend_share(knowing_options(params, true, true), carry);
   else
-    attend_share(knowing_options(params, false));
+    attend_share(knowing_options(params, false), carry);
+  if (threadIdx.x < kWarpLanes)
+    fill_stray_rows(params);
 }

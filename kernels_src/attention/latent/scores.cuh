@@ -5,7 +5,7 @@
 #include "attention/latent/items.cuh"
 #include "attention/query_scale.cuh"
 
-// A tile has far fewer scores than there are sums to rescale. So `largest` is kept a little above
+// A tile has far fewer scores than there are sums to rescale. So the base is kept a little above
 // the largest score, and moves only when one passes it by much. Scores are in base 2.
 template <class Operand>
 struct LazySoftmax : RowSoftmax<Operand> {
@@ -17,17 +17,20 @@ struct LazySoftmax : RowSoftmax<Operand> {
     if (params.has_options)
       shape_scores(scores, params, item, first_row, key);
     const bool masked = key < unmasked.begin || key + 8 * kFragments > unmasked.end;
-    if (masked && params.has_options)
+    if (masked && params.has_options) {
       mask_scores(scores, params, item, first_row, key);
-    else if (masked)
+      if (params.queries.tree_mask != nullptr)
+        apply_tree(scores, params, item, first_row, key);
+    } else if (masked) {
 #pragma unroll
       for (int i = 0; i < 4 * kFragments; ++i)
         if (column_of(i / 4, i) >= unmasked.end - key)
           scores[i / 4][i % 4] = minus_infinity();
+    }
     const bool moved = follow(scores);
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) {
-      const float above = scores[i / 4][i % 4] - this->largest[i % 4 / 2];
+      const float above = scores[i / 4][i % 4] - this->base[i % 4 / 2];
       scores[i / 4][i % 4] = ptx::exp2(this->kLift != 0 ? above + this->kLift : above);
     }
     pack_weights<Operand>(weights, scores);
@@ -50,14 +53,14 @@ private:
       const float larger = fmaxf(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
       own[i % 2] = i < 2 ? larger : fmaxf(own[i % 2], larger);
     }
-    if (ptx::ballot(fmaxf(own[0] - this->largest[0], own[1] - this->largest[1]) > kMostAbove) == 0)
+    if (ptx::ballot(fmaxf(own[0] - this->base[0], own[1] - this->base[1]) > kMostAbove) == 0)
       return false;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const float old = this->largest[side], found = max_over_lanes(own[side], 1, 4);
+      const float old = this->base[side], found = max_over_lanes(own[side], 1, 4);
       // Each row moves by its own scores alone, so that its bits do not depend on the others.
-      this->largest[side] = found - old > kMostAbove ? found + kMargin : old;
-      this->shrink[side] = ptx::exp2(old - this->largest[side]);
+      this->base[side] = found - old > kMostAbove ? found + kMargin : old;
+      this->shrink[side] = ptx::exp2(old - this->base[side]);
       this->sum[side] *= this->shrink[side];
     }
     return true;

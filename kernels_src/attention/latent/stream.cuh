@@ -12,7 +12,7 @@ enum class TileKind : u32 { kNone, kQueries, kKeys };
 
 struct RowSource {
   TileKind kind; // the same for the whole tile
-  u64 address;   // 0 past the last row, and for a page outside the pool
+  u64 address;   // 0 past the last row
 };
 
 template <int kThreads, int kTileTokens, bool kWithQueries>
@@ -73,7 +73,10 @@ private:
     if (kWithQueries && ahead_kind_ == TileKind::kQueries)
       return ahead_.page != ~0U ? u64(row_address(params_.q, int(ahead_.page), int(ahead_.token)))
                                 : 0;
-    return ahead_.page < params_.page_count ? u64(params_.k.data) + ahead_.offset(params_.k, 0) : 0;
+    const bool in_pool = ahead_.page < params_.page_count;
+    const u64 address = in_pool ? u64(params_.k.data) + ahead_.offset(params_.k, 0) : 0;
+    // A key on a page outside the pool must not pass for zeros.
+    return !in_pool & (token_ < end_) ? ptx::address_of_nans<2 * kKeyChannels>() : address;
   }
 
   const AttentionParams &params_;

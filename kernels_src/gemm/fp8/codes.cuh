@@ -3,14 +3,15 @@
 
 #include "common/formats.cuh"
 
-// One half of four codes. In bf16 their bits stand for 2^-120 of their value.
+// One half of four codes. In bf16 their bits stand for 2^-120 of their value. Extended by its sign
+// and shifted, a code has both parts in place.
 template <class Format, int kHalf>
 DEVICE u32 widen_codes(u32 codes) {
   if (!format::kSame<Format, format::bf16>)
     return format::e4m3::widen<2 * kHalf, 2 * kHalf + 1>(codes);
-  const u32 high_bytes = ptx::permute_bytes(codes, 0, kHalf == 0 ? 0x1404 : 0x3424);
-  return format::multiply<format::bf16>(
-      (high_bytes & format::kPairOfSigns) | (high_bytes >> 4 & 0x07f007f0), 0x7b807b80);
+  const u32 tiny = ptx::permute_bytes(codes, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 4 & 0x87f087f0;
+  return format::bf16::multiply_add(tiny, 0x7b807b80,
+                                    format::e4m3_nans<2 * kHalf, 2 * kHalf + 1>(codes));
 }
 
 // A lane's four adjacent columns of rows r and r + 8, times the same columns of x.

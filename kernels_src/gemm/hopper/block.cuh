@@ -1,6 +1,16 @@
 // The frame of Hopper's GEMM kernels. A block has GROUPS warpgroups that multiply, and one whose
-// warps take turns to load a unit of K into a ring of stages. A stage's `full`
-// barrier counts its bytes, and its `empty` barrier the warps that are done with it.
+// warps take turns to load a unit of K into a ring of stages.
+//
+// A stage's `full` mbarrier counts its bytes, and whoever sees it complete sees them. Its `empty`
+// one counts the warps that are done with it: after their wait for the products, a warp barrier
+// orders all lanes' reads before the arrival of one. Scales and packed weights are read in the
+// generic proxy and refilled by TMA in the async proxy, so the loader has a proxy fence between its
+// wait for `empty` and the refill. Without it, a read that queues behind another kernel's memory
+// traffic gets the next unit's bytes. Only x comes from the other block of a pair. wgmma alone
+// reads that, and has finished before the warp arrives on both blocks' barriers.
+//
+// One barrier, of the block or of the pair, publishes the new mbarriers. Where a preparing kernel
+// writes x, the loaders wait for it, and the other groups follow them.
 //
 // Each multiplying group has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
 // the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
@@ -22,6 +32,12 @@
 #define TOKEN_ROWS 0
 #endif
 
+// For racecheck, which does not follow an order through a warp barrier and another lane's arrival.
+#ifndef EVERY_LANE_ARRIVES
+#define EVERY_LANE_ARRIVES 0
+#endif
+
+constexpr bool kEveryLaneArrives = EVERY_LANE_ARRIVES;
 constexpr bool kTokenRows = TOKEN_ROWS;
 constexpr int kGroups = GROUPS;
 constexpr int kSlabs = SLABS;
@@ -102,9 +118,11 @@ public:
   // Takes what empty() gave, since the stage may be an earlier one.
   DEVICE void release_warp(SharedAddress barrier) const {
     ptx::sync_warp();
-    if (is_paired(params_) && lane_index() < 2)
-      ptx::arrive_in_cluster(ptx::in_block(barrier, u32(lane_index())));
-    if (!is_paired(params_) && lane_index() == 0)
+    if (is_paired(params_) && (kEveryLaneArrives || lane_index() < 2))
+      ptx::arrive_in_cluster(ptx::in_block(barrier, kEveryLaneArrives ? 0 : u32(lane_index())));
+    if (is_paired(params_) && kEveryLaneArrives)
+      ptx::arrive_in_cluster(ptx::in_block(barrier, 1));
+    if (!is_paired(params_) && (kEveryLaneArrives || lane_index() == 0))
       ptx::arrive(barrier);
   }
 
@@ -159,6 +177,7 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
 #pragma unroll 1
     for (; unit < units.end; unit += kWarps, cursor.move_on(kWarps)) {
       cursor.await_space();
+      ptx::fence_proxy_async();
       loader.load(cursor, unit);
     }
     unit -= units.end - units.first;
@@ -231,7 +250,8 @@ DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arriv
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
       ptx::create_barrier(first + stage * sizeof(u64),
-                          warp == 0 ? arrivals : 4 * kGroups << paired);
+                          warp == 0 ? arrivals
+                                    : (kEveryLaneArrives ? kMultipliers : 4 * kGroups) << paired);
     ptx::publish_barriers();
   }
   ptx::sync_warp();

@@ -153,7 +153,7 @@ private:
     else
       put<format::bf16>(y, tile);
     if (!kStoresDirectly)
-      ptx::fence_for_products();
+      ptx::fence_proxy_async();
     sync_group();
     if (!kStoresDirectly && thread() == 0)
       store_boxes(tile);

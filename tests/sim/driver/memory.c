@@ -11,6 +11,7 @@ enum { LARGE_BYTES = 64 << 20 };
 typedef struct Memory {
   Object object;
   size_t bytes;
+  bool is_pooled; /* then it names no context as its owner */
 } Memory;
 
 static const Memory *last_found;
@@ -60,8 +61,8 @@ static void *reserve(size_t bytes) {
   return block != MAP_FAILED ? block : NULL;
 }
 
-DriverResult cuMemAlloc_v2(DriverAddress *address, size_t bytes) {
-  BEGIN_CONTEXT_CALL();
+static DriverResult create_memory(DriverAddress *address, size_t bytes, Context *context,
+                                  bool is_pooled) {
   PASS_ON(forbid_during_capture());
   REQUIRE(bytes > 0, INVALID_VALUE);
   void *block = reserve(bytes);
@@ -69,8 +70,20 @@ DriverResult cuMemAlloc_v2(DriverAddress *address, size_t bytes) {
   Memory *memory = create_object(MEMORY, sizeof *memory, context, release_memory);
   memory->object.handle = block;
   memory->bytes = bytes;
+  memory->is_pooled = is_pooled;
   *address = (uintptr_t)block;
   return DRIVER_SUCCESS;
+}
+
+DriverResult cuMemAlloc_v2(DriverAddress *address, size_t bytes) {
+  BEGIN_CONTEXT_CALL();
+  return create_memory(address, bytes, context, false);
+}
+
+DriverResult cuMemAllocAsync(DriverAddress *address, size_t bytes, DriverStream stream) {
+  BEGIN_CONTEXT_CALL();
+  (void)stream;
+  return create_memory(address, bytes, context, true);
 }
 
 DriverResult cuMemFree_v2(DriverAddress address) {
@@ -93,9 +106,13 @@ DriverResult cuMemGetInfo_v2(size_t *available, size_t *total) {
 
 DriverResult cuPointerGetAttribute(void *value, unsigned attribute, DriverAddress address) {
   BEGIN_CALL();
-  REQUIRE(attribute == DRIVER_POINTER_ATTRIBUTE_CONTEXT, NOT_SUPPORTED);
   REQUIRE(is_allocated(host(address), 1), INVALID_VALUE);
-  *(DriverContext *)value = last_found->object.context;
+  if (attribute == DRIVER_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+    *(int *)value = last_found->object.context->device;
+    return DRIVER_SUCCESS;
+  }
+  REQUIRE(attribute == DRIVER_POINTER_ATTRIBUTE_CONTEXT, NOT_SUPPORTED);
+  *(DriverContext *)value = last_found->is_pooled ? NULL : last_found->object.context;
   return DRIVER_SUCCESS;
 }
 

@@ -9,7 +9,7 @@
 #include "cubin/cubin.h"
 #include "driver/state.h"
 
-enum { DEFAULT_SHARED_LIMIT = 48 << 10, MOST_BLOCKS_YZ = 65535 };
+enum { DEFAULT_SHARED_LIMIT = 48 << 10, MOST_BLOCKS_YZ = 65535, MOST_CLUSTER_BLOCKS = 8 };
 
 typedef struct Image {
   char name[KERNEL_NAME_SIZE];
@@ -158,6 +158,16 @@ DriverResult cuLaunchKernel(DriverFunction function, unsigned grid_x, unsigned g
   const DriverLaunchConfig config = {
       {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, NULL, 0};
   return launch(&config, function, params, extra);
+}
+
+DriverResult cuOccupancyMaxPotentialClusterSize(int *blocks, DriverFunction function,
+                                                const DriverLaunchConfig *config) {
+  BEGIN_CONTEXT_CALL();
+  const Module *module = find_object(MODULE, function);
+  REQUIRE(module != NULL, INVALID_HANDLE);
+  REQUIRE(within_limits(config, module), INVALID_VALUE);
+  *blocks = MOST_CLUSTER_BLOCKS;
+  return DRIVER_SUCCESS;
 }
 
 /* Only kernels that cannot be simulated take a tensor map. */

@@ -159,10 +159,18 @@ char *shared_at(uint32_t address, size_t bytes) {
   return shared + address;
 }
 
+const char *nans() {
+  alignas(16) static char bytes[kNanBytes];
+  if (bytes[0] == 0)
+    memset(bytes, kNanByte, sizeof bytes);
+  return bytes;
+}
+
 void check_global(const void *address, size_t bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0)
     fault("misaligned read of %zu bytes at %p", bytes, address);
-  if (!grid->is_mapped(address, bytes))
+  if (!grid->is_mapped(address, bytes) &&
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(nans()) >= kNanBytes)
     fault("read of %zu bytes at %p, outside every allocation", bytes, address);
 }
 

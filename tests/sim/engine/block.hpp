@@ -30,6 +30,10 @@ void meet_block();
 char *shared_at(uint32_t address, size_t bytes);
 void check_global(const void *address, size_t bytes);
 
+// Global memory that belongs to the module, with all bits set.
+constexpr size_t kNanBytes = 2048;
+const char *nans();
+
 // Asynchronous copies of up to 16 bytes; zeros unless `present`. The target holds NaN from the
 // start of the copy until the wait that covers it.
 void start_copy(uint32_t target, const void *source, bool present, unsigned bytes);

@@ -88,6 +88,13 @@ struct Transpose {
   }
 };
 
+// Tensor cores round towards zero, so a long sum falls short. The real ones cut each of the 16
+// addends too, and lose about twice as much as this.
+float truncated_sum(float a, float b) {
+  constexpr u64 kBeyondFloat = (u64(1) << 29) - 1;
+  return float(__builtin_bit_cast(double, __builtin_bit_cast(u64, double(a) + b) & ~kBeyondFloat));
+}
+
 template <float (*kValue)(u16)>
 struct Multiply {
   float *c;
@@ -114,7 +121,8 @@ struct Multiply {
           products[row][column] += values[k / 8 * 2 + row / 8][row % 8][k % 8] * right[k][column];
     for (unsigned lane = 0; lane < kLanes; ++lane)
       for (unsigned i = 0; i < 4; ++i)
-        lanes[lane].c[i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        lanes[lane].c[i] =
+            truncated_sum(lanes[lane].c[i], products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
   }
 };
 

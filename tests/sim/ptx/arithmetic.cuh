@@ -115,13 +115,17 @@ inline u32 pack_e4m3(float first, float second) {
 }
 
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
-  if ((selector & 0x8888) != 0)
-    sim::fault("selector 0x%x asks for sign replication, which is not simulated", selector);
   const u64 bytes = u64(high) << 32 | low;
   u32 result = 0;
-  for (int i = 0; i < 4; ++i)
-    result |= u32(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = bytes >> 8 * (selector >> 4 * i & 7) & 0xff;
+    result |= (selector >> 4 * i & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
   return result;
+}
+
+inline float max_or_nan(float a, float b) {
+  return std::isnan(a) || std::isnan(b) ? __uint_as_float(0x7fffffff) : std::fmax(a, b);
 }
 
 inline u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {

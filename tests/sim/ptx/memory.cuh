@@ -12,6 +12,10 @@ inline SharedAddress shared_address(const void *pointer) {
   return SharedAddress(static_cast<const char *>(pointer) - shared_memory());
 }
 
+inline u32 unknown_zero() {
+  return 0;
+}
+
 template <class T>
 T load_constant(const T *address) {
   sim::check_global(address, sizeof(T));
@@ -32,6 +36,12 @@ inline int take_ticket(int *counter) {
   sim::check_previous_kernel_awaited();
   sim::check_global(counter, sizeof *counter);
   return (*counter)++;
+}
+
+template <int kBytes>
+u64 address_of_nans() {
+  static_assert(kBytes <= sim::kNanBytes);
+  return reinterpret_cast<u64>(sim::nans());
 }
 
 inline u64 evict_first_policy() {

@@ -8,6 +8,8 @@ inline void sync_block() {
   sim::meet_block();
 }
 
+inline void fence_block() {}
+
 void sync_warp();
 u32 ballot(bool vote);
 u32 shuffle(u32 value, int source);

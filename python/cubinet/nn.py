@@ -1,8 +1,10 @@
 """Linear layers from a quantised checkpoint's tensors, which must be on the GPU.
 
 Arguments have the names that checkpoints use. The layers are for inference: they hold their weights
-in a form that is not for storing, so their state dicts are empty.
+in a form that is not for storing, so asking for their state dicts raises an error.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +22,16 @@ class _Linear(torch.nn.Module):
         self._keep("bias", None if bias is None else bias.detach().to(dtype))
 
     def _keep(self, name: str, tensor: Tensor | None) -> None:
-        self.register_buffer(name, tensor, persistent=False)
+        self.register_buffer(name, tensor)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """With keep_vars, torch.export and its like are listing the tensors, not saving them."""
+        if not keep_vars:
+            raise NotImplementedError(
+                f"{type(self).__name__} {prefix[:-1]!r} holds its weights in a form that is not for "
+                "storing; keep the checkpoint, and make the layer from its tensors again"
+            )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def extra_repr(self) -> str:
         shape = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -62,10 +73,10 @@ class GPTQLinear(PackedLinear):
         if bits not in (4, 8) or version not in (1, 2):
             raise ValueError(f"bits is {bits} and version {version}; accepted: 4 or 8, and 1 or 2")
         if g_idx is not None:
-            size = int((g_idx == 0).sum())
-            group_size = size if group_size is None else group_size
+            group_size = int((g_idx == 0).sum()) if group_size is None else group_size
             # Without act-order the index says nothing, and using it would cost a launch.
-            if size > 0 and (g_idx == torch.arange(len(g_idx), device=g_idx.device) // size).all():
+            columns = torch.arange(len(g_idx), device=g_idx.device)
+            if (g_idx == columns // (group_size if group_size > 0 else len(g_idx))).all():
                 g_idx = None
         weights = pack(
             qweight,
@@ -130,8 +141,18 @@ class NVFP4Linear(PackedLinear):
         super().__init__(weights, bias)
 
 
+def _fp8_scales(scales: Tensor) -> Tensor:
+    """A byte is E8M0, which stands for 2^(byte - 127)."""
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if not scales.is_floating_point():
+        raise TypeError(f"weight_scale_inv has dtype {scales.dtype}; it must be floating or uint8")
+    return scales.detach().float()
+
+
 class FP8Linear(_Linear):
     """The scales multiply: one for each 128 x 128 block, for each row, or for the whole.
+    Those of uint8 are E8M0 exponents.
 
     Activations are quantised for each token and 128 channels, unless quantize_input is False.
     """
@@ -151,7 +172,7 @@ class FP8Linear(_Linear):
         self.quantize_input = quantize_input
         # As integers, they are left alone when the model is cast.
         self._keep("codes", weight.detach().view(torch.uint8))
-        self._keep("scale_bits", weight_scale_inv.detach().float().view(torch.int32))
+        self._keep("scale_bits", _fp8_scales(weight_scale_inv).view(torch.int32))
 
     def forward(self, x: Tensor) -> Tensor:
         codes, x_scales = (

@@ -1,4 +1,11 @@
-"""Random operands, and references in fp64."""
+"""Random operands, and references in fp64.
+
+Without a GPU, CPU tensors stand for device memory on the simulated driver.
+"""
+
+import contextlib
+import ctypes
+import os
 
 import pytest
 import torch
@@ -7,6 +14,20 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 E4M3 = torch.float8_e4m3fn
+
+if not ON_GPU:
+    os.environ["CUBINET_SIM_HOST_MEMORY"] = "1"
+    from cubinet.ops import _gpu
+
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert driver.cuCtxSetCurrent(context) == 0
+    _gpu.DEVICE_TYPE = "cpu"
+    _gpu.current_device = lambda: 0
+    _gpu.current_stream = lambda index: 0
+    _gpu.is_capturing = lambda: False
+    _gpu.start_context = lambda: None
+    _gpu.on_device = contextlib.nullcontext
 
 
 def normal(*shape, dtype=torch.float16):

@@ -1,9 +1,13 @@
 """torch.compile, CUDA graphs, streams and threads."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cubinet
 from cubinet.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
@@ -69,6 +73,29 @@ def test_compile_packing_and_flash_attention():
     assert_same_step(torch.compile(run, fullgraph=True, backend=BACKEND), run, inputs)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pre_dispatch": True}, {"tracing_mode": "fake", "_allow_non_fake_inputs": True}],
+)
+def test_make_fx_records_the_launches(options):
+    block, inputs = Block(), step_inputs()
+    block(*inputs)
+    assert_same_step(make_fx(block, **options)(*inputs), block, step_inputs())
+
+
+def test_export_records_the_launches():
+    block = Block()
+    assert_same_step(torch.export.export(block, step_inputs()).module(), block, step_inputs())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused():
+    block, inputs = Block(), step_inputs()
+    block(*inputs)
+    with pytest.raises(NotImplementedError, match="jit.trace"):
+        torch.jit.trace(block, inputs)
+
+
 def test_a_compiled_backward_pass_raises():
     x, *others = step_inputs()
     y = torch.compile(Block(), fullgraph=True, backend="aot_eager")(x.requires_grad_(), *others)
@@ -116,6 +143,40 @@ def test_threads_and_streams_share_no_workspace(own_streams):
     torch.cuda.synchronize()
     for (q, k, v, _), outs in zip(requests, results, strict=True):
         assert_close(torch.cat(outs), attend(q, k[0], v[0])[0].expand(200, -1, -1))
+
+
+NEW_THREAD = """
+import concurrent.futures, torch, cubinet
+q, k = (torch.randn(shape, device="cuda").half() for shape in [(1, 4, 64), (1, 9, 2, 64)])
+lengths, out = torch.tensor([9], device="cuda").int(), torch.empty_like(q)
+wanted = cubinet.attention(q, k, k, lengths, out=out).clone()
+out.zero_()
+concurrent.futures.ThreadPoolExecutor().submit(cubinet.attention, q, k, k, lengths, out=out).result()
+assert torch.equal(out, wanted)
+"""
+
+
+@needs_gpu
+def test_a_new_thread_with_expandable_segments():
+    settings = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    subprocess.run([sys.executable, "-c", NEW_THREAD], env=settings, check=True)
+
+
+@needs_gpu
+def test_a_new_kernel_waits_for_no_other_stream():
+    q, k, lengths, other = (
+        normal(1, 3, 512),
+        normal(1, 9, 1, 512).to(torch.int8),
+        ints([9]),
+        torch.cuda.Stream(),
+    )
+    cubinet.quantize(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(1_000_000_000)
+    cubinet.attention(q, k, k, lengths, out=q)
+    assert not other.query()
+    torch.cuda.synchronize()
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ from support import (
     assert_close,
     from_fp4,
     in_words,
+    ints,
     needs_gpu,
     normal,
     spread,
@@ -21,7 +22,7 @@ N, K = 136, 384
 
 def integers(bits, groups):
     """Unsigned codes [K, N], zero points and scales [G, N], and the weights [N, K]."""
-    codes, zeros = whole(1 << bits, K, N), 1 + whole((1 << bits) - 1, int(groups.max()) + 1, N)
+    codes, zeros = whole(1 << bits, K, N), whole(1 << bits, int(groups.max()) + 1, N)
     scales = (uniform(*zeros.shape) / (1 << bits)).half()
     return codes, zeros, scales, ((codes - zeros[groups]) * scales.double()[groups]).T
 
@@ -46,12 +47,34 @@ def test_gptq(bits, version, size, shuffled):
     (codes, zeros, scales, w), bias = integers(bits, groups), normal(N)
     tensors = {
         "qweight": in_words(codes.T, bits).T.contiguous(),
-        "qzeros": in_words(zeros - (2 - version), bits),
+        "qzeros": in_words(zeros, bits) - (2 - version) * in_words(torch.ones_like(zeros), bits),
         "scales": scales,
         "g_idx": groups.int(),
         "bias": bias,
     }
     check_layer(nn.GPTQLinear(**tensors, bits=bits, version=version), w, bias)
+
+
+def test_gptq_v1_gives_a_borrow_back():
+    eights = ints([0x88888888 - (1 << 32)])
+    zeros = (eights - 8 - 0x11111111)[None]
+    layer = nn.GPTQLinear(eights.repeat(16, 8), zeros, torch.ones(1, 8, device=DEVICE).half())
+    assert layer(torch.ones(128, device=DEVICE).half()).tolist() == [1024] + 7 * [0]
+
+
+@pytest.mark.parametrize(
+    ("k", "size", "is_plain"),
+    [(576, 192, False), (576, 256, False), (384, 96, True), (232, 128, True)],
+)
+def test_a_group_size_is_never_guessed(k, size, is_plain):
+    codes, scales = whole(100, N, k).char(), uniform(-(-k // size), N).half() / 100
+    options = {"format": "int8", "dtype": torch.float16}
+    if not is_plain:
+        with pytest.raises(ValueError, match="192 or 256 fit; give the group_size"):
+            cubinet.pack(codes, scales, **options)
+        options["group_size"] = size
+    x, w = normal(3, k), codes * spread(scales.T, 1, size, codes)
+    assert_close(cubinet.gemm(x, cubinet.pack(codes, scales, **options)), x.double() @ w.T)
 
 
 def test_awq_under_bf16():
@@ -138,6 +161,35 @@ def test_fp8(shape, block):
     stored = x_codes.double() * spread(x_scales, 1, 128, x)
     assert (stored - x).std() < 0.03
     assert_close(nn.FP8Linear(codes, scales)(x), stored @ w.T)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_fp8_with_e8m0_scales(dtype):
+    codes, powers = (normal(N, K) * 50).to(E4M3), (116 + whole(4, 2, 3)).byte()
+    w = codes.double() * spread((powers.double() - 127).exp2(), 128, 128, codes)
+    check_layer(nn.FP8Linear(codes, powers.view(dtype), quantize_input=False), w)
+    with pytest.raises(TypeError, match="^weight_scale_inv has dtype"):
+        nn.FP8Linear(codes, powers.int())
+
+
+def test_nan_reaches_the_result_of_a_quantised_input():
+    x = normal(3, K, dtype=torch.bfloat16)
+    x[1, 200] = torch.nan
+    y = nn.FP8Linear(normal(N, K).to(E4M3), uniform(2, 3))(x)
+    assert y[1].isnan().all() and y[::2].isfinite().all()
+
+
+def test_layers_are_never_left_out_of_a_state_dict():
+    codes = whole(100, N, K).char()
+    for layer in (
+        nn.PackedLinear(cubinet.pack(codes, uniform(N), format="int8")),
+        nn.FP8Linear(codes.to(E4M3), uniform(1)),
+    ):
+        model = torch.nn.ModuleDict({"up": layer})
+        with pytest.raises(NotImplementedError, match="'up' holds its weights"):
+            model.state_dict()
+        with pytest.raises(RuntimeError, match="Missing key"):
+            model.load_state_dict({})
 
 
 @needs_gpu

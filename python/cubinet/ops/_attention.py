@@ -7,13 +7,21 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description, ceil_div, nonzero
-from cubinet.ops._layer import TABLES, describe_caches, describe_requests
+from cubinet.ops._layer import (
+    TABLES,
+    channels_of,
+    check_width,
+    describe_caches,
+    describe_requests,
+    format_name,
+)
 from cubinet.ops._operator import NEW, Operator
 
 
 def _describe_queries(call: Description) -> None:
     args = call.args
     args.dtype = call.dtype("q", SIXTEEN_BITS)
+    check_width(call, "q", args.head_dim)
     axes = 3 if call.require("q").dim() == 4 else 2
     q = call.check("q", shape=(*[None] * axes, args.head_dim))
     call.set(args, q_heads=q.shape[-2], q_count=math.prod(q.shape[:-2]))
@@ -33,6 +41,8 @@ def _describe(
     causal: bool,
     batch_invariant: bool,
     lse_base2: bool,
+    clears_padding: bool,
+    kv_dtype: str | None,
     head_dim_v: int,
     max_q_len: int,
     max_kv_len: int,
@@ -50,11 +60,14 @@ def _describe(
         bool(causal) * capi.ATTENTION_CAUSAL
         | bool(batch_invariant) * capi.ATTENTION_BATCH_INVARIANT
         | bool(lse_base2) * capi.ATTENTION_LSE_BASE2
+        | clears_padding * capi.ATTENTION_CLEAR_PADDING
         | (not call.has("v")) * capi.ATTENTION_LATENT
     )
-    describe_caches(call, head_dim_v)
+    describe_caches(call, head_dim_v, kv_dtype)
     _describe_queries(call)
     describe_requests(call, "q", max_q_len, max_kv_len)
+    if args.batch == 0 and clears_padding:
+        call.is_empty, call.blanks = True, {"out": 0, "lse": -math.inf}
     call.set(args, window=window, chunk=chunk, sm_budget=sm_budget, soft_cap=soft_cap)
     call.set(args, softmax_scale=nonzero("softmax_scale", softmax_scale))
     call.set(args, out_scale=nonzero("out_scale", out_scale), out_min=out_min, out_max=out_max)
@@ -73,11 +86,20 @@ _OPERATOR = Operator(
     capi.AttentionArgs,
     f"q k v out! lse! {TABLES} k_scales v_scales k_zero_points v_zero_points "
     "first_positions first_keys alibi_slopes sinks tree_mask out_shift out_smooth",
-    "bool causal, bool batch_invariant, bool lse_base2, SymInt head_dim_v, SymInt max_q_len, "
+    "bool causal, bool batch_invariant, bool lse_base2, bool clears_padding, str? kv_dtype, "
+    "SymInt head_dim_v, SymInt max_q_len, "
     "SymInt max_kv_len, SymInt window, SymInt chunk, SymInt sm_budget, float? softmax_scale, "
     "float soft_cap, float? out_scale, float out_min, float out_max",
     _describe,
 )
+
+
+def _holds_nothing(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.numel() == 0
+
+
+def _one_token(cache: Tensor | None) -> Tensor | None:
+    return None if cache is None else cache.new_empty((1, 1, *cache.shape[-2:]))
 
 
 def attention(
@@ -119,27 +141,42 @@ def attention(
     lse_base2: bool = False,
     batch_invariant: bool = False,
     sm_budget: int = 0,
+    kv_dtype: str | torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a KV cache. Keywords mean what the fields of cubinet_attention_args do.
 
     q is [tokens, heads, D] or [batch, tokens, heads, D]. k and v are [pages, page_size, kv_heads,
     D] with a page_table, [batch, tokens, kv_heads, D] without one, or [tokens, kv_heads, D] with
     kv_offsets; a transposed view serves for a cache with its heads first. A v of None makes the
-    cache latent. An `out` of int8 or e4m3 quantises the result.
+    cache latent. An `out` of int8 or e4m3 quantises the result. kv_dtype names the format in a
+    cache of uint8: "int4", the default, "e4m3" or "int8".
+
+    Rows that no request has are zeros in a new result, and are left alone in a given `out`.
     """
+    format = format_name(kv_dtype)
+    if _holds_nothing(k) or _holds_nothing(page_table):
+        # The library wants a pool. No entry of this table names its page, so no key is ever found.
+        kv_lens = kv_offsets.diff() if kv_lens is None and kv_offsets is not None else kv_lens
+        if kv_lens is not None:
+            k, v, page_table = _one_token(k), _one_token(v), kv_lens.new_full((len(kv_lens), 1), -1)
+            v_page_table = page_table_rows = page_table_offsets = kv_offsets = None
+            k_scales = v_scales = None
+    lse = NEW if return_lse else None
+    if return_lse and out is not None and q_offsets is not None:
+        lse = q.new_full(q.shape[:-1], -math.inf, dtype=torch.float32)
 
     def results() -> dict[str, tuple[Any, ...]]:
-        width = head_dim_v if v is None else v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+        width = head_dim_v if v is None else channels_of(v, format)
         return {"out": ((*q.shape[:-1], width), q.dtype), "lse": (q.shape[:-1], torch.float32)}
 
     new = _OPERATOR.run(
-        (q, k, v, NEW if out is None else out, NEW if return_lse else None, kv_lens, q_offsets,
+        (q, k, v, NEW if out is None else out, lse, kv_lens, q_offsets,
          page_table, v_page_table, page_table_rows, page_table_offsets, kv_offsets, k_scales,
          v_scales, k_zero_points, v_zero_points, first_positions, first_keys, alibi_slopes, sinks,
          tree_mask, out_shift, out_smooth),
-        (causal, batch_invariant, lse_base2, head_dim_v, max_q_len, max_kv_len, window, chunk,
-         sm_budget, softmax_scale, soft_cap, out_scale, out_min, out_max),
+        (causal, batch_invariant, lse_base2, out is None, format, head_dim_v, max_q_len,
+         max_kv_len, window, chunk, sm_budget, softmax_scale, soft_cap, out_scale, out_min, out_max),
         results,
     )  # fmt: skip
     out = forward_only(new[0] if out is None else out, q, k, v)
-    return (out, new[-1]) if return_lse else out
+    return (out, new[-1] if lse is NEW else lse) if return_lse else out

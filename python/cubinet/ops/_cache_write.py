@@ -6,7 +6,7 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description, choose, nonzero
-from cubinet.ops._layer import TABLES, describe_caches, describe_requests
+from cubinet.ops._layer import TABLES, check_width, describe_caches, describe_requests, format_name
 from cubinet.ops._operator import NEW, Operator
 
 _STEPS = {"input_scales": "scales", "bias": "bias", "norm_weights": "norm_weights"}
@@ -18,6 +18,7 @@ def _describe_input(call: Description, which: str, heads: int, width: int, norme
         call.forbid(" ".join(f"{which}_{step}" for step in _STEPS), f"{name} is None")
         return
     projection = getattr(call.args, name)
+    check_width(call, name, width)
     call.check(name, new_k.dtype, shape=(*new_k.shape[:-2], heads, width))
     call.rows(name, projection, "data")
     for step, field in _STEPS.items():
@@ -68,6 +69,8 @@ def _describe(
     call: Description,
     neox: bool,
     norm_after_rope: bool,
+    clears_padding: bool,
+    kv_dtype: str | None,
     dtype: torch.dtype | None,
     head_dim_v: int,
     max_q_len: int,
@@ -80,15 +83,18 @@ def _describe(
     args.flags = (
         bool(neox) * capi.CACHE_WRITE_NEOX
         | bool(norm_after_rope) * capi.CACHE_WRITE_NORM_AFTER_ROPE
+        | clears_padding * capi.CACHE_WRITE_CLEAR_PADDING
         | (not call.has("v")) * capi.CACHE_WRITE_LATENT
     )
-    describe_caches(call, head_dim_v)
+    describe_caches(call, head_dim_v, kv_dtype)
     _describe_inputs(call, dtype)
     if call.has("slots"):
         call.forbid(TABLES, "so is slots")
         call.set(args, page_size=call.require("k").shape[1])
     else:
         describe_requests(call, "new_k", max_q_len, 0)
+        if args.batch == 0 and clears_padding:
+            call.is_empty, call.blanks = True, {"q": 0}
     for name in ("slots", "positions"):
         call.packed(name, torch.int64, call.require("new_k").shape[:-2])
     call.set(args, rope_dim=rope_dim or (args.head_dim if rope_theta else 0), rope_theta=rope_theta)
@@ -104,7 +110,8 @@ _OPERATOR = Operator(
     f"new_k new_q new_v q! k! v! {TABLES} slots k_scales! v_scales! k_zero_points v_zero_points "
     "positions rope_cos rope_sin q_input_scales k_input_scales v_input_scales q_bias k_bias v_bias "
     "q_norm_weights k_norm_weights v_norm_weights",
-    "bool neox, bool norm_after_rope, ScalarType? dtype, SymInt head_dim_v, SymInt max_q_len, "
+    "bool neox, bool norm_after_rope, bool clears_padding, str? kv_dtype, ScalarType? dtype, "
+    "SymInt head_dim_v, SymInt max_q_len, "
     "SymInt rope_dim, float rope_theta, float? rope_scale, float? norm_epsilon",
     _describe,
 )
@@ -151,11 +158,13 @@ def cache_write(
     norm_after_rope: bool = False,
     q: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    kv_dtype: str | torch.dtype | None = None,
 ) -> Tensor | None:
     """Puts a step's new tokens into the cache, and returns their queries, if there are any.
 
     The tensors are laid out as for attention, and kv_lens count the new tokens already. Keywords
     mean what the fields of cubinet_cache_write_args do. `dtype` is needed only for int32 inputs.
+    Rows that no request has are zeros in a new result, and are left alone in a given `q`.
     """
     new = _OPERATOR.run(
         (new_k, new_q, new_v, NEW if q is None and new_q is not None else q, k, v, kv_lens,
@@ -163,8 +172,8 @@ def cache_write(
          slots, k_scales, v_scales, k_zero_points, v_zero_points, positions, rope_cos, rope_sin,
          q_input_scales, k_input_scales, v_input_scales, q_bias, k_bias, v_bias, q_norm_weights,
          k_norm_weights, v_norm_weights),
-        (neox, norm_after_rope, dtype, head_dim_v, max_q_len, rope_dim, rope_theta, rope_scale,
-         norm_epsilon),
+        (neox, norm_after_rope, q is None, format_name(kv_dtype), dtype, head_dim_v, max_q_len,
+         rope_dim, rope_theta, rope_scale, norm_epsilon),
         lambda: {} if new_q is None else {"q": (new_q.shape, dtype or new_k.dtype)},
     )  # fmt: skip
     return None if new_q is None else forward_only(new[0] if q is None else q, new_q)

@@ -56,11 +56,14 @@ class Description:
         self.tensors = tensors
         self.words: dict[str, int] = {}  # where each address goes, in units of 8 bytes
         self.is_empty = False
+        self.blanks: dict[str, float] = {}  # what an empty call fills these tensors with
         first = next(iter(tensors))
         self.device = tensors[first].device
         for name, tensor in tensors.items():
             if tensor.device.type != _gpu.DEVICE_TYPE:
                 raise ValueError(f"{name} is on {tensor.device}; it must be on a CUDA device")
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor")
             if tensor.device != self.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {first} on {self.device}")
 

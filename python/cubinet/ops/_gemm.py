@@ -83,10 +83,12 @@ def _describe(
     activation: str | None,
     x_scale_layout: str,
     global_divides: bool,
+    sm_budget: int,
 ) -> None:
     args = call.args
     args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
     args.flags = bool(global_divides) * capi.GEMM_GLOBAL_DIVIDES
+    call.set(args, sm_budget=sm_budget)
     args.alpha = nonzero("alpha", alpha)
     args.activation = choose("activation", activation, _ACTIVATIONS)
     args.x_scale_layout = choose("x_scale_layout", x_scale_layout, SCALE_LAYOUTS)
@@ -103,7 +105,7 @@ _OPERATOR = Operator(
     capi.GemmArgs,
     "x w out! bias input_scales w_scales x_scales x_global_scale",
     "str format, SymInt packing, SymInt n, SymInt k, ScalarType dtype, float alpha, "
-    "str? activation, str x_scale_layout, bool global_divides",
+    "str? activation, str x_scale_layout, bool global_divides, SymInt sm_budget",
     _describe,
 )
 
@@ -123,6 +125,7 @@ def gemm(
     activation: str | None = None,
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    sm_budget: int = 0,
 ) -> Tensor:
     """activation(alpha * x @ w.T + bias), where activation is None, "relu" or "gelu_tanh".
 
@@ -140,7 +143,18 @@ def gemm(
     dtype = dtype or (own_dtype if out is None else out.dtype)
     new = _OPERATOR.run(
         (x, w, NEW if out is None else out, bias, input_scales, w_scales, x_scales, x_global_scale),
-        (format, packing, n, k, dtype, alpha, activation, x_scale_layout, global_divides),
+        (
+            format,
+            packing,
+            n,
+            k,
+            dtype,
+            alpha,
+            activation,
+            x_scale_layout,
+            global_divides,
+            sm_budget,
+        ),
         lambda: {"out": ((*x.shape[:-1], n), dtype)},
     )
     return forward_only(new[0] if out is None else out, x, bias)

@@ -25,6 +25,22 @@ on_device = torch.cuda.device
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
 
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_jit_tracing = torch._C._is_tracing
+
+
+def is_intercepted() -> bool:
+    """Whether something like make_fx records torch's ops, and would miss a direct launch."""
+    if _is_jit_tracing():
+        raise NotImplementedError(
+            "torch.jit.trace cannot record cubinet's operators; use torch.compile or torch.export"
+        )
+    return bool(_dispatch_modes() or _has_function_mode() and _is_included(_PRE_DISPATCH))
+
+
 def allocator(like: Tensor) -> Callable[[], Tensor]:
     """Call the result only while that tensor's device is current."""
     shape, strides = tuple(like.shape), like.stride()
@@ -49,4 +65,4 @@ def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def start_context() -> None:
     """Makes the current device's context current in this thread, which torch may not have done."""
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().query()

@@ -1,13 +1,52 @@
 """What attention and the cache write share: the cache, and how requests find their part of it."""
 
 import torch
+from torch import Tensor
 
 from cubinet import capi
-from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description
+from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description, choose
 
 _CACHE_DTYPES = {**SIXTEEN_BITS, **EIGHT_BITS, torch.uint8: capi.INT4}
+_CACHE_FORMATS = {
+    **dict.fromkeys(("fp16", "float16", "half"), capi.FP16),
+    **dict.fromkeys(("bf16", "bfloat16"), capi.BF16),
+    **dict.fromkeys(("e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn"), capi.E4M3),
+    "int8": capi.INT8,
+    "int4": capi.INT4,
+}
 
 TABLES = "kv_lens q_offsets page_table v_page_table page_table_rows page_table_offsets kv_offsets"
+
+
+def format_name(kv_dtype: str | torch.dtype | None) -> str | None:
+    return None if kv_dtype is None else str(kv_dtype).lower().removeprefix("torch.")
+
+
+def channels_of(cache: Tensor, kv_dtype: str | None) -> int:
+    """Bytes hold int4 unless the caller names another format."""
+    return int(
+        cache.shape[-1] * (2 if cache.dtype == torch.uint8 and kv_dtype in (None, "int4") else 1)
+    )
+
+
+def check_width(call: Description, name: str, channels: int) -> None:
+    """Blames the format where a cache of bytes does not fit the tensor."""
+    tensor = call.require(name)
+    if call.require("k").dtype == torch.uint8 and tensor.shape[-1:] != (channels,):
+        format = "int4" if call.args.kv_dtype == capi.INT4 else "8-bit values"
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but the uint8 cache, read as {format}, calls "
+            f"for {channels} channels; kv_dtype names the format that it holds"
+        )
+
+
+def _describe_format(call: Description, kv_dtype: str | None) -> None:
+    own = call.args.kv_dtype = call.dtype("k", _CACHE_DTYPES)
+    if kv_dtype is None:
+        return
+    named = call.args.kv_dtype = choose("kv_dtype", kv_dtype, _CACHE_FORMATS)
+    if named != own and (own != capi.INT4 or named in SIXTEEN_BITS.values()):
+        raise TypeError(f"kv_dtype is {kv_dtype}, but k has dtype {call.require('k').dtype}")
 
 
 def _describe_scales(call: Description, name: str, width: int) -> None:
@@ -34,7 +73,7 @@ def _describe_cache(call: Description, name: str) -> int:
     """Returns its head dim."""
     k, cache = call.require("k"), getattr(call.args, name)
     data = call.check(name, k.dtype, shape=(*k.shape[:-1], None))
-    per_item = 2 if k.dtype == torch.uint8 else 1
+    per_item = 2 if call.args.kv_dtype == capi.INT4 else 1
     page, token, head = (per_item * stride for stride in call.strides(name, 3))
     call.set(cache, page_stride=page, token_stride=token, head_stride=head)
     call.point(name, cache, "data")
@@ -42,10 +81,10 @@ def _describe_cache(call: Description, name: str) -> int:
     return int(per_item * data.shape[-1])
 
 
-def describe_caches(call: Description, head_dim_v: int) -> None:
+def describe_caches(call: Description, head_dim_v: int, kv_dtype: str | None) -> None:
     """Without v, the cache is latent, and head_dim_v says how much of k is V."""
     args = call.args
-    args.kv_dtype = call.dtype("k", _CACHE_DTYPES)
+    _describe_format(call, kv_dtype)
     k = call.check("k", shape=(None,) * (3 if call.has("kv_offsets") else 4))
     call.set(args, kv_heads=k.shape[-2], page_count=k.shape[0], head_dim=_describe_cache(call, "k"))
     if call.has("v"):
@@ -108,4 +147,5 @@ def describe_requests(call: Description, source: str, max_q_len: int, max_kv_len
         room = k.shape[-3]
         if not call.has("kv_offsets") and not call.has("page_table_rows") and len(k) < batch:
             raise ValueError(f"k has {len(k)} rows for {batch} requests, and page_table is None")
-    call.set(args, max_q_len=max_q_len, max_kv_len=min(max_kv_len or room, room, 1 << 30))
+    room = min(room, 1 << 30)
+    call.set(args, max_q_len=max_q_len, max_kv_len=min(max_kv_len or room, room), kv_capacity=room)

@@ -6,7 +6,7 @@ into a struct once; a warm call copies that, and writes the addresses into it.
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class _Template(NamedTuple):
     words: list[int]  # for the addresses of the given tensors, the new ones and the workspace
     ordinal: int
     workspace_bytes: int
+    blanks: list[tuple[int, float]]  # among the given and the new tensors
 
 
 def _picker(places: list[int]) -> Callable[[Any], Any]:
@@ -96,7 +97,7 @@ class Operator:
         from_op: bool = False,
     ) -> list[Tensor]:
         """Returns the tensors that were NEW."""
-        if not from_op and torch.compiler.is_compiling():
+        if not from_op and (torch.compiler.is_compiling() or _gpu.is_intercepted()):
             new = self._allocate(tensors, results)
             inputs = [new.get(name, t) for name, t in zip(self._names, tensors, strict=True)]
             self._op(
@@ -112,12 +113,14 @@ class Operator:
         ):
             template = self._latest[options] = self._find(tensors, options, results)
             given = template.pick_given(tensors)
-        _, _, _, _, allocators, copy_struct, words, ordinal, workspace_bytes = template
+        _, _, _, _, allocators, copy_struct, words, ordinal, workspace_bytes, blanks = template
         if ordinal != _gpu.current_device():
             with _gpu.on_device(ordinal):
                 return self.run(tensors, options, results, from_op)
         made = [allocate() for allocate in allocators]
         if copy_struct is None:
+            for place, value in blanks:
+                (*given, *made)[place].fill_(value)
             return made
         struct, stream = copy_struct(), _gpu.current_stream(ordinal)
         if workspace_bytes:
@@ -157,7 +160,9 @@ class Operator:
             key = (
                 options,
                 *[
-                    t if t is None or t is NEW else (t.shape, t.stride(), t.dtype, t.device)
+                    t
+                    if t is None or t is NEW
+                    else (type(t), t.shape, t.stride(), t.dtype, t.device)
                     for t in tensors
                 ],
             )
@@ -186,6 +191,8 @@ class Operator:
         call = Description(self._struct, given | new)
         self._describe(call, *options)
         args, ordinal = call.args, call.device.index or 0
+        if not _gpu.is_capturing():
+            _preload_once(ordinal)
         words, workspace_bytes = [call.words[name] for name in call.tensors], 0
         if hasattr(args, "workspace") and not call.is_empty:
             workspace_bytes = args.workspace_bytes = _workspace_bytes(self._name, call, ordinal)
@@ -202,7 +209,15 @@ class Operator:
             words,
             ordinal,
             workspace_bytes,
+            [(i, call.blanks[name]) for i, name in enumerate(call.tensors) if name in call.blanks],
         )
+
+
+@cache
+def _preload_once(ordinal: int) -> None:
+    """Loading a kernel may wait for every stream, which then happens to a GPU's first call alone."""
+    with _gpu.on_device(ordinal):
+        preload()
 
 
 def preload(pattern: str | None = None) -> None:

@@ -48,12 +48,16 @@ def _shape(codes: Tensor, scales: Tensor, format: str, layout: str) -> tuple[int
 
 
 def _only_group_size(k: int, groups: int) -> int:
+    """Groups either divide k, or have a usual size and leave a smaller one at the end."""
     if groups == 1:
         return 0
-    sizes = [size for size in (32, 64, *range(128, k, 128)) if ceil_div(k, size) == groups]
+    sizes = {size for size in (32, 64, *range(128, k, 128)) if ceil_div(k, size) == groups}
+    if groups > 0 and k % (8 * groups) == 0:
+        sizes.add(k // groups)
     if len(sizes) != 1:
-        raise ValueError(f"scales has {groups} groups for {k} columns; give the group_size")
-    return int(sizes[0])
+        fits = f", which groups of {' or '.join(map(str, sorted(sizes)))} fit" if sizes else ""
+        raise ValueError(f"scales has {groups} groups for {k} columns{fits}; give the group_size")
+    return sizes.pop()
 
 
 def _struct(

@@ -2,21 +2,61 @@
 
 The kernels take no mask, only three numbers for each request: its first key, the end of its keys
 and its first query's position. transformers hands on any tensor with four axes as a finished mask,
-so they travel as int32 [3, batch, 1 or 2, window + 1]. The last two axes repeat their values and
-only have extents: 1 for causal and 2 for not, and the window, which is 0 if there is none.
+so they travel as attributes of such a stand-in. A model that computes with it, as if it were a
+mask, is refused.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from cubinet.ops import _gpu, attention
 
-_UNSERVED = ("dropout", "position_bias", "head_mask", "output_attentions", "cu_seq_lens_q", "cache")
+# Models hand these on to every layer, though they mean nothing to its attention. The mask has
+# already taken account of the positions.
+_PASSING_THROUGH = frozenset(
+    "cache_position deterministic input_ids labels logits_to_keep num_items_in_batch "
+    "output_hidden_states output_router_logits position_ids return_dict use_cache".split()
+)
+
+# What the stand-in answers as any tensor would, beside the questions that begin with "is_".
+_QUESTIONS = frozenset(
+    "__get__ data_ptr dim element_size numel size storage_offset stride untyped_storage".split()
+)
+_COPIES = frozenset("clone contiguous cuda detach to".split())
+
+
+class _MaskStandIn(Tensor):
+    numbers: Tensor  # int32 [3, batch]
+    causal: bool
+    window: int
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__
+        if name in _COPIES and isinstance(args[0], cls):
+            return args[0]
+        if name in _QUESTIONS or name.startswith(("is_", "_is_")):
+            return super().__torch_function__(function, types, args, kwargs or {})
+        raise NotImplementedError(
+            f"this model computes with the attention mask itself ({name}), and cubinet makes "
+            "none; use another attn_implementation"
+        )
+
+
+def _refuse_unknown(options: dict[str, Any]) -> None:
+    """None, False and 0 ask for nothing."""
+    for name, option in options.items():
+        is_off = option is None or isinstance(option, int | float) and option == 0
+        if not is_off and name not in _PASSING_THROUGH:
+            raise NotImplementedError(f"cubinet's attention does not serve {name}")
 
 
 def _require(condition: Tensor, message: str) -> None:
@@ -61,8 +101,13 @@ def _make_mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: Any = None,
-    **_: Any,
+    dtype: torch.dtype | None = None,
+    config: Any = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    **others: Any,
 ) -> Tensor:
+    _refuse_unknown(others)
     if use_vmap:
         raise NotImplementedError("cubinet serves no or_mask_function and no and_mask_function")
     is_full, window = mask_function is bidirectional_mask_function, local_size or 0
@@ -80,7 +125,11 @@ def _make_mask(
             attention_mask[:, kv_offset : kv_offset + kv_length].bool()
         )
     numbers[2].fill_(q_offset - kv_offset)
-    return numbers[:, :, None, None].expand(-1, -1, 2 if is_full else 1, window + 1)
+    mask = (
+        numbers.new_empty(()).expand(batch_size, 1, q_length, kv_length).as_subclass(_MaskStandIn)
+    )
+    mask.numbers, mask.causal, mask.window = numbers, not is_full, window
+    return mask
 
 
 def _attend(
@@ -96,20 +145,19 @@ def _attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    for name in _UNSERVED:
-        option = others.get(name)
-        if isinstance(option, Tensor) or option not in (None, 0):
-            raise NotImplementedError(f"cubinet's attention does not serve {name}")
+    _refuse_unknown(others)
+    if query.dim() != 4:
+        raise NotImplementedError(f"cubinet takes queries with 4 axes, not {list(query.shape)}")
     first_keys = positions = None
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = sliding_window or 0
         if window and not causal:
             raise NotImplementedError("cubinet serves a sliding_window only if it is causal")
         lengths = query.new_full((len(query),), key.shape[2], dtype=torch.int32)
-    elif attention_mask.dtype == torch.int32 and attention_mask.shape[:2] == (3, len(query)):
-        causal, window = attention_mask.shape[2] == 1, attention_mask.shape[3] - 1
-        first_keys, lengths, positions = attention_mask[:, :, 0, 0].contiguous().unbind()
+    elif isinstance(attention_mask, _MaskStandIn) and attention_mask.numbers.shape[1] == len(query):
+        causal, window = attention_mask.causal, attention_mask.window
+        first_keys, lengths, positions = attention_mask.numbers.to(query.device).unbind()
     else:
         raise NotImplementedError(
             "cubinet takes an attention_mask of [batch, tokens], not a finished one"
@@ -133,5 +181,20 @@ def _attend(
     return out.unflatten(0, (batch, tokens)), None
 
 
+def _check_model(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+    """Some models look their attention up in a table of their own, and would end in a KeyError."""
+    name: str = _choose_implementation(model, *args, **kwargs)
+    if name == "cubinet":
+        for key, table in vars(sys.modules[type(model).__module__]).items():
+            if key.endswith("ATTENTION_CLASSES"):
+                raise NotImplementedError(
+                    f"{type(model).__name__} has its own attention, and takes only these as "
+                    f"attn_implementation: {', '.join(table)}"
+                )
+    return name
+
+
+_choose_implementation = PreTrainedModel.get_correct_attn_implementation
+PreTrainedModel.get_correct_attn_implementation = _check_model
 AttentionInterface.register("cubinet", _attend)
 AttentionMaskInterface.register("cubinet", _make_mask)

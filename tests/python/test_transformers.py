@@ -113,6 +113,9 @@ def test_logits_are_as_close_to_fp32_as_the_stock_ones(kind, capfd):
 def test_generate(kind, cache):
     model = make_model(kind, "cubinet")
     prompt, mask = left_padded()
+    compiling = transformers.CompileConfig(fullgraph=True)
+    if DEVICE == "cpu":
+        compiling.backend, compiling.mode, compiling._compile_all_devices = "aot_eager", None, True
     result = model.generate(
         prompt,
         attention_mask=mask,
@@ -121,6 +124,7 @@ def test_generate(kind, cache):
         cache_implementation=cache,
         output_logits=True,
         return_dict_in_generate=True,
+        compile_config=compiling,
         disable_compile=kind != "qwen2",
     )
     tokens, mask = result.sequences[:, :-1], torch.nn.functional.pad(mask, (0, 5), value=1)
@@ -159,3 +163,20 @@ def test_other_masks_are_refused():
         model(tokens, position_ids=torch.arange(PROMPT, device=DEVICE)[None] % 5, use_cache=False)
     with pytest.raises(NotImplementedError, match="finished"):
         model(tokens, attention_mask=torch.zeros(2, 1, PROMPT, PROMPT, device=DEVICE))
+
+
+@pytest.mark.parametrize("name", ["indices", "block_indices", "something_new"])
+@torch.no_grad()
+def test_an_unknown_argument_is_refused(name):
+    model, (tokens, _) = make_model("qwen2", "cubinet"), left_padded()
+    model(tokens, **{name: None})
+    with pytest.raises(NotImplementedError, match=f"does not serve {name}"):
+        model(tokens, **{name: tokens})
+
+
+def test_a_model_with_packed_layers_is_not_saved(tmp_path):
+    model = make_model("qwen2", "cubinet")
+    weight = model.lm_head.weight.to(torch.float8_e4m3fn)
+    model.lm_head = cubinet.nn.FP8Linear(weight, torch.ones(1, device=DEVICE))
+    with pytest.raises(NotImplementedError, match="lm_head"):
+        model.save_pretrained(tmp_path)

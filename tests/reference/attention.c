@@ -10,7 +10,8 @@ static bool tree_hides(const ReferenceMask *mask, long key) {
 /* A key that the tree hides takes up no position. */
 static long hidden_before(const ReferenceMask *mask, long key) {
   long hidden = 0;
-  for (long other = mask->first_new_key; mask->tree != NULL && other < key; ++other)
+  const long first = mask->first_new_key > 0 ? mask->first_new_key : 0;
+  for (long other = first; mask->tree != NULL && other < key; ++other)
     hidden += tree_hides(mask, other);
   return hidden;
 }

@@ -28,8 +28,8 @@ class _Linear(torch.nn.Module):
         """With keep_vars, torch.export and its like are listing the tensors, not saving them."""
         if not keep_vars:
             raise NotImplementedError(
-                f"{type(self).__name__} {prefix[:-1]!r} holds its weights in a form that is not for "
-                "storing; keep the checkpoint, and make the layer from its tensors again"
+                f"{type(self).__name__} {prefix[:-1]!r} holds its weights in a form that is not "
+                "for storing; keep the checkpoint, and make the layer from its tensors again"
             )
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

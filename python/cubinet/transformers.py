@@ -19,16 +19,33 @@ from cubinet.ops import _gpu, attention
 
 # Models hand these on to every layer, though they mean nothing to its attention. The mask has
 # already taken account of the positions.
-_PASSING_THROUGH = frozenset(
-    "cache_position deterministic input_ids labels logits_to_keep num_items_in_batch "
-    "output_hidden_states output_router_logits position_ids return_dict use_cache".split()
-)
+_PASSING_THROUGH = {
+    "cache_position",
+    "deterministic",
+    "input_ids",
+    "labels",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
 
 # What the stand-in answers as any tensor would, beside the questions that begin with "is_".
-_QUESTIONS = frozenset(
-    "__get__ data_ptr dim element_size numel size storage_offset stride untyped_storage".split()
-)
-_COPIES = frozenset("clone contiguous cuda detach to".split())
+_QUESTIONS = {
+    "__get__",
+    "data_ptr",
+    "dim",
+    "element_size",
+    "numel",
+    "size",
+    "storage_offset",
+    "stride",
+    "untyped_storage",
+}
+_COPIES = {"clone", "contiguous", "cuda", "detach", "to"}
 
 
 class _MaskStandIn(Tensor):

@@ -51,7 +51,7 @@ SIZES = {
 }
 
 # What some configurations leave unset and yet need, or need otherwise when they are tiny.
-NEEDED = "n_routed_experts n_shared_experts num_experts_per_tok vocab_size".split()
+NEEDED = ["n_routed_experts", "n_shared_experts", "num_experts_per_tok", "vocab_size"]
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 PARTICULAR = {
     "codegen": {"n_head": 4},
@@ -179,7 +179,7 @@ def inputs_for(model, filler):
 
 
 def run(model, filler):
-    """The results for real tokens: of the whole input and, where there is a cache, one more step."""
+    """The results for real tokens: of the whole input and, if there is a cache, one more step."""
     given = inputs_for(model, filler)
     torch.manual_seed(2)
     output = model(**given)

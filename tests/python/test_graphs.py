@@ -151,7 +151,8 @@ q, k = (torch.randn(shape, device="cuda").half() for shape in [(1, 4, 64), (1, 9
 lengths, out = torch.tensor([9], device="cuda").int(), torch.empty_like(q)
 wanted = cubinet.attention(q, k, k, lengths, out=out).clone()
 out.zero_()
-concurrent.futures.ThreadPoolExecutor().submit(cubinet.attention, q, k, k, lengths, out=out).result()
+threads = concurrent.futures.ThreadPoolExecutor()
+threads.submit(cubinet.attention, q, k, k, lengths, out=out).result()
 assert torch.equal(out, wanted)
 """
 

@@ -7,11 +7,21 @@ pytest.importorskip("transformers")
 import cubinet.transformers  # noqa: E402
 import survey  # noqa: E402
 
-SERVED = "llama mistral gemma3_text gpt2 gpt_neox deepseek_v3 bert bart vit".split()
+SERVED = [
+    "llama",
+    "mistral",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "deepseek_v3",
+    "bert",
+    "bart",
+    "vit",
+]
 REFUSED = {
-    "glm_moe_dsa": "cubinet",
-    "deepseek_v32": "cubinet",
-    "deepseek_v4": "cubinet",
+    "glm_moe_dsa": "computes with the attention mask",
+    "deepseek_v32": "computes with the attention mask",
+    "deepseek_v4": "computes with the attention mask",
     "codegen": "computes with the attention mask",
     "gpt_neox_japanese": "computes with the attention mask",
     "gptj": "has its own attention",

@@ -175,7 +175,8 @@ def attention(
          v_scales, k_zero_points, v_zero_points, first_positions, first_keys, alibi_slopes, sinks,
          tree_mask, out_shift, out_smooth),
         (causal, batch_invariant, lse_base2, out is None, format, head_dim_v, max_q_len,
-         max_kv_len, window, chunk, sm_budget, softmax_scale, soft_cap, out_scale, out_min, out_max),
+         max_kv_len, window, chunk, sm_budget, softmax_scale, soft_cap, out_scale, out_min,
+         out_max),
         results,
     )  # fmt: skip
     out = forward_only(new[0] if out is None else out, q, k, v)

@@ -215,7 +215,7 @@ class Operator:
 
 @cache
 def _preload_once(ordinal: int) -> None:
-    """Loading a kernel may wait for every stream, which then happens to a GPU's first call alone."""
+    """Loading a kernel may wait for every stream, so only a GPU's first call does that."""
     with _gpu.on_device(ordinal):
         preload()
 

@@ -57,7 +57,7 @@ def _only_group_size(k: int, groups: int) -> int:
     if len(sizes) != 1:
         fits = f", which groups of {' or '.join(map(str, sorted(sizes)))} fit" if sizes else ""
         raise ValueError(f"scales has {groups} groups for {k} columns{fits}; give the group_size")
-    return sizes.pop()
+    return int(sizes.pop())
 
 
 def _struct(

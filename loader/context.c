@@ -15,18 +15,24 @@ cubinet_status find_active_primary(int ordinal, DriverContext *primary) {
   return DRIVER_UNDO(CUBINET_OK, cuDevicePrimaryCtxRelease_v2, handle);
 }
 
-static bool read_attribute(const void *memory, unsigned attribute, void *value) {
-  return memory != NULL &&
-         driver.cuPointerGetAttribute(value, attribute, (uintptr_t)memory) == DRIVER_SUCCESS;
+/* Leaves `value` alone if the memory has no such attribute. */
+static cubinet_status read_attribute(const void *memory, unsigned attribute, void *value) {
+  const DriverResult result = driver.cuPointerGetAttribute(value, attribute, (uintptr_t)memory);
+  if (result == DRIVER_ERROR_INVALID_VALUE || result == DRIVER_ERROR_INVALID_CONTEXT)
+    return CUBINET_OK;
+  return driver_status("cuPointerGetAttribute", result);
 }
 
 /* Mapped and stream-ordered memory belongs to a device, and to no context. The CUDA runtime would
  * use that device's primary context. */
 static cubinet_status find_owner(const void *memory, DriverContext *owner) {
-  int ordinal = 0;
-  if (!read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_CONTEXT, owner))
-    *owner = NULL;
-  if (*owner == NULL && read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &ordinal))
+  int ordinal = -1;
+  *owner = NULL;
+  if (memory != NULL)
+    TRY(read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_CONTEXT, owner));
+  if (memory != NULL && *owner == NULL)
+    TRY(read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &ordinal));
+  if (ordinal >= 0)
     TRY(find_active_primary(ordinal, owner));
   if (*owner != NULL)
     return CUBINET_OK;

@@ -20,8 +20,10 @@ typedef struct CUtensorMap_st DriverTensorMap;
 /* X(name, value): DRIVER_name here is CUDA_name in cuda.h. */
 #define DRIVER_RESULTS(X)                                                                          \
   X(SUCCESS, 0)                                                                                    \
+  X(ERROR_INVALID_VALUE, 1)                                                                        \
   X(ERROR_OUT_OF_MEMORY, 2)                                                                        \
   X(ERROR_INVALID_IMAGE, 200)                                                                      \
+  X(ERROR_INVALID_CONTEXT, 201)                                                                    \
   X(ERROR_NO_BINARY_FOR_GPU, 209)                                                                  \
   X(ERROR_INVALID_PTX, 218)                                                                        \
   X(ERROR_UNSUPPORTED_PTX_VERSION, 222)                                                            \

@@ -5,11 +5,9 @@
 #include "driver_abi.h"
 
 #define SIM_RESULTS(X)                                                                             \
-  X(ERROR_INVALID_VALUE, 1)                                                                        \
   X(ERROR_NOT_INITIALIZED, 3)                                                                      \
   X(ERROR_NO_DEVICE, 100)                                                                          \
   X(ERROR_INVALID_DEVICE, 101)                                                                     \
-  X(ERROR_INVALID_CONTEXT, 201)                                                                    \
   X(ERROR_INVALID_HANDLE, 400)                                                                     \
   X(ERROR_ILLEGAL_STATE, 401)                                                                      \
   X(ERROR_NOT_FOUND, 500)                                                                          \

@@ -6,8 +6,6 @@
  * rank the fast ones rightly. Other GPUs are taken to differ only by their number of SMs. */
 #include "ops/gemm_model.h"
 
-#include <math.h>
-
 #include "ops/gemm_operands.h"
 
 typedef struct Costs {
@@ -121,7 +119,7 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
        (float)units * (float)tile_m * costs->token + warp_start * (float)choice->warps);
   /* Blocks that load e4m3 straight into registers find some of each other's x in L1. */
   const float sharers =
-      choice->warps > 0 && shape->w_dtype == CUBINET_E4M3 ? sqrtf(spread->per_sm) : 1;
+      choice->warps > 0 && shape->w_dtype == CUBINET_E4M3 ? __builtin_sqrtf(spread->per_sm) : 1;
   const float x_rows = tokens / sharers;
   const float loads =
       spread->per_sm * (float)units * (w_unit * costs->w_byte + x_rows * x_row * costs->x_byte);
@@ -129,8 +127,9 @@ static float body_time(const GemmShape *shape, const GemmChoice *choice,
       gemm_method(choice->row) == METHOD_HOPPER ? ring_latency / (float)choice->stages : 0;
   const float chain = spread->waves * chain_length(shape, choice, units) *
                       (refill > costs->step ? refill : costs->step);
-  return (float)sqrt(sqrt(fourth_power(memory) + fourth_power(l2) + fourth_power(arithmetic) +
-                          fourth_power(loads) + fourth_power(chain)));
+  return (float)__builtin_sqrt(__builtin_sqrt(fourth_power(memory) + fourth_power(l2) +
+                                              fourth_power(arithmetic) + fourth_power(loads) +
+                                              fourth_power(chain)));
 }
 
 float model_nanoseconds(const GemmShape *shape, const GemmChoice *choice,

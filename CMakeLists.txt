@@ -6,12 +6,12 @@ project(cubinet VERSION ${version} DESCRIPTION "Precompiled CUDA kernels for LLM
 string(COMPARE EQUAL ${CMAKE_SOURCE_DIR} ${PROJECT_SOURCE_DIR} is_top_level)
 
 set(CUBINET_SMS native CACHE STRING "GPUs to build for: all, native, or a list such as 80;87")
+set(CUBINET_VARIANTS * CACHE STRING "Globs: the kernel variants to build")
 set(CUBINET_CUBIN_DIR cubins CACHE STRING "Where cubins go, from the source tree's root")
 set(CUBINET_KERNEL_DEFINES "" CACHE STRING "MACRO=VALUE words for every kernel, for experiments")
 option(CUBINET_PTX_PROXY "Embed PTX for targets before sm_90, to check them on a later GPU" OFF)
 option(CUBINET_PROGRAMS "Build and install the programs and the static library too" ${is_top_level})
 option(CUBINET_TESTS "With the programs, build the simulated driver and the test suites" ON)
-set(CUBINET_SIM_VARIANTS "." CACHE STRING "A regex: the variants that the simulated driver runs")
 option(CUBINET_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -90,5 +90,6 @@ foreach(example decode_step serve_loop)
   target_link_libraries(${program} PRIVATE m ${CMAKE_DL_LIBS})
 endforeach()
 
+enable_testing()
 add_subdirectory(tests)
 include(cmake/packages.cmake)

@@ -20,14 +20,16 @@ endif()
 # Make cannot take paths with spaces. A relative one has none unless the build folder's own does.
 file(RELATIVE_PATH work_dir ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/kernels)
 string(REPLACE ";" "," sms "${CUBINET_SMS}")
+string(REPLACE ";" "," globs "${CUBINET_VARIANTS}")
 set(make_cubins ${CMAKE_COMMAND} -E env --unset=MAKEFLAGS --unset=MAKELEVEL ${nvrtc_variable}
-    ${GNU_MAKE} --silent -f Makefile.cubin WORK_DIR=${work_dir} CUBIN_DIR=${CUBINET_CUBIN_DIR})
+    ${GNU_MAKE} --silent -f Makefile.cubin WORK_DIR=${work_dir} CUBIN_DIR=${CUBINET_CUBIN_DIR}
+    VARIANTS=${globs})
 
 execute_process(COMMAND ${make_cubins} SMS=${sms} targets
                 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} RESULT_VARIABLE failed
                 OUTPUT_VARIABLE targets ERROR_VARIABLE complaint OUTPUT_STRIP_TRAILING_WHITESPACE)
 if(failed)
-  message(FATAL_ERROR "CUBINET_SMS: ${complaint}")
+  message(FATAL_ERROR "CUBINET_SMS or CUBINET_VARIANTS: ${complaint}")
 endif()
 message(STATUS "Kernel targets: ${targets}")
 

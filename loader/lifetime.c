@@ -37,8 +37,8 @@ static cubinet_status preload_matches(ContextState *state, const char *pattern) 
   if (!any_selectable)
     return refuse_gpu(device->sm);
   if (last_group == NULL)
-    return FAIL(CUBINET_INVALID_ARGUMENT, "pattern \"%.100s\" matches no kernel for sm_%d", pattern,
-                device->sm);
+    return FAIL(CUBINET_INVALID_ARGUMENT, "pattern \"%.100s\" matches no kernel for sm_%d%s",
+                pattern, device->sm, filter_note().text);
   return CUBINET_OK;
 }
 

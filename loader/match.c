@@ -105,6 +105,13 @@ static Phrase list_accepted(const KernelQuery *query, int sm, int unmet) {
   }
 }
 
+static bool serves_gpu(int sm) {
+  for (int i = 0; i < kernel_table.group_count; ++i)
+    if (target_runs_on(&kernel_table.groups[i].target, sm))
+      return true;
+  return false;
+}
+
 static cubinet_status refuse(const KernelQuery *query, const cubinet_device *device) {
   const KernelRow *nearest = NULL;
   int unmet = -1;
@@ -115,13 +122,16 @@ static cubinet_status refuse(const KernelQuery *query, const cubinet_device *dev
       unmet = demands_met(row, query);
     }
   }
-  if (nearest == NULL)
+  if (nearest == NULL && !serves_gpu(device->sm))
     return refuse_gpu(device->sm);
+  if (nearest == NULL)
+    return FAIL(CUBINET_UNSUPPORTED, "there is no %s %s kernel for sm_%d%s", query->op, query->role,
+                device->sm, filter_note().text);
   if (unmet == query->demand_count)
     return check_row_runs_on(nearest, device);
-  return FAIL(CUBINET_UNSUPPORTED, "no %s kernel for sm_%d serves %s; accepted: %s", query->op,
+  return FAIL(CUBINET_UNSUPPORTED, "no %s kernel for sm_%d serves %s; accepted: %s%s", query->op,
               device->sm, describe_demand(nearest, query, unmet).text,
-              list_accepted(query, device->sm, unmet).text);
+              list_accepted(query, device->sm, unmet).text, filter_note().text);
 }
 
 /* Choices */
@@ -138,8 +148,8 @@ static cubinet_status match_forced(const KernelQuery *query, const cubinet_devic
   const KernelRow *row = row_named(query->forced_name);
   if (row == NULL)
     return FAIL(CUBINET_INVALID_ARGUMENT,
-                "kernel_name \"%.100s\" is not in the table; cubinet list-kernels shows it",
-                query->forced_name);
+                "kernel_name \"%.100s\" is not in the table; cubinet list-kernels shows it%s",
+                query->forced_name, filter_note().text);
   if (strcmp(row->group->op, query->op) != 0 || strcmp(row->group->role, query->role) != 0)
     return FAIL(CUBINET_UNSUPPORTED, "kernel_name %s is for %s %s, and this call needs %s %s",
                 row->name, row->group->op, row->group->role, query->op, query->role);
@@ -183,10 +193,11 @@ cubinet_status find_helper(const KernelRow *main, const char *role, const Kernel
       return CUBINET_OK;
     }
   }
-  return FAIL(CUBINET_UNSUPPORTED, "this build has no %s kernel to go with %s", role, main->name);
+  return FAIL(CUBINET_UNSUPPORTED, "there is no %s kernel to go with %s%s", role, main->name,
+              filter_note().text);
 }
 
-/* Every target lists all the portable variants, so the most preferred one that runs is enough. */
+/* Every target has the same portable variants, so the most preferred one that runs is enough. */
 bool is_selectable(const KernelRow *row, const cubinet_device *device) {
   const KernelGroup *preferred = kernel_table.groups;
   while (preferred < row->group && !target_runs_on(&preferred->target, device->sm))

@@ -20,6 +20,13 @@ int32_t cubinet_kernel_count(void) {
   return kernel_table.row_count;
 }
 
+Phrase filter_note(void) {
+  Phrase note = {0};
+  if (kernel_table.filter[0] != '\0')
+    phrase_add(&note, ". This build has only CUBINET_VARIANTS=\"%s\"", kernel_table.filter);
+  return note;
+}
+
 cubinet_status row_at(int32_t index, const KernelRow **row) {
   if (index < 0 || index >= kernel_table.row_count)
     return FAIL(CUBINET_INVALID_ARGUMENT, "index is %d; the table's rows are 0 to %d", index,

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "cubinet/core.h"
+#include "status.h"
 #include "traits.h"
 
 /* Strings are arrays, not pointers, to spare dlopen their relocations. */
@@ -48,6 +49,7 @@ typedef struct KernelTable {
   int row_count;
   const KernelGroup *groups;
   int group_count;
+  const char *filter; /* CUBINET_VARIANTS, or "" if every variant was built */
 } KernelTable;
 
 extern const KernelTable kernel_table;
@@ -55,6 +57,9 @@ extern const KernelTable kernel_table;
 static inline int row_index(const KernelRow *row) {
   return (int)(row - kernel_table.rows);
 }
+
+/* Ends a message about a kernel that is missing. It is empty unless the build left some out. */
+Phrase filter_note(void);
 
 cubinet_status row_at(int32_t index, const KernelRow **row);
 

@@ -15,6 +15,10 @@ add_executable(cubinet-check
   harness/gemm_check.c harness/quantize_check.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
 
+if(PROJECT_BINARY_DIR STREQUAL "${PROJECT_SOURCE_DIR}/build")
+  include(suite.cmake)
+endif()
+
 if(NOT CUBINET_TESTS)
   return()
 endif()

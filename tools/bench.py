@@ -16,7 +16,7 @@ def json_of(program: Path, *arguments: str) -> Any:
         command = [str(program), *arguments, "--json"]
         return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
     except (OSError, ValueError) as error:
-        sys.exit(f"{program} gave no results ({error}); tools/quickstart builds it")
+        sys.exit(f"{program} gave no results ({error}); docs/building.md says how to build it")
 
 
 def run_bench(check: Path, filters: list[str], kernel: str = "") -> tuple[str, list[Row]]:

@@ -12,6 +12,7 @@ die() {
 }
 
 # parse_flags USAGE ARGUMENT...: sets `build` to yes or no.
+# shellcheck disable=SC2034 # the caller reads it
 parse_flags() {
   local usage=$1 word
   shift
@@ -29,7 +30,6 @@ parse_flags() {
       ;;
     esac
   done
-  [[ $build == yes || -x build/bin/cubinet ]] || die "--no-build needs a build in build/"
 }
 
 has_command() { command -v "$1" >/dev/null; }
@@ -82,28 +82,35 @@ install_nvrtc() {
   has_nvrtc || die "NVRTC does not load; if the variable NVRTC is set, correct or unset it"
 }
 
-# build_project DEBIAN_PACKAGE...: builds into build/, keeping its configuration if it has one.
-build_project() {
-  install_packages gcc libc6-dev make cmake xxd zstd libzstd-dev "$@"
-  say "Building"
-  cmake -S . -B build --log-level=WARNING >/dev/null
-  if ! has_nvrtc && ! cmake --build build --target cubinet-kernels >/dev/null 2>&1; then
+# configure FOLDER CMAKE_OPTION...: keeps the rest of the folder's configuration, if it has one.
+configure() {
+  install_packages gcc g++ libc6-dev make cmake xxd zstd libzstd-dev
+  say "Building in $1/"
+  cmake -S . -B "$@" --log-level=WARNING >/dev/null
+  if ! has_nvrtc && ! cmake --build "$1" --target cubinet-kernels >/dev/null 2>&1; then
     install_nvrtc
-    cmake -S . -B build --log-level=WARNING >/dev/null
+    cmake -S . -B "$1" --log-level=WARNING >/dev/null
   fi
-  cmake --build build --parallel "$(nproc)" | { grep -v '^\[' || true; }
 }
+
+# build_targets FOLDER TARGET...
+build_targets() {
+  cmake --build "$1" --parallel "$(nproc)" --target "${@:2}" | { grep -v '^\[' || true; }
+}
+
+# The build that the functions below use.
+folder=build
 
 # The capabilities that the build has kernels for, 90 first.
 built_capabilities() {
-  build/bin/cubinet list-kernels --json | sed -n 's/.*"sm": "\([0-9]*\).*/\1/p' | sort -un |
+  "$folder/bin/cubinet" list-kernels --json | sed -n 's/.*"sm": "\([0-9]*\).*/\1/p' | sort -un |
     sort -s -k1.1,1.1r
 }
 
-has_gpu() { [[ $(build/bin/cubinet doctor --json) == *'"sm_count"'* ]]; }
+has_gpu() { [[ $("$folder/bin/cubinet" doctor --json) == *'"sm_count"'* ]]; }
 
 # simulated CAPABILITY COMMAND...
 simulated() {
   CUBINET_SIM_GPUS=$1 CUBINET_PORTABLE=1 \
-    LD_LIBRARY_PATH=$PWD/build/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "${@:2}"
+    LD_LIBRARY_PATH=$PWD/$folder/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "${@:2}"
 }

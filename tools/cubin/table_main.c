@@ -1,7 +1,8 @@
 /* Writes the C source of the kernel table (loader/table.h) from the cubins themselves.
  *
- * Each line of the manifest is NAME TARGET CUBIN IMAGE PACKED: the image is what the driver gets
- * (the cubin, or its PTX in a proxy build), and PACKED is the image as embedded. */
+ * The manifest's first line has the globs that chose the variants, or nothing if all are there.
+ * Each other is NAME TARGET CUBIN IMAGE PACKED: the image is what the driver gets (the cubin, or
+ * its PTX in a proxy build), and PACKED is the image as embedded. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -127,7 +128,7 @@ static int group_end(const Row *rows, int count, int first) {
   return end;
 }
 
-static void print_table(const Row *rows, int count) {
+static void print_table(const Row *rows, int count, const char *filter) {
   printf("/* Generated from the cubins by tools/cubin/table_main.c. */\n#include \"table.h\"\n\n");
   for (int i = 0; i < count; ++i)
     print_declarations(&rows[i]);
@@ -145,7 +146,10 @@ static void print_table(const Row *rows, int count) {
     group += i > 0 && compare_groups(&rows[i - 1], &rows[i]) != 0;
     print_row(&rows[i], group);
   }
-  printf("};\n\nconst KernelTable kernel_table = {rows, %d, groups, %d};\n", count, groups);
+  printf("};\n\nconst KernelTable kernel_table = {rows, %d, groups, %d, \"", count, groups);
+  for (; *filter != '\0'; ++filter)
+    printf("\\%03o", (unsigned char)*filter);
+  printf("\"};\n");
 }
 
 int main(int argc, char **argv) {
@@ -158,7 +162,9 @@ int main(int argc, char **argv) {
 
   Row *rows = allocate(lines * sizeof *rows);
   int count = 0;
-  for (char *rest = manifest.data, *line; (line = strsep(&rest, "\n")) != NULL;)
+  char *rest = manifest.data;
+  const char *filter = strsep(&rest, "\n");
+  for (char *line; (line = strsep(&rest, "\n")) != NULL;)
     if (*line != '\0') {
       rows[count].order = count;
       read_row(&rows[count++], line);
@@ -170,7 +176,7 @@ int main(int argc, char **argv) {
   for (int i = 0; i < count; ++i)
     for (int j = i + 1; j < count; ++j)
       check_pair(&rows[i], &rows[j]);
-  print_table(rows, count);
+  print_table(rows, count, filter);
   free(rows);
   free(manifest.data);
   return fflush(stdout) == 0 ? 0 : 1;

@@ -1,0 +1,58 @@
+# The tests, for CTest. They run on build/, and all their paths are relative, so that a tree can be
+# built on one machine and tested on another. The first part of a test's name is its label.
+
+# suite(NAME NEED... -- COMMAND...); the script `with` lists the needs.
+function(suite name)
+  add_test(NAME ${name} COMMAND ../../tests/with ${ARGN})
+  string(REGEX MATCH "^[^/]+" label ${name})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+  if(label STREQUAL gpu)
+    set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
+  endif()
+endfunction()
+
+list(TRANSFORM CUBINET_TARGETS REPLACE "[af]$" "" OUTPUT_VARIABLE capabilities)
+list(GET capabilities 0 first)
+if(90 IN_LIST capabilities)
+  set(first 90)
+endif()
+set(library build/lib/libcubinet.so)
+
+suite(host/unit build/bin/cubinet-unit -- build/bin/cubinet-unit)
+suite(host/library binutils -- tests/library_test ${library})
+suite(host/pipeline build-tree nvrtc -- tests/pipeline_test)
+suite(host/manual cc -- tests/docs_test)
+foreach(script peer_bench sweep figures)
+  suite(host/${script} python build/sim/libcuda.so.1 -- tests/${script}_test)
+endforeach()
+
+suite(package/install build-tree python build/sim/libcuda.so.1 -- tests/package_test ${first})
+suite(package/released build-tree build/sim/libcuda.so.1 -- tests/release_test ${first})
+suite(package/filtered build-tree build/sim/libcuda.so.1 -- tests/filter_test ${first})
+suite(sim/python no-gpu torch build/wheel/*.whl ${first} -- tests/python_test)
+suite(gpu/python gpu torch build/wheel/*.whl -- tests/python_test)
+set_tests_properties(sim/python gpu/python PROPERTIES DEPENDS package/install COST 100)
+
+foreach(program scenarios faults soak)
+  suite(sim/${program} ${first} -- build/bin/cubinet-${program})
+endforeach()
+foreach(program scenarios soak wrappers)
+  suite(gpu/${program} gpu build/bin/cubinet-${program} -- build/bin/cubinet-${program})
+endforeach()
+suite(gpu/kernels gpu -- build/bin/cubinet-check --busy)
+foreach(example decode-step serve-loop)
+  suite(sim/${example} ${first} -- build/bin/${example} ${library})
+  suite(gpu/${example} gpu -- build/bin/${example} ${library})
+endforeach()
+
+# Targets share their source. They differ in how they widen e4m3, and in dependent launch.
+set(differing "fp16_kve4m3_d128|combine|e4m3_.*_m(16n16|32)$|^quantize")
+foreach(target capability IN ZIP_LISTS CUBINET_TARGETS capabilities)
+  foreach(variant IN LISTS CUBINET_PORTABLE_VARIANTS)
+    string(REGEX MATCH "^[^ ]+" name ${variant})
+    if(capability EQUAL first OR name MATCHES ${differing})
+      set(entry ${name}_sm${target})
+      suite(sim/${entry} ${capability} -- build/bin/cubinet-check --filter ${entry})
+    endif()
+  endforeach()
+endforeach()

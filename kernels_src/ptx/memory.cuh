@@ -56,7 +56,7 @@ template <int kBytes>
 DEVICE u64 address_of_nans() {
   struct alignas(16) Nans {
     u32 words[kBytes / 4] = {};
-    __device__ constexpr Nans() {
+    __host__ __device__ constexpr Nans() {
       for (u32 &word : words)
         word = ~0U;
     }

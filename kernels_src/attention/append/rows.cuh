@@ -57,8 +57,9 @@ DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &
 // lane's first key.
 template <int kFragments>
 DEVICE void keep_scores(float (&scores)[kFragments][4], int side, int first, u32 bits) {
+  constexpr int kScores = kFragments < 4 ? 2 * kFragments : 8;
 #pragma unroll
-  for (int i = 0; i < 2 * (kFragments < 4 ? kFragments : 4); ++i)
+  for (int i = 0; i < kScores; ++i)
     if ((bits >> (i / 2 * 8 + i % 2) & 1) == 0)
       scores[first + i / 2][2 * side + i % 2] = minus_infinity();
 }

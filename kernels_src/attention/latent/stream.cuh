@@ -76,7 +76,8 @@ private:
     const bool in_pool = ahead_.page < params_.page_count;
     const u64 address = in_pool ? u64(params_.k.data) + ahead_.offset(params_.k, 0) : 0;
     // A key on a page outside the pool must not pass for zeros.
-    return !in_pool & (token_ < end_) ? ptx::address_of_nans<2 * kKeyChannels>() : address;
+    const bool is_lost = !in_pool & (token_ < end_);
+    return is_lost ? ptx::address_of_nans<2 * kKeyChannels>() : address;
   }
 
   const AttentionParams &params_;

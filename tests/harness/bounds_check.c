@@ -5,9 +5,13 @@
 /* Each changes a sound case, and may name a request that it spoils. */
 typedef void Change(AttentionCase *test);
 
+/* On the device alone, since the reference follows the host's copy. */
 static void set_item(const Buffer *array, int64_t index, int value) {
-  ((int *)array->host)[index] = value;
+  int *item = (int *)array->host + index;
+  const int sound = *item;
+  *item = value;
   upload(array);
+  *item = sound;
 }
 
 static void tighten_bound(AttentionCase *test) {

@@ -2,17 +2,24 @@
 
 #include <stdint.h>
 
-/* It stays alive, since whoever made it active holds it. */
-cubinet_status find_active_primary(int ordinal, DriverContext *primary) {
+cubinet_status with_active_primary(int ordinal, cubinet_status (*use)(DriverContext, void *),
+                                   void *data) {
   int handle = 0, active = 0;
   unsigned flags = 0;
-  *primary = NULL;
+  DriverContext primary = NULL;
   TRY(DRIVER_CALL(cuDeviceGet, &handle, ordinal));
   TRY(DRIVER_CALL(cuDevicePrimaryCtxGetState, handle, &flags, &active));
   if (!active)
     return CUBINET_OK;
-  TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, primary, handle));
-  return DRIVER_UNDO(CUBINET_OK, cuDevicePrimaryCtxRelease_v2, handle);
+  TRY(DRIVER_CALL(cuDevicePrimaryCtxRetain, &primary, handle));
+  const cubinet_status status = use(primary, data);
+  return DRIVER_UNDO(status, cuDevicePrimaryCtxRelease_v2, handle);
+}
+
+/* The context stays alive for the call, since the call's memory needs whoever holds it. */
+static cubinet_status take_as_owner(DriverContext primary, void *owner) {
+  *(DriverContext *)owner = primary;
+  return CUBINET_OK;
 }
 
 /* Leaves `value` alone if the memory has no such attribute. */
@@ -33,7 +40,7 @@ static cubinet_status find_owner(const void *memory, DriverContext *owner) {
   if (memory != NULL && *owner == NULL)
     TRY(read_attribute(memory, DRIVER_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &ordinal));
   if (ordinal >= 0)
-    TRY(find_active_primary(ordinal, owner));
+    TRY(with_active_primary(ordinal, take_as_owner, owner));
   if (*owner != NULL)
     return CUBINET_OK;
   return FAIL(CUBINET_INVALID_ARGUMENT,

@@ -10,8 +10,10 @@ typedef struct ContextScope {
   bool pushed;
 } ContextScope;
 
-/* Null if nobody has started the GPU's primary context. */
-cubinet_status find_active_primary(int ordinal, DriverContext *primary);
+/* Calls use(context, data) while holding the GPU's primary context, unless nobody has started it.
+ */
+cubinet_status with_active_primary(int ordinal, cubinet_status (*use)(DriverContext, void *),
+                                   void *data);
 
 /* The context is the stream's. For a default stream it is the current one or, if there is none,
  * that which allocated `memory` (which may be null), or else the primary one of its GPU. */

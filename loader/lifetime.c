@@ -48,11 +48,8 @@ cubinet_status cubinet_preload(const char *pattern, void *stream) {
   return leave_context(&scope, preload_matches(scope.state, pattern));
 }
 
-static cubinet_status unload_in_primary(int ordinal) {
-  DriverContext primary = NULL;
-  TRY(find_active_primary(ordinal, &primary));
-  if (primary == NULL)
-    return CUBINET_OK;
+static cubinet_status unload_in_primary(DriverContext primary, void *unused) {
+  (void)unused;
   TRY(DRIVER_CALL(cuCtxPushCurrent_v2, primary));
   return leave_context(&(ContextScope){.pushed = true}, unload_kernels(primary));
 }
@@ -73,7 +70,7 @@ cubinet_status cubinet_shutdown(void) {
   int count = 0;
   TRY(DRIVER_CALL(cuDeviceGetCount, &count));
   for (int ordinal = 0; ordinal < count; ++ordinal)
-    TRY(unload_in_primary(ordinal));
+    TRY(with_active_primary(ordinal, unload_in_primary, NULL));
   forget_context_states();
   return CUBINET_OK;
 }

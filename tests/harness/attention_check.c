@@ -62,7 +62,8 @@ bool has_role(const Entry *entry, const char *role) {
   return strcmp(entry->kernel.role, role) == 0;
 }
 
-void fit_case(const Entry *entry, AttentionSpec *spec) {
+/* Leaves out of the case what the entry cannot have. */
+static void fit_case(const Entry *entry, AttentionSpec *spec) {
   const int widest_v = property(entry, "head_dim_v");
   spec->kernel_name = entry->kernel.name;
   spec->dtype = property(entry, "dtype");
@@ -81,26 +82,31 @@ void fit_case(const Entry *entry, AttentionSpec *spec) {
     spec->kv_heads = 1;
 }
 
-void record_case(const Entry *entry, const char *name, const Verdict *verdict) {
-  if (verdict->outcome == FAILED)
-    fail(entry->verdict, "case \"%s\": %s", name, verdict->reason);
-  entry->verdict->error = fmax(entry->verdict->error, verdict->error);
-}
-
-void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
+void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, Change *change,
+                      int samples) {
   if (entry->verdict->outcome == FAILED)
     return;
   fit_case(entry, &spec);
   AttentionCase test;
   Verdict verdict = {0};
-  if (create_attention_case(&test, &spec, entry->random, &verdict) &&
-      uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
-      check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict) &&
-      launch_attention_case(&test, &verdict) &&
-      verify_attention_case(&test, spec.timed ? 16 : 0, &verdict))
+  bool is_sound = create_attention_case(&test, &spec, entry->random, &verdict);
+  if (is_sound && change != NULL)
+    change(&test);
+  else
+    is_sound =
+        is_sound && uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
+        check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict);
+  if (is_sound && launch_attention_case(&test, &verdict) &&
+      verify_attention_case(&test, samples, &verdict) && change == NULL)
     replay_matches(&test, &verdict);
-  record_case(entry, name, &verdict);
+  if (verdict.outcome == FAILED)
+    fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
+  entry->verdict->error = fmax(entry->verdict->error, verdict.error);
   destroy_attention_case(&test);
+}
+
+void run_case(const Entry *entry, const char *name, AttentionSpec spec) {
+  run_changed_case(entry, name, spec, NULL, spec.timed ? 16 : 0);
 }
 
 /* Gives a case's requests ragged queries of about these parts of the entry's `rows`. */

@@ -24,15 +24,16 @@ int property(const Entry *entry, const char *name);
 
 bool has_role(const Entry *entry, const char *role);
 
-/* Forces the entry, with its own data types and, unless the case has others, head dims. It leaves
- * out of the case what the entry cannot have. */
-void fit_case(const Entry *entry, AttentionSpec *spec);
-
-/* Adds a case's verdict to the entry's. */
-void record_case(const Entry *entry, const char *name, const Verdict *verdict);
-
-/* Both of those, around a launch, the check of its result and a replay in a graph. */
+/* Forces the entry, with its own data types and, unless the case has others, head dims. It checks
+ * the result, and replays the call in a graph. */
 void run_case(const Entry *entry, const char *name, AttentionSpec spec);
+
+/* Alters a sound case before its launch, and may name a request that it spoils. */
+typedef void Change(AttentionCase *test);
+
+/* As run_case, without the replay. `samples` is as for verify_attention_case. */
+void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, Change *change,
+                      int samples);
 
 /* Head dims, each option alone, and options at random. */
 void check_shared_cases(const Entry *entry);

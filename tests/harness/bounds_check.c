@@ -2,9 +2,6 @@
  * the others as they were. */
 #include "harness/attention_check.h"
 
-/* Each changes a sound case, and may name a request that it spoils. */
-typedef void Change(AttentionCase *test);
-
 /* On the device alone, since the reference follows the host's copy. */
 static void set_item(const Buffer *array, int64_t index, int value) {
   int *item = (int *)array->host + index;
@@ -80,21 +77,12 @@ void check_bounds(const Entry *entry) {
       {"more queries than the bound", exceed_queries, {.page_size = 16, .queries = queries}},
       {"cleared padding", clear_padding, {.page_size = 16, .queries = queries, .padded = true}},
   };
-  for (int i = 0; i < COUNT(cases) && entry->verdict->outcome != FAILED; ++i) {
+  for (int i = 0; i < COUNT(cases); ++i) {
     AttentionSpec spec = cases[i].spec;
     spec.batch = COUNT(lengths);
     spec.lengths = lengths;
     spec.kv_heads = 1;
     spec.q_per_kv = 3;
-    fit_case(entry, &spec);
-    AttentionCase test;
-    Verdict verdict = {0};
-    if (create_attention_case(&test, &spec, entry->random, &verdict)) {
-      cases[i].change(&test);
-      if (launch_attention_case(&test, &verdict))
-        verify_attention_case(&test, 0, &verdict);
-    }
-    record_case(entry, cases[i].name, &verdict);
-    destroy_attention_case(&test);
+    run_changed_case(entry, cases[i].name, spec, cases[i].change, 0);
   }
 }

@@ -29,16 +29,7 @@ static void run_long_case(const Entry *entry, const char *name, AttentionSpec sp
   /* With two blocks for a head, a budget of one SM leaves room for a single share. */
   spec.q_per_kv = appends ? entry->tile_rows / 3 : entry->tile_rows + 1;
   spec.invariant = appends && spec.sm_budget == 1;
-  fit_case(entry, &spec);
-  AttentionCase test;
-  Verdict verdict = {0};
-  if (create_attention_case(&test, &spec, entry->random, &verdict)) {
-    repeat_period(&test);
-    if (launch_attention_case(&test, &verdict))
-      verify_attention_case(&test, entry->tile_rows > 16, &verdict);
-  }
-  record_case(entry, name, &verdict);
-  destroy_attention_case(&test);
+  run_changed_case(entry, name, spec, repeat_period, entry->tile_rows > 16);
 }
 
 void check_long_contexts(const Entry *entry) {

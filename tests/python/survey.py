@@ -117,10 +117,10 @@ def configurations(kind):
         yield lambda keep=keep_layers: type(usual).from_dict(shrunk(usual.to_dict(), keep))
 
 
-def build(kind, configure, attention, dtype):
+def build(kind, configure, attention):
     is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     maker = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-    return maker.from_config(configure(), attn_implementation=attention, dtype=dtype).eval()
+    return maker.from_config(configure(), attn_implementation=attention, dtype=torch.float32).eval()
 
 
 def with_weights(model):
@@ -207,7 +207,7 @@ def run_eager(kind, configure):
     """Returns the results in fp32, the errors of those in fp16, and the filler. Where padding
     reaches real tokens, as through a recurrent layer, no two back ends agree, so there is none."""
     with torch.device("meta"):
-        count = build(kind, configure, "eager", torch.float32).num_parameters()
+        count = build(kind, configure, "eager").num_parameters()
     if count > MOST_PARAMETERS:
         raise MemoryError(f"it still has {count} parameters")
     model, filler = seeded(kind, configure, "eager", torch.float32), FILLER
@@ -222,7 +222,7 @@ def run_eager(kind, configure):
 
 def seeded(kind, configure, attention, dtype):
     torch.manual_seed(0)
-    return with_weights(build(kind, configure, attention, torch.float32)).to(dtype)
+    return with_weights(build(kind, configure, attention)).to(dtype)
 
 
 def describe(error):

@@ -49,7 +49,7 @@ endif()
 include(cmake/kernels.cmake)
 
 # The tests link these objects too, to see inside.
-file(GLOB loader_sources CONFIGURE_DEPENDS loader/*.c loader/ops/*.c)
+file(GLOB_RECURSE loader_sources CONFIGURE_DEPENDS loader/*.c)
 add_library(cubinet-loader OBJECT ${loader_sources} ${CUBINET_GENERATED_SOURCES})
 add_dependencies(cubinet-loader cubinet-kernels)
 set_target_properties(cubinet-loader PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -73,8 +73,9 @@ if(NOT CUBINET_PROGRAMS)
   return()
 endif()
 
-file(GLOB cli_sources CONFIGURE_DEPENDS tools/cli/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/cli/*.c)
 add_executable(cubinet-cli ${cli_sources})
+target_include_directories(cubinet-cli PRIVATE tools/cli)
 target_link_libraries(cubinet-cli PRIVATE cubinet)
 set_target_properties(cubinet-cli PROPERTIES OUTPUT_NAME cubinet)
 
@@ -89,6 +90,15 @@ foreach(example decode_step serve_loop)
   target_include_directories(${program} PRIVATE include)
   target_link_libraries(${program} PRIVATE m ${CMAKE_DL_LIBS})
 endforeach()
+
+# It needs no test framework, so that it runs on any machine with a driver.
+file(GLOB_RECURSE check_sources CONFIGURE_DEPENDS tools/check/*.c)
+list(FILTER check_sources EXCLUDE REGEX "/main\\.c$")
+add_library(harness STATIC ${check_sources} tools/cli/json.c)
+target_include_directories(harness PUBLIC include loader tools kernels_src)
+target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
+add_executable(cubinet-check tools/check/main.c)
+target_link_libraries(cubinet-check PRIVATE harness cubinet)
 
 enable_testing()
 add_subdirectory(tests)

@@ -1,19 +1,4 @@
-# The GPU programs need no test framework, so that they run on any machine with a driver.
-
-add_library(harness STATIC
-  harness/attention_cache.c harness/attention_case.c harness/attention_verify.c harness/buffer.c
-  harness/busy.c harness/neighbours.c harness/gpu.c harness/report.c harness/write_case.c harness/write_verify.c reference/attention.c
-  reference/cache_write.c reference/formats.c ../tools/cli/json.c harness/gemm_case.c
-  harness/gemm_verify.c harness/quantize_case.c reference/weights.c)
-target_include_directories(harness PUBLIC . ../include ../loader ../tools ../kernels_src)
-target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
-
-add_executable(cubinet-check
-  harness/main.c harness/append_check.c harness/attention_check.c harness/bench_cases.c
-  harness/bounds_check.c harness/long_check.c harness/decode_check.c harness/host_bench.c harness/layer_bench.c harness/merge_check.c
-  harness/timing.c harness/write_check.c harness/gemm_bench.c harness/gemm_cases.c
-  harness/gemm_check.c harness/quantize_check.c)
-target_link_libraries(cubinet-check PRIVATE harness cubinet)
+include_directories(.)
 
 if(PROJECT_BINARY_DIR STREQUAL "${PROJECT_SOURCE_DIR}/build")
   include(suite.cmake)

@@ -6,7 +6,7 @@
 // rounding to nearest, to a carry in the thread's local memory, and start again from zero.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "common/softmax.cuh"
 #include "ptx/memory.cuh"
 
 constexpr int kStretchKeys = 16384;

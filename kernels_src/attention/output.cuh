@@ -1,8 +1,8 @@
 // Where results go: to the caller's output, or to the workspace until they are combined.
 #pragma once
 
-#include "attention/request.cuh"
-#include "attention/scales.cuh"
+#include "common/kv/request.cuh"
+#include "common/kv/scales.cuh"
 
 struct ResultRow {
   int token;

@@ -1,5 +1,5 @@
-/* The contract between loader/ops/attention.c and the attention kernels. Valid as C11 and under
- * NVRTC. Strides are in bytes unless they say otherwise. */
+/* The contract between loader/ops/attention/attention.c and the attention kernels. Valid as C11 and
+ * under NVRTC. Strides are in bytes unless they say otherwise. */
 #ifndef CUBINET_ATTENTION_PARAMS_H
 #define CUBINET_ATTENTION_PARAMS_H
 

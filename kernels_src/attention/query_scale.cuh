@@ -2,7 +2,7 @@
 // each head.
 #pragma once
 
-#include "attention/scales.cuh"
+#include "common/kv/scales.cuh"
 
 // The factor from the products of a lane's two rows to their scores. Queries of bf16 meet an 8-bit
 // cache in fp16 (scales.cuh), so every fragment is first measured, and after settle() converted.

@@ -57,7 +57,7 @@ $(foreach cache,T e4m3,$(call append,$(cache),576,576,64,$(TIGHT)))
 # hopper(cache format, largest head dims of K and V)
 hopper = $(call for_formats,hopper_variant,$1,$2,$3)
 hopper_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$3_wgmma,\
-  attention/append/hopper.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3\
+  attention/append/sm90.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3\
   $(if $(filter 512,$2),$(FULL),$(TIGHT)))
 
 $(call hopper,T,192,128)
@@ -69,7 +69,7 @@ latent_variant = $(call variant,attention_latent_$(format)_kv$1_d576x512_r$2,\
   attention/latent/portable.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 TILE_ROWS=$2 $(TIGHT))
 
 latent_hopper_variant = $(call variant_for,90a,attention_latent_$(format)_kv$1_d576x512_wgmma,\
-  attention/latent/hopper.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(FULL))
+  attention/latent/sm90.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(FULL))
 
 $(foreach cache,T e4m3,\
   $(call latent,$(cache),16)\

@@ -1,5 +1,5 @@
-/* The contract between loader/ops/cache_write.c and the kernel. Valid as C11 and under NVRTC.
- * Strides are in bytes unless they say otherwise. */
+/* The contract between loader/ops/cache_write/cache_write.c and the kernel. Valid as C11 and under
+ * NVRTC. Strides are in bytes unless they say otherwise. */
 #ifndef CUBINET_CACHE_WRITE_PARAMS_H
 #define CUBINET_CACHE_WRITE_PARAMS_H
 

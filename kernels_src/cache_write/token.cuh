@@ -1,9 +1,9 @@
 // Where one new token goes in the cache, and by which angles it turns.
 #pragma once
 
-#include "attention/request.cuh"
-#include "attention/softmax.cuh"
 #include "cache_write/params.h"
+#include "common/kv/request.cuh"
+#include "common/softmax.cuh"
 
 struct Token {
   bool exists; // false for a row of the input that no request owns

@@ -12,9 +12,9 @@
 //
 // A variant defines FORMAT, and HEAD_DIM as the largest that it serves. The widest also serves
 // latent rows, where V has no heads and its input may be the start of K's.
-#include "attention/scales.cuh"
 #include "cache_write/token.cuh"
 #include "common/kernel.cuh"
+#include "common/kv/scales.cuh"
 
 namespace {
 

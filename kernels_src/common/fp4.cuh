@@ -3,7 +3,7 @@
 
 #include "common/formats.cuh"
 
-#include "common/scale_layouts.h"
+#include "common/weights/blocks.h"
 
 namespace format {
 

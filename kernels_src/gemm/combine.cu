@@ -1,7 +1,7 @@
 // Adds the parts of K that the main kernel left in the workspace, in their order. A thread has one
 // cell, and block x one token. It waits for the main kernel before it reads the workspace or writes
 // y. There is no shared memory and no barrier.
-#include "gemm/output.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/tiles.cuh"
 
 namespace {

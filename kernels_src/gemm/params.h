@@ -1,11 +1,11 @@
-/* The contract between loader/ops/gemm.c and the GEMM kernels. Valid as C11 and under NVRTC.
+/* The contract between loader/ops/gemm/gemm.c and the GEMM kernels. Valid as C11 and under NVRTC.
  * Strides are in bytes unless they say otherwise. A row of x and y is a token, and a row of the
  * weights a channel. */
 #ifndef CUBINET_GEMM_PARAMS_H
 #define CUBINET_GEMM_PARAMS_H
 
 #include "common/integers.h"
-#include "gemm/packing.h"
+#include "common/weights/packing.h"
 
 /* The order in which the main kernels list their properties. */
 enum {

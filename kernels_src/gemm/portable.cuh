@@ -10,7 +10,7 @@
 // kernel start, which waits for this whole grid.
 #pragma once
 
-#include "gemm/output.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/tiles.cuh"
 
 constexpr int kWarpChannels = 32;

@@ -11,7 +11,7 @@ $(call variant,gemm_combine,gemm/combine.cu)
 packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
-packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/hopper.cu,\
+packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
   CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1)
 
 $(foreach format,fp16 bf16,\
@@ -28,7 +28,7 @@ $(foreach format,fp16 bf16,\
 # e4m3 weights. The first two take the activations' format.
 fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2n16,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2)
 fp8_tiled = $(call variant,gemm_tiled_e4m3_$1_m$2,gemm/fp8/tiled.cu,FORMAT=$1 TOKENS=$2 $(BRIM))
-fp8_hopper = $(call variant_for,90a,gemm_hopper_e4m3_e4m3_$1,gemm/fp8/hopper.cu,$2)
+fp8_hopper = $(call variant_for,90a,gemm_hopper_e4m3_e4m3_$1,gemm/fp8/sm90.cu,$2)
 
 $(foreach format,e4m3 fp16 bf16,\
   $(foreach tokens,8 16,$(call fp8_narrow,$(format),$(tokens)))\

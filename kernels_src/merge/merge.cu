@@ -5,9 +5,9 @@
 // separates the reads of a row's lse from its write.
 //
 // A variant defines FORMAT.
-#include "attention/request.cuh"
-#include "attention/softmax.cuh"
 #include "common/kernel.cuh"
+#include "common/kv/request.cuh"
+#include "common/softmax.cuh"
 #include "merge/params.h"
 
 namespace {

@@ -1,4 +1,4 @@
-// Turns a checkpoint's weights into the layout of gemm/packing.h.
+// Turns a checkpoint's weights into the layout of common/weights/packing.h.
 //
 // Block x has strip x. It first finds each channel's largest scale, whose power of two moves to the
 // channel's fp32 scale; one barrier publishes the threads' maxima, and another the channels'
@@ -7,7 +7,7 @@
 // A variant defines FORMAT and CODES.
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
-#include "gemm/packed/codes.cuh"
+#include "common/weights/codes.cuh"
 #include "pack/source.cuh"
 
 namespace {

@@ -1,8 +1,9 @@
-/* The contract between loader/ops/pack.c and the packing kernels. Valid as C11 and under NVRTC. */
+/* The contract between loader/ops/pack/pack.c and the packing kernels. Valid as C11 and under
+ * NVRTC. */
 #ifndef CUBINET_PACK_PARAMS_H
 #define CUBINET_PACK_PARAMS_H
 
-#include "gemm/packing.h"
+#include "common/weights/packing.h"
 
 /* The order in which the kernels list their properties. */
 enum { PACK_WEIGHT, PACK_DTYPE };

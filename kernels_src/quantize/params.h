@@ -4,7 +4,7 @@
 #define CUBINET_QUANTIZE_PARAMS_H
 
 #include "common/integers.h"
-#include "common/scale_layouts.h"
+#include "common/weights/blocks.h"
 #include "traits.h"
 
 /* The order in which the kernels list their properties. */

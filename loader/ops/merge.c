@@ -6,8 +6,8 @@
 #include "match.h"
 #include "merge/params.h"
 #include "operands.h"
-#include "ops/layer_args.h"
-#include "ops/layer_params.h"
+#include "ops/shared/layer_args.h"
+#include "ops/shared/layer_params.h"
 #include "plan.h"
 #include "sized.h"
 

@@ -4,7 +4,7 @@
 #include "device.h"
 #include "environment.h"
 #include "match.h"
-#include "ops/gemm_operands.h"
+#include "ops/shared/matrix.h"
 #include "plan.h"
 #include "quantize/params.h"
 #include "sized.h"

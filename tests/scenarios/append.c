@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/write_case.h"
+#include "check/cache_write/case.h"
 #include "scenarios/scenario.h"
 
 /* Prefills, decodes, a draft and an idle request. */

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/gemm_case.h"
+#include "check/gemm/case.h"
 #include "scenarios/scenario.h"
 
 static GemmCase make_layer(GemmSpec spec) {

@@ -2,7 +2,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "harness/gemm_case.h"
+#include "check/gemm/case.h"
 #include "scenarios/scenario.h"
 
 static struct { GREEN_FUNCTIONS(DRIVER_MEMBER) } green;

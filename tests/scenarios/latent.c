@@ -1,7 +1,7 @@
 /* Latent attention, with the library's own choice of kernels. */
 #include <string.h>
 
-#include "harness/write_case.h"
+#include "check/cache_write/case.h"
 #include "scenarios/scenario.h"
 
 enum { LATENT = 512, ROTARY = 64, EXPANDED = 128 };

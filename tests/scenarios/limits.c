@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/quantize_case.h"
-#include "harness/write_case.h"
-#include "reference/formats.h"
+#include "check/cache_write/case.h"
+#include "check/formats.h"
+#include "check/quantize/case.h"
 #include "scenarios/scenario.h"
 
 static bool row_is_nan(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count) {

@@ -3,7 +3,7 @@
 #ifndef CUBINET_SCENARIO_H
 #define CUBINET_SCENARIO_H
 
-#include "harness/attention_case.h"
+#include "check/attention/case.h"
 
 typedef enum Needs {
   OPEN_GPU, /* open_gpu has been called */

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "harness/gemm_case.h"
-#include "harness/quantize_case.h"
-#include "harness/write_case.h"
+#include "check/cache_write/case.h"
+#include "check/gemm/case.h"
+#include "check/quantize/case.h"
 #include "scenarios/scenario.h"
 
 enum { THREADS = 8, MOST_BATCH = 24 };

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "check/formats.h"
 #include "cli/rows.h"
-#include "reference/formats.h"
 #include "scenarios/scenario.h"
 
 typedef double Weight(int n, int k);

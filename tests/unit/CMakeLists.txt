@@ -1,6 +1,7 @@
 add_executable(cubinet-unit
   main.c argument_test.c cli_test.c gemm_test.c growth_test.c match_test.c operator_test.c
-  property_test.c reference_test.c table_test.c ../reference/attention.c ../reference/formats.c)
+  property_test.c reference_test.c table_test.c ../../tools/check/attention/reference.c
+  ../../tools/check/formats.c)
 target_include_directories(cubinet-unit PRIVATE .. ${CMOCKA_INCLUDE_DIR})
 target_link_libraries(cubinet-unit PRIVATE cubinet-loader cubin_tools ${CMOCKA_LIBRARY})
 

@@ -1,7 +1,7 @@
 /* Compiles only if the project's own declarations of the driver agree with NVIDIA's cuda.h. */
 #include <cuda.h>
 
-#include "harness/gpu_abi.h"
+#include "check/gpu_abi.h"
 #include "sim/driver/results.h"
 
 #define SAME_RESULT(name, value) _Static_assert(CUDA_##name == (value), #name);

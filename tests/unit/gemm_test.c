@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "harness/random.h"
+#include "check/random.h"
 #include "unit/unit.h"
 
 static void *const aligned = (void *)0x1000, *const odd = (void *)0x1002;

@@ -2,7 +2,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 
-#include "harness/random.h"
+#include "check/random.h"
 #include "unit/unit.h"
 
 enum { DRAWS = 40000 };

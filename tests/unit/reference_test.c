@@ -1,9 +1,9 @@
 /* The references that everything else is judged by, against values worked out by hand. */
 #include <math.h>
 
+#include "check/attention/reference.h"
+#include "check/formats.h"
 #include "cubin/sha256.h"
-#include "reference/attention.h"
-#include "reference/formats.h"
 #include "unit/unit.h"
 
 TEST(formats_decode_known_codes) {

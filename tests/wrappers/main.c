@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "check/buffer.h"
+#include "check/report.h"
 #include "engine/engine.h"
-#include "harness/buffer.h"
-#include "harness/report.h"
 #include "wrappers/probe.h"
 
 enum { BLOCKS = 256, THREADS = BLOCKS * PROBE_THREADS };

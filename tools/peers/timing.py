@@ -1,4 +1,4 @@
-"""The method of tests/harness/timing.c, for calls made through PyTorch."""
+"""The method of tools/check/timing.c, for calls made through PyTorch."""
 
 import importlib
 import importlib.metadata

@@ -4,7 +4,7 @@
 // Every thread first waits for the append kernel, which has waited for the scheduling kernel. There
 // is no shared memory and no barrier.
 #include "attention/append/items.cuh"
-#include "attention/pieces.cuh"
+#include "attention/splits.cuh"
 #include "common/kernel.cuh"
 
 namespace {

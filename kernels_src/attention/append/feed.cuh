@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/append/loader.cuh"
-#include "common/pipe.cuh"
+#include "common/pipeline.cuh"
 
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kFeedStages = 2;

@@ -1,7 +1,7 @@
 // The softmax of a warp over its tiles.
 #pragma once
 
-#include "attention/scales.cuh"
+#include "common/kv/scales.cuh"
 
 // The V scales of a lane's two tokens, in a cache that has one for each token.
 struct TokenScales {

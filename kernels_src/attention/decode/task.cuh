@@ -7,7 +7,7 @@
 #pragma once
 
 #include "attention/decode/schedule.cuh"
-#include "attention/pieces.cuh"
+#include "attention/splits.cuh"
 
 struct Task {
   Request request;

@@ -4,7 +4,7 @@
 
 #include "attention/append/loader.cuh"
 #include "attention/latent/stream.cuh"
-#include "common/pipe.cuh"
+#include "common/pipeline.cuh"
 
 constexpr int kRingStages = 5, kRingTileRows = 32;
 

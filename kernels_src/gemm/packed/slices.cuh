@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/warp.cuh"
-#include "gemm/packed/codes.cuh"
+#include "common/weights/codes.cuh"
 #include "gemm/params.h"
 #include "ptx/memory.cuh"
 

@@ -4,10 +4,10 @@
 
 #include <stdint.h>
 
-#include "control.h"
+#include "check/gpu_abi.h"
+#include "check/sim_control.h"
 #include "driver/results.h"
 #include "engine/engine.h"
-#include "harness/gpu_abi.h"
 
 #pragma GCC visibility push(default)
 #define DECLARE_FUNCTION(name, ...) DriverResult name(__VA_ARGS__);

@@ -1,0 +1,420 @@
+// Append attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
+//
+// One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
+// only loads: it finds the next item, and keeps rings of Q, K and V tiles full (feed.cuh), across
+// items too. It copies row by row, so that every page size and layout takes the same path and
+// nothing past a request's end is touched. It widens 8-bit codes on their way.
+//
+// The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with
+// O += P V for the step before, and does its softmax while the second runs. They start their
+// products in turns, so the tensor cores work for one while the other is at its softmax.
+//
+// Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
+// groups score them all, and each takes half of V.
+//
+// Each ring has a `full` mbarrier for each stage, on which every loading thread arrives once its
+// copies have landed or its stores are made, and an `empty` one, on which every working thread
+// arrives. Tiles are written in the generic proxy and read by wgmma in the async proxy, so each
+// worker has a proxy fence between its wait for `full` and its products; that covers queries that
+// it has converted in place too. It releases a tile only after waiting for the products that read
+// it. An item's description is free when all three groups are done with it. The loading group
+// waits for the scheduling kernel, and the workers follow it.
+//
+// A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
+#include "attention/append/feed.cuh"
+#include "attention/append/rows.cuh"
+#include "attention/query_scale.cuh"
+#include "attention/strays.cuh"
+#include "attention/traits.cuh"
+#include "ptx/launch.cuh"
+#include "ptx/sm90/wgmma.cuh"
+
+namespace {
+
+using Query = format::QUERY_FORMAT;
+using Cache = format::CACHE_FORMAT;
+using Operand = Cache::Operand;
+
+constexpr bool kQuantised = Cache::kBits < 16;
+constexpr bool kSharesRows = HEAD_DIM_V > 256;
+constexpr int kGroupRows = 64;
+constexpr int kTileRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
+constexpr int kGroupChannels = kSharesRows ? HEAD_DIM_V / 2 : HEAD_DIM_V;
+constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
+
+// Queries in registers spare shared memory some traffic and free their tile at once. With 128
+// channels they would leave too few for the rest.
+constexpr bool kHoldsQueries = HEAD_DIM <= 64;
+
+constexpr int kStretchSteps = kStretchKeys / kStepTokens;
+constexpr int kItemStages = 2;
+constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
+
+constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
+constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
+
+static_assert(!kSharesRows || HEAD_DIM == HEAD_DIM_V, "the groups convert half of Q each");
+
+using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
+using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM, kAhead>;
+using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
+using KeyTile = KeyFeed::Tile;
+using ValueTile = ValueFeed::Tile;
+using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
+using SumProduct = ptx::GroupProduct<kGroupChannels, Operand::kDtype == KERNEL_BF16>;
+
+using WorkerCarry = RowCarry<kGroupChannels / 8, false>;
+
+struct SharedStorage {
+  char queries[QueryTile::kBytes];
+  KeyFeed keys;
+  ValueFeed values;
+  Item items[kItemStages];
+  PipeBarriers<kItemStages> item_barriers;
+  PipeBarriers<1> query_barriers;
+  PipeBarriers<kFeedStages> key_barriers, value_barriers;
+};
+
+struct Pipes {
+  Pipe<kItemStages> items;
+  Pipe<1> queries;
+  Pipe<kFeedStages> keys, values;
+
+  DEVICE explicit Pipes(const SharedStorage &shared)
+      : items(shared.item_barriers), queries(shared.query_barriers), keys(shared.key_barriers),
+        values(shared.value_barriers) {}
+};
+
+// The loading warpgroup
+
+DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
+  Pipes pipes(shared);
+  ScheduleReader schedule(params);
+  ptx::await_previous_kernel();
+  const Schedule totals = schedule.totals();
+  for (int number = int(blockIdx.x);; pipes.items.release()) {
+    Item &item = shared.items[pipes.items.stage()];
+    if (warp == 0) {
+      const Item found = schedule.item(totals, from_lane(number, 0));
+      pipes.items.await_space();
+      if (lane_index() == 0) {
+        item = found;
+        pipes.items.publish();
+      }
+    }
+    pipes.items.await_data();
+    const int steps = from_lane(item.steps, 0);
+    if (steps == 0)
+      break;
+
+    TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
+    TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
+    pipes.queries.await_space();
+    copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
+    pipes.queries.publish_copies();
+#pragma unroll 1
+    for (int step = -kAhead; step <= steps; ++step) {
+      shared.keys.feed(pipes.keys, keys, step, steps, warp, params.head_dim);
+      if (step == steps && warp == 0)
+        number = schedule.take_ticket(number);
+      shared.values.feed(pipes.values, values, step - 1, steps, warp, params.head_dim_v);
+    }
+  }
+  ptx::commit_copies();
+  ptx::await_copies<0>();
+}
+
+// The working warpgroups
+
+// Hardware barrier 1 + g opens when it is group g's turn to start products. 3 + g is that of
+// the warps that have its rows.
+DEVICE void await_turn(int group) {
+  ptx::await_signal<2 * kGroupThreads>(1 + group);
+}
+
+DEVICE void end_turn(int group) {
+  ptx::signal<2 * kGroupThreads>(2 - group);
+}
+
+// One warp's part of an item.
+class Worker {
+public:
+  DEVICE Worker(const AttentionParams &params, const SharedStorage &shared, Pipes &pipes,
+                const Item &item, int warp)
+      : params_(params), shared_(shared), pipes_(pipes), item_(item), warp_(warp),
+        key_(item.keys.begin), unmasked_(item.unmasked) {}
+
+  DEVICE void run(int steps, bool takes_turns) {
+    WorkerCarry carry;
+    take_queries();
+#pragma unroll 1
+    while (true) {
+      run_stretch(steps, takes_turns);
+      if (steps == 0)
+        break;
+      carry.set_aside(softmax_, sums_, unit(), item_.steps - steps <= kStretchSteps);
+    }
+    if (item_.steps > kStretchSteps)
+      carry.add_to(softmax_, sums_, unit());
+    store_rows<Query, Cache>(params_, item_, first_row(), softmax_, unit(), sums_, first_channel());
+  }
+
+private:
+  using Scale = QueryScale<Query, Cache>;
+
+  // Counts `steps` down to a multiple of kStretchSteps.
+  DEVICE void run_stretch(int &steps, bool takes_turns) {
+    pipes_.keys.await_data();
+    ptx::fence_proxy_async();
+    start_scores();
+    finish_scores<0>();
+    pack_weights<Operand>(weights_, scores_);
+#pragma unroll 1
+    while (u32(--steps) % kStretchSteps != 0) {
+      pipes_.keys.await_data();
+      pipes_.values.await_data();
+      ptx::fence_proxy_async();
+      if (takes_turns)
+        await_turn(warp_ / 4);
+      start_scores();
+      start_sums();
+      if (takes_turns)
+        end_turn(warp_ / 4);
+      finish_scores<1>();
+      finish_sums();
+      softmax_.rescale(sums_);
+      pack_weights<Operand>(weights_, scores_);
+    }
+    if (!kHoldsQueries && steps == 0)
+      pipes_.queries.release();
+    pipes_.values.await_data();
+    ptx::fence_proxy_async();
+    start_sums();
+    finish_sums();
+  }
+
+  DEVICE int first_row() const {
+    return 16 * (kSharesRows ? warp_ % 4 : warp_);
+  }
+  DEVICE int first_channel() const {
+    return kSharesRows ? warp_ / 4 * kGroupChannels : 0;
+  }
+
+  template <class Tile>
+  DEVICE int to_own_channels() const {
+    return first_channel() / kPanelChannels * Tile::kPanelBytes;
+  }
+
+  DEVICE void sync_rows() const {
+    ptx::await_signal<(kSharesRows ? 2 : 1) * kGroupThreads>(3 + (kSharesRows ? 0 : warp_ / 4));
+  }
+
+  DEVICE float unit() const {
+    return kQuantised || shapes_scores(params_) ? 1.0f : params_.score_scale;
+  }
+
+  DEVICE SharedAddress query_rows(int first) const {
+    return ptx::shared_address(shared_.queries) + first * 128;
+  }
+
+  DEVICE SharedAddress query_fragment(int i) const {
+    return QueryTile::slab(query_rows(first_row()), 0, 16 * i, true);
+  }
+
+  DEVICE void take_queries() {
+    pipes_.queries.await_data();
+    if constexpr (kHoldsQueries) {
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 16; ++i)
+        ptx::load_matrices(queries_[i], query_fragment(i));
+      pipes_.queries.release();
+    }
+    if constexpr (Scale::kConverts && kHoldsQueries)
+      narrow_held_queries();
+    else if constexpr (Scale::kConverts)
+      narrow_query_tile();
+    else if constexpr (kQuantised)
+      scale_.settle(params_, item_.kv_head);
+  }
+
+  DEVICE void narrow_held_queries() {
+#pragma unroll
+    for (const auto &fragment : queries_)
+      scale_.measure(fragment);
+    scale_.settle(params_, item_.kv_head);
+#pragma unroll
+    for (auto &fragment : queries_)
+      scale_.convert(fragment);
+  }
+
+  // Groups that share rows both measure all channels, before each converts its own.
+  DEVICE void narrow_query_tile() {
+    u32 fragment[4];
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 16; ++i) {
+      ptx::load_matrices(fragment, query_fragment(i));
+      scale_.measure(fragment);
+    }
+    scale_.settle(params_, item_.kv_head);
+    if (kSharesRows)
+      sync_rows();
+#pragma unroll
+    for (int i = 0; i < (kSharesRows ? kGroupChannels : HEAD_DIM) / 16; ++i) {
+      const SharedAddress own = query_fragment(i) + to_own_channels<QueryTile>();
+      ptx::load_matrices(fragment, own);
+      scale_.convert(fragment);
+      ptx::store_matrices(own, fragment);
+    }
+    sync_rows();
+  }
+
+  template <bool kAdds>
+  DEVICE void start_score_product(u64 queries, u64 keys, int channel) {
+    if constexpr (kHoldsQueries)
+      ScoreProduct::start<kAdds>(scores_, queries_[channel / 16],
+                                 keys + KeyTile::to_channels(channel));
+    else
+      ScoreProduct::start<kAdds>(scores_, queries + QueryTile::to_channels(channel),
+                                 keys + KeyTile::to_channels(channel));
+  }
+
+  DEVICE void start_scores() {
+    const u64 queries =
+        ptx::describe_operand(query_rows(kSharesRows ? 0 : warp_ / 4 * kGroupRows), 16);
+    const u64 keys =
+        ptx::describe_operand(ptx::shared_address(shared_.keys.tiles[pipes_.keys.stage()]), 16);
+    ptx::open_products();
+    start_score_product<false>(queries, keys, 0);
+#pragma unroll
+    for (int channel = 16; channel < HEAD_DIM; channel += 16)
+      start_score_product<true>(queries, keys, channel);
+    ptx::commit_products();
+  }
+
+  // Leaves the step's weights in scores_.
+  template <int kPending>
+  DEVICE void finish_scores() {
+    ptx::await_products<kPending>(scores_);
+    pipes_.keys.release();
+    if (kQuantised)
+      scale_.apply(scores_, scores_);
+    if (shapes_scores(params_)) {
+#pragma unroll
+      for (int i = 0; i < kStepTokens / 2 && !kQuantised; ++i)
+        scores_[i / 4][i % 4] *= params_.score_scale;
+      shape_scores(scores_, params_, item_, first_row(), key_);
+    }
+    if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end) {
+      mask_scores(scores_, params_, item_, first_row(), key_);
+      if (params_.queries.tree_mask != nullptr)
+        apply_tree(scores_, params_, item_, first_row(), key_);
+    }
+    key_ += kStepTokens;
+    softmax_.weigh(scores_, unit());
+    softmax_.add(scores_);
+    ptx::pin(scores_);
+  }
+
+  DEVICE void start_sums() {
+    const u64 values =
+        ptx::describe_operand(ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]) +
+                                  to_own_channels<ValueTile>(),
+                              ValueTile::kPanelBytes);
+    ptx::pin(sums_);
+    ptx::open_products();
+#pragma unroll
+    for (int keys = 0; keys < kStepTokens / 16; ++keys)
+      SumProduct::start<true, true>(sums_, weights_[keys], values + u64(keys) * 128);
+    ptx::commit_products();
+  }
+
+  DEVICE void finish_sums() {
+    ptx::await_products<0>(sums_);
+    pipes_.values.release();
+  }
+
+  const AttentionParams &params_;
+  const SharedStorage &shared_;
+  Pipes &pipes_;
+  const Item &item_;
+  int warp_; // of the eight that work
+  int key_;  // the first of the next scores
+  Span unmasked_;
+
+  u32 queries_[kHoldsQueries ? HEAD_DIM / 16 : 1][4];
+  Scale scale_; // if kQuantised
+  float scores_[kStepTokens / 8][4];
+  u32 weights_[kStepTokens / 16][4];
+  float sums_[kGroupChannels / 8][4] = {};
+  RowSoftmax<Operand> softmax_;
+};
+
+template <int kDepth>
+DEVICE void pass_on(Pipe<kDepth> &pipe) {
+  pipe.await_data();
+  pipe.release();
+}
+
+// For a warpgroup that has no rows in an item.
+DEVICE void skip_item(Pipes &pipes, int steps) {
+  pass_on(pipes.queries);
+#pragma unroll 1
+  for (int step = 0; step <= steps; ++step) {
+    if (step < steps)
+      pass_on(pipes.keys);
+    if (step > 0)
+      pass_on(pipes.values);
+  }
+}
+
+DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &shared, int warp) {
+  Pipes pipes(shared);
+  if (warp >= 4)
+    end_turn(1);
+  if (warp == 0 && params.queries.decode_limit == 0)
+    fill_stray_rows(params);
+  for (;; pipes.items.release()) {
+    pipes.items.await_data();
+    const Item &item = shared.items[pipes.items.stage()];
+    const int steps = from_lane(item.steps, 0);
+    const bool both_groups = kSharesRows || from_lane(item.rows, 0) > kGroupRows;
+    if (steps == 0)
+      break;
+    if (both_groups || warp < 4)
+      Worker(params, shared, pipes, item, warp).run(steps, both_groups);
+    else
+      skip_item(pipes, steps);
+  }
+  if (warp < 4)
+    await_turn(0);
+}
+
+} // namespace
+
+KERNEL_TRAITS("attention", "append", KERNEL_DEPENDENT_LAUNCH, 3 * kGroupThreads,
+              sizeof(SharedStorage) + kTileAlignment, 1, sizeof(AttentionParams),
+              ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
+                                   kTileRows, kStepTokens),
+              sizeof(WorkerCarry))
+
+KERNEL_ENTRY(AttentionParams, kRegisters) {
+  if (params.has_options == 0) // never; this tells the compiler so
+    return;
+  ptx::allow_next_kernel();
+  auto &shared = aligned_for_products<SharedStorage>();
+  if (threadIdx.x == 0) {
+    shared.item_barriers.create(1, 3 * kGroupThreads);
+    shared.query_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.key_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.value_barriers.create(kGroupThreads, 2 * kGroupThreads);
+  }
+  ptx::sync_block();
+  const int warp = find_warp_index();
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    load_items(params, shared, warp);
+  } else {
+    ptx::grow_registers<kWorkerRegisters>();
+    work_on_items(params, shared, warp - 4);
+  }
+}

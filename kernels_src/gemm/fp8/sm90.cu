@@ -1,0 +1,226 @@
+// e4m3 weights times e4m3 activations on Hopper (sm90/block.cuh). The tensor cores read both from
+// shared memory. They keep about 14 bits, so each unit's products are scaled and added to the sums
+// in fp32, while another group's are under way.
+//
+// Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
+#include "gemm/fp8/scales.cuh"
+#include "gemm/sm90/epilogue.cuh"
+
+namespace {
+
+constexpr int kBoxChannels = BOX_ROWS_OF(kChannels);
+
+// A tile may reach into a second block of the weights, but a run of so many channels never does.
+constexpr int kRunChannels = kChannels & -kChannels;
+constexpr int kRuns = kChannels / kRunChannels;
+static_assert(kChannels <= FP8_BLOCK && (kRuns == 1 || kTokenRows));
+
+using Product = ptx::E4m3Product<COLUMNS>;
+
+// Whether the registers hold two sets of products.
+constexpr bool kOverlaps = kSlabs == 1 && kGroups <= 2;
+
+struct Stage {
+  struct Tiles {
+    char w[kChannels * kRowBytes];
+    char x[kTokens * kRowBytes];
+  };
+  using Rest = UnitScales<kTokens>;
+};
+
+using SharedStorage = BlockStorage<Stage>;
+using Ring = Cursor<SharedStorage>;
+
+class TileLoader {
+public:
+  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile)
+      : params_(params), gemm_(params.gemm), boxes_(params, tile), channel_(tile.channel),
+        tokens_(min(gemm_.m - tile.token, kTokens)),
+        w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
+        x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
+    const int channels = round_up<kBoxChannels>(clamped(gemm_.n - channel_, 0, kChannels));
+    bytes_ =
+        u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
+  }
+
+  DEVICE void load(const Ring &ring, int unit) const {
+    const float *x_scales = x_scales_ + u32(unit) * u64(gemm_.x_scales.unit_stride);
+    if (ptx::is_elected()) {
+      load_boxes(ring, unit * UNIT_DEPTH);
+      if (!gemm_.gathers_scales)
+        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
+                        ring.full(), ptx::usual_policy());
+      load_weight_scales(ring, unit);
+      ptx::arrive_after_copies(ring.full());
+    }
+    if (!gemm_.gathers_scales)
+      return;
+#pragma unroll 2
+    for (int i = lane_index(); i < tokens_; i += kWarpLanes)
+      ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + i),
+                           u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
+    ptx::arrive_after_copies(ring.full());
+  }
+
+private:
+  DEVICE void load_weight_scales(const Ring &ring, int unit) const {
+    const float *first = w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride);
+#pragma unroll
+    for (int i = 0; i < (kRuns > 1 ? 2 : 1); ++i)
+      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_blocks[i]),
+                           u64(first + i * u64(gemm_.w_scales.row_stride)),
+                           gemm_.w_scales.data != nullptr &&
+                               (i == 0 ? channel_ : (channel_ | (FP8_BLOCK - 1)) + 1) < gemm_.n);
+  }
+
+  DEVICE void load_boxes(const Ring &ring, int column) const {
+    ptx::arrive_expecting(ring.full(), bytes_);
+#pragma unroll
+    for (int row = 0; row < kChannels; row += kBoxChannels)
+      if (channel_ + row < gemm_.n)
+        ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
+                      channel_ + row, column, ring.full(), weight_policy(gemm_));
+    boxes_.load(ring.tiles().x, column, ring.full());
+  }
+
+  const HopperGemmParams &params_;
+  const GemmParams &gemm_;
+  TokenBoxes boxes_;
+  int channel_;
+  int tokens_;
+  u32 bytes_;
+  const float *w_scales_;
+  const float *x_scales_;
+};
+
+DEVICE void start_products(Fragments &products, const Ring &ring, int slab) {
+  constexpr u32 kStartOfX = kChannels * kRowBytes;
+  const u32 rows = (kTokenRows ? kStartOfX : 0) + slab * kSlabRows * kRowBytes,
+            columns = kTokenRows ? 0 : kStartOfX;
+  ptx::pin(products);
+  ptx::open_products();
+  Product::start<false>(products, ring.operand(rows), ring.operand(columns));
+#pragma unroll
+  for (u32 byte = 32; byte < kRowBytes; byte += 32)
+    Product::start<true>(products, ring.operand(rows + byte), ring.operand(columns + byte));
+  ptx::commit_products();
+}
+
+// Adds a slab's products to its sums. It calls await() before it uses them, and release() once it
+// is done with the stage. `edge` is the first of the tile's channels in its second block.
+template <class Await, class Release>
+DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &scales,
+                    const GemmParams &params, int edge, int slab, int warp, Await await,
+                    Release release) {
+  const float of_weights = scales.of_weights(params, 0);
+  if constexpr (kTokenRows) {
+    const float *own = &scales.of_tokens[slab * kSlabRows + warp % 4 * 16 + quad_index()];
+    const float beyond_edge = scales.of_weights(params, 1);
+    float factors[kRuns][2];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const float of_run = run == 0 || run * kRunChannels < edge ? of_weights : beyond_edge;
+      factors[run][0] = own[0] * of_run;
+      factors[run][1] = own[8] * of_run;
+    }
+    await();
+    release();
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4],
+                                factors[i / 4 * 8 / kRunChannels][i % 4 / 2], sums[i / 4][i % 4]);
+  } else {
+    await();
+    scales.promote(sums, products, of_weights, true);
+    release();
+  }
+  ptx::pin(sums);
+}
+
+DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int edge, int warp) {
+  const Units units = own_units(params);
+  Fragments products = {};
+#pragma unroll 1
+  for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
+    ring.await_data();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int in_block = warp / 4 * kSlabs + slab;
+      start_products(products, ring, in_block);
+      promote(
+          sums[slab], products, ring.rest(), params, edge, in_block, warp,
+          [&] { ptx::await_products<0>(products); },
+          [&] {
+            if (slab == kSlabs - 1)
+              ring.release_warp(ring.empty());
+          });
+    }
+  }
+}
+
+// One set of products is promoted while the next is made.
+DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params, int edge,
+                                int warp) {
+  const Units units = own_units(params);
+  Fragments even = {}, odd = {};
+  const auto step = [&](Fragments &ready, Fragments &next) {
+    const Ring stage = ring;
+    ring.move_on();
+    ring.await_data();
+    start_products(next, ring, warp / 4);
+    promote(
+        sums[0], ready, stage.rest(), params, edge, warp / 4, warp,
+        [&] { ptx::await_products<1>(ready); }, [&] { stage.release_warp(stage.empty()); });
+  };
+  const auto finish = [&](Fragments &last) {
+    promote(
+        sums[0], last, ring.rest(), params, edge, warp / 4, warp,
+        [&] { ptx::await_products<0>(last); }, [&] { ring.release_warp(ring.empty()); });
+    ring.move_on();
+  };
+  int left = units.end - units.first;
+#pragma unroll 1
+  for (; left >= 4; left -= 4) {
+    ring.await_data();
+    start_products(even, ring, warp / 4);
+    step(even, odd);
+    step(odd, even);
+    step(even, odd);
+    finish(odd);
+  }
+#pragma unroll 1
+  for (; left > 0; --left) {
+    ring.await_data();
+    start_products(even, ring, warp / 4);
+    finish(even);
+  }
+}
+
+} // namespace
+
+KERNEL_TRAITS("gemm", "gemm", 0, kThreads, sizeof(SharedStorage), BLOCKS, sizeof(HopperGemmParams),
+              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER,
+                              kTokens, kChannels, SharedStorage::kStages))
+
+KERNEL_ENTRY(HopperGemmParams, kRegisters) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  if (threadIdx.x == kMultipliers)
+    ptx::prefetch_map(&params.w);
+  run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(
+      shared, params, 2 + params.gemm.gathers_scales * kWarpLanes,
+      [&](int warp) {
+        keep_loading<TileLoader>(shared, params, warp);
+        ptx::commit_copies();
+        ptx::await_copies<0>();
+      },
+      [&](int warp) {
+        Ring ring(shared, params.gemm);
+        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &tile) {
+          const int edge = FP8_BLOCK - tile.channel % FP8_BLOCK;
+          if constexpr (kOverlaps)
+            multiply_overlapped(sums, ring, params.gemm, edge, warp);
+          else
+            multiply_tile(sums, ring, params.gemm, edge, warp);
+        });
+      });
+}

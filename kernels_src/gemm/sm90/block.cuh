@@ -1,0 +1,263 @@
+// The frame of Hopper's GEMM kernels. A block has GROUPS warpgroups that multiply, and one whose
+// warps take turns to load a unit of K into a ring of stages.
+//
+// A stage's `full` mbarrier counts its bytes, and whoever sees it complete sees them. Its `empty`
+// one counts the warps that are done with it: after their wait for the products, a warp barrier
+// orders all lanes' reads before the arrival of one. Scales and packed weights are read in the
+// generic proxy and refilled by TMA in the async proxy, so the loader has a proxy fence between its
+// wait for `empty` and the refill. Without it, a read that queues behind another kernel's memory
+// traffic gets the next unit's bytes. Only x comes from the other block of a pair. wgmma alone
+// reads that, and has finished before the warp arrives on both blocks' barriers.
+//
+// One barrier, of the block or of the pair, publishes the new mbarriers. Where a preparing kernel
+// writes x, the loaders wait for it, and the other groups follow them.
+//
+// Each multiplying group has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
+// the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
+//
+// Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
+// With several large tiles of tokens, two of a cluster may take neighbouring tiles and each load
+// half of x for both. Or else a cluster has a single tile, and each block a part of K
+// (epilogue.cuh).
+//
+// A variant also defines BLOCKS, the number that an SM holds.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/tiles.cuh"
+#include "ptx/sm90/tma.cuh"
+#include "ptx/sm90/wgmma.cuh"
+
+#ifndef TOKEN_ROWS
+#define TOKEN_ROWS 0
+#endif
+
+// For racecheck, which does not follow an order through a warp barrier and another lane's arrival.
+#ifndef EVERY_LANE_ARRIVES
+#define EVERY_LANE_ARRIVES 0
+#endif
+
+constexpr bool kEveryLaneArrives = EVERY_LANE_ARRIVES;
+constexpr bool kTokenRows = TOKEN_ROWS;
+constexpr int kGroups = GROUPS;
+constexpr int kSlabs = SLABS;
+constexpr int kSlabRows = 64;
+constexpr int kFragments = COLUMNS / 8;
+constexpr int kGroupRows = kSlabs * kSlabRows;
+constexpr int kTokens = kTokenRows ? kGroups * kGroupRows : COLUMNS;
+constexpr int kChannels = kTokenRows ? COLUMNS : kGroups * kGroupRows;
+constexpr int kGroupTokens = kTokenRows ? kGroupRows : COLUMNS;
+constexpr int kGroupChannels = kTokenRows ? COLUMNS : kGroupRows;
+constexpr int kMultipliers = kGroups * kGroupThreads;
+constexpr int kThreads = kMultipliers + kGroupThreads;
+
+constexpr int kBoxTokens = BOX_ROWS_OF(kTokens);
+
+// Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
+constexpr int kRowBytes = 128;
+
+constexpr int kLoaderRegisters = kGroups <= 2 ? 40 : 32;
+constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
+constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
+constexpr int kSpareRegisters =
+    (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
+constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
+
+constexpr int kMostStages = 16;
+
+constexpr bool kStoresDirectly = !STORES_IN_BOXES(kTokenRows, kTokens, kChannels);
+
+// Lets the compiler drop what only pairs need from kernels whose tiles are too small for them.
+DEVICE int is_paired(const GemmParams &params) {
+  return kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
+}
+
+using Fragments = float[kFragments][4]; // of a slab
+using Sums = Fragments[kSlabs];
+
+template <class Stage>
+struct BlockStorage {
+  static constexpr int kOutputBytes = kStoresDirectly ? 16 : 2 * kGroupTokens * kGroupChannels;
+  static constexpr int kSpareBytes =
+      228 * 1024 / BLOCKS - 1024 - kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
+  static constexpr int kFit =
+      kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
+  static constexpr int kStages = kFit < kMostStages ? kFit : kMostStages;
+
+  union {
+    struct {
+      typename Stage::Tiles tiles[kStages]; // a multiple of 1024 bytes, as the swizzle needs
+      char outputs[kGroups][kOutputBytes];
+    } ring;
+    float parts[kGroups][kGroupTokens][kGroupChannels + 4];
+  };
+  typename Stage::Rest rests[kStages];
+  Finish finishes[kGroups][kGroupChannels];
+  PipeBarriers<kStages> barriers;
+
+  static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
+};
+
+// One warp's way around the ring.
+template <class Storage>
+class Cursor : public Pipe<Storage::kStages> {
+public:
+  DEVICE Cursor(Storage &shared, const GemmParams &params)
+      : Pipe<Storage::kStages>(shared.barriers), shared_(shared), params_(params) {}
+
+  DEVICE auto &tiles() const { return shared_.ring.tiles[this->stage()]; }
+  DEVICE auto &rest() const { return shared_.rests[this->stage()]; }
+
+  // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
+  DEVICE u64 operand(u32 offset) const {
+    const u32 ring = ptx::shared_address(shared_.ring.tiles) / 16;
+    return ptx::describe_operand(0, 0) |
+           (ring + u32(this->stage()) * u32(sizeof(tiles()) / 16) + offset / 16);
+  }
+
+  // Takes what empty() gave, since the stage may be an earlier one.
+  DEVICE void release_warp(SharedAddress barrier) const {
+    ptx::sync_warp();
+    if (is_paired(params_) && (kEveryLaneArrives || lane_index() < 2))
+      ptx::arrive_in_cluster(ptx::in_block(barrier, kEveryLaneArrives ? 0 : u32(lane_index())));
+    if (is_paired(params_) && kEveryLaneArrives)
+      ptx::arrive_in_cluster(ptx::in_block(barrier, 1));
+    if (!is_paired(params_) && (kEveryLaneArrives || lane_index() == 0))
+      ptx::arrive(barrier);
+  }
+
+  DEVICE void move_on(int stages = 1) { this->advance(stages, params_.stages); }
+
+private:
+  Storage &shared_;
+  const GemmParams &params_;
+};
+
+// The copy engine takes longer to fill a row with zeros than to load one. So the last of several
+// tiles of tokens starts early enough to end with a whole box, and repeats some results.
+template <class Use>
+DEVICE void for_each_tile(const GemmParams &params, Use use) {
+#pragma unroll 1
+  for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
+    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
+    tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
+    if (tile.token > 0 && tile.token + kTokens > params.m)
+      tile.token -= int(u32(tile.token + kTokens - params.m) % kBoxTokens);
+    use(tile);
+  }
+}
+
+// Every warp calls this once, before it uses a barrier.
+DEVICE void await_barriers(const GemmParams &params) {
+  if (is_paired(params))
+    ptx::sync_cluster<false>();
+  else
+    ptx::await_signal<kThreads>(2 + kGroups);
+}
+
+// Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
+// unit's stage is free. Loading a unit takes a warp longer than multiplying one may, so several
+// take turns. More of them than stages could mistake one phase of a barrier for another.
+template <class Loader, class Storage>
+DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp) {
+  const GemmParams &params = all.gemm;
+  constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
+  if (warp >= kWarps)
+    return await_barriers(params);
+  const Units units = own_units(params);
+  Cursor<Storage> cursor(shared, params);
+  cursor.move_on(warp);
+  int unit = units.first + warp;
+  bool is_first = true;
+  for_each_tile(params, [&](const Tile &tile) {
+    const Loader loader(all, tile);
+    if (is_first)
+      await_barriers(params);
+    is_first = false;
+#pragma unroll 1
+    for (; unit < units.end; unit += kWarps, cursor.move_on(kWarps)) {
+      cursor.await_space();
+      ptx::fence_proxy_async();
+      loader.load(cursor, unit);
+    }
+    unit -= units.end - units.first;
+  });
+}
+
+DEVICE u64 weight_policy(const GemmParams &params) {
+  return params.streams_weights ? ptx::evict_first_policy() : ptx::usual_policy();
+}
+
+template <int kMultiple>
+DEVICE int round_up(int count) {
+  return int((u32(count) + kMultiple - 1) / kMultiple * kMultiple);
+}
+
+// The loads of a tile's x: one box if that holds all tokens, or else as many of kBoxTokens as have
+// any. The other rows are left as they are, and what comes of them is dropped.
+class TokenBoxes {
+public:
+  DEVICE TokenBoxes(const HopperGemmParams &params, const Tile &tile)
+      : params_(params), first_(tile.token) {
+    const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
+    tokens_ = left <= box ? box : min(round_up<kBoxTokens>(left), kTokens);
+  }
+
+  // That each call of load brings.
+  DEVICE u32 bytes() const { return u32(tokens_) * kRowBytes; }
+
+  DEVICE void load(const char *target, int column, SharedAddress full) const {
+    const SharedAddress start = ptx::shared_address(target);
+    if (is_paired(params_.gemm)) {
+#pragma unroll
+      for (int i = 0; i < kTokens; i += 2 * kBoxTokens)
+        if (const int token = i + int(blockIdx.y) * kBoxTokens; token < tokens_)
+          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
+                                 full);
+    } else {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += kBoxTokens)
+        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == kBoxTokens))
+          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                        ptx::usual_policy());
+    }
+  }
+
+private:
+  const HopperGemmParams &params_;
+  int first_;
+  int tokens_;
+};
+
+// Calls load(warp) in the loading group and multiply(warp) in the others. `arrivals` fill a stage.
+// kOwnRegisters is what a multiplying thread holds besides its sums.
+template <int kOwnRegisters, class Storage, class Load, class Multiply>
+DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
+                      Multiply multiply) {
+  constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
+  const int warp = find_warp_index(), paired = is_paired(params.gemm);
+  if (threadIdx.x == kMultipliers + kWarpLanes)
+    ptx::prefetch_map(&params.x);
+  if (warp >= 4 * kGroups) {
+    if constexpr (kMovesRegisters)
+      ptx::shrink_registers<kLoaderRegisters>();
+    return load(warp - 4 * kGroups);
+  }
+  // With a barrier for each lane, the compiler would loop over them, at a fence each.
+  if (warp < 2 && ptx::is_elected()) {
+    const SharedAddress first =
+        ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
+#pragma unroll
+    for (int stage = 0; stage < Storage::kStages; ++stage)
+      ptx::create_barrier(first + stage * sizeof(u64),
+                          warp == 0 ? arrivals
+                                    : (kEveryLaneArrives ? kMultipliers : 4 * kGroups) << paired);
+    ptx::publish_barriers();
+  }
+  ptx::sync_warp();
+  await_barriers(params.gemm);
+  if constexpr (kMovesRegisters)
+    ptx::grow_registers<kMultiplierRegisters>();
+  multiply(warp);
+}

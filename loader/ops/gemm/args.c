@@ -1,0 +1,149 @@
+#include "ops/gemm/args.h"
+
+#include <math.h>
+
+#include "driver.h"
+#include "ops/shared/matrix.h"
+#include "ops/shared/packing.h"
+#include "sized.h"
+
+static cubinet_status resolve_types(cubinet_gemm_args *args) {
+  TRY(check_16_bits(args->dtype));
+  if (dtype_bits(args->w_dtype) == 0 || dtype_bits(args->w_dtype) == 16)
+    return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4",
+                args->w_dtype, cubinet_dtype_name(args->w_dtype));
+  args->x_dtype = args->x_dtype != 0 ? args->x_dtype : args->dtype;
+  const bool may_match = args->w_dtype == CUBINET_E4M3 || args->w_dtype == CUBINET_NVFP4;
+  if (args->x_dtype == args->dtype || (may_match && args->x_dtype == args->w_dtype))
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED,
+              "x_dtype is %d (%s); accepted with %s weights and dtype %s: %s%s%s", args->x_dtype,
+              cubinet_dtype_name(args->x_dtype), cubinet_dtype_name(args->w_dtype),
+              cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->dtype),
+              may_match ? ", " : "", may_match ? cubinet_dtype_name(args->w_dtype) : "");
+}
+
+static cubinet_status resolve_activations(cubinet_gemm_args *args) {
+  static const char reason[] = "x_dtype is not nvfp4";
+  if (args->x_dtype == CUBINET_E4M3)
+    TRY(CHECK_SCALE_STRIDES(args, x_scales));
+  else
+    TRY(check_unset("x_scales", has_scales(&args->x_scales), "x_dtype is not e4m3"));
+  if (args->x_dtype != CUBINET_NVFP4) {
+    TRY(CHECK_UNSET(args, x_nvfp4_scales, reason));
+    TRY(CHECK_UNSET(args, x_global_scale, reason));
+    TRY(CHECK_UNSET(args, x_scale_layout, reason));
+    TRY(check_unset("CUBINET_GEMM_GLOBAL_DIVIDES", args->flags & CUBINET_GEMM_GLOBAL_DIVIDES,
+                    reason));
+  }
+  TRY(check_range("x_scale_layout", args->x_scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4));
+  return resolve_stride("x_stride", &args->x_stride, args->m, args->k, 8);
+}
+
+static cubinet_status resolve_e4m3_weights(cubinet_gemm_args *args) {
+  TRY(CHECK_UNSET(args, w_packing, "e4m3 weights are not packed"));
+  if (args->input_scales != NULL)
+    return FAIL(CUBINET_UNSUPPORTED, "input_scales is set; only packed weights take it, not e4m3");
+  TRY(CHECK_SCALE_STRIDES(args, w_scales));
+  if (args->flags & CUBINET_GEMM_ROW_SCALES && args->w_scales.k_stride != 0 && args->k > FP8_BLOCK)
+    return FAIL(CUBINET_UNSUPPORTED,
+                "w_scales.k_stride is %" PRId64 "; accepted with CUBINET_GEMM_ROW_SCALES: 0",
+                args->w_scales.k_stride);
+  return resolve_stride("w_stride", &args->w_stride, args->n, args->k, 8);
+}
+
+/* The fields that cubinet_pack_query can give together. */
+static bool is_sound(const Packing *packing) {
+  if (!is_fp4(packing->w_dtype))
+    return packing->group_shift >= 5 && packing->zeros <= ZEROS_ADDENDS;
+  return 1 << packing->group_shift ==
+             (packing->w_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK) &&
+         packing->has_scales && packing->zeros == ZEROS_NONE;
+}
+
+static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
+  static const char reason[] = "packed weights have their own";
+  TRY(CHECK_UNSET(args, w_stride, reason));
+  TRY(check_unset("w_scales or CUBINET_GEMM_ROW_SCALES",
+                  has_scales(&args->w_scales) || args->flags & CUBINET_GEMM_ROW_SCALES, reason));
+  const Packing packing = read_tag(args->w_packing);
+  if (args->w_packing == 0 || (packing.version == PACKING_VERSION &&
+                               packing.w_dtype == args->w_dtype && packing.dtype == args->dtype &&
+                               packing.n == args->n && packing.k == args->k && is_sound(&packing)))
+    return CUBINET_OK;
+  const Packing wanted = {PACKING_VERSION, args->dtype, args->w_dtype, args->n, args->k};
+  return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing stands for %s; this call needs a packing of %s",
+              describe_packing(&packing).text, describe_packing(&wanted).text);
+}
+
+/* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
+ * These lengths keep that under half of the promised error. e4m3 sums are rounded every unit. */
+static cubinet_status bound_sums(cubinet_gemm_args *args) {
+  const int longest = args->dtype == CUBINET_FP16 ? 1 << 16 : 1 << 18;
+  const int fewest = divide_up(args->k, longest);
+  if (args->w_dtype == CUBINET_E4M3 || fewest == 1)
+    return CUBINET_OK;
+  if (args->k_parts == 0)
+    args->k_parts = MOST_CLUSTER_BLOCKS;
+  if (args->k_parts >= fewest)
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED,
+              "k is %d, which is too long for accurate sums in %d k_parts; accepted with packed "
+              "weights and dtype %s: up to %d for each part",
+              args->k, args->k_parts, cubinet_dtype_name(args->dtype), longest);
+}
+
+cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args *args) {
+  TRY(read_sized(SIZED_TYPE(cubinet_gemm_args, kernel_name), theirs, args));
+  TRY(check_flags(args->flags,
+                  CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES | CUBINET_GEMM_GLOBAL_DIVIDES));
+  TRY(resolve_types(args));
+  TRY(check_range("m", args->m, 0, GEMM_MOST_M));
+  TRY(check_range("n", args->n, 1, GEMM_MOST_N));
+  TRY(check_depth(args->k, args->x_dtype));
+  TRY(check_range("m times n", (int64_t)args->m * args->n, 0, INT64_C(1) << 38));
+  TRY(check_range("m times k", (int64_t)args->m * args->k, 0, INT64_C(1) << 33));
+  TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU_TANH));
+  TRY(check_range("k_parts", args->k_parts, 0, most_parts(args->k)));
+  TRY(bound_sums(args));
+  TRY(check_range("sm_budget", args->sm_budget, 0, INT32_MAX));
+  TRY(check_range("unused", args->unused, 0, 0));
+  if (!isfinite(args->alpha))
+    return FAIL(CUBINET_INVALID_ARGUMENT, "alpha is %g; it must be finite", (double)args->alpha);
+  args->alpha = args->alpha != 0 ? args->alpha : 1;
+  TRY(resolve_activations(args));
+  TRY(args->w_dtype == CUBINET_E4M3 ? resolve_e4m3_weights(args) : check_packed_weights(args));
+  return resolve_stride("y_stride", &args->y_stride, args->m, args->n, 1);
+}
+
+cubinet_status check_gemm_memory(const cubinet_gemm_args *args) {
+  TRY(check_required("x", args->x, TENSOR_ALIGNMENT));
+  TRY(check_required("w", args->w, TENSOR_ALIGNMENT));
+  TRY(check_required("y", args->y, sizeof(uint16_t)));
+  TRY(check_aligned("bias", args->bias, sizeof(uint16_t)));
+  TRY(check_aligned("input_scales", args->input_scales, TENSOR_ALIGNMENT));
+  TRY(check_aligned("x_global_scale", args->x_global_scale, sizeof(float)));
+  TRY(check_aligned("workspace", args->workspace, TENSOR_ALIGNMENT));
+  if (args->x_dtype == CUBINET_E4M3)
+    TRY(check_required("x_scales.data", args->x_scales.data, sizeof(float)));
+  if (args->x_dtype == CUBINET_NVFP4)
+    TRY(check_required("x_nvfp4_scales", args->x_nvfp4_scales, 1));
+  if (args->w_dtype == CUBINET_E4M3)
+    return check_required("w_scales.data", args->w_scales.data, sizeof(float));
+  if (args->w_packing == 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing is 0; cubinet_pack_query gives it");
+  return CUBINET_OK;
+}
+
+cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream) {
+  uint64_t tag = 0;
+  TRY(DRIVER_CALL(cuStreamSynchronize, stream));
+  if (args->w_packing != 0)
+    TRY(DRIVER_CALL(cuMemcpyDtoH_v2, &tag, (uintptr_t)args->w, sizeof tag));
+  if (tag == args->w_packing)
+    return CUBINET_OK;
+  const Packing found = read_tag(tag);
+  return FAIL(CUBINET_INVALID_ARGUMENT,
+              "w_packing is 0x%" PRIx64 ", but w starts with 0x%" PRIx64 ", which stands for %s",
+              args->w_packing, tag, describe_packing(&found).text);
+}

@@ -1,0 +1,62 @@
+/* Checks that the GEMM, packing and quantising share. */
+#ifndef CUBINET_GEMM_OPERANDS_H
+#define CUBINET_GEMM_OPERANDS_H
+
+#include "common/weights/blocks.h"
+#include "cubinet/gemm.h"
+#include "gemm/params.h"
+#include "operands.h"
+
+_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALE_LAYOUT_8X4 &&
+                   (int)SCALES_128X4 == (int)CUBINET_SCALE_LAYOUT_128X4,
+               "layouts of scales");
+_Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
+                   (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU_TANH,
+               "activations");
+
+/* That K can be cut into. */
+static inline int most_parts(int k) {
+  const int units = divide_up(k, UNIT_DEPTH);
+  return units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS;
+}
+
+static inline bool is_fp4(cubinet_dtype dtype) {
+  return dtype == CUBINET_NVFP4 || dtype == CUBINET_MXFP4;
+}
+
+/* `x_dtype` is that of the activations. */
+static inline cubinet_status check_depth(int32_t k, cubinet_dtype x_dtype) {
+  const int multiple = x_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : 8;
+  TRY(check_range("k", k, 1, GEMM_MOST_K));
+  if (k % multiple == 0)
+    return CUBINET_OK;
+  return FAIL(CUBINET_UNSUPPORTED, "k is %d; accepted: multiples of %d%s", k, multiple,
+              multiple > 8 ? ", with nvfp4 activations" : "");
+}
+
+/* A stride of zero becomes that of packed rows. A single row has no use for one, so it gets that
+ * too, rounded up to aligned chunks. */
+static inline cubinet_status resolve_stride(const char *name, int64_t *stride, int64_t rows,
+                                            int64_t width, int64_t multiple) {
+  *stride = *stride == 0 ? width : *stride;
+  TRY(check_stride(name, (Axis){*stride, rows, width, multiple}));
+  TRY(check_range(name, *stride, 0, INT64_C(1) << 36));
+  if (rows <= 1)
+    *stride = (width + 31) & -32;
+  return CUBINET_OK;
+}
+
+static inline cubinet_status check_scale_strides(const char *row_name, const char *k_name,
+                                                 const cubinet_block_scales *scales) {
+  TRY(check_range(row_name, scales->row_stride, 0, INT32_MAX));
+  return check_range(k_name, scales->k_stride, 0, INT32_MAX);
+}
+
+#define CHECK_SCALE_STRIDES(owner, field)                                                          \
+  check_scale_strides(#field ".row_stride", #field ".k_stride", &(owner)->field)
+
+static inline bool has_scales(const cubinet_block_scales *scales) {
+  return scales->data != NULL || scales->row_stride != 0 || scales->k_stride != 0;
+}
+
+#endif

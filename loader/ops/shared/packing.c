@@ -1,0 +1,76 @@
+#include "ops/shared/packing.h"
+
+#include "ops/shared/matrix.h"
+
+/* X(field, lowest bit, bits, unit). The version keeps its place for good. */
+/* clang-format off */
+#define TAG_FIELDS(X)                                                                              \
+  X(version, 59, 5, 1) X(is_fine, 58, 1, 1) X(dtype, 56, 2, 1) X(w_dtype, 53, 3, 1) X(group_shift, 50, 3, 1)            \
+  X(has_scales, 49, 1, 1) X(zeros, 47, 2, 1) X(has_order, 46, 1, 1) X(k, 24, 22, 8) X(n, 0, 24, 1)
+/* clang-format on */
+
+uint64_t packing_tag(const Packing *packing) {
+  uint64_t tag = 0;
+#define PUT_FIELD(field, bit, bits, unit) tag |= (uint64_t)(packing->field / (unit)) << (bit);
+  TAG_FIELDS(PUT_FIELD)
+  return tag;
+}
+
+Packing read_tag(uint64_t tag) {
+#define TAKE_FIELD(field, bit, bits, unit)                                                         \
+  .field = (int)(tag >> (bit) & ((1U << (bits)) - 1)) * (unit),
+  return (Packing){TAG_FIELDS(TAKE_FIELD)};
+}
+
+static size_t order_offset(const Packing *packing) {
+  return PACKED_HEADER_BYTES +
+         sizeof(float) * PANEL_CHANNELS * (size_t)divide_up(packing->n, PANEL_CHANNELS);
+}
+
+static size_t panel_offset(const Packing *packing) {
+  const size_t columns = UNIT_DEPTH * (size_t)divide_up(packing->k, UNIT_DEPTH);
+  return order_offset(packing) + (packing->has_order ? sizeof(int) * columns : 0);
+}
+
+/* Of a unit's scales, and again of its zeros. */
+static int entry_bytes(const Packing *packing) {
+  return (UNIT_DEPTH >> packing->group_shift) * PANEL_CHANNELS * (is_fp4(packing->w_dtype) ? 1 : 2);
+}
+
+static int unit_bytes(const Packing *packing) {
+  return PANEL_CHANNELS * UNIT_DEPTH / 8 * dtype_bits(packing->w_dtype) +
+         entry_bytes(packing) * (packing->has_scales + (packing->zeros != ZEROS_NONE));
+}
+
+size_t packed_bytes(const Packing *packing) {
+  return panel_offset(packing) + (size_t)divide_up(packing->n, PANEL_CHANNELS) *
+                                     (size_t)divide_up(packing->k, UNIT_DEPTH) *
+                                     (size_t)unit_bytes(packing);
+}
+
+PackedParams packed_params(const Packing *packing, const void *buffer) {
+  char *header = (char *)buffer;
+  return (PackedParams){
+      .header = header,
+      .tag = packing_tag(packing),
+      .order = packing->has_order ? (int *)(header + order_offset(packing)) : NULL,
+      .panels = header + panel_offset(packing),
+      .unit_bytes = unit_bytes(packing),
+      .scale_bytes = packing->has_scales * entry_bytes(packing),
+      .group_shift = packing->group_shift,
+      .zeros = packing->zeros,
+      .scaling = packing->is_fine                                      ? SCALING_FINE
+                 : packing->has_scales || packing->zeros != ZEROS_NONE ? SCALING_PAIRS
+                                                                       : SCALING_NONE};
+}
+
+Phrase describe_packing(const Packing *packing) {
+  Phrase phrase = {0};
+  if (packing->version == PACKING_VERSION)
+    phrase_add(&phrase, "%s weights of %d x %d for %s", cubinet_dtype_name(packing->w_dtype),
+               packing->n, packing->k, cubinet_dtype_name(packing->dtype));
+  else
+    phrase_add(&phrase, "layout version %d, where this library reads %d", packing->version,
+               PACKING_VERSION);
+  return phrase;
+}

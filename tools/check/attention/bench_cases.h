@@ -1,0 +1,23 @@
+/* The benchmark cases. A name is a case's whole description; docs/performance.md has the grammar.
+ */
+#ifndef CUBINET_HARNESS_BENCH_CASES_H
+#define CUBINET_HARNESS_BENCH_CASES_H
+
+#include "check/attention/case.h"
+
+enum { MOST_REQUESTS = 4096 };
+
+typedef struct BenchCase {
+  AttentionSpec spec;
+  int lengths[MOST_REQUESTS];
+  int queries[MOST_REQUESTS];
+  bool writes; /* it times the cache write of the queries' tokens, not attention */
+  bool plain;  /* it has no options */
+} BenchCase;
+
+/* Ends in null. */
+extern const char *const usual_cases[];
+
+bool parse_case(const char *name, BenchCase *result);
+
+#endif

@@ -1,0 +1,75 @@
+#include "check/attention/reference.h"
+
+#include <math.h>
+
+static bool tree_hides(const ReferenceMask *mask, long key) {
+  const long bit = key - mask->first_new_key;
+  return mask->tree != NULL && bit >= 0 && (mask->tree[bit / 32] >> bit % 32 & 1) == 0;
+}
+
+/* A key that the tree hides takes up no position. */
+static long hidden_before(const ReferenceMask *mask, long key) {
+  long hidden = 0;
+  const long first = mask->first_new_key > 0 ? mask->first_new_key : 0;
+  for (long other = first; mask->tree != NULL && other < key; ++other)
+    hidden += tree_hides(mask, other);
+  return hidden;
+}
+
+static long key_position(const ReferenceMask *mask, long key) {
+  return key - hidden_before(mask, key);
+}
+
+static long query_position(const ReferenceMask *mask) {
+  return mask->position - hidden_before(mask, mask->first_new_key + mask->query);
+}
+
+bool reference_sees(const ReferenceMask *mask, long key) {
+  if (key < mask->first_key)
+    return false;
+  if ((mask->causal || mask->window != 0 || mask->chunk != 0) && key > mask->position)
+    return false;
+  if (tree_hides(mask, key))
+    return false;
+  if (mask->window != 0 && key_position(mask, key) <= query_position(mask) - mask->window)
+    return false;
+  return mask->chunk == 0 ||
+         key_position(mask, key) >= query_position(mask) / mask->chunk * mask->chunk;
+}
+
+static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long key) {
+  double product = 0;
+  for (size_t d = 0; d < keys->head_dim; ++d)
+    product += query->q[d] * keys->k[(size_t)key * keys->head_dim + d];
+  product *= query->scale;
+  if (query->soft_cap != 0)
+    product = query->soft_cap * tanh(product / query->soft_cap);
+  if (query->slope == 0)
+    return product;
+  return product +
+         query->slope * (double)(key_position(&query->mask, key) - query_position(&query->mask));
+}
+
+double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out) {
+  double largest = query->sink != NULL ? *query->sink : -INFINITY;
+  for (long key = 0; key < keys->length; ++key)
+    if (reference_sees(&query->mask, key))
+      largest = fmax(largest, score(query, keys, key));
+  for (size_t d = 0; d < keys->head_dim_v; ++d)
+    out[d] = 0;
+  if (largest == -INFINITY)
+    return largest;
+
+  double sum = query->sink != NULL ? exp(*query->sink - largest) : 0;
+  for (long key = 0; key < keys->length; ++key) {
+    if (!reference_sees(&query->mask, key))
+      continue;
+    const double weight = exp(score(query, keys, key) - largest);
+    sum += weight;
+    for (size_t d = 0; d < keys->head_dim_v; ++d)
+      out[d] += weight * keys->v[(size_t)key * keys->head_dim_v + d];
+  }
+  for (size_t d = 0; d < keys->head_dim_v; ++d)
+    out[d] /= sum;
+  return largest + log(sum);
+}

@@ -1,0 +1,23 @@
+/* cubinet-check --busy: a call must give its quiet bits while other streams load the GPU. */
+#ifndef CUBINET_HARNESS_BUSY_H
+#define CUBINET_HARNESS_BUSY_H
+
+#include "check/buffer.h"
+#include "check/report.h"
+
+enum { MOST_OUTPUTS = 3 };
+
+typedef struct Call {
+  const char *name; /* for a failure's message */
+  void (*queue)(const void *context, Verdict *verdict);
+  const void *context;
+  const Buffer *outputs[MOST_OUTPUTS]; /* null, or never created, where there are fewer */
+} Call;
+
+extern bool is_busy_mode;
+
+/* In busy mode, runs the call alone and then many times beside each neighbour, and compares the
+ * bits. Every run starts from what the outputs hold now, and they hold that again afterwards. */
+bool check_when_busy(const Call *call, Verdict *verdict);
+
+#endif

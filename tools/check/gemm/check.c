@@ -1,0 +1,162 @@
+/* The cases that every GEMM and packing entry must pass. */
+#include "check/gemm/case.h"
+#include "check/operator.h"
+#include "cli/rows.h"
+#include "gemm/params.h"
+
+static int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
+  const cubinet_property *property = find_property(kernel, name);
+  return property->min + random_below(random, property->max - property->min + 1);
+}
+
+/* Case `turn` goes through the groups and layouts in order; the rest is drawn. */
+static void draw_weights(GemmSpec *spec, int turn, Random *random) {
+  static const int group_sizes[] = {128, 32, 0, 64, 256, 192, 96}, scale_bits[] = {0, 0, -16, 32};
+  if (spec->w_dtype == CUBINET_E4M3) {
+    spec->w_scales = (Fp8Scales)(turn % 4);
+    spec->x_scales = (Fp8Scales)random_below(random, 4);
+  } else if (spec->w_dtype >= CUBINET_NVFP4) {
+    spec->scale_layout = turn % 3;
+    spec->global =
+        spec->w_dtype == CUBINET_NVFP4 ? (GlobalScale)random_below(random, 3) : NO_GLOBAL;
+  } else {
+    spec->layout = turn % 5 == CUBINET_LAYOUT_AWQ && spec->w_dtype == CUBINET_INT8 ? 0 : turn % 5;
+    spec->group_size = group_sizes[turn % COUNT(group_sizes)];
+    spec->zeros = turn % 3 != 2;
+    spec->scale_bits = scale_bits[random_below(random, COUNT(scale_bits))];
+  }
+}
+
+static void draw_options(GemmSpec *spec, Random *random) {
+  const int units = (spec->k + UNIT_DEPTH - 1) / UNIT_DEPTH;
+  spec->bias = one_in(random, 2);
+  spec->alpha = one_in(random, 2) ? 0 : 0.7F;
+  spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
+  spec->y_gap = one_in(random, 2) ? 0 : one_in(random, 3) ? 3 : 8;
+  spec->x_gap = one_in(random, 2) ? 0 : 32;
+  spec->sm_budget = one_in(random, 4) ? 1 + random_below(random, 40) : 0;
+  spec->k_parts =
+      random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
+  if (spec->w_dtype == CUBINET_E4M3) {
+    spec->w_gap = one_in(random, 2) ? 0 : 16;
+    return;
+  }
+  spec->input_scales = one_in(random, 4);
+  spec->shuffled = spec->w_dtype < CUBINET_NVFP4 && one_in(random, 4);
+  if (spec->w_dtype == CUBINET_NVFP4 && spec->k % 16 == 0 && one_in(random, 2))
+    spec->x_dtype = CUBINET_NVFP4;
+}
+
+/* Below, at and above the edges of a tile and of a unit. The last shapes make blocks and warps go
+ * round their rings and take several tiles, which would be too slow to simulate. */
+void check_gemm(int index, Random *random, Verdict *verdict) {
+  enum { SIMULATED = 10 };
+  const cubinet_kernel kernel = kernel_at(index);
+  const int tokens = find_property(&kernel, "tile_m")->max,
+            channels = find_property(&kernel, "tile_n")->max;
+  const int k_step = find_property(&kernel, "k")->multiple;
+  const int most_m = find_property(&kernel, "m")->max, wide = channels < 64 ? 128 : channels;
+  const struct {
+    int m, n, k;
+  } shapes[] = {{1, 464, 232},
+                {tokens, wide, 128},
+                {tokens - 1, wide + 8, 136},
+                {tokens + 1, wide - 1, 120},
+                {3, 72, 2320},
+                {tokens, 9, 8},
+                {2, 2 * wide + 17, 656},
+                {5, 13, 1088},
+                {tokens / 2 + 1, 80, 384},
+                {1, 2200, 64},
+                {1, 64, 10944},
+                {tokens, 4104, 4224},
+                {2 * tokens + 3, 1000, 2080},
+                {tokens - tokens / 4, 70000, 272},
+                {2502, 4360, 528},
+                {3 * tokens + 5, 4 * wide - 8, 1296},
+                {4500, 2120, 1168}};
+  for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
+    const int turn = i % COUNT(shapes);
+    GemmSpec spec = {.dtype = any_value(&kernel, "dtype", random),
+                     .w_dtype = any_value(&kernel, "weight", random),
+                     .m = shapes[turn].m < most_m ? shapes[turn].m : most_m,
+                     .n = shapes[turn].n,
+                     .k = (shapes[turn].k + k_step - 1) & -k_step,
+                     .kernel_name = kernel.name};
+    draw_weights(&spec, i, random);
+    draw_options(&spec, random);
+    if (!property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))
+      spec.group_size = 128;
+    if (i >= COUNT(shapes)) {
+      spec.k_parts = 1;
+      spec.y_gap &= 8;
+    }
+    if (find_property(&kernel, "act_dtype")->max == CUBINET_E4M3)
+      spec.x_dtype = CUBINET_E4M3;
+    if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
+      spec.x_gap = spec.w_gap = 8;
+    run_gemm_case(&spec, random, verdict);
+  }
+}
+
+void check_pack(int index, Random *random, Verdict *verdict) {
+  const cubinet_kernel kernel = kernel_at(index);
+  for (int turn = 0; turn < 21; ++turn) {
+    GemmSpec spec = {.dtype = any_value(&kernel, "dtype", random),
+                     .w_dtype = any_value(&kernel, "weight", random),
+                     .m = 2,
+                     .n = 64 + random_below(random, 70),
+                     .k = 8 + 8 * random_below(random, 70),
+                     .pack_kernel_name = kernel.name};
+    draw_weights(&spec, turn, random);
+    spec.shuffled = spec.w_dtype < CUBINET_NVFP4 && turn % 4 == 3;
+    run_gemm_case(&spec, random, verdict);
+  }
+}
+
+/* A helper is reached through a main kernel of its own target. */
+static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict) {
+  const cubinet_kernel helper = kernel_at(index);
+  const bool packs = strcmp(helper.op, "pack") == 0;
+  for (int i = 0; i < cubinet_kernel_count(); ++i) {
+    const cubinet_kernel kernel = kernel_at(i);
+    if (strcmp(kernel.role, helper.op) == 0 && strcmp(kernel.target, helper.target) == 0 &&
+        kernel.features & CUBINET_KERNEL_PORTABLE &&
+        property_accepts(find_property(&kernel, "weight"), spec.w_dtype) &&
+        property_accepts(find_property(&kernel, "dtype"), spec.dtype) &&
+        (packs || (property_accepts(find_property(&kernel, "m"), spec.m) &&
+                   property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))))
+      *(packs ? &spec.pack_kernel_name : &spec.kernel_name) = kernel.name;
+  }
+  run_gemm_case(&spec, random, verdict);
+}
+
+void check_order(int index, Random *random, Verdict *verdict) {
+  for (int group_size = 32; group_size <= 256; group_size *= 2)
+    run_with_helper(index,
+                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000, CUBINET_LAYOUT_GPTQ,
+                               group_size, .zeros = true, .shuffled = true},
+                    random, verdict);
+}
+
+void check_prepare(int index, Random *random, Verdict *verdict) {
+  for (int turn = 0; turn < 12; ++turn) {
+    GemmSpec spec = {
+        turn % 2 ? CUBINET_FP16 : CUBINET_BF16, .m = turn % 4 ? 19 : 131, .n = 64, .k = 208,
+        .input_scales = turn % 3 != 0,          .x_gap = 8 * turn};
+    spec.w_dtype = turn < 6 ? CUBINET_NVFP4 : CUBINET_INT8;
+    spec.x_dtype = turn < 6 ? CUBINET_NVFP4 : 0;
+    spec.shuffled = turn >= 6 && turn % 3 != 1;
+    draw_weights(&spec, turn, random);
+    run_with_helper(index, spec, random, verdict);
+  }
+}
+
+void check_combine_parts(int index, Random *random, Verdict *verdict) {
+  for (int parts = 2; parts <= MOST_CLUSTER_BLOCKS; ++parts)
+    run_with_helper(index,
+                    (GemmSpec){parts % 2 ? CUBINET_FP16 : CUBINET_BF16, 0, CUBINET_INT4, parts,
+                               512 + parts, 1024, .bias = true, .activation = parts % 3,
+                               .k_parts = parts},
+                    random, verdict);
+}

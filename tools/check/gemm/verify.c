@@ -1,0 +1,161 @@
+/* Compares a GEMM's result with fp64 sums over the checkpoint's own tensors. */
+#include <stdlib.h>
+
+#include "check/formats.h"
+#include "check/gemm/case.h"
+
+/* More products than this are sampled; shorter rows are pooled. */
+enum { MOST_PRODUCTS = 1 << 25, SAMPLED_ROWS = 12, SAMPLED_CHANNELS = 192, SHORTEST_ROW = 64 };
+
+static Bytes bytes_of(const Buffer *buffer) {
+  return (Bytes){buffer->host, buffer->period};
+}
+
+static double global_of(const Buffer *buffer, GlobalScale global) {
+  return global == GLOBAL_DIVIDES ? 1 / float_at(buffer, 0, 1) : float_at(buffer, 0, 1);
+}
+
+static void read_e4m3(const Buffer *codes, size_t first, const Buffer *scales,
+                      const cubinet_block_scales *strides, size_t scale_row, size_t k,
+                      double *values) {
+  read_values(codes, CUBINET_E4M3, first, k, values);
+  for (size_t i = 0; i < k; ++i)
+    values[i] *= float_at(
+        scales, scale_row * (size_t)strides->row_stride + i / 128 * (size_t)strides->k_stride, 1);
+}
+
+static void read_channel(const GemmCase *test, size_t n, double *values) {
+  const GemmSpec *spec = &test->spec;
+  const size_t k = (size_t)spec->k;
+  if (spec->w_dtype == CUBINET_E4M3) {
+    read_e4m3(&test->codes, n * (k + (size_t)spec->w_gap), &test->scales, &test->args.w_scales,
+              spec->w_scales == OF_ROWS ? n : n / 128, k, values);
+    return;
+  }
+  Checkpoint weights = {test->pack,
+                        bytes_of(&test->codes),
+                        bytes_of(&test->scales),
+                        bytes_of(&test->zeros),
+                        (const int32_t *)test->group_index.host,
+                        global_of(&test->w_global, spec->global)};
+  if (weights.shape.scale_dtype == 0)
+    weights.shape.scale_dtype = spec->dtype;
+  if (spec->group_size == 0)
+    weights.shape.group_size = spec->w_dtype == CUBINET_NVFP4   ? 16
+                               : spec->w_dtype == CUBINET_MXFP4 ? 32
+                                                                : spec->k;
+  for (size_t i = 0; i < k; ++i)
+    values[i] = weight_at(&weights, n, i);
+}
+
+static void read_token(const GemmCase *test, size_t m, double *values) {
+  const GemmSpec *spec = &test->spec;
+  const size_t k = (size_t)spec->k, first = m * (k + (size_t)spec->x_gap);
+  if (spec->x_dtype == CUBINET_E4M3)
+    read_e4m3(&test->x, first, &test->x_scales, &test->args.x_scales, m, k, values);
+  else if (spec->x_dtype != CUBINET_NVFP4)
+    read_values(&test->x, spec->dtype, first, k, values);
+  for (size_t i = 0; i < k; ++i) {
+    double scale = 1;
+    if (spec->x_dtype == CUBINET_NVFP4) {
+      read_values(&test->x_scales, CUBINET_E4M3, scale_place(spec->scale_layout, m, i / 16, k / 16),
+                  1, &scale);
+      values[i] = e2m1_value(test->x.host[(first + i) / 2 % test->x.period] >> i % 2 * 4 & 15) *
+                  scale * global_of(&test->x_global, spec->global);
+    }
+    if (spec->input_scales) {
+      read_values(&test->input_scales, spec->dtype, i, 1, &scale);
+      values[i] *= scale;
+    }
+  }
+}
+
+static double finish(const GemmCase *test, size_t n, double sum) {
+  const GemmSpec *spec = &test->spec;
+  double bias = 0;
+  if (spec->bias)
+    read_values(&test->bias, spec->dtype, n, 1, &bias);
+  const double y = sum * (spec->alpha != 0 ? spec->alpha : 1) + bias;
+  if (spec->activation == CUBINET_ACTIVATION_GELU_TANH)
+    return y / 2 * (1 + tanh(sqrt(2 / M_PI) * (y + 0.044715 * y * y * y)));
+  return spec->activation == CUBINET_ACTIVATION_RELU ? fmax(y, 0) : y;
+}
+
+/* Sample i of `count`, from the first of `all` to the last. */
+static size_t pick(size_t i, size_t count, int all) {
+  return count > 1 ? i * (size_t)(all - 1) / (count - 1) : 0;
+}
+
+/* Values are all finite, and gaps as they were. Random operands cannot overflow. */
+static bool is_covered(const GemmSpec *spec, const uint16_t *y) {
+  const unsigned infinity = spec->dtype == CUBINET_FP16 ? 0x7c00 : 0x7f80;
+  bool covered = true;
+  for (int m = 0; m < spec->m; ++m, y += spec->n + spec->y_gap)
+    for (int n = 0; n < spec->n + spec->y_gap; ++n)
+      covered &= n < spec->n ? (y[n] & infinity) != infinity : y[n] == 0xffff;
+  return covered;
+}
+
+static double worst_error(const GemmCase *test, const uint16_t *y) {
+  const GemmSpec *spec = &test->spec;
+  const size_t k = (size_t)spec->k;
+  const bool samples = (double)spec->m * spec->n * spec->k > MOST_PRODUCTS;
+  const size_t rows = (size_t)(samples && spec->m > SAMPLED_ROWS ? SAMPLED_ROWS : spec->m);
+  const size_t channels =
+      (size_t)(samples && spec->n > SAMPLED_CHANNELS ? SAMPLED_CHANNELS : spec->n);
+  double *x = allocate(rows * k, sizeof *x), *w = allocate(k, sizeof *w), worst = 0;
+  struct {
+    double difference, norm;
+  } *squares = allocate(rows, sizeof *squares);
+  for (size_t row = 0; row < rows; ++row)
+    read_token(test, pick(row, rows, spec->m), x + row * k);
+  for (size_t channel = 0; channel < channels; ++channel) {
+    const size_t n = pick(channel, channels, spec->n);
+    read_channel(test, n, w);
+    for (size_t row = 0; row < rows; ++row) {
+      double sum = 0;
+      for (size_t i = 0; i < k; ++i)
+        sum += x[row * k + i] * w[i];
+      const double right = finish(test, n, sum);
+      const double actual = decode_value(
+          spec->dtype, y[pick(row, rows, spec->m) * (size_t)(spec->n + spec->y_gap) + n]);
+      const size_t pool = spec->n < SHORTEST_ROW ? 0 : row;
+      squares[pool].difference += (actual - right) * (actual - right);
+      squares[pool].norm += right * right;
+    }
+  }
+  for (size_t row = 0; row < rows; ++row) {
+    const double error =
+        squares[row].difference == 0 ? 0 : sqrt(squares[row].difference / squares[row].norm);
+    worst = error > worst || isnan(error) ? error : worst;
+  }
+  free(squares);
+  free(w);
+  free(x);
+  return worst;
+}
+
+void verify_gemm_case(const GemmCase *test, Verdict *verdict) {
+  const GemmSpec *spec = &test->spec;
+  uint16_t *y = allocate(test->y.bytes, 1);
+  GPU_CALL(cuStreamSynchronize, gpu.stream);
+  GPU_CALL(cuMemcpyDtoH_v2, y, test->y.device, test->y.bytes);
+  const double error = worst_error(test, y);
+  verdict->error = fmax(verdict->error, error);
+  const char *problem = !guards_are_intact(&test->y) || !guards_are_intact(&test->workspace) ||
+                                !guards_are_intact(&test->packed)
+                            ? "guard bytes were overwritten"
+                        : !is_covered(spec, y) ? "a value is not finite, or a gap was written"
+                        : error <= (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) ? NULL
+                                                                               : "a row is wrong";
+  if (problem != NULL)
+    fail(verdict,
+         "%s: error %.2g with m %d, n %d, k %d, %s x %s to %s, layout %d, group %d, zeros %d, "
+         "shuffled %d, "
+         "scale bits %d, input scales %d, activation %d, parts %d, gaps %d %d %d",
+         problem, error, spec->m, spec->n, spec->k, cubinet_dtype_name(spec->x_dtype),
+         cubinet_dtype_name(spec->w_dtype), cubinet_dtype_name(spec->dtype), spec->layout,
+         spec->group_size, spec->zeros, spec->shuffled, spec->scale_bits, spec->input_scales,
+         spec->activation, spec->k_parts, spec->x_gap, spec->w_gap, spec->y_gap);
+  free(y);
+}

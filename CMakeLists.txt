@@ -41,9 +41,12 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 find_package(Threads REQUIRED)
 find_path(ZSTD_INCLUDE_DIR zstd.h)
 find_library(ZSTD_STATIC_LIBRARY libzstd.a)
-if(NOT ZSTD_INCLUDE_DIR OR NOT ZSTD_STATIC_LIBRARY)
-  message(FATAL_ERROR "zstd.h and libzstd.a are needed. On Debian or Ubuntu:\n"
-                      "  apt-get install make xxd zstd libzstd-dev")
+find_path(MD_INCLUDE_DIR sha2.h)
+find_library(JANSSON_STATIC_LIBRARY libjansson.a)
+if(NOT ZSTD_INCLUDE_DIR OR NOT ZSTD_STATIC_LIBRARY OR NOT MD_INCLUDE_DIR OR
+   (CUBINET_PROGRAMS AND NOT JANSSON_STATIC_LIBRARY))
+  message(FATAL_ERROR "libzstd.a, libmd and, for the programs, libjansson.a are needed. On Debian or "
+                      "Ubuntu:\n  apt-get install make xxd zstd libzstd-dev libmd-dev libjansson-dev")
 endif()
 
 include(cmake/kernels.cmake)
@@ -75,8 +78,8 @@ endif()
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/cli/*.c)
 add_executable(cubinet-cli ${cli_sources})
-target_include_directories(cubinet-cli PRIVATE tools/cli)
-target_link_libraries(cubinet-cli PRIVATE cubinet)
+target_include_directories(cubinet-cli PRIVATE tools loader)
+target_link_libraries(cubinet-cli PRIVATE cubinet ${JANSSON_STATIC_LIBRARY})
 set_target_properties(cubinet-cli PROPERTIES OUTPUT_NAME cubinet)
 
 if(SKBUILD)
@@ -94,11 +97,14 @@ endforeach()
 # It needs no test framework, so that it runs on any machine with a driver.
 file(GLOB_RECURSE check_sources CONFIGURE_DEPENDS tools/check/*.c)
 list(FILTER check_sources EXCLUDE REGEX "/main\\.c$")
-add_library(harness STATIC ${check_sources} tools/cli/json.c)
+add_library(harness STATIC ${check_sources})
 target_include_directories(harness PUBLIC include loader tools kernels_src)
-target_link_libraries(harness PUBLIC m ${CMAKE_DL_LIBS})
+target_link_libraries(harness PUBLIC m ${JANSSON_STATIC_LIBRARY} ${CMAKE_DL_LIBS})
 add_executable(cubinet-check tools/check/main.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
+
+add_library(cubinet-model MODULE EXCLUDE_FROM_ALL tools/bench/predict.c)
+target_link_libraries(cubinet-model PRIVATE cubinet-loader)
 
 enable_testing()
 add_subdirectory(tests)

@@ -46,9 +46,9 @@ add_custom_target(cubinet-kernels
   COMMENT "Bringing the cubins for ${targets} up to date"
   USES_TERMINAL VERBATIM)
 
-# CUBINET_PORTABLE_VARIANTS has an item "NAME SOURCE MACRO=VALUE..." for each.
+# CUBINET_BUILT_VARIANTS has an item "NAME TARGET,... SOURCE MACRO=VALUE..." for each.
 file(GLOB variant_lists CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels_src/*/variants.mk)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Makefile.cubin ${variant_lists})
 execute_process(COMMAND ${make_cubins} SMS=${sms} variants WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
                 OUTPUT_VARIABLE variants OUTPUT_STRIP_TRAILING_WHITESPACE)
-string(REPLACE "\n" ";" CUBINET_PORTABLE_VARIANTS "${variants}")
+string(REPLACE "\n" ";" CUBINET_BUILT_VARIANTS "${variants}")

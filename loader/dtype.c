@@ -5,17 +5,10 @@ typedef struct Dtype {
   int bits;
 } Dtype;
 
+#define DESCRIBE(constant, value, name, bits) [constant] = {name, bits},
+
 static const Dtype *describe(cubinet_dtype dtype) {
-  static const Dtype dtypes[] = {
-      {"unknown", 0},
-      [CUBINET_FP16] = {"fp16", 16},
-      [CUBINET_BF16] = {"bf16", 16},
-      [CUBINET_INT8] = {"int8", 8},
-      [CUBINET_E4M3] = {"e4m3", 8},
-      [CUBINET_INT4] = {"int4", 4},
-      [CUBINET_NVFP4] = {"nvfp4", 4},
-      [CUBINET_MXFP4] = {"mxfp4", 4},
-  };
+  static const Dtype dtypes[] = {{"unknown", 0}, CUBINET_DTYPES(DESCRIBE)};
   return &dtypes[(size_t)dtype < sizeof dtypes / sizeof *dtypes ? dtype : 0];
 }
 

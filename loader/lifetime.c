@@ -10,9 +10,11 @@ static cubinet_status preload_helpers(ContextState *state, const KernelRow *main
   for (int i = 0; i < kernel_table.row_count; ++i) {
     const KernelRow *row = &kernel_table.rows[i];
     DriverFunction function = NULL;
-    if (row->property_count == 0 && strcmp(row->group->op, main->group->op) == 0 &&
-        is_selectable(row, context_device(state)))
-      TRY(load_kernel(state, row, &function));
+    if (row->property_count != 0 || strcmp(row->group->op, main->group->op) != 0 ||
+        !is_selectable(row, context_device(state)))
+      continue;
+    TRY(find_helper(main, row->group->role, context_device(state), &row));
+    TRY(load_kernel(state, row, &function));
   }
   return CUBINET_OK;
 }

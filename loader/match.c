@@ -13,34 +13,43 @@ static bool group_serves(const KernelGroup *group, const KernelQuery *query, int
 }
 
 static bool is_allowed(const KernelRow *row, const KernelQuery *query) {
-  return (row->features & KERNEL_PORTABLE) || !(query->portable_only || environment()->portable);
+  return row->backend == PORTABLE_BACKEND || !(query->portable_only || environment()->portable);
 }
 
-static bool accepts(const cubinet_property *property, int value) {
-  return property->min <= value && value <= property->max &&
-         (property->multiple == 0 || (value & (property->multiple - 1)) == 0);
+static int requested(const KernelQuery *query, int property) {
+  return ((const int *)query->request)[property];
 }
 
-/* How many of the demands the row meets before the first that it does not. */
+static bool accepts(const KernelProperty *property, int value) {
+  return property->kind == CUBINET_PROPERTY_NUMBER ||
+         (property->min <= value && value <= property->max &&
+          (property->multiple == 0 || (value & (property->multiple - 1)) == 0));
+}
+
+/* How many of the row's properties admit the request before the first that does not. */
 static int demands_met(const KernelRow *row, const KernelQuery *query) {
   int met = 0;
-  while (met < query->demand_count && accepts(&row->properties[met], query->demands[met]))
+  while (met < row->property_count && accepts(&row->properties[met], requested(query, met)))
     ++met;
   return met;
 }
 
-static const KernelRow *cheapest_row(const KernelGroup *group, const KernelQuery *query,
-                                     const cubinet_device *device) {
-  const KernelRow *best = NULL, *rows = &kernel_table.rows[group->first_row];
-  int best_cost = INT_MAX;
-  for (const KernelRow *row = rows; row < rows + group->row_count; ++row) {
-    if (demands_met(row, query) < query->demand_count || !row_fits(row, device) ||
-        !is_allowed(row, query))
-      continue;
-    const int cost = query->cost != NULL ? query->cost(row, query->work) : 0;
-    if (cost < best_cost) {
-      best = row;
-      best_cost = cost;
+const KernelRow *find_kernel(const KernelQuery *query, const cubinet_device *device) {
+  const KernelRow *best = NULL;
+  float best_cost = 0;
+  for (const KernelGroup *group = kernel_table.groups;
+       group < kernel_table.groups + kernel_table.group_count; ++group) {
+    const int count = group_serves(group, query, device->sm) ? group->row_count : 0;
+    for (const KernelRow *row = &kernel_table.rows[group->first_row], *end = row + count; row < end;
+         ++row) {
+      if (demands_met(row, query) < row->property_count || !row_fits(row, device) ||
+          !is_allowed(row, query))
+        continue;
+      const float cost = query->cost != NULL ? query->cost(row, query->work) : 0;
+      if (best == NULL || cost < best_cost) {
+        best = row;
+        best_cost = cost;
+      }
     }
   }
   return best;
@@ -48,14 +57,14 @@ static const KernelRow *cheapest_row(const KernelGroup *group, const KernelQuery
 
 /* Refusals */
 
-static void add_value(Phrase *phrase, const cubinet_property *property, int value) {
+static void add_value(Phrase *phrase, const KernelProperty *property, int value) {
   if (property->kind == CUBINET_PROPERTY_DTYPE)
     phrase_add(phrase, "%s", cubinet_dtype_name(value));
   else
     phrase_add(phrase, "%d", value);
 }
 
-static void add_accepted(Phrase *phrase, const cubinet_property *property) {
+static void add_accepted(Phrase *phrase, const KernelProperty *property) {
   if (phrase->text[0] != '\0')
     phrase_add(phrase, ", ");
   add_value(phrase, property, property->min);
@@ -71,10 +80,10 @@ static void add_accepted(Phrase *phrase, const cubinet_property *property) {
 static Phrase describe_demand(const KernelRow *row, const KernelQuery *query, int unmet) {
   Phrase phrase = {0};
   phrase_add(&phrase, "%s ", row->properties[unmet].name);
-  add_value(&phrase, &row->properties[unmet], query->demands[unmet]);
+  add_value(&phrase, &row->properties[unmet], requested(query, unmet));
   for (int i = 0; i < unmet; ++i) {
     phrase_add(&phrase, "%s%s ", i == 0 ? " (with " : ", ", row->properties[i].name);
-    add_value(&phrase, &row->properties[i], query->demands[i]);
+    add_value(&phrase, &row->properties[i], requested(query, i));
   }
   phrase_add(&phrase, "%s", unmet > 0 ? ")" : "");
   return phrase;
@@ -88,12 +97,12 @@ static bool is_candidate(const KernelRow *row, const KernelQuery *query, int sm)
 static Phrase list_accepted(const KernelQuery *query, int sm, int unmet) {
   Phrase phrase = {0};
   for (int covered = INT_MIN;;) {
-    const cubinet_property *next = NULL;
+    const KernelProperty *next = NULL;
     for (int i = 0; i < kernel_table.row_count; ++i) {
       const KernelRow *row = &kernel_table.rows[i];
       if (!is_candidate(row, query, sm) || demands_met(row, query) != unmet)
         continue;
-      const cubinet_property *property = &row->properties[unmet];
+      const KernelProperty *property = &row->properties[unmet];
       if (property->max > covered && (next == NULL || property->min < next->min ||
                                       (property->min == next->min && property->max > next->max)))
         next = property;
@@ -127,7 +136,7 @@ static cubinet_status refuse(const KernelQuery *query, const cubinet_device *dev
   if (nearest == NULL)
     return FAIL(CUBINET_UNSUPPORTED, "there is no %s %s kernel for sm_%d%s", query->op, query->role,
                 device->sm, filter_note().text);
-  if (unmet == query->demand_count)
+  if (unmet == nearest->property_count)
     return check_row_runs_on(nearest, device);
   return FAIL(CUBINET_UNSUPPORTED, "no %s kernel for sm_%d serves %s; accepted: %s%s", query->op,
               device->sm, describe_demand(nearest, query, unmet).text,
@@ -158,7 +167,7 @@ static cubinet_status match_forced(const KernelQuery *query, const cubinet_devic
     return FAIL(CUBINET_UNSUPPORTED, "kernel_name %s is not portable, and only such are allowed",
                 row->name);
   const int unmet = demands_met(row, query);
-  if (unmet < query->demand_count) {
+  if (unmet < row->property_count) {
     Phrase accepted = {0};
     add_accepted(&accepted, &row->properties[unmet]);
     return FAIL(CUBINET_UNSUPPORTED, "kernel_name %s does not serve %s; accepted: %s", row->name,
@@ -172,36 +181,28 @@ cubinet_status match_kernel(const KernelQuery *query, const cubinet_device *devi
                             const KernelRow **row) {
   if (query->forced_name != NULL)
     return match_forced(query, device, row);
-  for (int i = 0; i < kernel_table.group_count; ++i) {
-    const KernelGroup *group = &kernel_table.groups[i];
-    if (group_serves(group, query, device->sm) && (*row = cheapest_row(group, query, device)))
-      return CUBINET_OK;
-  }
-  return refuse(query, device);
+  return (*row = find_kernel(query, device)) != NULL ? CUBINET_OK : refuse(query, device);
 }
 
-static bool same_target(const KernelGroup *a, const KernelGroup *b) {
-  return a->target.sm == b->target.sm && a->target.suffix == b->target.suffix;
+static float distance_from(const KernelRow *row, const void *main) {
+  return strcmp(row->group->target.name, ((const KernelRow *)main)->group->target.name) != 0;
 }
 
-cubinet_status find_helper(const KernelRow *main, const char *role, const KernelRow **helper) {
-  for (int i = 0; i < kernel_table.group_count; ++i) {
-    const KernelGroup *group = &kernel_table.groups[i];
-    if (same_target(group, main->group) && strcmp(group->role, role) == 0 &&
-        strcmp(group->op, main->group->op) == 0) {
-      *helper = &kernel_table.rows[group->first_row];
-      return CUBINET_OK;
-    }
-  }
-  return FAIL(CUBINET_UNSUPPORTED, "there is no %s kernel to go with %s%s", role, main->name,
-              filter_note().text);
+cubinet_status find_helper(const KernelRow *main, const char *role, const cubinet_device *device,
+                           const KernelRow **helper) {
+  const KernelQuery query = {
+      .op = main->group->op, .role = role, .cost = distance_from, .work = main};
+  return match_kernel(&query, device, helper);
 }
 
-/* Every target has the same portable variants, so the most preferred one that runs is enough. */
+static bool runs_on(const KernelRow *row, const cubinet_device *device) {
+  return target_runs_on(&row->group->target, device->sm) && row_fits(row, device);
+}
+
+/* A variant costs the same on every target, so only its most specific one that runs can win. */
 bool is_selectable(const KernelRow *row, const cubinet_device *device) {
-  const KernelGroup *preferred = kernel_table.groups;
-  while (preferred < row->group && !target_runs_on(&preferred->target, device->sm))
-    ++preferred;
-  return same_target(preferred, row->group) && target_runs_on(&preferred->target, device->sm) &&
-         row_fits(row, device);
+  const KernelRow *first = &kernel_table.rows[row->variant];
+  while (first < row && (first->variant != row->variant || !runs_on(first, device)))
+    ++first;
+  return first == row && runs_on(row, device);
 }

@@ -1,5 +1,5 @@
-/* Chooses a row of the table: a pure function of the request and the device. It filters by what
- * the GPU can run and by the rows' properties, then ranks by target and by the operator's cost. */
+/* Chooses a row of the table: a pure function of the request and the device. Of the rows that the
+ * GPU can run and whose properties admit the request, it takes the one of the least cost. */
 #ifndef CUBINET_MATCH_H
 #define CUBINET_MATCH_H
 
@@ -8,24 +8,28 @@
 typedef struct KernelQuery {
   const char *op;
   const char *role;
-  const int *demands; /* a value for each of the role's first properties, in their order */
-  int demand_count;
+  const void *request;     /* the role's struct of values; see DECLARE_ROLE */
   const char *forced_name; /* or null */
   bool portable_only;
-  int (*cost)(const KernelRow *row, const void *work); /* or null; lower wins, then order */
-  const void *work;                                    /* what that needs to know */
+  /* Null for no preference. Ties go to the more specific target, and then to the first listed. */
+  float (*cost)(const KernelRow *row, const void *work);
+  const void *work; /* what that needs to know */
 } KernelQuery;
 
-/* A refusal names the first demand that no row meets together with those before it. */
+/* A refusal names the first property that no row admits together with those before it. */
 cubinet_status match_kernel(const KernelQuery *query, const cubinet_device *device,
                             const KernelRow **row);
+
+/* The same without a forced name or a refusal: null if there is none. */
+const KernelRow *find_kernel(const KernelQuery *query, const cubinet_device *device);
 
 /* Null if there is none. */
 const KernelRow *row_named(const char *name);
 
-/* The kernel of `role`, a role without properties, that goes with `main`: same operator and
- * target. */
-cubinet_status find_helper(const KernelRow *main, const char *role, const KernelRow **helper);
+/* Matches the kernel of `role`, a role without properties, that goes with `main`. It prefers that
+ * one's target. */
+cubinet_status find_helper(const KernelRow *main, const char *role, const cubinet_device *device,
+                           const KernelRow **helper);
 
 /* Whether automatic selection could reach the row on this GPU. */
 bool is_selectable(const KernelRow *row, const cubinet_device *device);

@@ -70,31 +70,6 @@ static inline int aligned_elements(cubinet_dtype dtype) {
   return TENSOR_ALIGNMENT * 8 >> __builtin_ctz((unsigned)dtype_bits(dtype));
 }
 
-/* A tensor with a row of `width` elements for each token and head. */
-typedef struct RowShape {
-  int64_t tokens;
-  int64_t heads;
-  int64_t width;
-  int64_t multiple;
-} RowShape;
-
-/* Strides that are both zero become those of a packed tensor. */
-static inline cubinet_status resolve_rows(const char *token_name, int64_t *token_stride,
-                                          const char *head_name, int64_t *head_stride,
-                                          RowShape shape) {
-  if (*token_stride == 0 && *head_stride == 0) {
-    *head_stride = shape.width;
-    *token_stride = shape.width * shape.heads;
-  }
-  TRY(check_stride(token_name, (Axis){*token_stride, shape.tokens, shape.width, shape.multiple}));
-  return check_stride(head_name, (Axis){*head_stride, shape.heads, shape.width, shape.multiple});
-}
-
-/* For the members `prefix`token_stride and `prefix`head_stride of `owner`. */
-#define RESOLVE_ROWS(owner, prefix, ...)                                                           \
-  resolve_rows(#prefix "token_stride", &(owner)->prefix##token_stride, #prefix "head_stride",      \
-               &(owner)->prefix##head_stride, (RowShape){__VA_ARGS__})
-
 static inline cubinet_status check_flags(uint32_t flags, uint32_t known) {
   if ((flags & ~known) == 0)
     return CUBINET_OK;

@@ -1,10 +1,34 @@
 #include "plan.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "sized.h"
+
+void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope) {
+  plan->device = device;
+  plan->scope = scope;
+  plan->stored_bytes = plan->workspace_bytes = 0;
+  plan->launch_count = plan->main_launch = 0;
+}
+
+void *store(Plan *plan, size_t bytes) {
+  const size_t offset = (plan->stored_bytes + PARAMS_ALIGNMENT - 1) & -(size_t)PARAMS_ALIGNMENT;
+  plan->stored_bytes = offset + bytes;
+  return memset(plan->storage + offset, 0, bytes);
+}
+
+size_t reserve(Plan *plan, size_t bytes) {
+  const size_t offset = (plan->workspace_bytes + 15) & -(size_t)16;
+  plan->workspace_bytes = offset + bytes;
+  return offset;
+}
+
+Launch *add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z) {
+  Launch *launch = &plan->launches[plan->launch_count++];
+  *launch = (Launch){row, params, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
+  return launch;
+}
 
 static uint32_t shared_bytes_of(const Launch *launch) {
   return (uint32_t)launch->row->shared_bytes * launch->threads / (uint32_t)launch->row->threads;
@@ -47,12 +71,13 @@ cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, 
 
 /* Only a call's later kernels start early: overlap with the caller's own is not ours to assume. */
 static cubinet_status start(const Launch *launch, DriverFunction function, bool follows_our_own,
-                            DriverStream stream, void *params) {
+                            DriverStream stream) {
+  void *params = launch->params;
   const unsigned threads = launch->threads, shared_bytes = shared_bytes_of(launch);
   const uint32_t *grid = launch->grid;
   DriverLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (follows_our_own && (launch->row->features & KERNEL_DEPENDENT_LAUNCH))
+  if (follows_our_own && launch->row->is_dependent_launch)
     attributes[count++] =
         (DriverLaunchAttribute){DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   if (launch->cluster != 0)
@@ -66,27 +91,17 @@ static cubinet_status start(const Launch *launch, DriverFunction function, bool 
   return DRIVER_CALL(cuLaunchKernelEx, &config, function, &params, NULL);
 }
 
-cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
-                        size_t params_bytes) {
+cubinet_status run_plan(const Plan *plan) {
   DriverFunction functions[CUBINET_MAX_LAUNCHES] = {0};
   for (int i = 0; i < plan->launch_count; ++i) {
-    const KernelRow *row = plan->launches[i].row;
-    if ((size_t)row->params_bytes > params_bytes)
-      return FAIL(CUBINET_BAD_IMAGE, "%s takes %d bytes of parameters, but the loader has %zu",
-                  row->name, row->params_bytes, params_bytes);
-    TRY(load_kernel(scope->state, row, &functions[i]));
+    const Launch *launch = &plan->launches[i];
+    if ((const char *)launch->params + launch->row->params_bytes >
+        plan->storage + plan->stored_bytes)
+      return FAIL(CUBINET_BAD_IMAGE, "%s takes %d bytes of parameters, but the loader has fewer",
+                  launch->row->name, launch->row->params_bytes);
+    TRY(load_kernel(plan->scope->state, launch->row, &functions[i]));
   }
   for (int i = 0; i < plan->launch_count; ++i)
-    TRY(start(&plan->launches[i], functions[i], i > 0, scope->stream, params));
+    TRY(start(&plan->launches[i], functions[i], i > 0, plan->scope->stream));
   return CUBINET_OK;
-}
-
-void log_plan(const Plan *plan, const Phrase *request, const Phrase *reason) {
-  Phrase launches = {0};
-  for (int i = 0; i < plan->launch_count; ++i) {
-    const Launch *launch = &plan->launches[i];
-    phrase_add(&launches, "%s%s on grid %ux%ux%u", i > 0 ? ", then " : "", launch->row->name,
-               launch->grid[0], launch->grid[1], launch->grid[2]);
-  }
-  fprintf(stderr, "cubinet: %s: %s (%s)\n", request->text, launches.text, reason->text);
 }

@@ -1,28 +1,42 @@
-/* The launches that make up one call. An operator fills a plan; this reports it or carries it out.
- */
+/* The launches that make up one call, with their parameters. An operator fills a plan, and may have
+ * another operator add to it; this reports it or carries it out. */
 #ifndef CUBINET_PLAN_H
 #define CUBINET_PLAN_H
 
 #include "context.h"
 
+enum { PLAN_STORAGE_BYTES = 1280, PARAMS_ALIGNMENT = 128 };
+
 typedef struct Launch {
   const KernelRow *row;
+  void *params; /* in the plan's storage */
   uint32_t grid[3];
   uint32_t threads; /* if fewer than the row's, they take as much less shared memory */
   uint32_t cluster; /* blocks, along y; 0 for none */
 } Launch;
 
 typedef struct Plan {
+  _Alignas(PARAMS_ALIGNMENT) char storage[PLAN_STORAGE_BYTES];
+  size_t stored_bytes;
+  const cubinet_device *device; /* while it is being made */
+  const ContextScope *scope;    /* null for a query */
   Launch launches[CUBINET_MAX_LAUNCHES];
   int launch_count;
   int main_launch;
   size_t workspace_bytes;
 } Plan;
 
-static inline void add_launch(Plan *plan, const KernelRow *row, int x, int y, int z) {
-  plan->launches[plan->launch_count++] =
-      (Launch){row, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
-}
+void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope);
+
+/* Zeroed room for parameters, and for whatever binding them needs. The first starts the storage.
+ * An operator asserts that all of its own fit. */
+void *store(Plan *plan, size_t bytes);
+
+/* Returns the offset of so many more bytes of workspace, which is a multiple of 16. */
+size_t reserve(Plan *plan, size_t bytes);
+
+/* Several launches may share their `params`. */
+Launch *add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z);
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 
@@ -32,12 +46,7 @@ cubinet_status check_workspace(const Plan *plan, const void *workspace, uint64_t
  * allow fewer than its GPU. */
 cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, int *blocks);
 
-/* Every launch gets the same `params`, or as much of their start as it takes. All kernels are
- * loaded before the first is launched. */
-cubinet_status run_plan(const Plan *plan, const ContextScope *scope, void *params,
-                        size_t params_bytes);
-
-/* For CUBINET_LOG: one line with the request, the launches and the reason for the choice. */
-void log_plan(const Plan *plan, const Phrase *request, const Phrase *reason);
+/* All kernels are loaded before the first is launched. */
+cubinet_status run_plan(const Plan *plan);
 
 #endif

@@ -10,11 +10,12 @@ typedef struct SizedType {
   size_t size;
 } SizedType;
 
-#define SIZED_TYPE(type, last_field_of_first_release)                                              \
-  ((SizedType){#type,                                                                              \
-               offsetof(type, last_field_of_first_release) +                                       \
-                   sizeof(__typeof__(((type *)0)->last_field_of_first_release)),                   \
-               sizeof(type)})
+#define SIZES_OF(type, last_field_of_first_release)                                                \
+#type,                                                                                           \
+      offsetof(type, last_field_of_first_release) +                                                \
+          sizeof(__typeof__(((type *)0)->last_field_of_first_release)),                            \
+      sizeof(type)
+#define SIZED_TYPE(type, last_field) ((SizedType){SIZES_OF(type, last_field)})
 
 /* Copies the caller's struct to `ours`, with zeros for the fields that it lacks. */
 cubinet_status read_sized(SizedType type, const void *theirs, void *ours);

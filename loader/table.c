@@ -6,16 +6,6 @@
 #include "sized.h"
 #include "status.h"
 
-#define MIRRORED(name) ((int)(KERNEL_##name) == (int)(CUBINET_##name))
-_Static_assert(MIRRORED(FP16) && MIRRORED(BF16) && MIRRORED(INT8) && MIRRORED(E4M3) &&
-                   MIRRORED(INT4) && MIRRORED(NVFP4) && MIRRORED(MXFP4),
-               "data types");
-_Static_assert(MIRRORED(PROPERTY_NUMBER) && MIRRORED(PROPERTY_RANGE) && MIRRORED(PROPERTY_DTYPE),
-               "kinds of property");
-_Static_assert((int)KERNEL_PORTABLE == (int)CUBINET_KERNEL_PORTABLE &&
-                   (int)KERNEL_DEPENDENT_LAUNCH == (int)CUBINET_KERNEL_DEPENDENT_LAUNCH,
-               "features");
-
 int32_t cubinet_kernel_count(void) {
   return kernel_table.row_count;
 }
@@ -39,13 +29,15 @@ cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
   const KernelRow *row = NULL;
   TRY(row_at(index, &row));
   const cubinet_kernel kernel = {
-      .features = (uint32_t)row->features | (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U),
+      .features = (row->backend == PORTABLE_BACKEND ? CUBINET_KERNEL_PORTABLE : 0U) |
+                  (row->is_dependent_launch ? CUBINET_KERNEL_DEPENDENT_LAUNCH : 0U) |
+                  (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U),
       .name = row->name,
       .op = row->group->op,
       .role = row->group->role,
       .target = row->group->target.name,
       .sha256 = row->sha256,
-      .properties = row->properties,
+      .properties = (const cubinet_property *)row->properties,
       .property_count = row->property_count,
       .threads = row->threads,
       .shared_bytes = row->shared_bytes,

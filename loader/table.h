@@ -4,9 +4,9 @@
 
 #include <stdbool.h>
 
+#include "common/traits.h"
 #include "cubinet/core.h"
 #include "status.h"
-#include "traits.h"
 
 /* Strings are arrays, not pointers, to spare dlopen their relocations. */
 typedef struct KernelTarget {
@@ -17,23 +17,25 @@ typedef struct KernelTarget {
 } KernelTarget;
 
 /* The adjacent rows of one target, operator and role. Groups of later and more specific targets
- * come first, which is the order in which matching prefers them. */
+ * come first, and win ties in matching. */
 typedef struct KernelGroup {
   KernelTarget target;
-  char op[16];
-  char role[16];
+  char op[32];
+  char role[32];
   int first_row;
   int row_count;
 } KernelGroup;
 
 typedef struct KernelRow {
-  const cubinet_property *properties;
+  const KernelProperty *properties; /* its role's struct; see PROPERTIES */
   const KernelGroup *group;
   const unsigned char *packed; /* a zstd frame with a checksum */
   size_t packed_bytes;
   size_t image_bytes;
   int property_count;
-  int features;
+  int variant; /* the index of the variant's first row, whatever its target */
+  int backend;
+  bool is_dependent_launch;
   int threads;
   int shared_bytes;
   int blocks_per_sm;
@@ -53,6 +55,8 @@ typedef struct KernelTable {
 } KernelTable;
 
 extern const KernelTable kernel_table;
+
+#define PROPERTIES(Role, row) ((const Role##Properties *)(row)->properties)
 
 static inline int row_index(const KernelRow *row) {
   return (int)(row - kernel_table.rows);

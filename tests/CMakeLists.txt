@@ -8,18 +8,17 @@ if(NOT CUBINET_TESTS)
   return()
 endif()
 
-add_library(cubin_tools STATIC ../tools/cubin/cubin.c ../tools/cubin/sha256.c ../tools/cubin/support.c)
-target_include_directories(cubin_tools PUBLIC ../tools ../kernels_src)
-target_link_libraries(cubin_tools PUBLIC m)
+add_library(cubin_tools STATIC ../tools/cubin/cubin.c ../tools/cubin/support.c)
+target_include_directories(cubin_tools PUBLIC ../tools ../kernels_src ../include)
+target_link_libraries(cubin_tools PUBLIC md)
 set_target_properties(cubin_tools PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 add_library(scenario_support OBJECT scenarios/base.c scenarios/runner.c)
 target_link_libraries(scenario_support PUBLIC harness)
 
-add_executable(cubinet-scenarios
-  scenarios/main.c scenarios/append.c scenarios/attention.c scenarios/contexts.c
-  scenarios/gemm.c scenarios/green.c scenarios/latent.c scenarios/limits.c
-  scenarios/options.c scenarios/process.c scenarios/weights.c)
+file(GLOB scenario_sources CONFIGURE_DEPENDS scenarios/*.c)
+list(FILTER scenario_sources EXCLUDE REGEX "/(base|runner|soak|faults)\\.c$")
+add_executable(cubinet-scenarios ${scenario_sources})
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-soak scenarios/soak.c)

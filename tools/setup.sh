@@ -42,6 +42,8 @@ has_package() {
   g++) has_command c++ ;;
   libc6-dev) has_library crt1.o ;;
   libzstd-dev) has_library libzstd.a ;;
+  libjansson-dev) has_library libjansson.a ;;
+  libmd-dev) has_library libmd.so ;;
   libcmocka-dev) has_library libcmocka.so ;;
   python3-pip) python3 -m pip --version >/dev/null 2>&1 ;;
   python3-venv) python3 -m ensurepip --version >/dev/null 2>&1 ;;
@@ -66,6 +68,15 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+install_python_tools() {
+  install_packages python3-venv
+  ! cmp -s tools/requirements.txt .deps/tools/requirements.txt || return 0
+  say "Installing tools/requirements.txt into .deps/tools/"
+  python3 -m venv .deps/tools
+  .deps/tools/bin/pip install --quiet --disable-pip-version-check -r tools/requirements.txt
+  cp tools/requirements.txt .deps/tools
+}
+
 has_nvrtc() { make --silent -f Makefile.cubin have-nvrtc 2>/dev/null; }
 
 # Cubins from CUDA 13 need driver 580, so an older driver gets CUDA 12.9.
@@ -84,7 +95,7 @@ install_nvrtc() {
 
 # configure FOLDER CMAKE_OPTION...: keeps the rest of the folder's configuration, if it has one.
 configure() {
-  install_packages gcc g++ libc6-dev make cmake xxd zstd libzstd-dev
+  install_packages gcc g++ libc6-dev make cmake xxd zstd libzstd-dev libmd-dev libjansson-dev
   say "Building in $1/"
   cmake -S . -B "$@" --log-level=WARNING >/dev/null
   if ! has_nvrtc && ! cmake --build "$1" --target cubinet-kernels >/dev/null 2>&1; then
@@ -101,16 +112,9 @@ build_targets() {
 # The build that the functions below use.
 folder=build
 
-# The capabilities that the build has kernels for, 90 first.
-built_capabilities() {
-  "$folder/bin/cubinet" list-kernels --json | sed -n 's/.*"sm": "\([0-9]*\).*/\1/p' | sort -un |
-    sort -s -k1.1,1.1r
-}
-
 has_gpu() { [[ $("$folder/bin/cubinet" doctor --json) == *'"sm_count"'* ]]; }
 
 # simulated CAPABILITY COMMAND...
 simulated() {
-  CUBINET_SIM_GPUS=$1 CUBINET_PORTABLE=1 \
-    LD_LIBRARY_PATH=$PWD/$folder/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "${@:2}"
+  CUBINET_SIM_GPUS=$1 LD_LIBRARY_PATH=$PWD/$folder/sim${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "${@:2}"
 }

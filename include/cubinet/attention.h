@@ -1,11 +1,7 @@
 /* Attention over a paged or contiguous KV cache. docs/attention.md has the formulas, and
  * docs/caches.md the layouts.
  *
- * Every pointer except kernel_name is a device pointer. Strides count elements and may not be
- * negative. A tensor whose strides are all zero is packed in the order that its comment gives.
- *
- * An option that no kernel serves is refused with CUBINET_UNSUPPORTED and the field's name; none is
- * ever ignored. */
+ * A tensor whose strides are all zero is packed in the order that its comment gives. */
 #ifndef CUBINET_ATTENTION_H
 #define CUBINET_ATTENTION_H
 
@@ -25,14 +21,6 @@ enum {
   /* With q_offsets, the rows before the first request and after the last get zeros, and an lse of
    * minus infinity. A batch of 0 still does nothing. */
   CUBINET_ATTENTION_CLEAR_PADDING = 32
-};
-
-/* How a quantised cache is scaled: a value is its code, less any zero point, times its scale. */
-enum {
-  CUBINET_SCALE_PER_TENSOR = 0,  /* scales[1] */
-  CUBINET_SCALE_PER_HEAD = 1,    /* scales[kv_heads] */
-  CUBINET_SCALE_PER_CHANNEL = 2, /* scales[kv_heads][D] */
-  CUBINET_SCALE_PER_TOKEN = 3    /* 8-bit only: scales[page_count][page_size][kv_heads] */
 };
 
 /* K or V. Channel d of head h of token t of request r lies at
@@ -146,9 +134,7 @@ typedef struct cubinet_attention_args {
   int64_t kv_capacity;
 } cubinet_attention_args;
 
-/* Says which kernels a call would launch, or why it has none. It follows no pointer but
- * kernel_name, and those that a launch requires may still be null. With a `device` it needs no
- * driver; null stands for the device of the current context, or the only GPU. */
+/* Says what the call would launch; see core.h. */
 CUBINET_EXPORT cubinet_status cubinet_attention_match(const cubinet_attention_args *args,
                                                       const cubinet_device *device,
                                                       cubinet_plan *plan);
@@ -159,13 +145,7 @@ CUBINET_EXPORT cubinet_status cubinet_attention_workspace(const cubinet_attentio
                                                           const cubinet_device *device,
                                                           size_t *bytes);
 
-/* Queues the call on `stream`, a CUstream or cudaStream_t, in that stream's context. The null
- * stream is the legacy default stream of the current context or, on a thread that has none, of the
- * context that allocated q. Needs the driver.
- *
- * Once its kernels are loaded (cubinet_preload), it never allocates device memory, synchronises or
- * reads back, so it can be captured in a graph; lengths and tables may change between replays. A
- * refused call launches nothing. */
+/* Queues the call; see core.h. Lengths and tables may change between the replays of a graph. */
 CUBINET_EXPORT cubinet_status cubinet_attention(const cubinet_attention_args *args, void *stream);
 
 /* For debugging: waits for `stream`, reads back the lengths, offsets and page tables, and names the

@@ -92,12 +92,12 @@ typedef struct cubinet_cache_write_args {
   int64_t kv_capacity;
 } cubinet_cache_write_args;
 
-/* As cubinet_attention_match. There is no workspace. */
+/* Says what the call would launch; see core.h. There is no workspace. */
 CUBINET_EXPORT cubinet_status cubinet_cache_write_match(const cubinet_cache_write_args *args,
                                                         const cubinet_device *device,
                                                         cubinet_plan *plan);
 
-/* Queues the call, with the promises of cubinet_attention. Needs the driver. */
+/* Queues the call; see core.h. */
 CUBINET_EXPORT cubinet_status cubinet_cache_write(const cubinet_cache_write_args *args,
                                                   void *stream);
 

@@ -5,12 +5,31 @@
  * the library knows is accepted only if its unknown tail is zero.
  *
  * Every function is safe from any thread. None prints (but see CUBINET_LOG), exits or aborts. Only
- * those marked "Needs the driver" open libcuda.so.1. */
+ * those marked "Needs the driver" open libcuda.so.1.
+ *
+ * Every operator NAME has two functions:
+ *
+ * - cubinet_NAME(args, stream) queues the call on `stream`, a CUstream or cudaStream_t, in that
+ *   stream's context. The null stream is the legacy default stream of the current context or, on a
+ *   thread that has none, of the context that owns the call's tensors. Once its kernels are loaded
+ *   (cubinet_preload), it never allocates device memory, synchronises or reads back, so it can be
+ *   captured in a CUDA graph. The same call gives the same bits. A refused call launches nothing.
+ *   It needs the driver.
+ * - cubinet_NAME_match(args, device, plan) says which kernels that call would launch, or why it has
+ *   none. It follows no pointer but kernel_name, and those that a launch requires may still be
+ * null. With a `device` it needs no driver; null stands for that of the current context, or the
+ * only GPU.
+ *
+ * Pointers in `args` are to device memory unless their comment says otherwise. Strides count
+ * elements, and may not be negative. An option that no kernel serves is refused with
+ * CUBINET_UNSUPPORTED and the field's name; none is ever ignored. */
 #ifndef CUBINET_CORE_H
 #define CUBINET_CORE_H
 
 #include <stddef.h>
 #include <stdint.h>
+
+#include "cubinet/enums.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -32,16 +51,7 @@ enum {
   CUBINET_OUT_OF_MEMORY = 8
 };
 
-typedef int32_t cubinet_dtype;
-enum {
-  CUBINET_FP16 = 1,
-  CUBINET_BF16 = 2,
-  CUBINET_INT8 = 3,
-  CUBINET_E4M3 = 4,  /* 8-bit float without infinities: float8_e4m3fn */
-  CUBINET_INT4 = 5,  /* signed, two a byte, the even channel in the low half */
-  CUBINET_NVFP4 = 6, /* e2m1, packed like int4, with an e4m3 scale for every 16 */
-  CUBINET_MXFP4 = 7  /* the same, with a power of two for every 32 */
-};
+typedef int32_t cubinet_dtype; /* one of CUBINET_DTYPES */
 
 /* The library's own CUBINET_VERSION. */
 CUBINET_EXPORT const char *cubinet_version(void);
@@ -81,12 +91,10 @@ CUBINET_EXPORT cubinet_status cubinet_device_model(int32_t sm, cubinet_device *d
 
 /* The kernel table */
 
-enum { CUBINET_PROPERTY_NUMBER = 0, CUBINET_PROPERTY_RANGE = 1, CUBINET_PROPERTY_DTYPE = 2 };
-
 /* A kernel serves the values from min to max. Unless the kind is a range, they are equal. */
 typedef struct cubinet_property {
   char name[16];
-  int32_t kind;
+  int32_t kind; /* CUBINET_PROPERTY_... */
   int32_t min;
   int32_t max;
   int32_t multiple; /* unless 0, only multiples of this power of two */
@@ -103,7 +111,7 @@ typedef struct cubinet_kernel {
   uint32_t size;
   uint32_t features;
   const char *name;   /* also the entry symbol and the file name; ends in the target */
-  const char *op;     /* "attention", "cache_write", "merge", "gemm", "pack", "quantize" */
+  const char *op;     /* the operator, such as "attention" or "gemm" */
   const char *role;   /* its part in that operator: "decode", "append", "combine" and so on */
   const char *target; /* "80", "90a", "120f" */
   const char *sha256; /* of the image, in hex */

@@ -1,8 +1,7 @@
 /* y[m][n] = activation(alpha * x[m][k] * transposed w[n][k] + bias), with quantised weights. See
  * docs/gemm.md.
  *
- * Pointers are to device memory. Strides count elements, from one row to the next, and a matrix's
- * stride of 0 stands for packed rows. */
+ * A matrix's stride goes from one row to the next, and 0 stands for packed rows. */
 #ifndef CUBINET_GEMM_H
 #define CUBINET_GEMM_H
 
@@ -16,15 +15,6 @@ enum {
   CUBINET_GEMM_PORTABLE = 1,      /* only kernels that every target has */
   CUBINET_GEMM_ROW_SCALES = 2,    /* w_scales has a scale for each row of w, not for each 128 */
   CUBINET_GEMM_GLOBAL_DIVIDES = 4 /* x_global_scale holds the reciprocal */
-};
-
-enum { CUBINET_ACTIVATION_NONE = 0, CUBINET_ACTIVATION_RELU = 1, CUBINET_ACTIVATION_GELU_TANH = 2 };
-
-/* How the one-byte scales of FP4 blocks lie in memory; docs/weights.md has the offsets. */
-enum {
-  CUBINET_SCALE_LAYOUT_LINEAR = 0,
-  CUBINET_SCALE_LAYOUT_8X4 = 1,
-  CUBINET_SCALE_LAYOUT_128X4 = 2
 };
 
 /* fp32 scales of e4m3 codes: one for each 128 columns. These strides mean what they say, so 0
@@ -78,8 +68,8 @@ typedef struct cubinet_gemm_args {
   int32_t unused;    /* must be 0 */
 } cubinet_gemm_args;
 
-/* What the call would launch on `device`, or on the current one if that is null. It follows no
- * pointer, and a w_packing of 0 stands for any without a group index. */
+/* Says what the call would launch; see core.h. A w_packing of 0 stands for any without a group
+ * index. */
 CUBINET_EXPORT cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args,
                                                  const cubinet_device *device, cubinet_plan *plan);
 
@@ -88,9 +78,7 @@ CUBINET_EXPORT cubinet_status cubinet_gemm_match(const cubinet_gemm_args *args,
 CUBINET_EXPORT cubinet_status cubinet_gemm_workspace(const cubinet_gemm_args *args,
                                                      const cubinet_device *device, size_t *bytes);
 
-/* Queues the call on `stream`. It neither allocates nor synchronises, so a graph can capture it,
- * and the same call gives the same bits. If w does not hold what w_packing says, y becomes NaN.
- * Needs the driver. */
+/* Queues the call; see core.h. If w does not hold what w_packing says, y becomes NaN. */
 CUBINET_EXPORT cubinet_status cubinet_gemm(const cubinet_gemm_args *args, void *stream);
 
 /* Checks the arguments, waits for `stream`, and checks that w holds what w_packing says. It

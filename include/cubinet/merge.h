@@ -1,5 +1,6 @@
 /* Merges the results of attention over disjoint keys into the result over all of them. See
- * docs/merge.md. The rules of attention.h hold for pointers and strides. */
+ * docs/merge.md. A tensor whose strides are both zero is packed. Each out starts and has its
+ * strides at multiples of 16 bytes. */
 #ifndef CUBINET_MERGE_H
 #define CUBINET_MERGE_H
 
@@ -10,8 +11,6 @@ extern "C" {
 #endif
 
 enum { CUBINET_MERGE_LSE_BASE2 = 1 /* every lse is a base-2 logarithm */ };
-
-enum { CUBINET_MERGE_MAX_PARTS = 16 };
 
 /* What cubinet_attention wrote. A row whose lse is infinite is empty, whatever its out holds. */
 typedef struct cubinet_partial {
@@ -27,7 +26,7 @@ typedef struct cubinet_merge_args {
   uint32_t size;
   uint32_t flags;      /* CUBINET_MERGE_... */
   cubinet_dtype dtype; /* CUBINET_FP16 or CUBINET_BF16 */
-  int32_t part_count;
+  int32_t part_count;  /* up to CUBINET_MERGE_MAX_PARTS */
   int32_t q_heads;
   int32_t head_dim;             /* a multiple of 8 */
   int64_t q_count;              /* 0 does nothing */
@@ -36,11 +35,11 @@ typedef struct cubinet_merge_args {
   const char *kernel_name;
 } cubinet_merge_args;
 
-/* As cubinet_attention_match. There is no workspace. */
+/* Says what the call would launch; see core.h. There is no workspace. */
 CUBINET_EXPORT cubinet_status cubinet_merge_match(const cubinet_merge_args *args,
                                                   const cubinet_device *device, cubinet_plan *plan);
 
-/* Queues the call, with the promises of cubinet_attention. Needs the driver. */
+/* Queues the call; see core.h. */
 CUBINET_EXPORT cubinet_status cubinet_merge(const cubinet_merge_args *args, void *stream);
 
 #ifdef __cplusplus

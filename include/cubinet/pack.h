@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_PACK_FP32_SCALES = 1,   /* scales, and a plain layout's zeros, are fp32 */
+  CUBINET_PACK_FP32_SCALES = 1,   /* the same as a scale_dtype of CUBINET_FP32 */
   CUBINET_PACK_GLOBAL_DIVIDES = 2 /* global_scale holds the reciprocal, as in compressed-tensors */
 };
 
@@ -39,7 +39,7 @@ typedef struct cubinet_pack_args {
   int32_t n;
   int32_t k;
   int32_t group_size;        /* a multiple of 32; 0 for all of k, or for FP4 */
-  cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16 or CUBINET_BF16; 0 for dtype */
+  cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16, _BF16 or _FP32; 0 for dtype */
   int32_t scale_layout;      /* of FP4 weights: CUBINET_SCALE_LAYOUT_... */
 
   /* Device memory, with packed rows. */
@@ -59,12 +59,11 @@ typedef struct cubinet_pack_args {
 CUBINET_EXPORT cubinet_status cubinet_pack_query(const cubinet_pack_args *args, uint64_t *packing,
                                                  size_t *bytes);
 
-/* As cubinet_gemm_match. There is no workspace. */
+/* Says what the call would launch; see core.h. There is no workspace. */
 CUBINET_EXPORT cubinet_status cubinet_pack_match(const cubinet_pack_args *args,
                                                  const cubinet_device *device, cubinet_plan *plan);
 
-/* Queues the packing on `stream`. With a group_index it first waits for the stream, to check that.
- * Needs the driver. */
+/* Queues the call; see core.h. With a group_index it first waits for the stream, to check that. */
 CUBINET_EXPORT cubinet_status cubinet_pack(const cubinet_pack_args *args, void *stream);
 
 #ifdef __cplusplus

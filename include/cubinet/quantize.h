@@ -1,4 +1,5 @@
-/* Quantises activations for cubinet_gemm. See docs/gemm.md; the rules of gemm.h hold. */
+/* Quantises activations for cubinet_gemm. See docs/gemm.md. A stride of 0 stands for packed rows.
+ */
 #ifndef CUBINET_QUANTIZE_H
 #define CUBINET_QUANTIZE_H
 
@@ -35,12 +36,12 @@ typedef struct cubinet_quantize_args {
   const char *kernel_name;
 } cubinet_quantize_args;
 
-/* As cubinet_gemm_match. There is no workspace. */
+/* Says what the call would launch; see core.h. There is no workspace. */
 CUBINET_EXPORT cubinet_status cubinet_quantize_match(const cubinet_quantize_args *args,
                                                      const cubinet_device *device,
                                                      cubinet_plan *plan);
 
-/* Queues the call, with the promises of cubinet_gemm. Needs the driver. */
+/* Queues the call; see core.h. */
 CUBINET_EXPORT cubinet_status cubinet_quantize(const cubinet_quantize_args *args, void *stream);
 
 #ifdef __cplusplus

@@ -1,6 +1,7 @@
 // Where results go: to the caller's output, or to the workspace until they are combined.
 #pragma once
 
+#include "attention/params.h"
 #include "common/kv/request.cuh"
 #include "common/kv/scales.cuh"
 
@@ -54,15 +55,15 @@ DEVICE void store_channels(const AttentionParams &params, char *target, int head
                            float4 y) {
   if (shapes_output(params))
     y = shape_channels(params, head, channel, y);
-  if (!params.has_options || params.out_dtype <= KERNEL_BF16) {
+  if (!params.has_options || params.out_dtype <= CUBINET_BF16) {
     reinterpret_cast<uint2 *>(target)[u32(channel) / 4] =
-        params.out_dtype == KERNEL_FP16
+        params.out_dtype == CUBINET_FP16
             ? uint2{format::fp16::pack(y.x, y.y), format::fp16::pack(y.z, y.w)}
             : uint2{format::bf16::pack(y.x, y.y), format::bf16::pack(y.z, y.w)};
     return;
   }
   reinterpret_cast<u32 *>(target)[u32(channel) / 4] =
-      params.out_dtype == KERNEL_INT8 ? format::int8::encode(y, -128) : format::e4m3::encode(y);
+      params.out_dtype == CUBINET_INT8 ? format::int8::encode(y, -128) : format::e4m3::encode(y);
 }
 
 // Four channels of a finished row. The cell with channel 0 has the log-sum-exp too.

@@ -20,7 +20,7 @@ public:
 
   DEVICE void settle(const AttentionParams &params, int kv_head) {
     const float unit =
-        Cache::kBits < 16 ? head_scale(params.k_scales, kv_head) * Cache::widened_unit() : 1;
+        Cache::kBits < 16 ? head_scale(params.k_scales, kv_head) * Cache::upcast_unit() : 1;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       scale_[side] = params.score_scale * unit;

@@ -7,7 +7,7 @@
 
 // A warp fills a row and its lse.
 DEVICE void fill_row(const AttentionParams &params, int token, int head, u32 word, float lse) {
-  const int words = params.head_dim_v / (params.out_dtype <= KERNEL_BF16 ? 2 : 4);
+  const int words = params.head_dim_v / (params.out_dtype <= CUBINET_BF16 ? 2 : 4);
 #pragma unroll 1
   for (int i = lane_index(); i < words; i += kWarpLanes)
     reinterpret_cast<u32 *>(row_address(params.out, token, head))[i] = word;
@@ -17,9 +17,9 @@ DEVICE void fill_row(const AttentionParams &params, int token, int head, u32 wor
 
 // int8 has no NaN, and gets -128 as it does from any other.
 DEVICE void spoil_requests(const AttentionParams &params, u32 rank, u32 ranks) {
-  const u32 word = params.out_dtype == KERNEL_INT8   ? 0x80808080
-                   : params.out_dtype == KERNEL_E4M3 ? 0x7f7f7f7f
-                                                     : 0x7fff7fff;
+  const u32 word = params.out_dtype == CUBINET_INT8   ? 0x80808080
+                   : params.out_dtype == CUBINET_E4M3 ? 0x7f7f7f7f
+                                                      : 0x7fff7fff;
 #pragma unroll 1
   for (u32 first = rank * kWarpLanes; first < u32(params.batch); first += ranks * kWarpLanes) {
     const int own = int(first) + lane_index();

@@ -2,6 +2,7 @@
 // key takes up no position. So every draft token stands at its depth.
 #pragma once
 
+#include "attention/params.h"
 #include "common/kv/request.cuh"
 
 class TreeRow {

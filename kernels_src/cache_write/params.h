@@ -3,10 +3,11 @@
 #ifndef CUBINET_CACHE_WRITE_PARAMS_H
 #define CUBINET_CACHE_WRITE_PARAMS_H
 
-#include "attention/params.h"
+#include "common/kv/params.h"
 
-/* The order in which the kernels list their properties. */
-enum { WRITE_DTYPE, WRITE_HEAD_DIM, WRITE_HEAD_DIM_V, WRITE_LATENT, WRITE_LANE_CHANNELS };
+#define WRITE_ROLE(X)                                                                              \
+  X(dtype, DTYPE) X(head_dim, RANGE) X(head_dim_v, RANGE) X(latent, RANGE) X(lane_channels, NUMBER)
+DECLARE_ROLE(Write, WRITE_ROLE);
 
 enum { WRITE_Q, WRITE_K, WRITE_V, WRITE_SECTIONS };
 

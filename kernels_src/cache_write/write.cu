@@ -128,10 +128,10 @@ DEVICE void start_inputs(const WriteParams &params, const Pass &pass, Slots *slo
     const Origin origin = origin_of(params, pass, channel);
     const u64 source = u64(row_address(origin.section.input, int(blockIdx.x), pass.head)) +
                        (u64(u32(origin.channel)) * 2 << params.int32_input);
-    ptx::copy_async(ptx::shared_address(&slots[chunk][threadIdx.x]), source, pass.has(channel));
+    ptx::cp_async(ptx::shared_address(&slots[chunk][threadIdx.x]), source, pass.has(channel));
     if (params.int32_input)
-      ptx::copy_async(ptx::shared_address(&slots[kChunks + chunk][threadIdx.x]), source + 16,
-                      pass.has(channel));
+      ptx::cp_async(ptx::shared_address(&slots[kChunks + chunk][threadIdx.x]), source + 16,
+                    pass.has(channel));
   }
 }
 
@@ -273,7 +273,7 @@ DEVICE float quantising_factor(const Head &x, const WriteParams &params, const P
   for (int i = 0; i < 8 * kChunks; ++i)
     largest = ptx::max_or_nan(largest, fabsf(x[i / 8][i % 8]));
   const float scale = max_or_nan_over_lanes(largest, lanes_per_head(params)) *
-                      (section.dtype == KERNEL_INT8 ? 1.0f / 127 : 1.0f / 448);
+                      (section.dtype == CUBINET_INT8 ? 1.0f / 127 : 1.0f / 448);
   if (stored && first_channel(params, 0) == 0)
     *reinterpret_cast<float *>(u64(section.fine.of_tokens) +
                                place.offset(section.fine, pass.head)) = scale;
@@ -289,7 +289,7 @@ DEVICE uint2 encode_bytes(float (&x)[8], const SectionParams &section, u32 place
     return value == 0 ? value : value * ptx::reciprocal(scale);
   });
   const float4 low = {x[0], x[1], x[2], x[3]}, high = {x[4], x[5], x[6], x[7]};
-  if (section.dtype == KERNEL_INT8)
+  if (section.dtype == CUBINET_INT8)
     return {format::int8::encode(low), format::int8::encode(high)};
   return {format::e4m3::encode(low), format::e4m3::encode(high)};
 }
@@ -330,7 +330,7 @@ DEVICE void store(Head &x, const WriteParams &params, const Pass &pass, const To
     if (!quantised)
       *reinterpret_cast<uint4 *>(row + u64(u32(channel)) * 2) =
           format::pack_chunk<Format>(x[chunk]);
-    else if (section.dtype == KERNEL_INT4)
+    else if (section.dtype == CUBINET_INT4)
       *reinterpret_cast<u32 *>(row + u32(channel) / 2) =
           encode_nibbles(x[chunk], section.fine, pass.place(channel), factor);
     else
@@ -354,7 +354,7 @@ DEVICE void write_token(const WriteParams &params) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   for_each_pass(params, shared,
                 [&](const Pass &pass, Slots *slots) { start_inputs(params, pass, slots); });
-  ptx::commit_copies();
+  ptx::cp_async_commit();
 
   if (find_warp_index() == 0) {
     const Token found = locate_token(params, int(blockIdx.x));
@@ -365,7 +365,7 @@ DEVICE void write_token(const WriteParams &params) {
   ptx::sync_block();
   const Token &token = shared.token;
   const Rotation rotation(params, shared);
-  ptx::await_copies<0>();
+  ptx::cp_async_wait<0>();
 
   if (!token.exists) {
     if (params.layer.queries.clears_padding)
@@ -401,15 +401,12 @@ DEVICE WriteParams without_options(const WriteParams &params) {
 
 } // namespace
 
-KERNEL_TRAITS("cache_write", "write", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage),
-              kBlocksPerSm, sizeof(WriteParams),
-              {
-                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
-                  {"head_dim", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
-                  {"head_dim_v", KERNEL_PROPERTY_RANGE, 8, HEAD_DIM, 8},
-                  {"latent", KERNEL_PROPERTY_RANGE, 0, kServesLatent},
-                  {"lane_channels", KERNEL_PROPERTY_NUMBER, 8 * kChunks, 8 * kChunks},
-              })
+KERNEL_TRAITS(.op = "cache_write", .role = "write", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(WriteParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm)
+KERNEL_PROPERTIES(WriteProperties, .dtype = Format::kDtype, .head_dim = {8, HEAD_DIM, 8},
+                  .head_dim_v = {8, HEAD_DIM, 8}, .latent = {0, kServesLatent},
+                  .lane_channels = 8 * kChunks)
 
 KERNEL_ENTRY(WriteParams, kRegisters) {
   if (kChunks > 1 || params.has_options == 1)

@@ -1,13 +1,13 @@
 // Number formats. Each names the 16-bit `Operand` format in which tensor cores multiply it.
 //
-// An 8-bit format widens without rounding: widen<a, b>(codes) is the operand pair made of bytes a
-// and b of `codes`, divided by widened_unit(). encode() packs the nearest codes of four values,
-// ties to even, and saturates.
+// An 8-bit format upcasts without rounding: upcast<a, b>(codes) is the operand pair made of bytes a
+// and b of `codes`, divided by upcast_unit(). encode() packs the nearest codes of four values, ties
+// to even, and saturates.
 #pragma once
 
+#include "common/traits.h"
 #include "ptx/arithmetic.cuh"
 #include "ptx/matrix.cuh"
-#include "traits.h"
 
 namespace format {
 
@@ -16,9 +16,9 @@ constexpr bool kSame = A::kDtype == B::kDtype;
 
 struct fp16 {
   using Operand = fp16;
-  static constexpr int kDtype = KERNEL_FP16;
+  static constexpr int kDtype = CUBINET_FP16;
   static constexpr int kBits = 16;
-  static DEVICE float widened_unit() { return 1; }
+  static DEVICE float upcast_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3c003c00;
 
   static DEVICE u32 pack(float first, float second) { return ptx::pack_fp16(first, second); }
@@ -34,9 +34,9 @@ struct fp16 {
 
 struct bf16 {
   using Operand = bf16;
-  static constexpr int kDtype = KERNEL_BF16;
+  static constexpr int kDtype = CUBINET_BF16;
   static constexpr int kBits = 16;
-  static DEVICE float widened_unit() { return 1; }
+  static DEVICE float upcast_unit() { return 1; }
   static constexpr u32 kPairOfOnes = 0x3f803f80;
 
   static DEVICE u32 pack(float first, float second) { return ptx::pack_bf16(first, second); }
@@ -71,19 +71,19 @@ DEVICE u32 nearest_integer(float value, float lowest, float highest) {
 }
 
 DEVICE u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
-  return ptx::permute_bytes(ptx::permute_bytes(a, b, 0x40), ptx::permute_bytes(c, d, 0x40), 0x5410);
+  return ptx::prmt(ptx::prmt(a, b, 0x40), ptx::prmt(c, d, 0x40), 0x5410);
 }
 
 struct int8 {
   using Operand = fp16;
-  static constexpr int kDtype = KERNEL_INT8;
+  static constexpr int kDtype = CUBINET_INT8;
   static constexpr int kBits = 8;
-  static DEVICE float widened_unit() { return 1; }
+  static DEVICE float upcast_unit() { return 1; }
 
   // The fp16 bits 0x64uu mean 1024 + uu. With uu = code + 128, subtracting 1152 leaves the code.
   template <int kFirst, int kSecond>
-  static DEVICE u32 widen(u32 codes) {
-    const u32 biased = ptx::permute_bytes(codes ^ 0x80808080, 0x64, 0x4040 | kSecond << 8 | kFirst);
+  static DEVICE u32 upcast(u32 codes) {
+    const u32 biased = ptx::prmt(codes ^ 0x80808080, 0x64, 0x4040 | kSecond << 8 | kFirst);
     return ptx::subtract_fp16_pairs(biased, 0x64806480);
   }
 
@@ -96,36 +96,35 @@ struct int8 {
 // A pair of 16-bit values: NaN where bytes kFirst and kSecond of `codes` are e4m3's NaN, else zero.
 template <int kFirst, int kSecond>
 DEVICE u32 e4m3_nans(u32 codes) {
-  return ptx::permute_bytes((codes & 0x7f7f7f7f) + 0x01010101, 0,
-                            0x8888 | kFirst * 0x11 | kSecond * 0x1100);
+  return ptx::prmt((codes & 0x7f7f7f7f) + 0x01010101, 0, 0x8888 | kFirst * 0x11 | kSecond * 0x1100);
 }
 
 struct e4m3 {
   using Operand = fp16;
-  static constexpr int kDtype = KERNEL_E4M3;
+  static constexpr int kDtype = CUBINET_E4M3;
   static constexpr int kBits = 8;
 
-  static DEVICE float widened_unit() { return ptx::has_e4m3_conversion() ? 1 : 256; }
+  static DEVICE float upcast_unit() { return ptx::has_e4m3_conversion() ? 1 : 256; }
 
   template <int kFirst, int kSecond>
-  static DEVICE u32 widen(u32 codes) {
+  static DEVICE u32 upcast(u32 codes) {
     static_assert(kSecond == kFirst + 1 || kSecond == kFirst + 2);
     if (!ptx::has_e4m3_conversion()) {
       // The seven magnitude bits move under fp16's five-bit exponent. Its bias is 8 larger, for
       // subnormals too.
-      const u32 high_bytes = ptx::permute_bytes(codes, 0, 0x0404 | kSecond << 12 | kFirst << 4);
+      const u32 high_bytes = ptx::prmt(codes, 0, 0x0404 | kSecond << 12 | kFirst << 4);
       return (high_bytes & 0x80008000) | (high_bytes >> 1 & 0x3f803f80) |
              e4m3_nans<kFirst, kSecond>(codes);
     }
     if (kSecond == kFirst + 1)
       return ptx::e4m3_pair_to_fp16<kFirst / 2>(codes);
     // Both interleaved pairs come from the same permutation, which the compiler then shares.
-    return ptx::e4m3_pair_to_fp16<kFirst % 2>(ptx::permute_bytes(codes, 0, 0x3120));
+    return ptx::e4m3_pair_to_fp16<kFirst % 2>(ptx::prmt(codes, 0, 0x3120));
   }
 
   static DEVICE u32 encode(float4 x) {
     if (ptx::has_e4m3_conversion())
-      return ptx::permute_bytes(ptx::pack_e4m3(x.x, x.y), ptx::pack_e4m3(x.z, x.w), 0x5410);
+      return ptx::prmt(ptx::pack_e4m3(x.x, x.y), ptx::pack_e4m3(x.z, x.w), 0x5410);
     return low_bytes(nearest_code(x.x), nearest_code(x.y), nearest_code(x.z), nearest_code(x.w));
   }
 
@@ -144,16 +143,16 @@ private:
 // Two codes a byte, the even channel in the low half.
 struct int4 {
   using Operand = fp16;
-  static constexpr int kDtype = KERNEL_INT4;
+  static constexpr int kDtype = CUBINET_INT4;
   static constexpr int kBits = 4;
-  static DEVICE float widened_unit() { return 512; }
+  static DEVICE float upcast_unit() { return 512; }
 
   // Codes kFirst and kFirst + 4 of the eight, as subnormals: u = code + 8 times kSubnormal or, from
   // the high half of a byte, 16 times that. Long sums of u would lose the codes' digits, so this
   // serves as it is for K alone.
   static constexpr float kSubnormal = 0x1p-24f;
   template <int kFirst>
-  static DEVICE u32 widen_unsigned(u32 codes) {
+  static DEVICE u32 upcast_unsigned(u32 codes) {
     constexpr int kShift = kFirst % 2 * 4;
     return ptx::mask_and_flip(kFirst < 2 ? codes : codes >> 8, 0x000f000f << kShift,
                               0x00080008 << kShift);
@@ -168,17 +167,17 @@ struct int4 {
   }
 
   static DEVICE u32 offsets_for(float zero_point, float next_zero_point) {
-    return fp16::pack((centre_of(zero_point) + 8) / -widened_unit(),
-                      (centre_of(next_zero_point) + 8) / -widened_unit());
+    return fp16::pack((centre_of(zero_point) + 8) / -upcast_unit(),
+                      (centre_of(next_zero_point) + 8) / -upcast_unit());
   }
 
   static constexpr u32 kPlainOffsets = 0xa400a400; // for zero points of 0
 
   // The same two codes, less the centres that `offsets` stands for.
   template <int kFirst>
-  static DEVICE u32 widen(u32 codes, u32 offsets) {
+  static DEVICE u32 upcast(u32 codes, u32 offsets) {
     constexpr u32 kFactors = kFirst % 2 == 0 ? 0x78007800 : 0x68006800; // 2^15 and 2^11
-    return ptx::multiply_add_fp16_pairs(widen_unsigned<kFirst>(codes), kFactors, offsets);
+    return ptx::multiply_add_fp16_pairs(upcast_unsigned<kFirst>(codes), kFactors, offsets);
   }
 
   // Biased by 8, the codes add up without carries. NaN becomes -8.

@@ -36,9 +36,9 @@ DEVICE float e4m3_value(u32 code) {
 // Of the scale in `row` and block `column`, where a row has `columns` blocks.
 DEVICE u64 scale_offset(int layout, u32 row, u32 column, u32 columns) {
   const u64 quads = (columns + 3) / 4;
-  if (layout == SCALES_8X4)
+  if (layout == CUBINET_SCALE_LAYOUT_8X4)
     return (row / 8 * quads + column / 4) * 32 + (row % 8 * 4 + column % 4);
-  if (layout == SCALES_128X4)
+  if (layout == CUBINET_SCALE_LAYOUT_128X4)
     return (row / 128 * quads + column / 4) * 512 +
            (row % 32 * 16 + row % 128 / 32 * 4 + column % 4);
   return row * u64(columns) + column;

@@ -2,18 +2,25 @@
 // KERNEL_SOURCE_DIGEST.
 #pragma once
 
+#include "common/traits.h"
 #include "ptx/types.cuh"
-#include "traits.h"
 
 #define KERNEL_JOIN_TOKENS(a, b) a##b
 #define KERNEL_JOIN(a, b) KERNEL_JOIN_TOKENS(a, b)
 
-// Exports the kernel's KernelTraits, given as a list of initialisers, and its KernelOrigin.
+// Exports the kernel's KernelTraits, given as designated initialisers, and its KernelOrigin.
 #define KERNEL_TRAITS(...)                                                                         \
   extern "C" {                                                                                     \
   __constant__ KernelTraits KERNEL_JOIN(KERNEL_NAME, _traits) = {__VA_ARGS__};                     \
   __constant__ KernelOrigin KERNEL_JOIN(KERNEL_NAME, _origin) = {                                  \
       __CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10, KERNEL_SOURCE_DIGEST};              \
+  }
+
+// Exports the requests that it serves, as a struct from DECLARE_ROLE.
+#define KERNEL_PROPERTIES(Properties, ...)                                                         \
+  static_assert(sizeof(Properties) <= KERNEL_MAX_PROPERTIES * sizeof(KernelProperty));             \
+  extern "C" {                                                                                     \
+  __constant__ Properties KERNEL_JOIN(KERNEL_NAME, _properties) = {__VA_ARGS__};                   \
   }
 
 // Opens the entry point, whose one argument is called `params`. Given more registers than it needs,

@@ -6,7 +6,7 @@
 #include "ptx/sm90/barriers.cuh"
 
 template <int kStages>
-struct PipeBarriers {
+struct PipelineBarriers {
   u64 full[kStages];
   u64 empty[kStages];
 
@@ -14,36 +14,36 @@ struct PipeBarriers {
   DEVICE void create(int fillers, int users) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::create_barrier(ptx::shared_address(&full[stage]), fillers);
-      ptx::create_barrier(ptx::shared_address(&empty[stage]), users);
+      ptx::mbarrier_init(ptx::shared_address(&full[stage]), fillers);
+      ptx::mbarrier_init(ptx::shared_address(&empty[stage]), users);
     }
   }
 };
 
 // One thread's place in the ring.
 template <int kStages>
-class Pipe {
+class Pipeline {
 public:
-  DEVICE explicit Pipe(const PipeBarriers<kStages> &barriers)
+  DEVICE explicit Pipeline(const PipelineBarriers<kStages> &barriers)
       : start_(ptx::shared_address(&barriers)) {}
 
   DEVICE int stage() const { return stage_; }
 
-  DEVICE void await_space() const { ptx::await_phase(empty(), parity_ ^ 1); }
-  DEVICE void await_data() const { ptx::await_phase(full(), parity_); }
+  DEVICE void await_space() const { ptx::mbarrier_wait(empty(), parity_ ^ 1); }
+  DEVICE void await_data() const { ptx::mbarrier_wait(full(), parity_); }
 
   // What this thread has stored.
-  DEVICE void publish() const { ptx::arrive(full()); }
+  DEVICE void publish() const { ptx::mbarrier_arrive(full()); }
 
   // What this thread is copying, once it has landed. Moves on.
   DEVICE void publish_copies() {
-    ptx::arrive_after_copies(full());
+    ptx::cp_async_mbarrier_arrive(full());
     advance();
   }
 
   // Moves on.
   DEVICE void release() {
-    ptx::arrive(empty());
+    ptx::mbarrier_arrive(empty());
     advance();
   }
 

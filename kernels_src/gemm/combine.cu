@@ -11,16 +11,17 @@ constexpr u32 kLoads = 8; // that a thread has in flight
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "combine_parts", KERNEL_PORTABLE | kStartsEarly, kThreads, 0, 8,
-              sizeof(GemmParams), {})
+KERNEL_TRAITS(.op = "gemm", .role = "combine_parts", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(GemmParams, 64) {
   const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
-  const FinishInputs inputs[] = {
+  const EpilogueInputs inputs[] = {
       {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};
-  const Finish finishes[] = {inputs[0].finish(params), inputs[1].finish(params),
-                             inputs[2].finish(params), inputs[3].finish(params)};
-  ptx::await_previous_kernel();
+  const EpilogueTerms epilogue_terms[] = {inputs[0].terms(params), inputs[1].terms(params),
+                                          inputs[2].terms(params), inputs[3].terms(params)};
+  ptx::griddep_wait();
   if (channel >= params.n)
     return;
   float4 sums = {};
@@ -35,5 +36,5 @@ KERNEL_ENTRY(GemmParams, 64) {
     for (const float4 &part : parts)
       add_cell(sums, part);
   }
-  store_cell(params, token, channel, sums, finishes);
+  store_cell(params, token, channel, sums, epilogue_terms);
 }

@@ -7,16 +7,16 @@
 #include "ptx/memory.cuh"
 
 // y = activation(sum * factor + bias)
-struct alignas(8) Finish {
+struct alignas(8) EpilogueTerms {
   float factor;
   float bias;
 };
 
-// What a channel's Finish is made from. Kernels load it at their start and use it at their end,
-// where it then costs no wait.
-class FinishInputs {
+// What a channel's EpilogueTerms is made from. Kernels load it at their start and use it at their
+// end, where it then costs no wait.
+class EpilogueInputs {
 public:
-  DEVICE FinishInputs(const GemmParams &params, int channel) {
+  DEVICE EpilogueInputs(const GemmParams &params, int channel) {
     const OutputParams &out = params.out;
     const u32 own = u32(min(channel, params.n - 1));
     if (out.channel_scales != nullptr)
@@ -30,12 +30,12 @@ public:
   }
 
   // A buffer that was not packed as the caller says gives NaN.
-  DEVICE Finish finish(const GemmParams &params) const {
+  DEVICE EpilogueTerms terms(const GemmParams &params) const {
     const OutputParams &out = params.out;
     const float factor =
         out.alpha * scale_ * (out.global_divides ? ptx::reciprocal(global_) : global_);
     return {tag_ == params.packed.tag ? factor : __uint_as_float(0x7fffffff),
-            out.dtype == KERNEL_FP16 ? format::fp16::first(bias_) : format::bf16::first(bias_)};
+            out.dtype == CUBINET_FP16 ? format::fp16::first(bias_) : format::bf16::first(bias_)};
   }
 
 private:
@@ -57,11 +57,11 @@ DEVICE float gelu(float value) {
 
 template <int kCount>
 DEVICE void activate(float (&values)[kCount][4], int activation) {
-  if (activation == ACTIVATION_RELU) {
+  if (activation == CUBINET_ACTIVATION_RELU) {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i)
       values[i / 4][i % 4] = relu(values[i / 4][i % 4]);
-  } else if (activation == ACTIVATION_GELU) {
+  } else if (activation == CUBINET_ACTIVATION_GELU_TANH) {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i)
       values[i / 4][i % 4] = gelu(values[i / 4][i % 4]);
@@ -76,7 +76,7 @@ DEVICE void add_cell(float4 &sums, float4 more) {
 // from `end` on are dropped.
 template <int kCount>
 DEVICE void store_cells(const GemmParams &params, int token, int step, int end, int channel,
-                        const float4 (&sums)[kCount], const Finish *finishes) {
+                        const float4 (&sums)[kCount], const EpilogueTerms *epilogue_terms) {
   const OutputParams &out = params.out;
   float y[kCount][4];
 #pragma unroll
@@ -86,15 +86,15 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
                            : i % 4 == 1 ? cell.y
                            : i % 4 == 2 ? cell.z
                                         : cell.w,
-                           finishes[i % 4].factor, finishes[i % 4].bias);
+                           epilogue_terms[i % 4].factor, epilogue_terms[i % 4].bias);
   }
   activate(y, out.activation);
   u32 pairs[kCount][2];
 #pragma unroll
   for (int i = 0; i < 2 * kCount; ++i) {
     const float *pair = &y[i / 2][i % 2 * 2];
-    pairs[i / 2][i % 2] = out.dtype == KERNEL_FP16 ? format::fp16::pack(pair[0], pair[1])
-                                                   : format::bf16::pack(pair[0], pair[1]);
+    pairs[i / 2][i % 2] = out.dtype == CUBINET_FP16 ? format::fp16::pack(pair[0], pair[1])
+                                                    : format::bf16::pack(pair[0], pair[1]);
   }
   const auto target = [&](int cell) {
     return reinterpret_cast<u16 *>(out.y + (token + cell * step) * out.stride) + channel;
@@ -113,8 +113,8 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
 }
 
 DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums,
-                       const Finish *finishes) {
-  store_cells<1>(params, token, 0, token + 1, channel, {sums}, finishes);
+                       const EpilogueTerms *epilogue_terms) {
+  store_cells<1>(params, token, 0, token + 1, channel, {sums}, epilogue_terms);
 }
 
 DEVICE float *partial_sum(const GemmParams &params, u32 part, int token, int channel) {
@@ -128,25 +128,25 @@ DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int c
 
 // To y or, if the block has only a part of K, to the workspace.
 DEVICE void deliver_value(const GemmParams &params, int token, int channel, float sum,
-                          Finish finish) {
+                          EpilogueTerms terms) {
   const OutputParams &out = params.out;
-  float y = fmaf(sum, finish.factor, finish.bias);
-  if (out.activation != ACTIVATION_NONE)
-    y = out.activation == ACTIVATION_RELU ? relu(y) : gelu(y);
+  float y = fmaf(sum, terms.factor, terms.bias);
+  if (out.activation != CUBINET_ACTIVATION_NONE)
+    y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
   if (out.partials != nullptr)
     *partial_sum(params, blockIdx.y, token, channel) = sum;
   else
     reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
-        u16(out.dtype == KERNEL_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
+        u16(out.dtype == CUBINET_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
 }
 
 // The same for a cell. Those outside y are dropped.
 DEVICE void deliver_cell(const GemmParams &params, int token, int channel, float4 sums,
-                         const Finish *finishes) {
+                         const EpilogueTerms *epilogue_terms) {
   if (token >= params.m || channel >= params.n)
     return;
   if (params.out.partials != nullptr)
     *partial_cell(params, blockIdx.y, token, channel) = sums;
   else
-    store_cell(params, token, channel, sums, finishes);
+    store_cell(params, token, channel, sums, epilogue_terms);
 }

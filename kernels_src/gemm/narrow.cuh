@@ -3,7 +3,7 @@
 // suit the shape.
 //
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
-// matter to a product, as long as both sides agree. Nothing passes through shared memory before the
+// matter to an MMA, as long as both sides agree. Nothing passes through shared memory before the
 // end, where one barrier publishes the warps' sums.
 //
 // A thread waits for the preparing kernel before it loads x, and only then lets the combining
@@ -51,7 +51,7 @@ struct WarpSums {
   }
 
   // Adds those of all warps, in their order.
-  static DEVICE void deliver(const GemmParams &params, Finish finish) {
+  static DEVICE void deliver(const GemmParams &params, EpilogueTerms terms) {
     const int warps = params.warps, tokens = min(params.m - first_token(), kTokens);
     ptx::sync_block();
 #pragma unroll 1
@@ -63,13 +63,12 @@ struct WarpSums {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           sum += first + i < warps ? of_warp(first + i).of[token][lane_index() % kChannels] : 0;
-      deliver_value(params, first_token() + token, own_channel(), sum, finish);
+      deliver_value(params, first_token() + token, own_channel(), sum, terms);
     }
   }
 };
 
 // clang-format off
 #define NARROW_TRAITS(Shared, ...)                                                                 \
-  KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kMostWarps * kWarpLanes,           \
-                kMostWarps * sizeof(Shared), 1, sizeof(GemmParams), GEMM_PROPERTIES(__VA_ARGS__))
-// clang-format on
+  KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND, .params_bytes = sizeof(GemmParams), .threads = kMostWarps * kWarpLanes, .shared_bytes = kMostWarps * sizeof(Shared), .blocks_per_sm = 1, .is_dependent_launch = ptx::kHasDependentLaunch) \
+  GEMM_PROPERTIES(__VA_ARGS__)

@@ -5,50 +5,45 @@
 #define CUBINET_GEMM_PARAMS_H
 
 #include "common/integers.h"
+#include "common/weights/blocks.h"
 #include "common/weights/packing.h"
 
-/* The order in which the main kernels list their properties. */
-enum {
-  GEMM_WEIGHT,
-  GEMM_ACT_DTYPE,
-  GEMM_DTYPE,
-  GEMM_M,
-  GEMM_N,
-  GEMM_K,
-  GEMM_GROUP_SIZE,    /* 128 stands for its multiples too */
-  GEMM_ROW_ALIGNMENT, /* in bytes, of x and of weights that are not packed */
-  GEMM_METHOD,
-  GEMM_TILE_M, /* tokens of a block */
-  GEMM_TILE_N, /* channels of a block */
-  GEMM_STAGES, /* steps of K whose loads are in flight together */
-};
+#define GEMM_ROLE(X)                                                                               \
+  X(weight, DTYPE)                                                                                 \
+  X(act_dtype, DTYPE)                                                                              \
+  X(dtype, DTYPE)                                                                                  \
+  X(m, RANGE)                                                                                      \
+  X(n, RANGE)                                                                                      \
+  X(k, RANGE)                                                                                      \
+  X(group_size, RANGE)    /* 128 stands for its multiples too */                                   \
+  X(row_alignment, RANGE) /* in bytes, of x and of weights that are not packed */                  \
+  X(method, NUMBER)                                                                                \
+  X(tile_m, NUMBER) /* tokens of a block */                                                        \
+  X(tile_n, NUMBER) /* channels of a block */                                                      \
+  X(stages, NUMBER) /* K blocks whose loads are in flight together */
+DECLARE_ROLE(Gemm, GEMM_ROLE);
 
 enum {
-  METHOD_GEMV,   /* warps load straight into registers, four units at a time */
+  METHOD_GEMV,   /* warps load straight into registers, four K blocks at a time */
   METHOD_NARROW, /* the same, one or two at a time; "narrow" below stands for both */
   METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
-  METHOD_HOPPER  /* resident blocks, or a cluster for each tile that adds its parts itself */
+  METHOD_WGMMA   /* a persistent kernel, or for split-K a cluster that adds its parts itself */
 };
 
-enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 enum { MOST_CLUSTER_BLOCKS = 8 };
 enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
-enum { BOX_ROWS = 64 };                    /* that the copy engine usually moves at a time */
+enum { BOX_ROWS = 64 };                    /* that TMA usually moves at a time */
 enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
 enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
 enum { MOST_NARROW_TILES = 16 };           /* of tokens */
-enum { ACTIVATION_NONE, ACTIVATION_RELU, ACTIVATION_GELU };
 
 /* The rows of the boxes in which a side of a Hopper tile is moved. */
 #define BOX_ROWS_OF(side)                                                                          \
   ((side) % BOX_ROWS == 0 ? BOX_ROWS : (side) < BOX_ROWS ? (side) : (side) / 2)
 
-/* Whether the copy engine stores a Hopper tile. That saves large e4m3 tiles up to a tenth where K
+/* Whether TMA stores a Hopper tile. That saves large e4m3 tiles up to a tenth where K
  * is short. The others are faster with their own stores, and more stages for the buffer's room. */
 #define STORES_IN_BOXES(is_e4m3, tokens, channels) ((is_e4m3) && (tokens) > 64 && (channels) == 128)
-
-/* The channels, and the columns, that share one scale of e4m3 weights. */
-enum { FP8_BLOCK = 128 };
 
 typedef struct MatrixParams {
   const char *data;
@@ -59,7 +54,7 @@ typedef struct MatrixParams {
 typedef struct BlockScaleParams {
   const float *data;   /* null for scales of 1 */
   unsigned row_stride; /* both in floats */
-  unsigned unit_stride;
+  unsigned k_stride;
 } BlockScaleParams;
 
 /* Tiles are numbered down the columns of a band of tokens, so that those that run together share
@@ -102,22 +97,22 @@ typedef struct GemmParams {
   int m;
   int n;
   int k;
-  int units; /* of UNIT_DEPTH, in K */
+  int k_blocks; /* of K_BLOCK columns */
   Divisor parts;
   int warps;  /* narrow: of a block */
-  int paired; /* METHOD_HOPPER: two blocks share their loads of x */
+  int paired; /* sm90: two blocks share their loads of x */
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
   OutputParams out;
   TileParams tiles;
-  int box_tokens; /* METHOD_HOPPER: of the boxes in which x is loaded */
+  int box_tokens; /* sm90: of the boxes in which x is loaded */
   MatrixParams w; /* e4m3 */
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
-  int gathers_scales;  /* METHOD_HOPPER: those of x do not lie in aligned chunks along the tokens */
-  int stages;          /* METHOD_HOPPER: of its ring, those in use */
-  int streams_weights; /* METHOD_HOPPER: they are the first to leave L2 */
+  int gathers_scales;  /* sm90: those of x do not lie in aligned chunks along the tokens */
+  int stages;          /* sm90: of its ring, those in use */
+  int streams_weights; /* sm90: they are the first to leave L2 */
   PrepareParams prepare;
 } GemmParams;
 
@@ -131,14 +126,14 @@ typedef struct TensorMap {
 } TensorMap;
 
 /* The other kernels take only its start. */
-typedef struct HopperGemmParams {
+typedef struct Sm90GemmParams {
   GemmParams gemm;
   TensorMap x;
   TensorMap w;
   TensorMap y;
-} HopperGemmParams;
+} Sm90GemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 360 && sizeof(HopperGemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 360 && sizeof(Sm90GemmParams) == 768,
                      "host and device must agree on the layout");
 
 #endif

@@ -30,8 +30,8 @@ struct alignas(128) RowTile {
   // Of 16 rows by 32 bytes, from `row` and step * 32 on; see place_in_slab.
   DEVICE void load(u32 (&matrices)[4], int row, int step, bool by_column) const {
     const SlabPlace place = place_in_slab(by_column);
-    ptx::load_matrices(matrices, ptx::shared_address(bytes) + row * kRowBytes +
-                                     offset(place.row, 2 * step + place.chunk));
+    ptx::ldmatrix(matrices, ptx::shared_address(bytes) + row * kRowBytes +
+                                offset(place.row, 2 * step + place.chunk));
   }
 
   // Starts to copy the tile at `first_row` and `first_byte` of a matrix of `rows` by `width` bytes.
@@ -47,16 +47,16 @@ struct alignas(128) RowTile {
     if ((matrix.stride | width) % 16 == 0) {
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsAtOnce)
-        ptx::copy_async(target + row * kRowBytes, source + row * matrix.stride,
-                        row < rows_left && byte < width);
+        ptx::cp_async(target + row * kRowBytes, source + row * matrix.stride,
+                      row < rows_left && byte < width);
       return;
     }
 #pragma unroll 1
     for (int row = 0; row < kRows; row += kRowsAtOnce)
 #pragma unroll
       for (int i = 0; i < 16; i += 4)
-        ptx::copy_word_async(target + row * kRowBytes + i, source + row * matrix.stride + i,
-                             row < rows_left && byte + i < width);
+        ptx::cp_async_word(target + row * kRowBytes + i, source + row * matrix.stride + i,
+                           row < rows_left && byte + i < width);
   }
 };
 
@@ -64,14 +64,14 @@ template <class Stage, int kWarps>
 struct TiledStorage {
   // As many as fit the 99 KB of the smallest targets, up to four.
   static constexpr int kFit =
-      (99 * 1024 - kWarps * kWarpChannels * int(sizeof(Finish))) / int(sizeof(Stage));
+      (99 * 1024 - kWarps * kWarpChannels * int(sizeof(EpilogueTerms))) / int(sizeof(Stage));
   static constexpr int kStages = kFit < 4 ? kFit : 4;
 
   union {
     Stage stages[kStages];
     float sums[kWarps][16][kWarpChannels + 4];
   };
-  Finish finishes[kWarps * kWarpChannels];
+  EpilogueTerms epilogue_terms[kWarps * kWarpChannels];
 };
 
 // Calls fetch(stage, step) ahead of multiply(stage, step), for the steps from `first` up to `end`.
@@ -79,23 +79,23 @@ template <class Storage, class Fetch, class Multiply>
 DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile, int first,
                      int end, Fetch fetch, Multiply multiply) {
   constexpr int kStages = Storage::kStages;
-  ptx::await_previous_kernel();
+  ptx::griddep_wait();
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) {
     if (first + i < end)
       fetch(shared.stages[i], first + i);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
-  ptx::allow_next_kernel();
-  shared.finishes[threadIdx.x] =
-      FinishInputs(params, tile.channel + int(threadIdx.x)).finish(params);
+  ptx::griddep_launch_dependents();
+  shared.epilogue_terms[threadIdx.x] =
+      EpilogueInputs(params, tile.channel + int(threadIdx.x)).terms(params);
 #pragma unroll 1
   for (int step = first, free = kStages - 1; step < end; ++step) {
-    ptx::await_copies<kStages - 2>();
+    ptx::cp_async_wait<kStages - 2>();
     ptx::sync_block();
     if (step + kStages - 1 < end)
       fetch(shared.stages[free], step + kStages - 1);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     free = free + 1 == kStages ? 0 : free + 1;
     multiply(shared.stages[free], step);
   }
@@ -105,7 +105,8 @@ DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile
 template <class Storage, int kColumns>
 DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &tile, int warp,
                          const float (&sums)[kWarpStrips][kColumns][4]) {
-  static_assert(8 * kColumns * int(sizeof shared.finishes / sizeof(Finish)) <= MOST_PORTABLE_TILE);
+  static_assert(8 * kColumns * int(sizeof shared.epilogue_terms / sizeof(EpilogueTerms)) <=
+                MOST_PORTABLE_TILE);
   constexpr int kRowCells = kWarpChannels / 4;
   const int channel = lane_index() % kRowCells * 4, in_block = warp * kWarpChannels + channel;
 #pragma unroll
@@ -122,7 +123,7 @@ DEVICE void deliver_tile(Storage &shared, const GemmParams &params, const Tile &
     for (int token = lane_index() / kRowCells; token < 16; token += kWarpLanes / kRowCells)
       deliver_cell(params, tile.token + 8 * column + token, tile.channel + in_block,
                    *reinterpret_cast<const float4 *>(&shared.sums[warp][token][channel]),
-                   &shared.finishes[in_block]);
+                   &shared.epilogue_terms[in_block]);
     ptx::sync_warp();
   }
 }

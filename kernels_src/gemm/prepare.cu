@@ -1,8 +1,8 @@
 // Writes x to the workspace as the main kernel needs it: in 16 bits, times its scales, and with its
 // columns in the order of the weights'. A thread has eight columns of one token.
 //
-// There is no shared memory and no barrier. The main kernel may start early, but waits for this
-// grid before it reads x.
+// There is no shared memory and no barrier. The main kernel may start early (PDL), but waits for
+// this grid before it reads x.
 #include "common/fp4.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
@@ -58,15 +58,16 @@ DEVICE uint4 prepare_chunk(const GemmParams &params, u32 token, u32 chunk) {
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "prepare", KERNEL_PORTABLE, kThreads, 0, 8, sizeof(GemmParams), {})
+KERNEL_TRAITS(.op = "gemm", .role = "prepare", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8)
 
 KERNEL_ENTRY(GemmParams, 48) {
-  ptx::allow_next_kernel();
+  ptx::griddep_launch_dependents();
   const u32 index = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = divide(index, params.prepare.chunks);
   const u32 chunk = index - token * params.prepare.chunks.value;
   if (token < u32(params.m))
     reinterpret_cast<uint4 *>(u64(params.x.data))[index] =
-        params.out.dtype == KERNEL_FP16 ? prepare_chunk<format::fp16>(params, token, chunk)
-                                        : prepare_chunk<format::bf16>(params, token, chunk);
+        params.out.dtype == CUBINET_FP16 ? prepare_chunk<format::fp16>(params, token, chunk)
+                                         : prepare_chunk<format::bf16>(params, token, chunk);
 }

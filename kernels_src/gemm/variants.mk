@@ -7,7 +7,7 @@ $(call variant,gemm_prepare,gemm/prepare.cu)
 $(call variant,gemm_combine,gemm/combine.cu)
 
 # Packed weights. Each takes the codes, the activations' format and the tokens of a tile.
-# Three of Hopper's stages of int8 with 256 tokens would not fit an SM.
+# Three of the Hopper kernel's stages of int8 with 256 tokens would not fit an SM.
 packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)

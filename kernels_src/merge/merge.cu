@@ -6,7 +6,6 @@
 //
 // A variant defines FORMAT.
 #include "common/kernel.cuh"
-#include "common/kv/request.cuh"
 #include "common/softmax.cuh"
 #include "merge/params.h"
 
@@ -49,11 +48,9 @@ DEVICE float merge_chunk(const MergeParams &params, int token, int head, int chu
 
 } // namespace
 
-KERNEL_TRAITS("merge", "merge", KERNEL_PORTABLE, kThreads, 0, 4, sizeof(MergeParams),
-              {
-                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
-                  {"head_dim", KERNEL_PROPERTY_RANGE, 8, 1 << 16, 8},
-              })
+KERNEL_TRAITS(.op = "merge", .role = "merge", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(MergeParams), .threads = kThreads, .blocks_per_sm = 4)
+KERNEL_PROPERTIES(MergeProperties, .dtype = Format::kDtype, .head_dim = {8, 1 << 16, 8})
 
 KERNEL_ENTRY(MergeParams, 48) {
   const int lanes = 1 << params.lane_shift, first_chunk = int(threadIdx.x) & (lanes - 1);

@@ -2,12 +2,11 @@
 #ifndef CUBINET_MERGE_PARAMS_H
 #define CUBINET_MERGE_PARAMS_H
 
-#include "attention/params.h"
+#include "common/rows.h"
+#include "common/traits.h"
 
-/* The order in which the kernels list their properties. */
-enum { MERGE_DTYPE, MERGE_HEAD_DIM };
-
-enum { MERGE_MOST_PARTS = 16 };
+#define MERGE_ROLE(X) X(dtype, DTYPE) X(head_dim, RANGE)
+DECLARE_ROLE(Merge, MERGE_ROLE);
 
 typedef struct PartParams {
   RowParams out;
@@ -22,7 +21,7 @@ typedef struct MergeParams {
   int part_count;
   float to_base2;    /* from the caller's lse */
   PartParams result; /* its lse.data may be null */
-  PartParams parts[MERGE_MOST_PARTS];
+  PartParams parts[CUBINET_MERGE_MAX_PARTS];
 } MergeParams;
 
 KERNEL_STATIC_ASSERT(sizeof(MergeParams) == 848, "host and device must agree on the layout");

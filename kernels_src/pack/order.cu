@@ -5,7 +5,8 @@
 #include "pack/params.h"
 #include "ptx/memory.cuh"
 
-KERNEL_TRAITS("pack", "order", KERNEL_PORTABLE, kWarpLanes, 0, 16, sizeof(PackParams), {})
+KERNEL_TRAITS(.op = "pack", .role = "order", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(PackParams), .threads = kWarpLanes, .blocks_per_sm = 16)
 
 KERNEL_ENTRY(PackParams, 32) {
   const int group = int(blockIdx.x);

@@ -68,7 +68,7 @@ public:
       Codes::place(words, i / 2, i % 2,
                    code_at(row + i / 2 % 2 * 8,
                            slice * SLICE_DEPTH + 16 * step + 2 * lane + i / 4 * 8 + i % 2));
-    char *chunk = unit_at(slice / 2) + slice % 2 * kSliceBytes<Codes> +
+    char *chunk = k_block_at(slice / 2) + slice % 2 * kSliceBytes<Codes> +
                   in_panel() * kStripBytes<Codes> + chunk_offset(row, step);
 #pragma unroll
     for (int plane = 0; plane < Codes::kPlanes; ++plane)
@@ -79,8 +79,8 @@ public:
     using Entry = typename Codes::Entry;
     const PackedParams &packed = params_.packed;
     const int row = index % 8, column = index / 8 << packed.group_shift;
-    char *entry = unit_at(column / UNIT_DEPTH) + kCodeBytes<Codes> +
-                  entry_offset<Codes>(packed, column % UNIT_DEPTH, in_panel(), row);
+    char *entry = k_block_at(column / K_BLOCK) + kCodeBytes<Codes> +
+                  entry_offset<Codes>(packed, column % K_BLOCK, in_panel(), row);
     const auto scale = [&](int lower) { return number_at(params_.scales, row + lower, column); };
     if constexpr (Codes::kHasZeros) {
       if (packed.scale_bytes != 0)
@@ -119,9 +119,9 @@ private:
     return Format::pack(first, second);
   }
 
-  DEVICE char *unit_at(int unit) const {
-    return params_.packed.panels +
-           (blockIdx.x / kStrips * u64(params_.units) + u32(unit)) * u32(params_.packed.unit_bytes);
+  DEVICE char *k_block_at(int k_block) const {
+    return params_.packed.panels + (blockIdx.x / kStrips * u64(params_.k_blocks) + u32(k_block)) *
+                                       u32(params_.packed.k_block_bytes);
   }
 
   DEVICE float number_at(const SourceParams &source, int row, int column) const {
@@ -158,13 +158,12 @@ private:
 
 } // namespace
 
-KERNEL_TRAITS("pack", "pack", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), 4,
-              sizeof(PackParams),
-              {
-                  {"weight", KERNEL_PROPERTY_DTYPE, Codes::kDtype,
-                   Codes::kHasZeros ? Codes::kDtype : KERNEL_MXFP4},
-                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
-              })
+KERNEL_TRAITS(.op = "pack", .role = "pack", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(PackParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 4)
+KERNEL_PROPERTIES(PackProperties,
+                  .weight = {Codes::kDtype, Codes::kHasZeros ? Codes::kDtype : CUBINET_MXFP4},
+                  .dtype = Format::kDtype)
 
 KERNEL_ENTRY(PackParams, 64) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
@@ -181,7 +180,7 @@ KERNEL_ENTRY(PackParams, 64) {
   ptx::sync_block();
 
   const Strip<Codes> strip(params, shared);
-  const int columns = params.units * UNIT_DEPTH;
+  const int columns = params.k_blocks * K_BLOCK;
 #pragma unroll 1
   for (int i = thread; i < 2 * columns; i += kThreads)
     strip.pack_words(i);

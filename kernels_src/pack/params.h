@@ -5,10 +5,10 @@
 
 #include "common/weights/packing.h"
 
-/* The order in which the kernels list their properties. */
-enum { PACK_WEIGHT, PACK_DTYPE };
+#define PACK_ROLE(X) X(weight, DTYPE) X(dtype, DTYPE)
+DECLARE_ROLE(Pack, PACK_ROLE);
 
-/* What a scale is stored as, besides KERNEL_FP16, KERNEL_BF16 and KERNEL_E4M3. */
+/* What a scale is stored as, besides CUBINET_FP16, CUBINET_BF16 and CUBINET_E4M3. */
 enum { PACK_FP32 = -1, PACK_E8M0 = -2 };
 
 /* A matrix of channels by columns, or by groups. Strides are in bits. Every layout but AWQ's keeps
@@ -27,7 +27,7 @@ typedef struct SourceParams {
 typedef struct PackParams {
   int n;
   int k;
-  int units;
+  int k_blocks;
   int group_size; /* k, for a whole channel */
   int groups;
   int scale_dtype;

@@ -37,11 +37,11 @@ DEVICE u32 read_zero_point(const PackParams &params, int channel, int group) {
 // A scale, or an addend.
 DEVICE float read_number(const PackParams &params, const SourceParams &source, int channel,
                          int group) {
-  if (params.scale_dtype == KERNEL_E4M3 || params.scale_dtype == PACK_E8M0) {
+  if (params.scale_dtype == CUBINET_E4M3 || params.scale_dtype == PACK_E8M0) {
     const u32 code =
         ptx::load_constant(source.data + scale_offset(params.scale_layout, u32(channel), u32(group),
                                                       u32(params.groups)));
-    return params.scale_dtype == KERNEL_E4M3
+    return params.scale_dtype == CUBINET_E4M3
                ? format::e4m3_value(code)
                : __uint_as_float(code == 0 ? 1 << 22 : code << 23 | u32(code == 255));
   }
@@ -49,5 +49,5 @@ DEVICE float read_number(const PackParams &params, const SourceParams &source, i
   if (params.scale_dtype == PACK_FP32)
     return ptx::load_constant(reinterpret_cast<const float *>(item));
   const u32 code = ptx::load_constant(reinterpret_cast<const u16 *>(item));
-  return params.scale_dtype == KERNEL_FP16 ? format::fp16::first(code) : format::bf16::first(code);
+  return params.scale_dtype == CUBINET_FP16 ? format::fp16::first(code) : format::bf16::first(code);
 }

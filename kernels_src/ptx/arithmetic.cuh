@@ -77,7 +77,7 @@ DEVICE u32 pack_e4m3(float first, float second) {
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight bytes low, high. If the nibble's
 // top bit is set, it is that byte's sign, eight times.
-DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;

@@ -7,21 +7,21 @@
 namespace ptx {
 
 // Loads four 8x8 matrices. Lane 8 * m + r gives the address of row r of matrix m.
-DEVICE void load_matrices(u32 (&m)[4], SharedAddress row) {
+DEVICE void ldmatrix(u32 (&m)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row)
                : "memory");
 }
 
-DEVICE void load_matrices_transposed(u32 (&m)[4], SharedAddress row) {
+DEVICE void ldmatrix_trans(u32 (&m)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(row)
                : "memory");
 }
 
-DEVICE u32 transpose_matrix(u32 matrix) {
+DEVICE u32 movmatrix(u32 matrix) {
   u32 result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
   return result;

@@ -42,7 +42,7 @@ DEVICE T load_fresh(const T *address) {
 }
 
 // Adds one to a counter in global memory, and returns what it held.
-DEVICE int take_ticket(int *counter) {
+DEVICE int atom_add_one(int *counter) {
   int ticket;
   asm volatile("atom.relaxed.gpu.global.add.s32 %0, [%1], 1;"
                : "=r"(ticket)
@@ -78,7 +78,7 @@ DEVICE u64 evict_first_policy() {
 // `target` must not be a sum with a term that the whole warp shares. From sm_90 on, CUDA 13.0 turns
 // that into an illegal instruction when there is a policy; the cubin compiler refuses the result.
 template <bool kWholeLines = false>
-DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 policy) {
+DEVICE void cp_async(SharedAddress target, u64 source, bool present, u64 policy) {
   if (kWholeLines)
     asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
                  "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }"
@@ -94,7 +94,7 @@ DEVICE void copy_async(SharedAddress target, u64 source, bool present, u64 polic
 }
 
 // The same, for data that other blocks will read too.
-DEVICE void copy_async(SharedAddress target, u64 source, bool present) {
+DEVICE void cp_async(SharedAddress target, u64 source, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
                "cp.async.cg.shared.global [%0], [%1], 16, absent; }"
                :
@@ -103,7 +103,7 @@ DEVICE void copy_async(SharedAddress target, u64 source, bool present) {
 }
 
 // The same, for four bytes.
-DEVICE void copy_word_async(SharedAddress target, u64 source, bool present) {
+DEVICE void cp_async_word(SharedAddress target, u64 source, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
                "cp.async.ca.shared.global [%0], [%1], 4, absent; }"
                :
@@ -112,13 +112,13 @@ DEVICE void copy_word_async(SharedAddress target, u64 source, bool present) {
 }
 
 // Closes a group of the thread's copies; the group may be empty.
-DEVICE void commit_copies() {
+DEVICE void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits for all but the thread's newest kPending groups.
 template <int kPending>
-DEVICE void await_copies() {
+DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

@@ -4,11 +4,11 @@
 #define CUBINET_QUANTIZE_PARAMS_H
 
 #include "common/integers.h"
+#include "common/traits.h"
 #include "common/weights/blocks.h"
-#include "traits.h"
 
-/* The order in which the kernels list their properties. */
-enum { QUANTIZE_ACT_DTYPE, QUANTIZE_DTYPE };
+#define QUANTIZE_ROLE(X) X(act_dtype, DTYPE) X(dtype, DTYPE)
+DECLARE_ROLE(Quantize, QUANTIZE_ROLE);
 
 /* A thread has so many pieces of 16 columns. */
 enum { QUANTIZE_PIECES = 2, PIECE_COLUMNS = 16 };
@@ -20,7 +20,7 @@ typedef struct QuantizeParams {
   long long code_stride;
   char *scales;
   long long scale_row_stride; /* e4m3 */
-  long long scale_unit_stride;
+  long long scale_k_stride;
   const float *global_scale; /* NVFP4; or null */
   int m;
   int k;

@@ -67,7 +67,7 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
     return;
   if (piece.index % kBlockPieces == 0)
     *reinterpret_cast<float *>(params.scales + piece.row * params.scale_row_stride +
-                               piece.index / kBlockPieces * params.scale_unit_stride) = scale;
+                               piece.index / kBlockPieces * params.scale_k_stride) = scale;
   const Division division(scale);
   u32 words[4];
 #pragma unroll
@@ -88,10 +88,9 @@ DEVICE void store_e4m3(const QuantizeParams &params, const Piece &piece, const f
 
 // Those of eight 16-bit values, each as the top bit of a nibble.
 DEVICE u32 gather_signs(uint4 chunk) {
-  const u32 low = ptx::permute_bytes(chunk.x, chunk.y, 0x7351),
-            high = ptx::permute_bytes(chunk.z, chunk.w, 0x7351);
-  return (ptx::permute_bytes(low, high, 0x5410) >> 4 & 0x08080808) |
-         (ptx::permute_bytes(low, high, 0x7632) & 0x80808080);
+  const u32 low = ptx::prmt(chunk.x, chunk.y, 0x7351), high = ptx::prmt(chunk.z, chunk.w, 0x7351);
+  return (ptx::prmt(low, high, 0x5410) >> 4 & 0x08080808) |
+         (ptx::prmt(low, high, 0x7632) & 0x80808080);
 }
 
 DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const float (&x)[2][8],
@@ -118,13 +117,11 @@ DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const 
 
 } // namespace
 
-constexpr int kTarget = TO_NVFP4 ? KERNEL_NVFP4 : KERNEL_E4M3;
+constexpr int kTarget = TO_NVFP4 ? CUBINET_NVFP4 : CUBINET_E4M3;
 
-KERNEL_TRAITS("quantize", "quantize", KERNEL_PORTABLE, kThreads, 0, 4, sizeof(QuantizeParams),
-              {
-                  {"act_dtype", KERNEL_PROPERTY_DTYPE, kTarget, kTarget},
-                  {"dtype", KERNEL_PROPERTY_DTYPE, Format::kDtype, Format::kDtype},
-              })
+KERNEL_TRAITS(.op = "quantize", .role = "quantize", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(QuantizeParams), .threads = kThreads, .blocks_per_sm = 4)
+KERNEL_PROPERTIES(QuantizeProperties, .act_dtype = kTarget, .dtype = Format::kDtype)
 
 KERNEL_ENTRY(QuantizeParams, 64) {
   Piece pieces[QUANTIZE_PIECES];

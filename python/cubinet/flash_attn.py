@@ -66,7 +66,26 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Results are always deterministic. The third result of return_attn_probs is None."""
+    """Attention over a batch of packed sequences.
+
+    Args:
+        q: `[tokens, heads, D]`.
+        k: `[tokens, kv_heads, D]`, or `[pages, page_size, kv_heads, D]` with a block table.
+        v: Likewise.
+        cu_seqlens_q: int32 `[batch + 1]`.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: The most queries of any request.
+        max_seqlen_k: The most keys.
+        dropout_p: Must be 0.
+        softmax_scale: By default `1 / sqrt(D)`.
+        causal: Aligns the last query with the last key.
+        window_size: The keys to the left and right of a query. A window must end at its query.
+        softcap: Caps the scores with tanh; 0 for none.
+        alibi_slopes: fp32 `[heads]`, for causal attention only.
+        deterministic: Results always are.
+        return_attn_probs: Returns the result, the lse and None.
+        block_table: int32 `[batch, pages]`, for a paged KV cache.
+    """
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}; there is no dropout")
     max_seqlen_q, max_seqlen_k = int(max_seqlen_q), int(max_seqlen_k)
@@ -120,7 +139,29 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """The kernels divide the keys themselves. A num_splits of 1 makes the call batch-invariant."""
+    """Appends any new keys and values to a KV cache, and attends to it.
+
+    Args:
+        q: `[batch, tokens, heads, D]`.
+        k_cache: `[batch, tokens, kv_heads, D]`, or `[pages, page_size, kv_heads, D]`.
+        v_cache: Likewise.
+        k: New keys, `[batch, tokens, kv_heads, D]`.
+        v: New values.
+        rotary_cos: `[positions, rotary_dim / 2]`, for RoPE on `q` and `k`.
+        rotary_sin: Its counterpart.
+        cache_seqlens: The tokens in the cache before the new ones, an int or int32 `[batch]`.
+        cache_batch_idx: int32 `[batch]`, each request's row of the cache.
+        cache_leftpad: int32 `[batch]`, where each request's keys start.
+        block_table: int32 `[batch, pages]`, for a paged KV cache.
+        softmax_scale: By default `1 / sqrt(D)`.
+        causal: Aligns the last query with the last key.
+        window_size: The keys to the left and right of a query. A window must end at its query.
+        softcap: Caps the scores with tanh; 0 for none.
+        rotary_interleaved: Pairs neighbouring channels; False for NeoX style.
+        alibi_slopes: fp32 `[heads]`, for causal attention only.
+        num_splits: 1 makes the call batch-invariant. Otherwise the kernels choose the split-KV.
+        return_softmax_lse: Also returns the lse, `[batch, heads, tokens]`.
+    """
     if q.dim() != 4:
         raise ValueError(
             f"q has shape {list(q.shape)}; it must be [batch, tokens, heads, head_dim]"

@@ -39,7 +39,12 @@ class _Linear(torch.nn.Module):
 
 
 class PackedLinear(_Linear):
-    """Takes any result of cubinet.pack."""
+    """A layer with any packed weights.
+
+    Args:
+        weights: The result of `cubinet.pack`.
+        bias: `[n]`, or None.
+    """
 
     def __init__(self, weights: PackedWeights, bias: Tensor | None = None) -> None:
         super().__init__(weights.n, weights.k, bias, weights.dtype)
@@ -55,7 +60,19 @@ def _dtype_of(scales: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 
 
 class GPTQLinear(PackedLinear):
-    """`version` is 2 for the gptq_v2 format. `dtype`, the input's, defaults to the scales'."""
+    """W4A16 or W8A16, from a GPTQ checkpoint.
+
+    Args:
+        qweight: int32 `[k * bits / 32, n]`.
+        qzeros: int32 `[groups, n * bits / 32]`, or None for symmetric weights.
+        scales: `[groups, n]`.
+        g_idx: int32 `[k]`, each column's group, for act-order.
+        bias: `[n]`, or None.
+        bits: 4 or 8.
+        group_size: From the config; needed where the shapes fit several. -1 is a whole channel.
+        version: 2 for the gptq_v2 format.
+        dtype: Of the activations; by default that of the scales.
+    """
 
     def __init__(
         self,
@@ -92,7 +109,16 @@ class GPTQLinear(PackedLinear):
 
 
 class AWQLinear(PackedLinear):
-    """For the GEMM version of AWQ's format."""
+    """W4A16, from the GEMM version of AWQ's format.
+
+    Args:
+        qweight: int32 `[k, n / 8]`.
+        qzeros: int32 `[groups, n / 8]`.
+        scales: `[groups, n]`.
+        bias: `[n]`, or None.
+        group_size: From the config; needed where the shapes fit several.
+        dtype: Of the activations; by default that of the scales.
+    """
 
     def __init__(
         self,
@@ -111,9 +137,15 @@ class AWQLinear(PackedLinear):
 
 
 class NVFP4Linear(PackedLinear):
-    """The global scale is ModelOpt's weight_scale_2, or compressed-tensors' weight_global_scale.
+    """NVFP4 weights. Activations stay in 16 bits, so a checkpoint's input scale is not needed.
 
-    Activations stay in 16 bits, so a checkpoint's input scale is not needed.
+    Args:
+        weight: uint8 `[n, k / 2]`.
+        weight_scale: e4m3 `[n, k / 16]`.
+        weight_scale_2: ModelOpt's global scale, which multiplies.
+        bias: `[n]`, or None.
+        weight_global_scale: In its place, that of compressed-tensors, which divides.
+        dtype: Of the activations.
     """
 
     def __init__(
@@ -151,10 +183,15 @@ def _fp8_scales(scales: Tensor) -> Tensor:
 
 
 class FP8Linear(_Linear):
-    """The scales multiply: one for each 128 x 128 block, for each row, or for the whole.
-    Those of uint8 are E8M0 exponents.
+    """W8A8 or W8A16, from an FP8 checkpoint.
 
-    Activations are quantised for each token and 128 channels, unless quantize_input is False.
+    Args:
+        weight: e4m3 `[n, k]`.
+        weight_scale_inv: Scales that multiply: one for each 128 x 128 block, for each row, or for
+            the whole. Those of uint8 are E8M0 exponents.
+        bias: `[n]`, or None.
+        quantize_input: Quantises the activations to e4m3, for each token and 128 channels.
+        dtype: Of the activations and the bias.
     """
 
     def __init__(

@@ -1,55 +1,41 @@
-"""What needs no torch: the structs, and the table."""
+"""The table, which needs no torch, and what the package derives from its own signatures."""
 
-import ctypes
+import ast
+import inspect
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import cubinet
-from cubinet import capi
+import cubinet.flash_attn
+import cubinet.nn
+from cubinet import ops
 
 
-def c_type(kind):
-    if issubclass(kind, ctypes.Structure):
-        return kind.__name__
-    if issubclass(kind, ctypes.Array):
-        return c_type(kind._type_) + " *"
-    names = {
-        "i": "int32_t",
-        "I": "uint32_t",
-        "l": "int64_t",
-        "L": "uint64_t",
-        "f": "float",
-        "c": "char",
-    }
-    return names.get(kind._type_)
-
-
-def test_structs_and_constants_are_those_of_the_headers():
-    checks = []
-    for name, value in vars(capi).items():
-        if isinstance(value, int) and name[0].isupper():
-            checks.append(f"CUBINET_{name} == {value}")
-        if isinstance(value, type) and issubclass(value, ctypes.Structure):
-            struct = value.__name__
-            checks.append(f"sizeof({struct}) == {ctypes.sizeof(value)}")
-            assert sum(ctypes.sizeof(kind) for _, kind in value._fields_) == ctypes.sizeof(value)
-            for field, kind in value._fields_:
-                member = f"(({struct} *)0)->{field}"
-                checks.append(f"offsetof({struct}, {field}) == {getattr(value, field).offset}")
-                if c_type(kind):
-                    checks.append(f"_Generic({member}, {c_type(kind)}: 1, default: 0)")
-                else:
-                    checks.append(f"_Generic(1 ? {member} : (void *)1, void *: 1, const void *: 1)")
-    assert len(checks) > 400
-    source = "#include <cubinet/cubinet.h>\n" + "".join(
-        f'_Static_assert({c}, "{c}");\n' for c in checks
+@pytest.mark.parametrize("name", ["attention", "cache_write", "gemm", "pack", "quantize"])
+def test_each_argument_reaches_the_op_under_its_own_name(name):
+    operator = getattr(ops, f"_{name}")._OPERATOR
+    call = next(
+        node
+        for node in ast.walk(ast.parse(inspect.getsource(getattr(ops, name))))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "_OPERATOR.run"
     )
-    headers = Path(cubinet.__file__).parent / "include"
-    command = ["cc", "-Werror", "-fsyntax-only", "-I", headers, "-x", "c", "-"]
-    subprocess.run(command, input=source, text=True, check=True)
+    passed = [ast.unparse(item) for part in call.args[:2] for item in part.elts]
+    names = operator._names + operator._option_names
+    for wanted, found in zip(names, passed, strict=True):
+        assert found == wanted or found not in names
+
+
+@pytest.mark.parametrize("module", [ops, cubinet.nn, cubinet.flash_attn])
+def test_every_parameter_is_documented(module):
+    public = [v for k, v in vars(module).items() if k[0] != "_" and callable(v)]
+    own = [value for value in public if value.__module__.startswith(module.__name__)]
+    assert own
+    for value in own:
+        documented = re.findall(r"(?m)^    (\w+): ", inspect.getdoc(value))
+        assert documented == list(inspect.signature(value).parameters), value.__name__
 
 
 def test_listing_and_matching_import_no_torch():

@@ -30,7 +30,7 @@ void on_each_kernel(void (*body)(AttentionSpec)) {
                                  .head_dim = spec.head_dim,
                                  .max_q_len = 1000,
                                  .max_kv_len = 1000};
-  for (int portable = gpu.sim != NULL; portable < 2; ++portable) {
+  for (int portable = 0; portable < 2; ++portable) {
     cubinet_plan plan = {.size = sizeof plan};
     args.flags = portable ? CUBINET_ATTENTION_PORTABLE : 0;
     EXPECT(cubinet_attention_match(&args, &gpu.device, &plan) == CUBINET_OK);

@@ -159,7 +159,6 @@ static void long_context(void) {
     spec.scales = PER_HEAD;
     spec.sm_budget = 1;
     spec.invariant = i % 2;
-    spec.portable = gpu.sim != NULL;
     spec.biased = true;
     spec.peaked = false;
     AttentionCase test = make_case(spec);

@@ -1,14 +1,15 @@
 # The simulated driver: build/sim/libcuda.so.1, in a folder of its own so that only a library path
 # that names it finds it.
 
-set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 # This folder's ptx/ comes before that of kernels_src. Kernels pun types as CUDA allows, and fuse
 # only where they say so.
-add_library(sim_engine OBJECT engine/block.cpp engine/fiber.cpp engine/warp_operations.cpp)
-target_include_directories(sim_engine PUBLIC . ${PROJECT_SOURCE_DIR}/kernels_src)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp)
+add_library(sim_engine OBJECT ${engine_sources})
+target_include_directories(sim_engine PUBLIC . ../../kernels_src ../../include)
 target_compile_options(sim_engine PUBLIC $<$<COMPILE_LANGUAGE:CXX>:
   -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
   -Wno-sign-conversion>)
@@ -23,18 +24,17 @@ function(write_host_source name source macros)
 endfunction()
 
 set(host_sources)
-foreach(variant IN LISTS CUBINET_PORTABLE_VARIANTS)
+foreach(variant IN LISTS CUBINET_BUILT_VARIANTS)
   string(REPLACE " " ";" words ${variant})
-  list(POP_FRONT words name source)
+  list(POP_FRONT words name targets source)
   write_host_source(${name} ${source} "${words}")
   list(APPEND host_sources ${host_source})
 endforeach()
 set_source_files_properties(${host_sources} PROPERTIES COMPILE_OPTIONS -O2)
 
-add_library(sim_driver MODULE
-  driver/calls.c driver/contexts.c driver/devices.c driver/memory.c driver/modules.c
-  driver/objects.c driver/streams.c ${host_sources})
-target_include_directories(sim_driver PRIVATE .. ${PROJECT_SOURCE_DIR}/loader)
+file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.c)
+add_library(sim_driver MODULE ${driver_sources} ${host_sources})
+target_include_directories(sim_driver PRIVATE ../../loader)
 target_link_libraries(sim_driver PRIVATE sim_engine cubin_tools Threads::Threads)
 target_link_options(sim_driver PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--as-needed)
 set_target_properties(sim_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1

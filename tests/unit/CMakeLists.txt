@@ -1,9 +1,9 @@
-add_executable(cubinet-unit
-  main.c argument_test.c cli_test.c gemm_test.c growth_test.c match_test.c operator_test.c
-  property_test.c reference_test.c table_test.c ../../tools/check/attention/reference.c
-  ../../tools/check/formats.c)
+file(GLOB unit_sources CONFIGURE_DEPENDS *.c)
+list(FILTER unit_sources EXCLUDE REGEX driver_abi)
+add_executable(cubinet-unit ${unit_sources} ../../tools/check/attention/reference.c
+               ../../tools/check/formats.c)
 target_include_directories(cubinet-unit PRIVATE .. ${CMOCKA_INCLUDE_DIR})
-target_link_libraries(cubinet-unit PRIVATE cubinet-loader cubin_tools ${CMOCKA_LIBRARY})
+target_link_libraries(cubinet-unit PRIVATE cubinet-loader cubin_tools ${CMOCKA_LIBRARY} m)
 
 # CMocka's library goes along, so that the build also runs on a machine without it.
 get_filename_component(cmocka_file ${CMOCKA_LIBRARY} REALPATH)

@@ -176,19 +176,3 @@ TEST(a_missing_driver_is_named) {
   assert_refused(cubinet_preload(NULL, NULL), CUBINET_NO_DRIVER, "libcuda.so.1");
   assert_ok(cubinet_shutdown());
 }
-
-int argument_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(shapes_must_make_sense),
-      cmocka_unit_test(pointers_must_be_set_and_aligned),
-      cmocka_unit_test(strides_must_be_whole_and_aligned),
-      cmocka_unit_test(scales_must_suit_the_cache),
-      cmocka_unit_test(there_is_one_way_to_find_keys),
-      cmocka_unit_test(unserved_options_are_refused_by_name),
-      cmocka_unit_test(queries_and_outputs_must_make_sense),
-      cmocka_unit_test(devices_are_checked_too),
-      cmocka_unit_test(an_empty_batch_needs_nothing),
-      cmocka_unit_test(a_missing_driver_is_named),
-  };
-  return cmocka_run_group_tests_name("arguments", tests, NULL, NULL);
-}

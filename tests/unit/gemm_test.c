@@ -264,18 +264,3 @@ TEST(hopper_widens_a_wide_layer_once_for_up_to_256_tokens) {
     assert_in_range(find_property(&kernel, "tile_m")->max, m, m + 63);
   }
 }
-
-int gemm_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(packing_needs_a_known_layout),
-      cmocka_unit_test(a_gemm_needs_weights_packed_for_it),
-      cmocka_unit_test(a_gemm_ignores_no_field),
-      cmocka_unit_test(e4m3_operands_need_their_scales),
-      cmocka_unit_test(quantising_needs_room_for_every_scale),
-      cmocka_unit_test(every_shape_is_served_within_the_workspace_of_a_larger_one),
-      cmocka_unit_test(every_row_of_linear_layers_is_chosen_for_some_request),
-      cmocka_unit_test(a_narrow_layer_is_cut_along_k_and_a_wide_one_is_not),
-      cmocka_unit_test(hopper_widens_a_wide_layer_once_for_up_to_256_tokens),
-  };
-  return cmocka_run_group_tests_name("GEMM", tests, NULL, NULL);
-}

@@ -51,13 +51,3 @@ TEST(an_older_caller_is_served) {
   assert_ok(write_sized(SIZED_TYPE(Grown, first), &(Grown){12, 2, 3}, &theirs));
   assert_true(theirs.size == 8 && theirs.first == 2 && theirs.added == 7);
 }
-
-int growth_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(a_larger_request_needs_a_zero_tail),
-      cmocka_unit_test(an_unset_size_is_refused),
-      cmocka_unit_test(a_larger_result_gets_a_zero_tail),
-      cmocka_unit_test(an_older_caller_is_served),
-  };
-  return cmocka_run_group_tests_name("struct growth", tests, NULL, NULL);
-}

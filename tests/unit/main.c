@@ -1,9 +1,4 @@
 /* cubinet-unit */
-#include <libgen.h>
-#include <limits.h>
-#include <stdio.h>
-#include <unistd.h>
-
 #include "unit/unit.h"
 
 cubinet_device model_of(int sm) {
@@ -56,17 +51,14 @@ bool is_of_linear_layers(int row) {
   return strcmp(op, "gemm") == 0 || strcmp(op, "pack") == 0 || strcmp(op, "quantize") == 0;
 }
 
-const char *build_path(const char *relative) {
-  static char path[2 * PATH_MAX];
-  char program[PATH_MAX] = "";
-  assert_true(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
-  snprintf(path, sizeof path, "%s/../%s", dirname(program), relative);
-  return path;
+static struct CMUnitTest tests[500];
+static size_t test_count;
+
+void add_test(struct CMUnitTest test) {
+  assert_true(test_count < COUNT(tests));
+  tests[test_count++] = test;
 }
 
 int main(void) {
-  const int failures = reference_tests() + table_tests() + match_tests() + argument_tests() +
-                       operator_tests() + gemm_tests() + growth_tests() + property_tests() +
-                       cli_tests();
-  return failures > 0;
+  return _cmocka_run_group_tests("unit", tests, test_count, NULL, NULL) > 0;
 }

@@ -313,30 +313,3 @@ TEST(a_kernel_can_be_forced) {
 TEST(matching_has_not_opened_the_driver) {
   assert_null(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD));
 }
-
-int match_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(targets_run_where_the_driver_allows),
-      cmocka_unit_test(each_gpu_gets_its_own_target),
-      cmocka_unit_test(a_gpu_without_kernels_is_told_what_to_do),
-      cmocka_unit_test(all_of_xqa_table_is_served),
-      cmocka_unit_test(the_tile_follows_the_query_group),
-      cmocka_unit_test(a_head_dim_gets_the_smallest_tile_that_holds_it),
-      cmocka_unit_test(the_tile_follows_the_queries),
-      cmocka_unit_test(only_a_mixed_batch_gets_both_kernels),
-      cmocka_unit_test(two_small_tiles_share_a_16_bit_cache),
-      cmocka_unit_test(a_short_prompt_is_one_launch),
-      cmocka_unit_test(scales_of_tokens_keep_a_prompt_on_a_portable_kernel),
-      cmocka_unit_test(every_target_serves_every_format),
-      cmocka_unit_test(every_target_has_latent_kernels),
-      cmocka_unit_test(ragged_drafts_leave_a_latent_grid_narrow),
-      cmocka_unit_test(latent_kernels_take_prompts_unless_the_call_is_vast),
-      cmocka_unit_test(latent_refusals_name_the_field),
-      cmocka_unit_test(a_window_bounds_the_plan),
-      cmocka_unit_test(only_split_requests_are_combined),
-      cmocka_unit_test(refusals_name_the_field_and_what_is_accepted),
-      cmocka_unit_test(a_kernel_can_be_forced),
-      cmocka_unit_test(matching_has_not_opened_the_driver),
-  };
-  return cmocka_run_group_tests_name("matching", tests, NULL, NULL);
-}

@@ -119,13 +119,3 @@ TEST(a_merge_needs_a_shape_and_parts) {
   args.q_count = 0;
   assert_ok(cubinet_merge(&args, NULL));
 }
-
-int operator_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(a_write_needs_a_shape_and_its_memory),
-      cmocka_unit_test(a_write_has_one_way_to_place_and_to_turn),
-      cmocka_unit_test(a_latent_write_has_one_input_or_two),
-      cmocka_unit_test(a_merge_needs_a_shape_and_parts),
-  };
-  return cmocka_run_group_tests_name("cache write and merge", tests, NULL, NULL);
-}

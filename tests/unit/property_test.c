@@ -202,15 +202,3 @@ TEST(huge_sizes_are_refused_and_never_wrap) {
     assert_refused(match_request(&args), CUBINET_INVALID_ARGUMENT, "page_table_stride");
   }
 }
-
-int property_tests(void) {
-  const char *seed = getenv("CUBINET_SEED");
-  random_source = random_for(seed != NULL ? strtoull(seed, NULL, 10) : 1, "properties");
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(a_request_gets_a_kernel_that_fits_or_a_reason),
-      cmocka_unit_test(every_row_of_attention_layers_is_chosen_for_some_request),
-      cmocka_unit_test(a_workspace_serves_all_smaller_calls),
-      cmocka_unit_test(huge_sizes_are_refused_and_never_wrap),
-  };
-  return cmocka_run_group_tests_name("properties", tests, NULL, NULL);
-}

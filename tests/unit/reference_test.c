@@ -3,7 +3,6 @@
 
 #include "check/attention/reference.h"
 #include "check/formats.h"
-#include "cubin/sha256.h"
 #include "unit/unit.h"
 
 TEST(formats_decode_known_codes) {
@@ -59,30 +58,4 @@ TEST(attention_options_follow_their_formulas) {
   assert_mean((ReferenceQuery){.sink = &(double){0}}, 0, 28.0 / 9);
   assert_mean((ReferenceQuery){.mask = {1, true}, .soft_cap = 1}, 100, 1 / (1 + M_E));
   assert_mean((ReferenceQuery){.mask = {1, true}, .slope = log(3)}, 0, 0.75);
-}
-
-TEST(sha256_gives_the_standard_digests) {
-  static const char *const cases[][2] = {
-      {"abc", "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"},
-      {"abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq",
-       "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1"}};
-  for (int i = 0; i < COUNT(cases); ++i) {
-    Sha256 hash;
-    char hex[SHA256_HEX_SIZE];
-    sha256_begin(&hash);
-    sha256_add(&hash, cases[i][0], strlen(cases[i][0]));
-    sha256_end(&hash, hex);
-    assert_string_equal(hex, cases[i][1]);
-  }
-}
-
-int reference_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(formats_decode_known_codes),
-      cmocka_unit_test(formats_round_to_even_and_saturate),
-      cmocka_unit_test(attention_weighs_by_softmax),
-      cmocka_unit_test(attention_options_follow_their_formulas),
-      cmocka_unit_test(sha256_gives_the_standard_digests),
-  };
-  return cmocka_run_group_tests_name("references", tests, NULL, NULL);
 }

@@ -1,9 +1,8 @@
 /* The table against the images that it describes, and the library against its header. */
-#include <dlfcn.h>
+#include <sha2.h>
 #include <stdio.h>
 
 #include "cubin/cubin.h"
-#include "cubin/sha256.h"
 #include "unit/unit.h"
 
 static Bytes unpack(int index) {
@@ -27,12 +26,8 @@ TEST(names_are_unique_and_end_in_the_target) {
 TEST(images_have_their_digests) {
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
     const Bytes image = unpack(i);
-    Sha256 hash;
-    char hex[SHA256_HEX_SIZE];
-    sha256_begin(&hash);
-    sha256_add(&hash, image.data, image.size);
-    sha256_end(&hash, hex);
-    assert_string_equal(hex, kernel_at(i).sha256);
+    char hex[SHA256_DIGEST_STRING_LENGTH];
+    assert_string_equal(SHA256Data((uint8_t *)image.data, image.size, hex), kernel_at(i).sha256);
     free(image.data);
   }
 }
@@ -49,7 +44,7 @@ TEST(rows_say_what_their_cubins_say) {
       assert_int_equal(kernel.threads, facts.traits.threads);
       assert_int_equal(kernel.shared_bytes, facts.traits.shared_bytes);
       assert_int_equal(kernel.registers, facts.registers);
-      assert_memory_equal(kernel.properties, facts.traits.properties,
+      assert_memory_equal(kernel.properties, facts.properties,
                           (size_t)kernel.property_count * sizeof(cubinet_property));
     }
     free(image.data);
@@ -79,36 +74,13 @@ TEST(bad_indices_and_buffers_are_refused) {
   assert_refused(cubinet_kernel_image(0, NULL, SIZE_MAX), CUBINET_INVALID_ARGUMENT, "null");
 }
 
-TEST(one_symbol_gives_every_function) {
-  void *library = dlopen(build_path("lib/libcubinet.so"), RTLD_NOW | RTLD_LOCAL);
-  assert_non_null(library);
-  cubinet_get_api_function get_api = NULL;
-  *(void **)&get_api = dlsym(library, "cubinet_get_api");
-  assert_null(get_api(0));
-  assert_null(get_api(CUBINET_API_VERSION + 1));
-  const cubinet_api *api = get_api(CUBINET_API_VERSION);
+TEST(the_api_has_versions_and_names) {
+  assert_null(cubinet_get_api(0));
+  assert_null(cubinet_get_api(CUBINET_API_VERSION + 1));
+  const cubinet_api *api = cubinet_get_api(CUBINET_API_VERSION);
   assert_int_equal(api->size, sizeof *api);
-  for (size_t at = offsetof(cubinet_api, version); at < sizeof *api; at += sizeof(void *)) {
-    void *function = NULL;
-    Dl_info found;
-    memcpy(&function, (const char *)api + at, sizeof function);
-    assert_true(dladdr(function, &found) && found.dli_saddr == function);
-  }
   assert_string_equal(api->version(), CUBINET_VERSION);
   assert_int_equal(api->kernel_count(), cubinet_kernel_count());
   assert_string_equal(api->status_name(-1), "unknown");
   assert_string_equal(api->dtype_name(99), "unknown");
-  dlclose(library);
-}
-
-int table_tests(void) {
-  const struct CMUnitTest tests[] = {
-      cmocka_unit_test(names_are_unique_and_end_in_the_target),
-      cmocka_unit_test(images_have_their_digests),
-      cmocka_unit_test(rows_say_what_their_cubins_say),
-      cmocka_unit_test(rows_fit_the_gpus_of_their_target),
-      cmocka_unit_test(bad_indices_and_buffers_are_refused),
-      cmocka_unit_test(one_symbol_gives_every_function),
-  };
-  return cmocka_run_group_tests_name("table", tests, NULL, NULL);
 }

@@ -13,7 +13,15 @@
 #include "cli/rows.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
-#define TEST(name) static void name(void **state __attribute__((unused)))
+
+/* A test registers itself before main. */
+void add_test(struct CMUnitTest test);
+#define TEST(name)                                                                                 \
+  static void name(void **state);                                                                  \
+  __attribute__((constructor)) static void add_##name(void) {                                      \
+    add_test((struct CMUnitTest)cmocka_unit_test(name));                                           \
+  }                                                                                                \
+  static void name(void **state __attribute__((unused)))
 
 #define assert_contains(text, words)                                                               \
   do {                                                                                             \
@@ -59,19 +67,5 @@ cubinet_status match_request(const cubinet_attention_args *args);
 void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen);
 
 bool is_of_linear_layers(int row);
-
-/* A path under the build folder, valid until the next call. */
-const char *build_path(const char *relative);
-
-/* Each returns its number of failures. */
-int argument_tests(void);
-int cli_tests(void);
-int gemm_tests(void);
-int growth_tests(void);
-int match_tests(void);
-int operator_tests(void);
-int property_tests(void);
-int reference_tests(void);
-int table_tests(void);
 
 #endif

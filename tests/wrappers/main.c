@@ -52,14 +52,13 @@ static void run_both(const struct ProbeImage *image, DriverModule module) {
     give_up("the probe wrote outside its results");
 
   params = (ProbeParams){(const unsigned *)inputs.host, simulated};
-  const char *fault = run_grid(&(Grid){find_host_kernel("wrapper_probe"),
-                                       &params,
-                                       {BLOCKS, 1, 1},
-                                       PROBE_THREADS,
-                                       PROBE_SHARED_BYTES,
-                                       image->target,
-                                       false,
-                                       is_mapped});
+  const char *fault = run_grid(&(Grid){.kernel = find_host_kernel("wrapper_probe"),
+                                       .params = &params,
+                                       .blocks = {BLOCKS, 1, 1},
+                                       .threads = PROBE_THREADS,
+                                       .shared_bytes = PROBE_SHARED_BYTES,
+                                       .target = image->target,
+                                       .is_mapped = is_mapped});
   if (fault != NULL)
     give_up("%s", fault);
 }

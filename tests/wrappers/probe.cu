@@ -30,7 +30,7 @@ DEVICE void probe_arithmetic(const u32 *in, ProbeResults &out) {
       ptx::has_e4m3_conversion()
           ? ptx::pack_e4m3(random_float(in[0], -12, 24), random_float(in[1] & ~0x7ffffU, -12, 24))
           : 0;
-  out.permute_bytes[0] = ptx::permute_bytes(in[0], in[1], in[2] & 0xffff);
+  out.prmt[0] = ptx::prmt(in[0], in[1], in[2] & 0xffff);
   out.max_or_nan[0] =
       __float_as_uint(ptx::max_or_nan(__uint_as_float(in[0]), __uint_as_float(in[1])));
   const u32 finite = in[0] & 0xfbfffbff;
@@ -73,7 +73,7 @@ DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
   out.ballot[0] = ptx::ballot((in[0] & 1) != 0);
   out.shuffle[0] = ptx::shuffle(in[0], int(in[1]));
   out.shuffle_xor[0] = ptx::shuffle_xor(in[0], int(blockIdx.x % kWarpLanes));
-  out.transpose_matrix[0] = ptx::transpose_matrix(in[0]);
+  out.movmatrix[0] = ptx::movmatrix(in[0]);
   probe_product<ptx::mma_fp16>(in, 0xbfffbfff, 0, out.mma_fp16);
   probe_product<ptx::mma_bf16>(in, 0x81ff81ff, 0x3e003e00, out.mma_bf16);
   const bool has_e4m3 = ptx::has_e4m3_conversion();
@@ -98,20 +98,20 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   const u32 thread = threadIdx.x;
   auto *rows = reinterpret_cast<u32 *>(ptx::shared_memory());
   u32 *words = rows + u64{4} * PROBE_THREADS, *own_row = rows + u64{4} * thread;
-  ptx::copy_async(ptx::shared_address(own_row), u64(in + 8), in[0] % 8 != 0,
-                  ptx::evict_first_policy());
-  ptx::commit_copies();
-  ptx::commit_copies();
-  ptx::await_copies<1>();
+  ptx::cp_async(ptx::shared_address(own_row), u64(in + 8), in[0] % 8 != 0,
+                ptx::evict_first_policy());
+  ptx::cp_async_commit();
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<1>();
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    out.copy_async[i] = own_row[i];
-  ptx::copy_word_async(ptx::shared_address(&words[thread]), u64(in + 9), in[1] % 8 != 0);
-  ptx::commit_copies();
-  ptx::await_copies<0>();
-  out.copy_word_async[0] = words[thread];
-  out.take_ticket[1] = in[2] >> 1;
-  out.take_ticket[0] = u32(ptx::take_ticket(reinterpret_cast<int *>(&out.take_ticket[1])));
+    out.cp_async[i] = own_row[i];
+  ptx::cp_async_word(ptx::shared_address(&words[thread]), u64(in + 9), in[1] % 8 != 0);
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+  out.cp_async_word[0] = words[thread];
+  out.atom_add_one[1] = in[2] >> 1;
+  out.atom_add_one[0] = u32(ptx::atom_add_one(reinterpret_cast<int *>(&out.atom_add_one[1])));
   words[thread] = in[7];
   ptx::sync_warp();
   out.sync_warp[0] = words[thread ^ 31];
@@ -119,18 +119,19 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   out.sync_block[0] = words[thread ^ 63];
 
   const SharedAddress row = ptx::shared_address(rows) + in[1] % PROBE_THREADS * 16;
-  ptx::load_matrices(out.load_matrices, row);
-  ptx::load_matrices_transposed(out.load_matrices_transposed, row);
+  ptx::ldmatrix(out.ldmatrix, row);
+  ptx::ldmatrix_trans(out.ldmatrix_trans, row);
 }
 
 } // namespace
 
-KERNEL_TRAITS("test", "probe", KERNEL_PORTABLE, PROBE_THREADS, PROBE_SHARED_BYTES, 1,
-              sizeof(ProbeParams), {})
+KERNEL_TRAITS(.op = "test", .role = "probe", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(ProbeParams), .threads = PROBE_THREADS,
+              .shared_bytes = PROBE_SHARED_BYTES, .blocks_per_sm = 1)
 
 KERNEL_ENTRY(ProbeParams, 64) {
-  ptx::allow_next_kernel();
-  ptx::await_previous_kernel();
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
   const u64 thread = blockIdx.x * PROBE_THREADS + threadIdx.x;
   const u32 *in = params.inputs + thread * PROBE_INPUTS;
   probe_arithmetic(in, params.results[thread]);

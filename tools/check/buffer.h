@@ -1,6 +1,6 @@
 /* Device memory with a copy on the host. */
-#ifndef CUBINET_HARNESS_BUFFER_H
-#define CUBINET_HARNESS_BUFFER_H
+#ifndef CUBINET_CHECK_BUFFER_H
+#define CUBINET_CHECK_BUFFER_H
 
 #include "check/gpu.h"
 #include "check/random.h"

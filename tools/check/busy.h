@@ -1,6 +1,6 @@
 /* cubinet-check --busy: a call must give its quiet bits while other streams load the GPU. */
-#ifndef CUBINET_HARNESS_BUSY_H
-#define CUBINET_HARNESS_BUSY_H
+#ifndef CUBINET_CHECK_BUSY_H
+#define CUBINET_CHECK_BUSY_H
 
 #include "check/buffer.h"
 #include "check/report.h"

@@ -1,6 +1,6 @@
 /* Reads the parts of a benchmark case's name. */
-#ifndef CUBINET_HARNESS_CASE_NAMES_H
-#define CUBINET_HARNESS_CASE_NAMES_H
+#ifndef CUBINET_CHECK_CASE_NAMES_H
+#define CUBINET_CHECK_CASE_NAMES_H
 
 #include <stdbool.h>
 #include <stdlib.h>

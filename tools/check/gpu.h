@@ -1,6 +1,6 @@
 /* The harness's own hold on the GPU: what a serving runtime would do around the library. */
-#ifndef CUBINET_HARNESS_GPU_H
-#define CUBINET_HARNESS_GPU_H
+#ifndef CUBINET_CHECK_GPU_H
+#define CUBINET_CHECK_GPU_H
 
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
 /* The driver functions that tests call, beyond those of the loader. */
-#ifndef CUBINET_HARNESS_GPU_ABI_H
-#define CUBINET_HARNESS_GPU_ABI_H
+#ifndef CUBINET_CHECK_GPU_ABI_H
+#define CUBINET_CHECK_GPU_ABI_H
 
 #include "driver_abi.h"
 

@@ -6,12 +6,10 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "check/attention/bench_cases.h"
 #include "check/busy.h"
-#include "check/gemm/bench_cases.h"
 #include "check/gpu.h"
 #include "check/operator.h"
-#include "cli/rows.h"
+#include "ops/list.h"
 
 static const char usage[] =
     "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench] [--json]\n"
@@ -29,8 +27,14 @@ static const char usage[] =
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
     "  --kernel NAME  with --bench: forces this kernel\n";
 
-static const char *const host_cases[] = {"host/warm-call", NULL};
-static const char *const *const case_lists[] = {usual_cases, usual_gemm_cases, host_cases};
+#define DECLARE(name, functions) extern const Checks name##_checks;
+#define ENTRY(name, functions) {#name, &name##_checks},
+
+OPERATORS(DECLARE)
+static const struct {
+  const char *name;
+  const Checks *checks;
+} operators[] = {OPERATORS(ENTRY)};
 
 typedef struct Options {
   const char **filters;
@@ -94,33 +98,12 @@ static bool is_selected(const Options *options, const char *name) {
   return options->filter_count == 0;
 }
 
-static void check_role(int index, Random *random, Verdict *verdict) {
-  static const struct {
-    const char *role;
-    void (*check)(int, Random *, Verdict *);
-  } roles[] = {{"decode", check_decode},
-               {"combine", check_combine},
-               {"options_combine", check_options_combine},
-               {"latent", check_latent},
-               {"latent_combine", check_latent_combine},
-               {"append", check_append},
-               {"schedule", check_append_helper},
-               {"append_combine", check_append_helper},
-               {"write", check_write},
-               {"merge", check_merge},
-               {"gemm", check_gemm},
-               {"prepare", check_prepare},
-               {"combine_parts", check_combine_parts},
-               {"pack", check_pack},
-               {"order", check_order},
-               {"quantize", check_quantize}};
-  int i = 0;
-  while (i < COUNT(roles) && strcmp(roles[i].role, kernel_at(index).role) != 0)
-    ++i;
-  if (i < COUNT(roles))
-    roles[i].check(index, random, verdict);
-  else
-    fail(verdict, "the harness has no check for the role %s", kernel_at(index).role);
+static Check *check_of(const cubinet_kernel *kernel) {
+  for (int i = 0; i < COUNT(operators); ++i)
+    for (const Role *role = operators[i].checks->roles; role->name != NULL; ++role)
+      if (strcmp(operators[i].name, kernel->op) == 0 && strcmp(role->name, kernel->role) == 0)
+        return role->check;
+  give_up("%s has no check for the role %s", kernel->op, kernel->role);
 }
 
 static void check_entry(const Options *options, int index) {
@@ -129,46 +112,33 @@ static void check_entry(const Options *options, int index) {
   Random random = random_for(options->seed, kernel.name);
   if (result.verdict.outcome == SKIPPED || cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK)
     skip(&result.verdict, cubinet_last_error());
-  else if (gpu.sim != NULL && !(kernel.features & CUBINET_KERNEL_PORTABLE))
-    skip(&result.verdict, "the simulated driver runs only portable kernels");
   else
-    check_role(index, &random, &result.verdict);
+    check_of (&kernel)(index, &random, &result.verdict);
   report(&result);
 }
 
-static void bench_case(const Options *options, const char *name) {
+static void bench_case(const Options *options, const Checks *checks, const char *name) {
   Result result = {.name = name, .verdict = options->absence};
   Random random = random_for(options->seed, name);
-  void (*bench)(const char *, Random *, Result *) = bench_layer;
-  if (parse_gemm_case(name, &(GemmBench){0}))
-    bench = bench_gemm;
-  else if (strncmp(name, "host/", 5) == 0)
-    bench = bench_host_time;
   if (result.verdict.outcome != SKIPPED)
-    bench(options->kernel_name, &random, &result);
+    checks->bench(options->kernel_name, &random, &result);
   report(&result);
-  free(result.request);
 }
 
-static bool is_usual_case(const char *name) {
-  for (int i = 0; i < COUNT(case_lists); ++i)
-    for (const char *const *usual = case_lists[i]; *usual != NULL; ++usual)
-      if (strcmp(*usual, name) == 0)
-        return true;
-  return false;
+static bool is_among(const char *name, const char *const *names) {
+  while (*names != NULL && strcmp(*names, name) != 0)
+    ++names;
+  return *names != NULL;
 }
 
-static void bench_all(const Options *options) {
-  for (int i = 0; i < COUNT(case_lists); ++i)
-    for (const char *const *name = case_lists[i]; *name != NULL; ++name)
-      if (is_selected(options, *name))
-        bench_case(options, *name);
-  for (int i = 0; i < options->filter_count; ++i) {
-    const char *name = options->filters[i];
-    if ((parse_case(name, &(BenchCase){0}) || parse_gemm_case(name, &(GemmBench){0})) &&
-        !is_usual_case(name))
-      bench_case(options, name);
-  }
+/* Its usual cases that a filter matches, and then those that a filter spells out. */
+static void bench_operator(const Options *options, const Checks *checks) {
+  for (const char *const *name = checks->usual_cases; *name != NULL; ++name)
+    if (is_selected(options, *name))
+      bench_case(options, checks, *name);
+  for (int i = 0; i < options->filter_count; ++i)
+    if (checks->is_case(options->filters[i]) && !is_among(options->filters[i], checks->usual_cases))
+      bench_case(options, checks, options->filters[i]);
 }
 
 int main(int argc, char **argv) {
@@ -185,8 +155,9 @@ int main(int argc, char **argv) {
   if (is_busy_mode && gpu.sim != NULL)
     skip(&options.absence, "a simulated GPU runs one kernel at a time");
   begin_report(options.json, has_gpu ? gpu.device.name : NULL, options.seed);
-  if (options.bench)
-    bench_all(&options);
+  for (int i = 0; i < COUNT(operators) && options.bench; ++i)
+    if (operators[i].checks->bench != NULL)
+      bench_operator(&options, operators[i].checks);
   for (int i = 0; i < cubinet_kernel_count() && !options.bench; ++i)
     if (is_selected(&options, kernel_at(i).name))
       check_entry(&options, i);

@@ -1,7 +1,7 @@
 /* Kernels that stand for the other streams of a server. Each loads one part of the GPU for a set
  * time, with blocks so small that they fit beside any kernel that leaves room on its SM. */
-#ifndef CUBINET_HARNESS_NEIGHBOURS_H
-#define CUBINET_HARNESS_NEIGHBOURS_H
+#ifndef CUBINET_CHECK_NEIGHBOURS_H
+#define CUBINET_CHECK_NEIGHBOURS_H
 
 enum { NEIGHBOUR_COUNT = 6 };
 

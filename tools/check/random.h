@@ -1,6 +1,6 @@
 /* Seeded random numbers, the same on every machine. */
-#ifndef CUBINET_HARNESS_RANDOM_H
-#define CUBINET_HARNESS_RANDOM_H
+#ifndef CUBINET_CHECK_RANDOM_H
+#define CUBINET_CHECK_RANDOM_H
 
 #include <math.h>
 #include <stdbool.h>

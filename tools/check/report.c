@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -11,7 +10,7 @@
 static const char *const outcome_names[] = {"passed", "failed", "skipped"};
 
 static struct {
-  bool json;
+  json_t *json; /* null for lines */
   bool has_device;
   int counts[3];
 } state;
@@ -36,40 +35,31 @@ bool skip(Verdict *verdict, const char *reason) {
 }
 
 void begin_report(bool json, const char *device, uint64_t seed) {
-  state.json = json;
   state.has_device = device != NULL;
-  if (!json) {
-    printf("%s, seed %" PRIu64 "\n", device != NULL ? device : "No GPU", seed);
-    return;
-  }
-  if (device != NULL)
-    print_json_member("{", "device", device);
+  if (json)
+    state.json = json_pack("{s:s?, s:o, s:[]}", "device", device, "seed",
+                           seed <= INT64_MAX ? json_integer((json_int_t)seed)
+                                             : json_sprintf("%" PRIu64, seed),
+                           "results");
   else
-    printf("{\"device\": null");
-  printf(", \"seed\": %" PRIu64 ", \"results\": [", seed);
+    printf("%s, seed %" PRIu64 "\n", device != NULL ? device : "No GPU", seed);
 }
 
 static int total(void) {
   return state.counts[PASSED] + state.counts[FAILED] + state.counts[SKIPPED];
 }
 
-static void print_object(const Result *result) {
+static json_t *result_json(const Result *result) {
   const Verdict *verdict = &result->verdict;
-  print_json_member(total() > 0 ? ",\n  {" : "\n  {", "status", outcome_names[verdict->outcome]);
-  if (result->name != NULL)
-    print_json_member(", ", "case", result->name);
-  if (result->kernel != NULL)
-    print_json_member(", ", "kernel", result->kernel);
+  json_t *object =
+      json_pack("{s:s, s:s*, s:s*, s:O*, s:o*, s:o*}", "status", outcome_names[verdict->outcome],
+                "case", result->name, "kernel", result->kernel, "request", result->request, "error",
+                verdict->error > 0 ? json_real(verdict->error) : NULL, "reason",
+                verdict->outcome != PASSED ? json_message(verdict->reason) : NULL);
   if (result->us > 0)
-    printf(", \"us\": %.3f, \"floor_us\": %.3f, \"bytes\": %.0f", result->us, result->floor_us,
-           result->bytes);
-  if (result->request != NULL)
-    printf(", \"request\": %s", result->request);
-  if (verdict->error > 0 && isfinite(verdict->error))
-    printf(", \"error\": %.3g", verdict->error);
-  if (verdict->outcome != PASSED)
-    print_json_member(", ", "reason", verdict->reason);
-  putchar('}');
+    json_object_update_new(object, json_pack("{s:f, s:f, s:I}", "us", result->us, "floor_us",
+                                             result->floor_us, "bytes", (json_int_t)result->bytes));
+  return object;
 }
 
 static void print_line(const Result *result) {
@@ -88,19 +78,21 @@ static void print_line(const Result *result) {
 }
 
 void report(const Result *result) {
-  if (state.json)
-    print_object(result);
+  if (state.json != NULL)
+    json_array_append_new(json_object_get(state.json, "results"), result_json(result));
   else
     print_line(result);
+  json_decref(result->request);
   fflush(stdout);
   ++state.counts[result->verdict.outcome];
 }
 
 int end_report(void) {
   const int *counts = state.counts;
-  if (state.json)
-    printf("\n], \"passed\": %d, \"failed\": %d, \"skipped\": %d}\n", counts[PASSED],
-           counts[FAILED], counts[SKIPPED]);
+  for (int i = 0; i < COUNT(outcome_names) && state.json != NULL; ++i)
+    json_object_set_new(state.json, outcome_names[i], json_integer(counts[i]));
+  if (state.json != NULL)
+    print_json(state.json);
   else
     printf("%d passed, %d failed, %d skipped\n", counts[PASSED], counts[FAILED], counts[SKIPPED]);
   fflush(stdout);

@@ -1,7 +1,8 @@
 /* Results, as lines or as JSON, and the count that decides the exit status. */
-#ifndef CUBINET_HARNESS_REPORT_H
-#define CUBINET_HARNESS_REPORT_H
+#ifndef CUBINET_CHECK_REPORT_H
+#define CUBINET_CHECK_REPORT_H
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -27,7 +28,7 @@ typedef struct Result {
   double us; /* 0 unless it was timed */
   double floor_us;
   double bytes;
-  char *request; /* a JSON object for tools/peer_bench.py, or null; the caller frees it */
+  json_t *request; /* for the peers' benchmark, or null; `report` releases it */
 } Result;
 
 /* `device` is null without a GPU. */

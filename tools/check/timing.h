@@ -1,8 +1,9 @@
 /* Times calls on the GPU, and the floor that any kernel reading the same bytes is up against. */
-#ifndef CUBINET_HARNESS_TIMING_H
-#define CUBINET_HARNESS_TIMING_H
+#ifndef CUBINET_CHECK_TIMING_H
+#define CUBINET_CHECK_TIMING_H
 
 #include "check/buffer.h"
+#include "check/report.h"
 
 /* How many sets of buffers to rotate over, so that none is still in L2 when its turn comes. */
 int copies_for(size_t bytes);
@@ -15,6 +16,12 @@ double time_calls(void (*queue)(void *context, int copy), void *context, int cop
  */
 double time_read_floor(size_t bytes);
 double time_copy(size_t bytes);
+
+/* The context of `queue` where each copy is a whole case. */
+typedef struct Copies {
+  void *cases;
+  Verdict *verdict;
+} Copies;
 
 /* Sorts the values. */
 double median(double *values, size_t count);

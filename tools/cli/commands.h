@@ -2,15 +2,29 @@
 #ifndef CUBINET_CLI_COMMANDS_H
 #define CUBINET_CLI_COMMANDS_H
 
-#include "options.h"
-#include "rows.h"
+#include "cli/json.h"
+#include "cli/operator.h"
 
-int list_kernels(const Options *options);
-int match_request(const Options *options);
-int extract_kernel(const Options *options);
-int run_doctor(const Options *options);
+int list_kernels(const char *operand);
+int match_request(const char *op);
+int extract_kernel(const char *name);
+int run_doctor(const char *operand);
 
-/* One row of the table as a JSON object, the same in every command. */
-void print_kernel_json(const cubinet_kernel *kernel);
+/* Accepts the flags of all operators, or only those that filter. */
+void accept_operators_flags(bool only_filters);
+
+/* Null if there is no such operator. */
+const Matcher *find_matcher(const char *op);
+
+/* With commas between them. */
+extern const char *const operator_names;
+
+/* "13.0" for 13000. */
+static inline json_t *version_json(int version) {
+  return json_sprintf("%d.%d", version / 1000, version % 1000 / 10);
+}
+
+/* One row of the table, the same in every command. */
+json_t *kernel_json(const cubinet_kernel *kernel);
 
 #endif

@@ -1,8 +1,7 @@
 /* cubinet doctor */
 #include <stdio.h>
 
-#include "commands.h"
-#include "json.h"
+#include "cli/commands.h"
 
 typedef struct Diagnosis {
   cubinet_device device;
@@ -10,6 +9,9 @@ typedef struct Diagnosis {
   int kernels;
   char problem[600];
 } Diagnosis;
+
+/* Each finding is both said and put into the JSON, and one of the two is printed. */
+#define say(...) (void)(has(&json_flag) || printf(__VA_ARGS__))
 
 /* Keep this in step with docs/testing.md. */
 static const char *how_checked(const char *target) {
@@ -20,17 +22,17 @@ static const char *how_checked(const char *target) {
   return "only compiled and simulated";
 }
 
-static void print_targets(bool json) {
+static json_t *describe_targets(void) {
+  json_t *targets = json_array();
   for (int first = 0, end = 0; first < cubinet_kernel_count(); first = end) {
     const char *target = kernel_at(first).target;
     while (end < cubinet_kernel_count() && strcmp(kernel_at(end).target, target) == 0)
       ++end;
-    if (json)
-      printf("%s{\"sm\": \"%s\", \"kernels\": %d, \"checked\": \"%s\"}", first > 0 ? ", " : "",
-             target, end - first, how_checked(target));
-    else
-      printf("  sm_%-5s %d kernels; %s\n", target, end - first, how_checked(target));
+    json_array_append_new(targets, json_pack("{s:s, s:i, s:s}", "sm", target, "kernels",
+                                             end - first, "checked", how_checked(target)));
+    say("  sm_%-5s %d kernels; %s\n", target, end - first, how_checked(target));
   }
+  return targets;
 }
 
 /* Asks for a common request, whose refusal also says what to do. */
@@ -65,59 +67,49 @@ static Diagnosis diagnose(int ordinal, int driver_version) {
   return found;
 }
 
-static void print_gpu(int ordinal, const Diagnosis *found, bool json) {
+static json_t *describe_gpu(int ordinal, const Diagnosis *found) {
   const cubinet_device *device = &found->device;
   const char *checked = found->target != NULL ? how_checked(found->target) : NULL;
-  if (json) {
-    print_json_member(ordinal > 0 ? ",\n  {" : "\n  {", "name", device->name);
-    printf(", \"sm\": %d, \"sm_count\": %d, \"kernels\": %d", device->sm, device->sm_count,
-           found->kernels);
-    if (found->target != NULL)
-      printf(", \"target\": \"%s\", \"checked\": \"%s\"", found->target, checked);
-    else
-      print_json_member(", \"target\": null, ", "problem", found->problem);
-    putchar('}');
-    return;
+  say("GPU %d: %s, sm_%d, %d SMs\n", ordinal, device->name, device->sm, device->sm_count);
+  if (checked != NULL)
+    say("  served by %d kernels for sm_%s; %s\n", found->kernels, found->target, checked);
+  else
+    say("  not served: %s\n", found->problem);
+  return json_pack("{s:o, s:i, s:i, s:i, s:s?, s:s*, s:o*}", "name", json_message(device->name),
+                   "sm", device->sm, "sm_count", device->sm_count, "kernels", found->kernels,
+                   "target", found->target, "checked", checked, "problem",
+                   checked == NULL ? json_message(found->problem) : NULL);
+}
+
+static json_t *describe_driver(cubinet_driver *driver) {
+  if (cubinet_driver_query(driver) == CUBINET_OK) {
+    say("Driver: serves CUDA %d.%d\n", driver->version / 1000, driver->version % 1000 / 10);
+    return json_pack("{s:{s:o}}", "driver", "cuda", version_json(driver->version));
   }
-  printf("GPU %d: %s, sm_%d, %d SMs\n", ordinal, device->name, device->sm, device->sm_count);
-  if (found->target != NULL)
-    printf("  served by %d kernels for sm_%s; %s\n", found->kernels, found->target, checked);
-  else
-    printf("  not served: %s\n", found->problem);
+  say("Driver: %s\n  Launching needs an NVIDIA GPU and its driver; in a container, pass them "
+      "in (docker run --gpus all).\n  list-kernels, match and extract work without.\n",
+      cubinet_last_error());
+  return json_pack("{s:n, s:o}", "driver", "problem", json_message(cubinet_last_error()));
 }
 
-static void print_driver(const cubinet_driver *driver, bool found, bool json) {
-  const int major = driver->version / 1000, minor = driver->version % 1000 / 10;
-  if (json && found)
-    printf("],\n \"driver\": {\"cuda\": \"%d.%d\"},\n \"gpus\": [", major, minor);
-  else if (json) {
-    print_json_member("],\n \"driver\": null, ", "problem", cubinet_last_error());
-    printf(",\n \"gpus\": [");
-  } else if (found)
-    printf("Driver: serves CUDA %d.%d\n", major, minor);
-  else
-    printf("Driver: %s\n  Launching needs an NVIDIA GPU and its driver; in a container, pass them "
-           "in (docker run --gpus all).\n  list-kernels, match and extract work without.\n",
-           cubinet_last_error());
-}
-
-int run_doctor(const Options *options) {
-  const bool json = has(options, FLAG_JSON);
+int run_doctor(const char *operand) {
+  (void)operand;
   const int compiler = kernel_at(0).compiler_version;
-  printf(json ? "{\"version\": \"%s\", \"compiler\": \"%d.%d\",\n \"targets\": ["
-              : "cubinet %s, with kernels compiled by CUDA %d.%d\n",
-         cubinet_version(), compiler / 1000, compiler % 1000 / 10);
-  print_targets(json);
-
+  say("cubinet %s, with kernels compiled by CUDA %d.%d\n", cubinet_version(), compiler / 1000,
+      compiler % 1000 / 10);
+  json_t *gpus = json_array(),
+         *report = json_pack("{s:s, s:o, s:o, s:o}", "version", cubinet_version(), "compiler",
+                             version_json(compiler), "targets", describe_targets(), "gpus", gpus);
   cubinet_driver driver = {.size = sizeof driver};
-  print_driver(&driver, cubinet_driver_query(&driver) == CUBINET_OK, json);
+  json_object_update_new(report, describe_driver(&driver));
   int served = 0;
   for (int ordinal = 0; ordinal < driver.device_count; ++ordinal) {
     const Diagnosis found = diagnose(ordinal, driver.version);
-    print_gpu(ordinal, &found, json);
+    json_array_append_new(gpus, describe_gpu(ordinal, &found));
     served += found.target != NULL;
   }
-  if (json)
-    printf("]}\n");
+  if (has(&json_flag))
+    print_json(json_incref(report));
+  json_decref(report);
   return served > 0 ? 0 : EXIT_REFUSED;
 }

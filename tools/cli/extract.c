@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "commands.h"
+#include "cli/commands.h"
 
 static int complain(const char *subject, const char *problem) {
   fprintf(stderr, "cubinet: %s: %s\n", subject, problem);
@@ -19,9 +19,8 @@ static int write_image(const char *path, const void *image, size_t bytes) {
   return fclose(file) == 0 && written ? 0 : complain(path, strerror(errno));
 }
 
-int extract_kernel(const Options *options) {
-  const char *name = options->operand;
-  if (name == NULL || !has(options, FLAG_OUTPUT))
+int extract_kernel(const char *name) {
+  if (name == NULL || !has(&output_flag))
     misused("extract needs a kernel's name and -o FILE");
   int index = 0;
   while (index < cubinet_kernel_count() && strcmp(kernel_at(index).name, name) != 0)
@@ -34,7 +33,7 @@ int extract_kernel(const Options *options) {
   if (image == NULL)
     return complain(name, strerror(errno));
   const int status = cubinet_kernel_image(index, image, bytes) == CUBINET_OK
-                         ? write_image(options->texts[FLAG_OUTPUT], image, bytes)
+                         ? write_image(text_of(&output_flag), image, bytes)
                          : complain(name, cubinet_last_error());
   free(image);
   return status;

@@ -2,9 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "commands.h"
-#include "json.h"
-#include "spellings.h"
+#include "cli/commands.h"
 
 enum { CELL_SIZE = 32 };
 
@@ -31,28 +29,13 @@ static bool passes_op(const cubinet_kernel *kernel, const char *op) {
   return op == NULL || is_spelled(op, kernel->op) || is_spelled(op, kernel->role);
 }
 
-/* The table has what a kernel meets: NVFP4 activations reach it in 16 bits, and groups of more than
- * 128 columns as several of 128. */
-static bool serves(const cubinet_kernel *kernel, const cubinet_property *property, Flag flag,
-                   int value) {
-  if (flag == FLAG_ACT_DTYPE && value == CUBINET_NVFP4 && strcmp(kernel->op, "gemm") == 0)
-    return property_accepts(find_property(kernel, "weight"), value);
-  return property_accepts(property, flag == FLAG_GROUP_SIZE ? value % 128 : value);
-}
-
-static bool passes_properties(const cubinet_kernel *kernel, const Options *options) {
-  for (Flag flag = 0; flag < FLAG_COUNT; ++flag) {
-    const bool follows_dtype =
-        flag == FLAG_KV_DTYPE || (flag == FLAG_ACT_DTYPE && strcmp(kernel->op, "gemm") == 0);
-    const Flag source = follows_dtype && !has(options, flag) ? FLAG_DTYPE : flag;
-    const int value = options->values[source];
-    if (flag_property(flag) == NULL || !has(options, source) || value == ANY_DTYPE)
-      continue;
-    const cubinet_property *property = find_property(kernel, flag_property(flag));
-    if (property == NULL ? source == flag : !serves(kernel, property, flag, value))
+static bool passes_properties(const cubinet_kernel *kernel) {
+  const Matcher *matcher = find_matcher(kernel->op);
+  for (const Option *option = options; option->flag != NULL; ++option)
+    if (option->flag->property != NULL &&
+        !(matcher->passes != NULL ? matcher->passes : passes_filter)(kernel, option->flag))
       return false;
-  }
-  return !has(options, FLAG_PORTABLE) || (kernel->features & CUBINET_KERNEL_PORTABLE);
+  return !has(&portable_flag) || (kernel->features & CUBINET_KERNEL_PORTABLE);
 }
 
 static void check_op(const char *op) {
@@ -62,7 +45,7 @@ static void check_op(const char *op) {
     known = passes_op(&kernel, op);
   }
   if (!known)
-    misused("--op is \"%s\"; it takes " OPERATOR_NAMES ", or a role such as decode", op);
+    misused("--op is \"%s\"; it takes %s, or a role such as decode", op, operator_names);
 }
 
 /* Such as "bf16", or "nvfp4|mxfp4" for a kernel that serves both. */
@@ -71,33 +54,32 @@ static void name_dtypes(const cubinet_property *property, char text[CELL_SIZE]) 
            cubinet_dtype_name(property->min), cubinet_dtype_name(property->max));
 }
 
-void print_kernel_json(const cubinet_kernel *kernel) {
-  print_json_member("{", "name", kernel->name);
-  print_json_member(", ", "op", kernel->op);
-  print_json_member(", ", "role", kernel->role);
-  print_json_member(", ", "sm", kernel->target);
-  for (int i = 0; i < kernel->property_count; ++i) {
-    const cubinet_property *property = &kernel->properties[i];
-    char names[CELL_SIZE];
-    name_dtypes(property, names);
-    if (property->kind == CUBINET_PROPERTY_DTYPE)
-      print_json_member(", ", property->name, names);
-    else if (property->kind == CUBINET_PROPERTY_RANGE)
-      printf(", \"%s\": {\"min\": %d, \"max\": %d, \"step\": %d}", property->name, property->min,
-             property->max, property->multiple > 1 ? property->multiple : 1);
-    else
-      printf(", \"%s\": %d", property->name, property->min);
-  }
+static json_t *property_json(const cubinet_property *property) {
+  char names[CELL_SIZE];
+  if (property->kind == CUBINET_PROPERTY_RANGE)
+    return json_pack("{s:i, s:i, s:i}", "min", property->min, "max", property->max, "step",
+                     property->multiple > 1 ? property->multiple : 1);
+  if (property->kind == CUBINET_PROPERTY_NUMBER)
+    return json_integer(property->min);
+  name_dtypes(property, names);
+  return json_string(names);
+}
+
+json_t *kernel_json(const cubinet_kernel *kernel) {
+  json_t *row = json_pack("{s:s, s:s, s:s, s:s}", "name", kernel->name, "op", kernel->op, "role",
+                          kernel->role, "sm", kernel->target);
+  for (int i = 0; i < kernel->property_count; ++i)
+    json_object_set_new(row, kernel->properties[i].name, property_json(&kernel->properties[i]));
   static const char *const features[] = {"portable", "dependent_launch", "ptx"};
   for (unsigned bit = 0; bit < sizeof features / sizeof *features; ++bit)
-    printf(", \"%s\": %s", features[bit], kernel->features >> bit & 1 ? "true" : "false");
-  printf(", \"threads\": %d, \"shared_bytes\": %d, \"registers\": %d, \"cubin_bytes\": %" PRIu64
-         ", \"embedded_bytes\": %" PRIu64 ", \"compiler\": \"%d.%d\"",
-         kernel->threads, kernel->shared_bytes, kernel->registers, kernel->image_bytes,
-         kernel->embedded_bytes, kernel->compiler_version / 1000,
-         kernel->compiler_version % 1000 / 10);
-  print_json_member(", ", "sha256", kernel->sha256);
-  putchar('}');
+    json_object_set_new(row, features[bit], json_boolean(kernel->features >> bit & 1));
+  json_object_update_new(
+      row, json_pack("{s:i, s:i, s:i, s:I, s:I, s:o, s:s}", "threads", kernel->threads,
+                     "shared_bytes", kernel->shared_bytes, "registers", kernel->registers,
+                     "cubin_bytes", (json_int_t)kernel->image_bytes, "embedded_bytes",
+                     (json_int_t)kernel->embedded_bytes, "compiler",
+                     version_json(kernel->compiler_version), "sha256", kernel->sha256));
+  return row;
 }
 
 static const struct {
@@ -130,29 +112,28 @@ static void print_line(const cubinet_kernel *kernel) {
          kernel->registers, kernel->image_bytes);
 }
 
-int list_kernels(const Options *options) {
-  check_op(options->texts[FLAG_OP]);
-  const bool json = has(options, FLAG_JSON), is_target = has_target(options->values[FLAG_SM]);
+int list_kernels(const char *operand) {
+  (void)operand;
+  check_op(text_of(&op_flag));
+  const int sm = value_or(&sm_flag, 0);
+  const bool is_target = has_target(sm);
+  json_t *rows = has(&json_flag) ? json_array() : NULL;
   int shown = 0;
-  if (json)
-    putchar('[');
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
     const cubinet_kernel kernel = kernel_at(i);
-    if (!passes_op(&kernel, options->texts[FLAG_OP]) || !passes_properties(&kernel, options) ||
-        (has(options, FLAG_SM) && !passes_sm(i, options->values[FLAG_SM], is_target)))
+    if (!passes_op(&kernel, text_of(&op_flag)) || !passes_properties(&kernel) ||
+        (sm != 0 && !passes_sm(i, sm, is_target)))
       continue;
-    if (json) {
-      printf("%s\n  ", shown > 0 ? "," : "");
-      print_kernel_json(&kernel);
-    } else {
-      if (shown == 0)
-        print_heading();
-      print_line(&kernel);
+    if (rows != NULL) {
+      json_array_append_new(rows, kernel_json(&kernel));
+      continue;
     }
-    ++shown;
+    if (shown++ == 0)
+      print_heading();
+    print_line(&kernel);
   }
-  if (json)
-    printf("%s]\n", shown > 0 ? "\n" : "");
+  if (rows != NULL)
+    print_json(rows);
   else
     printf("%d of %d kernels\n", shown, cubinet_kernel_count());
   return 0;

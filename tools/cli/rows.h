@@ -15,6 +15,10 @@ static inline cubinet_kernel kernel_at(int index) {
   return kernel;
 }
 
+static inline cubinet_kernel main_kernel(const cubinet_plan *plan) {
+  return kernel_at(plan->launches[plan->main_launch].kernel);
+}
+
 /* 90 for the target "90a". */
 static inline int kernel_capability(const cubinet_kernel *kernel) {
   return (int)strtol(kernel->target, NULL, 10);

@@ -1,13 +1,13 @@
-#include "spellings.h"
+#include "cli/spellings.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cubinet/cubinet.h"
-#include "options.h"
 
-void normalise(const char *text, size_t length, char *result) {
+/* Lower case, with - for _. `result` holds length + 1 bytes. */
+static void normalise(const char *text, size_t length, char *result) {
   for (size_t i = 0; i < length; ++i)
     result[i] = (char)(text[i] == '_' ? '-' : tolower((unsigned char)text[i]));
   result[length] = '\0';

@@ -18,8 +18,8 @@ extern const Spelling counts, positives, capabilities;
 extern const Spelling dtypes, cache_dtypes, output_dtypes, scale_modes, activation_dtypes,
     weight_formats;
 
-/* Lower case, with - for _. `result` holds length + 1 bytes. */
-void normalise(const char *text, size_t length, char *result);
+/* What --kv-dtype any and --act-dtype any stand for. */
+enum { ANY_DTYPE = -1 };
 
 bool parse_value(const Spelling *spelling, const char *text, int *value);
 

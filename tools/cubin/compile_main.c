@@ -2,13 +2,14 @@
  *
  * The cubin carries a digest of its sources and options. Comparing that, and not file times, lets
  * a filled cubins folder be copied into a fresh checkout. */
+#include <sha2.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "cubin.h"
 #include "nvrtc.h"
-#include "sha256.h"
 
 static const char usage[] =
     "usage: compile-cubin [--ptx] SOURCE_FOLDER SOURCE OUTPUT_FOLDER NAME TARGET [MACRO=VALUE...]\n"
@@ -28,7 +29,7 @@ typedef struct Job {
   Sources sources;
   const char *options[MAX_OPTIONS];
   int option_count;
-  char digest[SHA256_HEX_SIZE];
+  char digest[SHA256_DIGEST_STRING_LENGTH];
 } Job;
 
 static void add_option(Job *job, const char *option) {
@@ -38,13 +39,13 @@ static void add_option(Job *job, const char *option) {
 }
 
 static void digest_inputs(Job *job) {
-  Sha256 hash;
-  sha256_begin(&hash);
+  SHA2_CTX hash;
+  SHA256Init(&hash);
   for (int i = 0; i < job->option_count; ++i)
-    sha256_add(&hash, job->options[i], strlen(job->options[i]) + 1);
+    SHA256Update(&hash, (const uint8_t *)job->options[i], strlen(job->options[i]) + 1);
   for (int i = 0; i < job->sources.count; ++i)
-    sha256_add(&hash, job->sources.texts[i], strlen(job->sources.texts[i]) + 1);
-  sha256_end(&hash, job->digest);
+    SHA256Update(&hash, (const uint8_t *)job->sources.texts[i], strlen(job->sources.texts[i]) + 1);
+  SHA256End(&hash, job->digest);
 }
 
 static void describe_job(Job *job, char **words, int count, bool with_ptx) {
@@ -57,7 +58,7 @@ static void describe_job(Job *job, char **words, int count, bool with_ptx) {
   collect_sources(&job->sources, words[0], words[1]);
   add_option(job, format_text("-DKERNEL_NAME=%s", job->name));
   add_option(job, format_text("--gpu-architecture=sm_%s", words[4]));
-  add_option(job, "--std=c++17");
+  add_option(job, "--std=c++20");
   add_option(job, "--fmad=false"); /* only a written fmaf fuses, on every target alike */
   for (int i = 5; i < count; ++i) {
     if (strncmp(words[i], allowance, strlen(allowance)) == 0)
@@ -110,8 +111,7 @@ static void compile(const Job *job) {
     die("%s needs %d bytes of local memory a thread; beyond %d, a launch may wait for the GPU",
         job->name, facts.stack_bytes, RESERVED_STACK_BYTES);
   if (job->capability >= 90 && has_miscompiled_copy(compiled.cubin, job->name))
-    die("ptxas miscompiled an asynchronous copy in %s; see copy_async in ptx/memory.cuh",
-        job->name);
+    die("ptxas miscompiled an asynchronous copy in %s; see cp_async in ptx/memory.cuh", job->name);
 
   if (job->ptx_path != NULL) {
     char *text = format_text("// Source digest %s\n%s", job->digest, compiled.ptx.data);
@@ -119,8 +119,9 @@ static void compile(const Job *job) {
     free(text);
   }
   replace_file(job->cubin_path, compiled.cubin);
-  printf("compiled %s: %d registers, %d bytes of shared memory, %d spilled\n", job->name,
-         facts.registers, facts.traits.shared_bytes, spilled);
+  printf("compiled %s: %d registers, %d bytes of shared memory, %d spilled, %.1f CPU-seconds\n",
+         job->name, facts.registers, facts.traits.shared_bytes, spilled,
+         (double)clock() / CLOCKS_PER_SEC);
   free(compiled.cubin.data);
   free(compiled.ptx.data);
 }

@@ -64,16 +64,17 @@ static bool find_symbol(Bytes image, const char *name, Elf64_Sym *symbol) {
   return false;
 }
 
-static bool read_variable(Bytes image, const char *kernel, const char *suffix, void *target,
-                          size_t size) {
+/* Returns its size, or 0 if there is none of up to `room` bytes. */
+static size_t read_variable(Bytes image, const char *kernel, const char *suffix, void *target,
+                            size_t room) {
   char *name = format_text("%s_%s", kernel, suffix);
   Elf64_Sym symbol;
   Bytes section;
-  const bool found = find_symbol(image, name, &symbol) && symbol.st_size == size &&
+  const bool found = find_symbol(image, name, &symbol) && symbol.st_size <= room &&
                      section_at(image, symbol.st_shndx, &section) &&
-                     copy_out(section, symbol.st_value, target, size);
+                     copy_out(section, symbol.st_value, target, symbol.st_size);
   free(name);
-  return found;
+  return found ? symbol.st_size : 0;
 }
 
 /* The largest value of the attribute over the cubin's functions, or -1. */
@@ -103,11 +104,17 @@ static int function_attribute(Bytes image, int attribute) {
 
 bool read_cubin(Bytes image, const char *name, CubinFacts *facts) {
   Elf64_Sym entry;
+  *facts = (CubinFacts){0};
+  facts->property_count =
+      (int)(read_variable(image, name, "properties", facts->properties, sizeof facts->properties) /
+            sizeof(KernelProperty));
   facts->registers = function_attribute(image, REGISTERS_ATTRIBUTE);
   facts->stack_bytes = function_attribute(image, FRAME_SIZE_ATTRIBUTE);
   return facts->registers > 0 && facts->stack_bytes >= 0 && find_symbol(image, name, &entry) &&
-         read_variable(image, name, "traits", &facts->traits, sizeof facts->traits) &&
-         read_variable(image, name, "origin", &facts->origin, sizeof facts->origin);
+         read_variable(image, name, "traits", &facts->traits, sizeof facts->traits) ==
+             sizeof facts->traits &&
+         read_variable(image, name, "origin", &facts->origin, sizeof facts->origin) ==
+             sizeof facts->origin;
 }
 
 /* Such a copy names uniform register 0, which the compiler never allocates. */

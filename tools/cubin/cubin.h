@@ -2,11 +2,13 @@
 #ifndef CUBINET_TOOLS_CUBIN_H
 #define CUBINET_TOOLS_CUBIN_H
 
+#include "common/traits.h"
 #include "support.h"
-#include "traits.h"
 
 typedef struct CubinFacts {
   KernelTraits traits;
+  KernelProperty properties[KERNEL_MAX_PROPERTIES]; /* zeros after the last */
+  int property_count;
   KernelOrigin origin;
   int registers;
   int stack_bytes; /* local memory of each thread: spills, and arrays indexed at run time */

@@ -12,7 +12,7 @@ static void add_source(Sources *sources, const char *folder, const char *name) {
       return;
   if (sources->count == MAX_SOURCES)
     die("%s includes more than %d files", sources->names[0], MAX_SOURCES);
-  char *path = format_text("%s/%s", folder, name);
+  char *path = format_text("%s/%s", strncmp(name, "cubinet/", 8) == 0 ? "include" : folder, name);
   sources->names[sources->count] = format_text("%s", name);
   sources->texts[sources->count++] = read_file(path).data;
   free(path);

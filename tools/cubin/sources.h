@@ -12,7 +12,8 @@ typedef struct Sources {
   int count;
 } Sources;
 
-/* Adds `name` and, whatever conditions surround them, the files that it includes in quotes. */
+/* Adds `name` and, whatever conditions surround them, the files that it includes in quotes.
+ * Public headers come from include/ in the working directory. */
 void collect_sources(Sources *sources, const char *folder, const char *name);
 
 #endif

@@ -3,12 +3,12 @@
  * The manifest's first line has the globs that chose the variants, or nothing if all are there.
  * Each other is NAME TARGET CUBIN IMAGE PACKED: the image is what the driver gets (the cubin, or
  * its PTX in a proxy build), and PACKED is the image as embedded. */
+#include <sha2.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cubin.h"
-#include "sha256.h"
 
 typedef struct Row {
   char name[KERNEL_NAME_SIZE];
@@ -18,7 +18,7 @@ typedef struct Row {
   CubinFacts facts;
   size_t image_bytes;
   size_t packed_bytes;
-  char sha256[SHA256_HEX_SIZE];
+  char sha256[SHA256_DIGEST_STRING_LENGTH];
 } Row;
 
 static void read_row(Row *row, char *line) {
@@ -37,10 +37,7 @@ static void read_row(Row *row, char *line) {
   row->is_ptx = strcmp(words[2], words[3]) != 0;
   row->image_bytes = image.size;
   row->packed_bytes = packed.size;
-  Sha256 hash;
-  sha256_begin(&hash);
-  sha256_add(&hash, image.data, image.size);
-  sha256_end(&hash, row->sha256);
+  SHA256Data((const uint8_t *)image.data, image.size, row->sha256);
   free(cubin.data);
   free(image.data);
   free(packed.data);
@@ -75,7 +72,7 @@ static int compare_rows(const void *a, const void *b) {
 }
 
 static void check_pair(const Row *a, const Row *b) {
-  const KernelTraits *first = &a->facts.traits, *second = &b->facts.traits;
+  const CubinFacts *first = &a->facts, *second = &b->facts;
   if (strcmp(a->name, b->name) == 0)
     die("%s is listed twice", a->name);
   if (compare_roles(a, b) != 0)
@@ -83,37 +80,39 @@ static void check_pair(const Row *a, const Row *b) {
   for (int i = 0; i < KERNEL_MAX_PROPERTIES; ++i)
     if (strcmp(first->properties[i].name, second->properties[i].name) != 0)
       die("%s and %s share a role but list different properties", a->name, b->name);
-  if (compare_groups(a, b) == 0 && first->features == second->features &&
+  if (compare_groups(a, b) == 0 && first->traits.backend == second->traits.backend &&
       memcmp(first->properties, second->properties, sizeof first->properties) == 0)
     die("%s duplicates %s: no request could tell them apart", b->name, a->name);
 }
 
-static int property_count(const KernelTraits *traits) {
-  int count = 0;
-  while (count < KERNEL_MAX_PROPERTIES && traits->properties[count].name[0] != '\0')
-    ++count;
-  return count;
-}
-
 static void print_declarations(const Row *row) {
-  const KernelTraits *traits = &row->facts.traits;
   printf("extern const unsigned char %s_image[];\n", row->name);
-  printf("static const cubinet_property %s_properties[] = {\n", row->name);
-  for (int i = 0; i < property_count(traits); ++i) {
-    const KernelProperty *property = &traits->properties[i];
+  printf("static const KernelProperty %s_properties[] = {\n", row->name);
+  for (int i = 0; i < row->facts.property_count; ++i) {
+    const KernelProperty *property = &row->facts.properties[i];
     printf("  {\"%s\", %d, %d, %d, %d},\n", property->name, property->kind, property->min,
            property->max, property->multiple);
   }
   printf("  {\"\", 0, 0, 0, 0}};\n");
 }
 
-static void print_row(const Row *row, int group) {
+/* The index of the first row of the same variant. */
+static int variant_of(const Row *rows, const Row *row) {
+  const size_t length = (size_t)(strrchr(row->name, '_') - row->name);
+  int first = 0;
+  while (strncmp(rows[first].name, row->name, length + 1) != 0 ||
+         strrchr(rows[first].name, '_') != rows[first].name + length)
+    ++first;
+  return first;
+}
+
+static void print_row(const Row *row, int group, int variant) {
   const KernelTraits *traits = &row->facts.traits;
-  printf("  {.name = \"%s\", .group = &groups[%d],\n", row->name, group);
-  printf("   .properties = %s_properties, .property_count = %d,\n", row->name,
-         property_count(traits));
-  printf("   .features = %d, .threads = %d, .shared_bytes = %d, .blocks_per_sm = %d,\n",
-         traits->features, traits->threads, traits->shared_bytes, traits->blocks_per_sm);
+  printf("  {.name = \"%s\", .group = &groups[%d], .variant = %d,\n", row->name, group, variant);
+  printf("   .properties = %s_properties, .property_count = %d, .backend = %d,\n", row->name,
+         row->facts.property_count, traits->backend);
+  printf("   .is_dependent_launch = %d, .threads = %d, .shared_bytes = %d, .blocks_per_sm = %d,\n",
+         traits->is_dependent_launch, traits->threads, traits->shared_bytes, traits->blocks_per_sm);
   printf("   .params_bytes = %d, .registers = %d, .compiler_version = %d,\n", traits->params_bytes,
          row->facts.registers, row->facts.origin.compiler_version);
   printf("   .packed = %s_image, .packed_bytes = %zu, .image_bytes = %zu,\n", row->name,
@@ -144,7 +143,7 @@ static void print_table(const Row *rows, int count, const char *filter) {
   printf("};\n\nstatic const KernelRow rows[] = {\n");
   for (int i = 0, group = 0; i < count; ++i) {
     group += i > 0 && compare_groups(&rows[i - 1], &rows[i]) != 0;
-    print_row(&rows[i], group);
+    print_row(&rows[i], group, variant_of(rows, &rows[i]));
   }
   printf("};\n\nconst KernelTable kernel_table = {rows, %d, groups, %d, \"", count, groups);
   for (; *filter != '\0'; ++filter)

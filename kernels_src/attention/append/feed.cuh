@@ -10,32 +10,32 @@
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kFeedStages = 2;
 
-// 8-bit codes are copied to a ring of their own, kAhead steps early. Each thread widens
-// those that it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
+// 8-bit codes are copied to a ring of their own, kAhead steps early. Each thread upcasts those that
+// it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
 template <class Cache, int kTokens, int kChannels, int kAhead>
 struct Feed {
   using Tile = PanelTile<kTokens, kChannels>;
   static constexpr int kRounds = Tile::kWarpRows / 8, kChunks = kRounds * Tile::kPanels;
 
   char tiles[kFeedStages][Tile::kBytes];
-  uint4 codes[kAhead][kChunks][kGroupThreads];
+  uint4 codes[kAhead][kChunks][kWarpgroupThreads];
 
-  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
-                   int warp, int channels) {
+  DEVICE void feed(Pipeline<kFeedStages> &pipeline, TokenCursor<kTokens> &cursor, int step,
+                   int steps, int warp, int channels) {
     uint4 *own = &codes[u32(step) % kAhead][0][threadIdx.x];
     if (u32(step) < u32(steps)) {
-      ptx::await_copies<2 * kAhead - 1>();
-      pipe.await_space();
-      widen(tiles[pipe.stage()], own, warp);
-      pipe.publish();
-      pipe.advance();
+      ptx::cp_async_wait<2 * kAhead - 1>();
+      pipeline.await_space();
+      upcast(tiles[pipeline.stage()], own, warp);
+      pipeline.publish();
+      pipeline.advance();
     }
     if (u32(step + kAhead) < u32(steps)) {
       const u64 source = cursor.row();
       cursor.advance();
       fetch(ptx::shared_address(own), source, channels);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
 
 private:
@@ -50,12 +50,12 @@ private:
     for (int i = 0; i < kChunks; ++i) {
       const u64 source = sources[i / Tile::kPanels];
       const int panel = i % Tile::kPanels * kPanelChannels;
-      ptx::copy_async(own + i * sizeof(codes[0][0]), source + u32(channel) + u32(panel),
-                      source != 0 && panel + channel < channels);
+      ptx::cp_async(u32(own + i * sizeof(codes[0][0])), source + u32(channel) + u32(panel),
+                    source != 0 && panel + channel < channels);
     }
   }
 
-  static DEVICE void widen(char *tile, const uint4 *own, int warp) {
+  static DEVICE void upcast(char *tile, const uint4 *own, int warp) {
     constexpr int kAtOnce = 4; // loads, which is what the registers hold
     const int place =
         (warp * Tile::kWarpRows + quad_index()) * 128 + (2 * lane_in_quad() ^ quad_index()) * 16;
@@ -64,15 +64,15 @@ private:
       uint4 chunks[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        chunks[i] = own[i64(first + i) * kGroupThreads];
+        chunks[i] = own[i64(first + i) * kWarpgroupThreads];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int round = (first + i) / Tile::kPanels, panel = (first + i) % Tile::kPanels;
         const int further = round * 8 * 128 + panel * Tile::kPanelBytes;
         *reinterpret_cast<uint4 *>(tile + place + further) =
-            widen_chunk<Cache>({chunks[i].x, chunks[i].y});
+            upcast_chunk<Cache>({chunks[i].x, chunks[i].y});
         *reinterpret_cast<uint4 *>(tile + (place ^ 16) + further) =
-            widen_chunk<Cache>({chunks[i].z, chunks[i].w});
+            upcast_chunk<Cache>({chunks[i].z, chunks[i].w});
       }
     }
   }
@@ -85,14 +85,15 @@ struct Feed<Cache, kTokens, kChannels, 0> {
 
   char tiles[kFeedStages][Tile::kBytes];
 
-  DEVICE void feed(Pipe<kFeedStages> &pipe, TokenCursor<kTokens> &cursor, int step, int steps,
-                   int warp, int channels) {
+  DEVICE void feed(Pipeline<kFeedStages> &pipeline, TokenCursor<kTokens> &cursor, int step,
+                   int steps, int warp, int channels) {
     if (u32(step) >= u32(steps))
       return;
     const u64 source = cursor.row();
     cursor.advance();
-    pipe.await_space();
-    Tile::copy(ptx::shared_address(tiles) + pipe.stage() * Tile::kBytes, warp, source, channels);
-    pipe.publish_copies();
+    pipeline.await_space();
+    Tile::copy(ptx::shared_address(tiles) + pipeline.stage() * Tile::kBytes, warp, source,
+               channels);
+    pipeline.publish_copies();
   }
 };

@@ -1,5 +1,5 @@
 // The items of an append call. An item is one tile of a KV head's rows, over all the keys that they
-// see or, where the schedule cuts a request's tiles, over one piece of them.
+// see or, where the schedule cuts a request's tiles, over one split of them.
 #pragma once
 
 #include "attention/output.cuh"
@@ -12,9 +12,9 @@ struct Item {
   Span keys;     // from its first key to the tile's last
   Span unmasked; // seen by all rows
   int steps;     // 0 when there is no work left
-  int piece;
-  int pieces;
-  int first_partial; // its first row in the workspace, if there are several pieces
+  int split;
+  int splits;
+  int first_partial; // its first row in the workspace, if there are several splits
 };
 
 DEVICE int count_units(int count, int shift) {
@@ -43,25 +43,25 @@ DEVICE Item describe_tile(const AttentionParams &params, const Request &request,
 DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &entry, int own) {
   constexpr u32 kHeadsAtOnce = APPEND_HEADS_AT_ONCE;
   const Request request = read_request(params, entry.request);
-  const u32 tiles = u32(tiles_per_head(params, request)), pieces = u32(entry.pieces);
+  const u32 tiles = u32(tiles_per_head(params, request)), splits = u32(entry.splits);
   if (request.queries <= params.queries.decode_limit ||
-      u32(own) >= tiles * pieces * u32(params.append.kv_heads))
+      u32(own) >= tiles * splits * u32(params.append.kv_heads))
     return {};
-  const u32 whole = pieces == 1 ? u32(own) : u32(own) / pieces, piece = u32(own) - whole * pieces;
+  const u32 whole = splits == 1 ? u32(own) : u32(own) / splits, split = u32(own) - whole * splits;
   const u32 first_head = whole / kHeadsAtOnce / tiles * kHeadsAtOnce;
   const u32 heads = min(kHeadsAtOnce, u32(params.append.kv_heads) - first_head);
   const u32 rest = whole - first_head * tiles;
 
   Item item = describe_tile(params, request, int(tiles - 1 - rest / heads));
   item.kv_head = int(first_head + rest % heads);
-  item.piece = int(piece);
-  item.pieces = entry.pieces;
-  item.first_partial = pieces > 1 ? (entry.first_slot + own) << params.append.tile_shift : 0;
-  if (pieces > 1) {
-    const u32 each = u32(item.steps) / pieces, longer = u32(item.steps) % pieces;
-    const int skipped = int(piece * each + min(piece, longer)) << params.append.step_shift;
+  item.split = int(split);
+  item.splits = entry.splits;
+  item.first_partial = splits > 1 ? (entry.first_slot + own) << params.append.tile_shift : 0;
+  if (splits > 1) {
+    const u32 each = u32(item.steps) / splits, longer = u32(item.steps) % splits;
+    const int skipped = int(split * each + min(split, longer)) << params.append.step_shift;
     item.keys.begin = min(item.keys.begin + skipped, item.keys.end);
-    item.steps = int(each + (piece < longer));
+    item.steps = int(each + (split < longer));
   }
   // Rows that see no key take one step, all masked.
   item.steps = max(item.steps, 1);
@@ -86,7 +86,7 @@ public:
   DEVICE int take_ticket(int last) const {
     if (params_.append.request_items != 0)
       return int(2 * (u32(last) / gridDim.x + 1) * gridDim.x) - 1 - last;
-    return lane_index() == 0 ? ptx::take_ticket(&params_.append.schedule->next_item) : 0;
+    return lane_index() == 0 ? ptx::atom_add_one(&params_.append.schedule->next_item) : 0;
   }
 
   // `number` must not fall from one call to the next.

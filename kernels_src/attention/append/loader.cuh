@@ -1,6 +1,6 @@
 // Brings K or V into a tile of 16-bit values, in two halves that other work can come between.
 //
-// A 16-bit cache is copied asynchronously. Quantised codes wait in registers, and are widened once
+// A 16-bit cache is copied asynchronously. Quantised codes wait in registers, and are upcast once
 // for the whole block.
 #pragma once
 
@@ -21,17 +21,17 @@ DEVICE uint4 value_offsets(const AttentionParams &params, int kv_head, int chunk
 }
 
 template <class Cache>
-DEVICE uint4 widen_chunk(uint2 codes, uint4 offsets = {}) {
+DEVICE uint4 upcast_chunk(uint2 codes, uint4 offsets = {}) {
   if constexpr (Cache::kBits == 8) {
-    return {Cache::template widen<0, 1>(codes.x), Cache::template widen<2, 3>(codes.x),
-            Cache::template widen<0, 1>(codes.y), Cache::template widen<2, 3>(codes.y)};
+    return {Cache::template upcast<0, 1>(codes.x), Cache::template upcast<2, 3>(codes.x),
+            Cache::template upcast<0, 1>(codes.y), Cache::template upcast<2, 3>(codes.y)};
   } else {
-    const u32 a = Cache::template widen<0>(codes.x, offsets.x),
-              b = Cache::template widen<1>(codes.x, offsets.y);
-    const u32 c = Cache::template widen<2>(codes.x, offsets.z),
-              d = Cache::template widen<3>(codes.x, offsets.w);
-    return {ptx::permute_bytes(a, b, 0x5410), ptx::permute_bytes(c, d, 0x5410),
-            ptx::permute_bytes(a, b, 0x7632), ptx::permute_bytes(c, d, 0x7632)};
+    const u32 a = Cache::template upcast<0>(codes.x, offsets.x),
+              b = Cache::template upcast<1>(codes.x, offsets.y);
+    const u32 c = Cache::template upcast<2>(codes.x, offsets.z),
+              d = Cache::template upcast<3>(codes.x, offsets.w);
+    return {ptx::prmt(a, b, 0x5410), ptx::prmt(c, d, 0x5410), ptx::prmt(a, b, 0x7632),
+            ptx::prmt(c, d, 0x7632)};
   }
 }
 
@@ -63,7 +63,7 @@ public:
     cursor_.advance();
     if constexpr (Cache::kBits == 16) {
       Tile::copy(ptx::shared_address(tile_), warp_, source, channels - first);
-      ptx::commit_copies();
+      ptx::cp_async_commit();
     } else {
       load_codes(codes, source, channels - first);
     }
@@ -74,16 +74,16 @@ public:
   DEVICE void finish(const InFlight &codes, float *token_scales,
                      const uint4 *offsets = nullptr) const {
     if constexpr (Cache::kBits == 16) {
-      ptx::await_copies<0>();
+      ptx::cp_async_wait<0>();
     } else {
 #pragma unroll
       for (int i = 0; i < Tile::kRounds * Tile::kPanels; ++i)
         *reinterpret_cast<uint4 *>(tile_ +
                                    Tile::offset(warp_, i / Tile::kPanels, i % Tile::kPanels)) =
-            widen_chunk<Cache>(codes.chunks[i],
-                               Cache::kBits == 4 && offsets != nullptr
-                                   ? offsets[Tile::filled_channel(i % Tile::kPanels) / 8]
-                                   : plain_offsets());
+            upcast_chunk<Cache>(codes.chunks[i],
+                                Cache::kBits == 4 && offsets != nullptr
+                                    ? offsets[Tile::filled_channel(i % Tile::kPanels) / 8]
+                                    : plain_offsets());
       if (has_token_scales() && lane_index() < Tile::kWarpRows)
         token_scales[Tile::source_row(warp_)] = codes.scale;
     }

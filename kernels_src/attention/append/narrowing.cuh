@@ -1,8 +1,8 @@
 // Readies a tile of queries for a quantised cache: in fp16, with K's scales folded in.
 //
 // Where queries are refined (scales.cuh) there is no room for a tile of their rests. So the tile
-// takes only the scales' powers of two, which is exact, and each fragment is split in two as it is
-// multiplied by the significands.
+// takes only the scales' powers of two, which is exact, and each fragment is divided in two as it
+// is multiplied by the significands.
 #pragma once
 
 #include "attention/append/tiles.cuh"
@@ -18,7 +18,7 @@ public:
   // follow.
   DEVICE void narrow(const AttentionParams &params, char *tile, int kv_head, int warp) {
     const float scale =
-        params.score_scale * head_scale(params.k_scales, kv_head) * Cache::widened_unit();
+        params.score_scale * head_scale(params.k_scales, kv_head) * Cache::upcast_unit();
 #pragma unroll 1
     for (int round = 0; round < Tile::kRounds; ++round) {
       float x[8], others[8], largest = 0, offset = 0;
@@ -49,7 +49,7 @@ public:
           offset = fmaf(-x[i] * others[i], zeros[i], offset);
       }
       const float unit = scale * narrowing.inverse;
-      offset = sum_over_lanes(offset, 1, 8) * (unit / Cache::widened_unit());
+      offset = sum_over_lanes(offset, 1, 8) * (unit / Cache::upcast_unit());
       if (lane_index() % 8 == 0)
         rows_[Tile::filled_row(warp, round)] = {unit, offset};
     }

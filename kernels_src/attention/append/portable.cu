@@ -71,15 +71,15 @@ DEVICE void multiply_keys(Scores &scores, const SharedStorage &shared, int first
     u32 rows[kRefines ? 2 * kSlabs : kSlabs][4];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::load_matrices(rows[slab], QueryTile::slab(queries, 16 * slab, channel, true));
+      ptx::ldmatrix(rows[slab], QueryTile::slab(queries, 16 * slab, channel, true));
       if constexpr (kRefines)
         shared.narrowed.split(rows[slab], rows[kSlabs + slab], channel);
     }
 #pragma unroll
     for (int f = 0; f < kStepTokens / 8; f += 2) {
       u32 keys[4];
-      ptx::load_matrices(
-          keys, KeyLoader::Tile::slab(ptx::shared_address(shared.keys), 8 * f, channel, false));
+      ptx::ldmatrix(keys,
+                    KeyLoader::Tile::slab(ptx::shared_address(shared.keys), 8 * f, channel, false));
 #pragma unroll
       for (int i = 0; i < (kRefines ? 2 * kSlabs : kSlabs); ++i) {
         Operand::mma(scores[i % kSlabs][f], rows[i], {keys[0], keys[1]});
@@ -160,9 +160,8 @@ DEVICE void multiply_values(Accumulator &sums, const Scores &weights, const Shar
 #pragma unroll
     for (int f = 0; f < kPassChannels / 8; f += 2) {
       u32 values[4];
-      ptx::load_matrices_transposed(
-          values,
-          ValueLoader::Tile::slab(ptx::shared_address(shared.values), 16 * keys, 8 * f, true));
+      ptx::ldmatrix_trans(values, ValueLoader::Tile::slab(ptx::shared_address(shared.values),
+                                                          16 * keys, 8 * f, true));
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         Operand::mma(sums.values[slab][f], operands[slab][keys], {values[0], values[1]});
@@ -181,7 +180,7 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
   KeyLoader::InFlight key_codes;
   keys.begin(key_codes, 0, params.head_dim);
   if (kQuantised && first_channel == 0) {
-    ptx::await_copies<0>();
+    ptx::cp_async_wait<0>();
     shared.narrowed.narrow(params, shared.queries, item.kv_head, warp);
   }
   if (Cache::kBits == 4 && threadIdx.x < HEAD_DIM_V / 8)
@@ -231,18 +230,17 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
 
 } // namespace
 
-KERNEL_TRAITS("attention", "append",
-              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0),
-              kWarps *kWarpLanes, sizeof(SharedStorage), kBlocksPerSm, sizeof(AttentionParams),
-              ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
-                                   TILE_ROWS, kStepTokens),
-              sizeof(Carries))
+KERNEL_TRAITS(.op = "attention", .role = "append", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kWarpLanes * kWarps,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
+              .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(Carries))
+ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_TOKEN, TILE_ROWS)
 
 KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
   if (params.has_options == 0) // never; this tells the compiler so
     return;
-  ptx::allow_next_kernel();
-  ptx::await_previous_kernel();
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   if (warp == kWarps - 1 && params.queries.decode_limit == 0)
@@ -258,7 +256,7 @@ KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
     if (from_lane(shared.item.steps, 0) == 0)
       return;
     copy_queries<QueryTile>(params, shared.item, ptx::shared_address(shared.queries), warp);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
 #pragma unroll 1
     for (int channel = 0; channel < (HEAD_DIM_V > kPassChannels ? params.head_dim_v : 1);
          channel += kPassChannels)

@@ -1,4 +1,4 @@
-// What a warp does with 16 rows of an item, between and after its products.
+// What a warp does with 16 rows of an item, between and after its MMAs.
 //
 // Scores and sums are fragments of 8 keys or channels. In each, a lane has two adjacent columns of
 // its quad's row, and then the same of the row eight further on: those are its two sides.
@@ -113,8 +113,8 @@ template <class Operand>
 struct RowSoftmax {
   // The largest weight is exactly 2^kLift: high in fp16's range, lest the long tail behind a
   // dominant key sink into the subnormals.
-  static constexpr float kLift = Operand::kDtype == KERNEL_FP16 ? 14 : 0;
-  static constexpr float kUnlift = Operand::kDtype == KERNEL_FP16 ? 0x1p-14f : 1;
+  static constexpr float kLift = Operand::kDtype == CUBINET_FP16 ? 14 : 0;
+  static constexpr float kUnlift = Operand::kDtype == CUBINET_FP16 ? 0x1p-14f : 1;
 
   float base[2] = {kLowestScore, kLowestScore}; // the largest score
   float sum[2] = {};                            // of this lane's columns
@@ -163,7 +163,7 @@ struct RowSoftmax {
   }
 };
 
-// Two fragments of weights make one left operand of a product over 16 keys.
+// Two fragments of weights make one left operand of an MMA over 16 keys.
 template <class Operand, int kFragments>
 DEVICE void pack_weights(u32 (&operands)[kFragments / 2][4],
                          const float (&weights)[kFragments][4]) {
@@ -197,7 +197,7 @@ DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int ch
   }
 }
 
-// Writes the rows' channels from `first_channel` on to the output or, for a piece, the workspace.
+// Writes the rows' channels from `first_channel` on to the output or, for a split, the workspace.
 template <class Query, class Cache, bool kInterleaved = false, int kFragments>
 DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
                        const RowSoftmax<typename Cache::Operand> &softmax, float unit,
@@ -205,8 +205,7 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
   constexpr bool kQuantised = Cache::kBits < 16;
   constexpr float kUnlift = RowSoftmax<typename Cache::Operand>::kUnlift;
   const float scale =
-      kUnlift *
-      (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::widened_unit() : 1);
+      kUnlift * (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::upcast_unit() : 1);
   const bool fine = expects_channel_scales<Cache>(params) &&
                     (params.v_fine.of_channels || params.v_fine.zero_points);
 #pragma unroll
@@ -223,7 +222,7 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
       return fine ? scale_channels(params, item.kv_head, channel + further, lifted_sum, cell)
                   : cell;
     };
-    if (item.pieces > 1) {
+    if (item.splits > 1) {
       const PartialCell first(params, item.first_partial + row, channel);
       if (leads)
         first.store_stats(base, sum);

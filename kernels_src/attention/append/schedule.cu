@@ -1,10 +1,11 @@
 // Plans an append call on the device, from the lengths as they are at run time. It lists the
-// requests that have work, those with the longest items first, and cuts tiles into pieces where
+// requests that have work, those with the longest items first, and cuts tiles into splits where
 // there are too few of them for the blocks. See items.cuh.
 //
 // It is one block. Each warp first rates one fineness of cutting, and then lists one class of
 // requests. Two barriers publish the ratings and the sizes of the classes; neither is written
-// twice. The append kernel may start early, but waits for this grid before it reads the schedule.
+// twice. The append kernel may start early (PDL), but waits for this grid before it reads the
+// schedule.
 #include "attention/append/items.cuh"
 #include "common/kernel.cuh"
 #include "ptx/launch.cuh"
@@ -13,8 +14,8 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// In steps: to start and end an item; to store and read back a full tile's piece.
-constexpr float kItemCost = 1, kPieceCost = 1.5f;
+// In steps: to start and end an item; to store and read back a full tile's split.
+constexpr float kItemCost = 1, kSplitCost = 1.5f;
 
 // What one request asks for. It has no tiles if it belongs to the decode kernel.
 struct Work {
@@ -26,7 +27,7 @@ struct Work {
 
 struct Rating {
   float time;
-  float density; // pieces for each step of a tile
+  float density; // splits for each step of a tile
   float longest; // item
 };
 
@@ -63,20 +64,20 @@ DEVICE void for_each_request(const AttentionParams &params, const Work &own, Use
     use(base + lane_index(), base == 0 ? own : measure(params, base + lane_index()));
 }
 
-DEVICE int pieces_of(const Work &work, float density) {
+DEVICE int splits_of(const Work &work, float density) {
   return max(int(work.longest * density), 1);
 }
 
-DEVICE float item_cost(const Work &work, float steps, int pieces) {
-  return steps * ptx::reciprocal(float(pieces)) + kItemCost +
-         (pieces > 1 ? kPieceCost * work.fill : 0);
+DEVICE float item_cost(const Work &work, float steps, int splits) {
+  return steps * ptx::reciprocal(float(splits)) + kItemCost +
+         (splits > 1 ? kSplitCost * work.fill : 0);
 }
 
 DEVICE float total(float value) {
   return sum_over_lanes(value, 1, kWarpLanes);
 }
 
-// Warp w aims at 0, 1/4, 1/2, 1, 1.5 and so on to 3 pieces for each block. Items of equal length
+// Warp w aims at 0, 1/4, 1/2, 1, 1.5 and so on to 3 splits for each block. Items of equal length
 // run in whole waves, and no call ends before its longest item.
 DEVICE Rating rate(const AttentionParams &params, const Work &own, int warp) {
   float steps = 0;
@@ -89,12 +90,12 @@ DEVICE Rating rate(const AttentionParams &params, const Work &own, int warp) {
 
   float items = 0, slots = 0, cost = 0, longest = 0;
   for_each_request(params, own, [&](int, const Work &work) {
-    const int pieces = pieces_of(work, density);
-    const float count = float(work.tiles) * float(pieces);
+    const int splits = splits_of(work, density);
+    const float count = float(work.tiles) * float(splits);
     items += count;
-    slots += pieces > 1 ? count : 0;
-    cost = fmaf(count, item_cost(work, work.mean, pieces), cost);
-    longest = fmaxf(longest, item_cost(work, work.longest, pieces));
+    slots += splits > 1 ? count : 0;
+    cost = fmaf(count, item_cost(work, work.mean, splits), cost);
+    longest = fmaxf(longest, item_cost(work, work.longest, splits));
   });
   items = fmaxf(total(items), 1);
   longest = max_over_lanes(longest, 1, kWarpLanes);
@@ -108,18 +109,18 @@ DEVICE Rating rate(const AttentionParams &params, const Work &own, int warp) {
 DEVICE void list_class(const AttentionParams &params, const Work &own, const Rating &cut, int warp,
                        Counts &counts, ScheduleEntry *entries) {
   for_each_request(params, own, [&](int index, const Work &work) {
-    const int pieces = pieces_of(work, cut.density);
-    const float share = item_cost(work, work.longest, pieces) * ptx::reciprocal(cut.longest);
+    const int splits = splits_of(work, cut.density);
+    const float share = item_cost(work, work.longest, splits) * ptx::reciprocal(cut.longest);
     const bool listed = work.tiles > 0 && min(int(-ptx::log2(share)), kWarps - 1) == warp;
     const u32 lanes = ptx::ballot(listed);
     if (lanes == 0)
       return;
-    const int items = listed ? work.tiles * pieces : 0, slots = pieces > 1 ? items : 0;
+    const int items = listed ? work.tiles * splits : 0, slots = splits > 1 ? items : 0;
     const int items_through = running_sum(items), slots_through = running_sum(slots);
     if (listed && entries != nullptr)
       entries[counts.entries + __popc(lanes & low_bits(lane_index()))] = {
           counts.items + items_through - items, counts.slots + slots_through - slots, index,
-          pieces};
+          splits};
     counts.items += from_lane(items_through, kWarpLanes - 1);
     counts.slots += from_lane(slots_through, kWarpLanes - 1);
     counts.entries += __popc(lanes);
@@ -128,11 +129,12 @@ DEVICE void list_class(const AttentionParams &params, const Work &own, const Rat
 
 } // namespace
 
-KERNEL_TRAITS("attention", "schedule", KERNEL_PORTABLE, kWarps *kWarpLanes, sizeof(SharedStorage),
-              1, sizeof(AttentionParams), {})
+KERNEL_TRAITS(.op = "attention", .role = "schedule", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kWarpLanes * kWarps,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 1)
 
 KERNEL_ENTRY(AttentionParams, 64) {
-  ptx::allow_next_kernel();
+  ptx::griddep_launch_dependents();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Work own = measure(params, lane_index());

@@ -1,24 +1,24 @@
-// Append attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
+// Prefill attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
 //
 // One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
 // only loads: it finds the next item, and keeps rings of Q, K and V tiles full (feed.cuh), across
 // items too. It copies row by row, so that every page size and layout takes the same path and
-// nothing past a request's end is touched. It widens 8-bit codes on their way.
+// nothing past a request's end is touched. It upcasts 8-bit codes on their way.
 //
-// The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with
-// O += P V for the step before, and does its softmax while the second runs. They start their
-// products in turns, so the tensor cores work for one while the other is at its softmax.
+// The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with O += P
+// V for the step before, and does its softmax while the second runs. They start their MMAs in turns
+// (ping-pong), so the tensor cores work for one while the other is at its softmax.
 //
 // Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
 // groups score them all, and each takes half of V.
 //
 // Each ring has a `full` mbarrier for each stage, on which every loading thread arrives once its
-// copies have landed or its stores are made, and an `empty` one, on which every working thread
+// copies have landed or its stores are made, and an `empty` one, on which every consumer thread
 // arrives. Tiles are written in the generic proxy and read by wgmma in the async proxy, so each
-// worker has a proxy fence between its wait for `full` and its products; that covers queries that
-// it has converted in place too. It releases a tile only after waiting for the products that read
-// it. An item's description is free when all three groups are done with it. The loading group
-// waits for the scheduling kernel, and the workers follow it.
+// consumer has a proxy fence between its wait for `full` and its MMAs; that covers queries that it
+// has converted in place too. It releases a tile only after waiting for the MMAs that read it. An
+// item's description is free when all three groups are done with it. The producer warpgroup waits
+// for the scheduling kernel, and the consumers follow it.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
 #include "attention/append/feed.cuh"
@@ -50,8 +50,8 @@ constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 constexpr int kItemStages = 2;
 constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
 
-constexpr int kLoaderRegisters = 56, kWorkerRegisters = 224;
-constexpr int kRegisters = (kLoaderRegisters + 2 * kWorkerRegisters) / 3;
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr int kRegisters = (kProducerRegisters + 2 * kConsumerRegisters) / 3;
 
 static_assert(!kSharesRows || HEAD_DIM == HEAD_DIM_V, "the groups convert half of Q each");
 
@@ -60,92 +60,92 @@ using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM, kAhead>;
 using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
 using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
-using ScoreProduct = ptx::GroupProduct<kStepTokens, Operand::kDtype == KERNEL_BF16>;
-using SumProduct = ptx::GroupProduct<kGroupChannels, Operand::kDtype == KERNEL_BF16>;
+using ScoreMma = ptx::Wgmma<kStepTokens, Operand::kDtype == CUBINET_BF16>;
+using OutputMma = ptx::Wgmma<kGroupChannels, Operand::kDtype == CUBINET_BF16>;
 
-using WorkerCarry = RowCarry<kGroupChannels / 8, false>;
+using ConsumerCarry = RowCarry<kGroupChannels / 8, false>;
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
   KeyFeed keys;
   ValueFeed values;
   Item items[kItemStages];
-  PipeBarriers<kItemStages> item_barriers;
-  PipeBarriers<1> query_barriers;
-  PipeBarriers<kFeedStages> key_barriers, value_barriers;
+  PipelineBarriers<kItemStages> item_barriers;
+  PipelineBarriers<1> query_barriers;
+  PipelineBarriers<kFeedStages> key_barriers, value_barriers;
 };
 
-struct Pipes {
-  Pipe<kItemStages> items;
-  Pipe<1> queries;
-  Pipe<kFeedStages> keys, values;
+struct Pipelines {
+  Pipeline<kItemStages> items;
+  Pipeline<1> queries;
+  Pipeline<kFeedStages> keys, values;
 
-  DEVICE explicit Pipes(const SharedStorage &shared)
+  DEVICE explicit Pipelines(const SharedStorage &shared)
       : items(shared.item_barriers), queries(shared.query_barriers), keys(shared.key_barriers),
         values(shared.value_barriers) {}
 };
 
-// The loading warpgroup
+// The producer warpgroup
 
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
-  Pipes pipes(shared);
+  Pipelines pipelines(shared);
   ScheduleReader schedule(params);
-  ptx::await_previous_kernel();
+  ptx::griddep_wait();
   const Schedule totals = schedule.totals();
-  for (int number = int(blockIdx.x);; pipes.items.release()) {
-    Item &item = shared.items[pipes.items.stage()];
+  for (int number = int(blockIdx.x);; pipelines.items.release()) {
+    Item &item = shared.items[pipelines.items.stage()];
     if (warp == 0) {
       const Item found = schedule.item(totals, from_lane(number, 0));
-      pipes.items.await_space();
+      pipelines.items.await_space();
       if (lane_index() == 0) {
         item = found;
-        pipes.items.publish();
+        pipelines.items.publish();
       }
     }
-    pipes.items.await_data();
+    pipelines.items.await_data();
     const int steps = from_lane(item.steps, 0);
     if (steps == 0)
       break;
 
     TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
     TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
-    pipes.queries.await_space();
+    pipelines.queries.await_space();
     copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
-    pipes.queries.publish_copies();
+    pipelines.queries.publish_copies();
 #pragma unroll 1
     for (int step = -kAhead; step <= steps; ++step) {
-      shared.keys.feed(pipes.keys, keys, step, steps, warp, params.head_dim);
+      shared.keys.feed(pipelines.keys, keys, step, steps, warp, params.head_dim);
       if (step == steps && warp == 0)
         number = schedule.take_ticket(number);
-      shared.values.feed(pipes.values, values, step - 1, steps, warp, params.head_dim_v);
+      shared.values.feed(pipelines.values, values, step - 1, steps, warp, params.head_dim_v);
     }
   }
-  ptx::commit_copies();
-  ptx::await_copies<0>();
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
 }
 
-// The working warpgroups
+// The consumer warpgroups
 
-// Hardware barrier 1 + g opens when it is group g's turn to start products. 3 + g is that of
-// the warps that have its rows.
+// Hardware barrier 1 + g opens when it is group g's turn to start MMAs. 3 + g is that of the warps
+// that have its rows.
 DEVICE void await_turn(int group) {
-  ptx::await_signal<2 * kGroupThreads>(1 + group);
+  ptx::bar_sync<2 * kWarpgroupThreads>(1 + group);
 }
 
 DEVICE void end_turn(int group) {
-  ptx::signal<2 * kGroupThreads>(2 - group);
+  ptx::bar_arrive<2 * kWarpgroupThreads>(2 - group);
 }
 
 // One warp's part of an item.
-class Worker {
+class Consumer {
 public:
-  DEVICE Worker(const AttentionParams &params, const SharedStorage &shared, Pipes &pipes,
-                const Item &item, int warp)
-      : params_(params), shared_(shared), pipes_(pipes), item_(item), warp_(warp),
+  DEVICE Consumer(const AttentionParams &params, const SharedStorage &shared, Pipelines &pipelines,
+                  const Item &item, int warp)
+      : params_(params), shared_(shared), pipelines_(pipelines), item_(item), warp_(warp),
         key_(item.keys.begin), unmasked_(item.unmasked) {}
 
   DEVICE void run(int steps, bool takes_turns) {
-    WorkerCarry carry;
+    ConsumerCarry carry;
     take_queries();
 #pragma unroll 1
     while (true) {
@@ -164,15 +164,15 @@ private:
 
   // Counts `steps` down to a multiple of kStretchSteps.
   DEVICE void run_stretch(int &steps, bool takes_turns) {
-    pipes_.keys.await_data();
+    pipelines_.keys.await_data();
     ptx::fence_proxy_async();
     start_scores();
     finish_scores<0>();
     pack_weights<Operand>(weights_, scores_);
 #pragma unroll 1
     while (u32(--steps) % kStretchSteps != 0) {
-      pipes_.keys.await_data();
-      pipes_.values.await_data();
+      pipelines_.keys.await_data();
+      pipelines_.values.await_data();
       ptx::fence_proxy_async();
       if (takes_turns)
         await_turn(warp_ / 4);
@@ -186,8 +186,8 @@ private:
       pack_weights<Operand>(weights_, scores_);
     }
     if (!kHoldsQueries && steps == 0)
-      pipes_.queries.release();
-    pipes_.values.await_data();
+      pipelines_.queries.release();
+    pipelines_.values.await_data();
     ptx::fence_proxy_async();
     start_sums();
     finish_sums();
@@ -206,7 +206,7 @@ private:
   }
 
   DEVICE void sync_rows() const {
-    ptx::await_signal<(kSharesRows ? 2 : 1) * kGroupThreads>(3 + (kSharesRows ? 0 : warp_ / 4));
+    ptx::bar_sync<(kSharesRows ? 2 : 1) * kWarpgroupThreads>(3 + (kSharesRows ? 0 : warp_ / 4));
   }
 
   DEVICE float unit() const {
@@ -222,12 +222,12 @@ private:
   }
 
   DEVICE void take_queries() {
-    pipes_.queries.await_data();
+    pipelines_.queries.await_data();
     if constexpr (kHoldsQueries) {
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 16; ++i)
-        ptx::load_matrices(queries_[i], query_fragment(i));
-      pipes_.queries.release();
+        ptx::ldmatrix(queries_[i], query_fragment(i));
+      pipelines_.queries.release();
     }
     if constexpr (Scale::kConverts && kHoldsQueries)
       narrow_held_queries();
@@ -252,7 +252,7 @@ private:
     u32 fragment[4];
 #pragma unroll
     for (int i = 0; i < HEAD_DIM / 16; ++i) {
-      ptx::load_matrices(fragment, query_fragment(i));
+      ptx::ldmatrix(fragment, query_fragment(i));
       scale_.measure(fragment);
     }
     scale_.settle(params_, item_.kv_head);
@@ -261,41 +261,40 @@ private:
 #pragma unroll
     for (int i = 0; i < (kSharesRows ? kGroupChannels : HEAD_DIM) / 16; ++i) {
       const SharedAddress own = query_fragment(i) + to_own_channels<QueryTile>();
-      ptx::load_matrices(fragment, own);
+      ptx::ldmatrix(fragment, own);
       scale_.convert(fragment);
-      ptx::store_matrices(own, fragment);
+      ptx::stmatrix(own, fragment);
     }
     sync_rows();
   }
 
   template <bool kAdds>
-  DEVICE void start_score_product(u64 queries, u64 keys, int channel) {
+  DEVICE void start_score_mma(u64 queries, u64 keys, int channel) {
     if constexpr (kHoldsQueries)
-      ScoreProduct::start<kAdds>(scores_, queries_[channel / 16],
-                                 keys + KeyTile::to_channels(channel));
+      ScoreMma::start<kAdds>(scores_, queries_[channel / 16], keys + KeyTile::to_channels(channel));
     else
-      ScoreProduct::start<kAdds>(scores_, queries + QueryTile::to_channels(channel),
-                                 keys + KeyTile::to_channels(channel));
+      ScoreMma::start<kAdds>(scores_, queries + QueryTile::to_channels(channel),
+                             keys + KeyTile::to_channels(channel));
   }
 
   DEVICE void start_scores() {
     const u64 queries =
-        ptx::describe_operand(query_rows(kSharesRows ? 0 : warp_ / 4 * kGroupRows), 16);
+        ptx::wgmma_descriptor(query_rows(kSharesRows ? 0 : warp_ / 4 * kGroupRows), 16);
     const u64 keys =
-        ptx::describe_operand(ptx::shared_address(shared_.keys.tiles[pipes_.keys.stage()]), 16);
-    ptx::open_products();
-    start_score_product<false>(queries, keys, 0);
+        ptx::wgmma_descriptor(ptx::shared_address(shared_.keys.tiles[pipelines_.keys.stage()]), 16);
+    ptx::wgmma_fence();
+    start_score_mma<false>(queries, keys, 0);
 #pragma unroll
     for (int channel = 16; channel < HEAD_DIM; channel += 16)
-      start_score_product<true>(queries, keys, channel);
-    ptx::commit_products();
+      start_score_mma<true>(queries, keys, channel);
+    ptx::wgmma_commit();
   }
 
   // Leaves the step's weights in scores_.
   template <int kPending>
   DEVICE void finish_scores() {
-    ptx::await_products<kPending>(scores_);
-    pipes_.keys.release();
+    ptx::wgmma_wait<kPending>(scores_);
+    pipelines_.keys.release();
     if (kQuantised)
       scale_.apply(scores_, scores_);
     if (shapes_scores(params_)) {
@@ -317,25 +316,25 @@ private:
 
   DEVICE void start_sums() {
     const u64 values =
-        ptx::describe_operand(ptx::shared_address(shared_.values.tiles[pipes_.values.stage()]) +
+        ptx::wgmma_descriptor(ptx::shared_address(shared_.values.tiles[pipelines_.values.stage()]) +
                                   to_own_channels<ValueTile>(),
                               ValueTile::kPanelBytes);
     ptx::pin(sums_);
-    ptx::open_products();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int keys = 0; keys < kStepTokens / 16; ++keys)
-      SumProduct::start<true, true>(sums_, weights_[keys], values + u64(keys) * 128);
-    ptx::commit_products();
+      OutputMma::start<true, true>(sums_, weights_[keys], values + u64(keys) * 128);
+    ptx::wgmma_commit();
   }
 
   DEVICE void finish_sums() {
-    ptx::await_products<0>(sums_);
-    pipes_.values.release();
+    ptx::wgmma_wait<0>(sums_);
+    pipelines_.values.release();
   }
 
   const AttentionParams &params_;
   const SharedStorage &shared_;
-  Pipes &pipes_;
+  Pipelines &pipelines_;
   const Item &item_;
   int warp_; // of the eight that work
   int key_;  // the first of the next scores
@@ -350,40 +349,40 @@ private:
 };
 
 template <int kDepth>
-DEVICE void pass_on(Pipe<kDepth> &pipe) {
-  pipe.await_data();
-  pipe.release();
+DEVICE void pass_on(Pipeline<kDepth> &pipeline) {
+  pipeline.await_data();
+  pipeline.release();
 }
 
 // For a warpgroup that has no rows in an item.
-DEVICE void skip_item(Pipes &pipes, int steps) {
-  pass_on(pipes.queries);
+DEVICE void skip_item(Pipelines &pipelines, int steps) {
+  pass_on(pipelines.queries);
 #pragma unroll 1
   for (int step = 0; step <= steps; ++step) {
     if (step < steps)
-      pass_on(pipes.keys);
+      pass_on(pipelines.keys);
     if (step > 0)
-      pass_on(pipes.values);
+      pass_on(pipelines.values);
   }
 }
 
 DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &shared, int warp) {
-  Pipes pipes(shared);
+  Pipelines pipelines(shared);
   if (warp >= 4)
     end_turn(1);
   if (warp == 0 && params.queries.decode_limit == 0)
     fill_stray_rows(params);
-  for (;; pipes.items.release()) {
-    pipes.items.await_data();
-    const Item &item = shared.items[pipes.items.stage()];
+  for (;; pipelines.items.release()) {
+    pipelines.items.await_data();
+    const Item &item = shared.items[pipelines.items.stage()];
     const int steps = from_lane(item.steps, 0);
     const bool both_groups = kSharesRows || from_lane(item.rows, 0) > kGroupRows;
     if (steps == 0)
       break;
     if (both_groups || warp < 4)
-      Worker(params, shared, pipes, item, warp).run(steps, both_groups);
+      Consumer(params, shared, pipelines, item, warp).run(steps, both_groups);
     else
-      skip_item(pipes, steps);
+      skip_item(pipelines, steps);
   }
   if (warp < 4)
     await_turn(0);
@@ -391,30 +390,30 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
 
 } // namespace
 
-KERNEL_TRAITS("attention", "append", KERNEL_DEPENDENT_LAUNCH, 3 * kGroupThreads,
-              sizeof(SharedStorage) + kTileAlignment, 1, sizeof(AttentionParams),
-              ATTENTION_PROPERTIES(Query, Cache, HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
-                                   kTileRows, kStepTokens),
-              sizeof(WorkerCarry))
+KERNEL_TRAITS(.op = "attention", .role = "append", .backend = 90,
+              .params_bytes = sizeof(AttentionParams), .threads = 3 * kWarpgroupThreads,
+              .shared_bytes = sizeof(SharedStorage) + kTileAlignment, .blocks_per_sm = 1,
+              .is_dependent_launch = true, .local_bytes = sizeof(ConsumerCarry))
+ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_HEAD, kTileRows)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so
     return;
-  ptx::allow_next_kernel();
-  auto &shared = aligned_for_products<SharedStorage>();
+  ptx::griddep_launch_dependents();
+  auto &shared = aligned_for_wgmma<SharedStorage>();
   if (threadIdx.x == 0) {
-    shared.item_barriers.create(1, 3 * kGroupThreads);
-    shared.query_barriers.create(kGroupThreads, 2 * kGroupThreads);
-    shared.key_barriers.create(kGroupThreads, 2 * kGroupThreads);
-    shared.value_barriers.create(kGroupThreads, 2 * kGroupThreads);
+    shared.item_barriers.create(1, 3 * kWarpgroupThreads);
+    shared.query_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
+    shared.key_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
+    shared.value_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
   }
   ptx::sync_block();
   const int warp = find_warp_index();
   if (warp < 4) {
-    ptx::shrink_registers<kLoaderRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     load_items(params, shared, warp);
   } else {
-    ptx::grow_registers<kWorkerRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
     work_on_items(params, shared, warp - 4);
   }
 }

@@ -1,18 +1,18 @@
 // Tiles of Q, K or V in shared memory, and how four warps fill them.
 //
 // A tile is cut into panels of 64 channels. In a panel a row is 128 bytes, whose 16-byte chunks are
-// XOR-swizzled with the row's number. That suits both matrix loads and warpgroup products.
+// XOR-swizzled with the row's number. That suits both matrix loads and wgmma.
 #pragma once
 
 #include "attention/append/items.cuh"
 
 constexpr int kPanelChannels = 64;
 
-// The swizzle of warpgroup products goes by address, so their tiles start at multiples of this.
+// The swizzle of wgmma goes by address, so their tiles start at multiples of this.
 constexpr int kTileAlignment = 1024;
 
 template <class Storage>
-DEVICE Storage &aligned_for_products() {
+DEVICE Storage &aligned_for_wgmma() {
   char *memory = ptx::shared_memory();
   return *reinterpret_cast<Storage *>(memory + -ptx::shared_address(memory) % kTileAlignment);
 }
@@ -56,9 +56,9 @@ struct PanelTile {
     for (int round = 0; round < kRounds; ++round)
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        ptx::copy_async(tile + offset(warp, round, panel),
-                        sources[round] + u64(u32(filled_channel(0))) * 2 + u64(panel) * 128,
-                        sources[round] != 0 && filled_channel(panel) < channels);
+        ptx::cp_async(tile + offset(warp, round, panel),
+                      sources[round] + u64(u32(filled_channel(0))) * 2 + u64(panel) * 128,
+                      sources[round] != 0 && filled_channel(panel) < channels);
   }
 
   // This lane's address for a matrix load of 16 rows by 16 channels. `tile` may be moved on by a
@@ -70,7 +70,7 @@ struct PanelTile {
            channel / kPanelChannels * kPanelBytes;
   }
 
-  // What moves a warpgroup product's description of the tile on to these 16 channels.
+  // What moves wgmma's descriptor of the tile on to these 16 channels.
   static DEVICE u64 to_channels(int channel) {
     return u64(channel / kPanelChannels * kPanelBytes + channel % kPanelChannels * 2) / 16;
   }

@@ -1,6 +1,6 @@
-// Finishes the requests that the decode kernel left in pieces, on that kernel's grid (task.cuh).
+// Finishes the requests that the decode kernel left in splits, on that kernel's grid (task.cuh).
 // There is no shared memory and no barrier. A thread waits for the decode kernel before it reads a
-// piece, and writes only rows that the decode kernel does not.
+// split, and writes only rows that the decode kernel does not.
 //
 // A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us
 // more.
@@ -16,10 +16,10 @@ constexpr int kRegisters = ptx::kHasDependentLaunch ? 56 : 64; // to fit beside 
 
 DEVICE void combine(const AttentionParams &params) {
   const Task task = find_task(params);
-  if (task.pieces < 2)
+  if (task.splits < 2)
     return;
   const RowGroup rows = find_rows(params, task.request.queries);
-  combine_rows(params, locate_pieces(params, task, rows), rows.count,
+  combine_rows(params, locate_splits(params, task, rows), rows.count,
                find_warp_index() * task.blocks + task.rank, kWarps * task.blocks,
                [&](int row) { return locate_result(params, task.request, rows, row); });
 }
@@ -32,11 +32,11 @@ DEVICE void combine(const AttentionParams &params) {
 #define ROLE "combine"
 #endif
 
-KERNEL_TRAITS("attention", ROLE,
-              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0), kThreads,
-              0, kBlocksPerSm, sizeof(AttentionParams), {})
+KERNEL_TRAITS(.op = "attention", .role = ROLE, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kThreads,
+              .blocks_per_sm = kBlocksPerSm, .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   combine(knowing_options(params, HAS_OPTIONS));
-  end_after_pieces();
+  end_after_splits();
 }

@@ -1,15 +1,15 @@
 // Decode attention on tensor cores: one or a few queries a request.
 //
 // A block serves up to TILE_ROWS rows of one KV head, over one share of the batch (schedule.cuh).
-// In each step, warp w takes the step's w-th tile of 16 tokens. The products are transposed
+// In each step, warp w takes the step's w-th tile of 16 tokens. The MMAs are transposed
 // (operands.cuh), so tokens and channels fill the 16-row side of the matrix instruction and the
 // rows are padded only to columns of 8.
 //
-// Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics.
-// A ring is private, so the main loop has no block barrier, and it runs on into the next request.
+// Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics. A
+// ring is private, so the main loop has no block barrier, and it runs on into the next request.
 // Each lane waits for its own copies, and a warp barrier then publishes the tile; another, after
 // the products, frees it. They also order the ring's row addresses, the slopes and int4's offsets.
-// At the end of a piece every warp lays its sums in the tile that it has just used up. One block
+// At the end of a split every warp lays its sums in the tile that it has just used up. One block
 // barrier publishes them, and a second keeps the ring from refilling that tile while it is read.
 // Where queries are refined (scales.cuh), the first warp stores their rests, and a third publishes
 // those. The combining kernel waits for this whole grid before it reads the workspace.
@@ -42,7 +42,7 @@ constexpr bool kNibbles = Cache::kBits == 4;
 constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
 
 // Measured on an H200. Two blocks of about 64 KB keep memory busy, and one covers for the other at
-// the end of a piece; a third block or a deeper ring only lengthens the start. The smallest tiles
+// the end of a split; a third block or a deeper ring only lengthens the start. The smallest tiles
 // gain 11% from a third stage.
 constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
 constexpr int kStages = kRowBytes == 64 ? 3 : 2;
@@ -50,8 +50,8 @@ constexpr int kStages = kRowBytes == 64 ? 3 : 2;
 // int4 is bound by its instructions, and gains 14% from a third block where registers allow it.
 constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
 
-// 200 is the most that leaves the combining kernel room to start early, which saves 1.5 us. Blocks
-// of one or two warps always do. With three blocks it is 152.
+// 200 is the most that leaves the combining kernel room for a dependent launch, which saves 1.5 us.
+// Blocks of one or two warps always do. With three blocks it is 152.
 constexpr int kRegisters = kBlocksPerSm == 3            ? 152
                            : kColumns * kHeadDim <= 128 ? (kQuantised ? 168 : 144)
                            : kColumns * kHeadDim <= 256 ? 200
@@ -82,7 +82,7 @@ struct Queries {
   float bias[kColumns][2];  // what int4's zeros take from a raw product
 };
 
-// What a warp has gathered over the tiles of one piece.
+// What a warp has gathered over the tiles of one split.
 struct Accumulator {
   Softmax softmax[kColumns];
   float values[kColumns][kFragments][4] = {};
@@ -153,7 +153,7 @@ DEVICE void prepare_queries(Queries &queries, SharedStorage &shared, const Atten
 template <bool kRefines>
 DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries,
                        const SharedStorage &shared) {
-  // Two chains of products halve the wait for the last one.
+  // Two chains of MMAs halve the wait for the last one.
   float products[kColumns][2][4] = {};
 #pragma unroll
   for (int i = 0; i < 4 * kColumns; ++i)
@@ -320,15 +320,15 @@ DEVICE Partial merge_warps(SharedStorage &shared, int stage, int row, int channe
 }
 
 // Merges the warps' sums into the output or, for a part of a request, into the workspace.
-DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, int warp, int stage,
-                         const Accumulator &sums, const Piece &piece, float value_scale) {
+DEVICE void finish_split(const AttentionParams &params, SharedStorage &shared, int warp, int stage,
+                         const Accumulator &sums, const Split &split, float value_scale) {
   constexpr u32 kCellsPerRow = kHeadDim / 4;
-  const RowGroup rows = find_rows(params, piece.request.queries);
+  const RowGroup rows = find_rows(params, split.request.queries);
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
     publish_column(shared, warp, stage, sums.softmax[column],
-                   has_token_scales(params, params.v_fine), sums.values[column], piece.steps);
-    const int first_partial = first_row_in(params, slot_of(params, piece), rows);
+                   has_token_scales(params, params.v_fine), sums.values[column], split.steps);
+    const int first_partial = first_row_in(params, slot_of(params, split), rows);
     const int cells = min(rows.count - column * kColumnRows, kColumnRows) * int(kCellsPerRow);
     ptx::sync_block();
 #pragma unroll 1
@@ -341,8 +341,8 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
       if (expects_channel_scales<Cache>(params))
         total.values = scale_channels(params, rows.kv_head, channel, total.sum, total.values);
       total.values = times(total.values, value_scale);
-      if (piece.steps == piece.request_steps)
-        ResultCell(params, locate_result(params, piece.request, rows, row), channel).store(total);
+      if (split.steps == split.request_steps)
+        ResultCell(params, locate_result(params, split.request, rows, row), channel).store(total);
       else
         PartialCell(params, first_partial + row, channel).store(total);
     }
@@ -352,7 +352,7 @@ DEVICE void finish_piece(const AttentionParams &params, SharedStorage &shared, i
 
 DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
   const int warp = find_warp_index();
-  const Share share = find_own_pieces(params);
+  const Share share = find_own_splits(params);
   if (share.steps <= 0)
     return;
 
@@ -380,22 +380,22 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
   if (kNibbles)
     offsets.fill(params, kv_head);
 
-  for (PieceWalker pieces(params, share); !pieces.done();) {
-    const Piece piece = pieces.next(params);
+  for (SplitWalker splits(params, share); !splits.done();) {
+    const Split split = splits.next(params);
     const float score_scale = params.score_scale * key_scale *
-                              (kNibbles ? 1 / format::int4::kSubnormal : Cache::widened_unit());
+                              (kNibbles ? 1 / format::int4::kSubnormal : Cache::upcast_unit());
     if (refines)
       prepare_queries<kQuantised>(queries, shared, params, score_scale);
     else
       prepare_queries<false>(queries, shared, params, score_scale);
-    const Span keys = piece.request.keys, unmasked = unmasked_tiles(params, piece.request);
-    int keys_left = keys.end - keys.begin - piece.first_step * kStepTokens - warp * kTileTokens;
+    const Span keys = split.request.keys, unmasked = unmasked_tiles(params, split.request);
+    int keys_left = keys.end - keys.begin - split.first_step * kStepTokens - warp * kTileTokens;
     Accumulator sums;
-    spoil(sums, piece.request.lost_keys != 0);
+    spoil(sums, split.request.lost_keys != 0);
     const auto take_step = [&] {
       stream.fetch(free_stage);
       free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
-      ptx::await_copies<kStages - 1>();
+      ptx::cp_async_wait<kStages - 1>();
       ptx::sync_warp();
       if (keys_left > 0) {
         const SharedAddress tile = ptx::shared_address(ring.tiles[free_stage]);
@@ -406,11 +406,11 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
           score_tile<false>(scores, tile, queries, shared);
         const float *scales = ring.scales[free_stage];
         if (params.has_options)
-          shape_scores(scores, params, piece.request,
+          shape_scores(scores, params, split.request,
                        read_scales(has_token_scales(params, params.k_fine), scales),
                        shared.slopes[warp], keys_left);
         if (keys_left < unmasked.begin || (params.has_options && keys_left > unmasked.end))
-          mask_scores(scores, params, piece.request, keys_left);
+          mask_scores(scores, params, split.request, keys_left);
         accumulate_tile(sums, tile, offsets, scores,
                         read_scales(has_token_scales(params, params.v_fine), scales + kTileTokens));
       }
@@ -418,7 +418,7 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
       keys_left -= kStepTokens;
     };
     // Stretches count from the end, so that one test of the counter serves the inner loop.
-    u32 steps_left = u32(piece.steps);
+    u32 steps_left = u32(split.steps);
 #pragma unroll 1
     while (true) {
 #pragma unroll 1
@@ -430,33 +430,32 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
 #pragma unroll
       for (int i = 0; i < kColumns; ++i)
         carries[i].set_aside(sums.softmax[i], sums.values[i], 1,
-                             u32(piece.steps) - steps_left <= kStretchSteps);
+                             u32(split.steps) - steps_left <= kStretchSteps);
     }
-    if (u32(piece.steps) > kStretchSteps)
+    if (u32(split.steps) > kStretchSteps)
 #pragma unroll
       for (int i = 0; i < kColumns; ++i)
         carries[i].add_to(sums.softmax[i], sums.values[i], 1);
     spoil(sums, stream.take_loss());
 
-    if (!pieces.done())
-      load_queries(queries, params, pieces.index());
-    finish_piece(params, shared, warp, free_stage, sums, piece,
-                 value_scale * Cache::widened_unit());
+    if (!splits.done())
+      load_queries(queries, params, splits.index());
+    finish_split(params, shared, warp, free_stage, sums, split, value_scale * Cache::upcast_unit());
   }
   // The zeros of the tiles after the last may still be on their way.
-  ptx::await_copies<0>();
+  ptx::cp_async_wait<0>();
 }
 
 } // namespace
 
-KERNEL_TRAITS("attention", "decode", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
-              sizeof(AttentionParams),
-              ATTENTION_PROPERTIES(Query, Cache, kHeadDim, kHeadDim, DECODE_MOST_ROWS, TILE_ROWS,
-                                   kStepTokens),
-              sizeof(Carries))
+KERNEL_TRAITS(.op = "attention", .role = "decode", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
+              .local_bytes = sizeof(Carries))
+ATTENTION_PROPERTIES(kHeadDim, kHeadDim, DECODE_MOST_ROWS, CUBINET_SCALE_PER_TOKEN, TILE_ROWS)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  ptx::allow_next_kernel();
+  ptx::griddep_launch_dependents();
   Carries carries;
   const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
   // In this form the compiler lays the plain path first, which saves short calls 0.15 us.

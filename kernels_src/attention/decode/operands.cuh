@@ -1,8 +1,8 @@
-// The operands of decode's products, S' = K Q' and O' = V' P', in fragments of 16 channels.
+// The operands of decode's MMAs, S' = K Q' and O' = V' P', in fragments of 16 channels.
 //
 // A matrix load moves 16-bit elements, so with narrower codes it hands a lane its channels in
-// another order. The products do not mind, as long as the queries come in the same order as K, and
-// the sums are read out in that of V.
+// another order. The MMAs do not mind, as long as the queries come in the same order as K, and the
+// sums are read out in that of V.
 #pragma once
 
 #include "attention/decode/stream.cuh"
@@ -20,7 +20,7 @@ DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
 #pragma unroll
   for (int slab = 0; slab < kRowBytes / 32; ++slab) {
     u32 m[4];
-    ptx::load_matrices(m, slab_address<kRowBytes>(tile, 0, slab, true));
+    ptx::ldmatrix(m, slab_address<kRowBytes>(tile, 0, slab, true));
     if constexpr (Cache::kBits == 16)
       use(slab, m);
 #pragma unroll
@@ -28,15 +28,15 @@ DEVICE void for_each_key_fragment(SharedAddress tile, Use use) {
       [[maybe_unused]] const u32 top = m[2 * i64(half)], bottom = m[2 * half + 1];
       if constexpr (Cache::kBits == 8) {
         use(2 * slab + half,
-            {Cache::template widen<0, 1>(top), Cache::template widen<0, 1>(bottom),
-             Cache::template widen<2, 3>(top), Cache::template widen<2, 3>(bottom)});
+            {Cache::template upcast<0, 1>(top), Cache::template upcast<0, 1>(bottom),
+             Cache::template upcast<2, 3>(top), Cache::template upcast<2, 3>(bottom)});
       } else if constexpr (Cache::kBits == 4) {
         use(4 * slab + 2 * half,
-            {Cache::template widen_unsigned<0>(top), Cache::template widen_unsigned<0>(bottom),
-             Cache::template widen_unsigned<2>(top), Cache::template widen_unsigned<2>(bottom)});
+            {Cache::template upcast_unsigned<0>(top), Cache::template upcast_unsigned<0>(bottom),
+             Cache::template upcast_unsigned<2>(top), Cache::template upcast_unsigned<2>(bottom)});
         use(4 * slab + 2 * half + 1,
-            {Cache::template widen_unsigned<1>(top), Cache::template widen_unsigned<1>(bottom),
-             Cache::template widen_unsigned<3>(top), Cache::template widen_unsigned<3>(bottom)});
+            {Cache::template upcast_unsigned<1>(top), Cache::template upcast_unsigned<1>(bottom),
+             Cache::template upcast_unsigned<3>(top), Cache::template upcast_unsigned<3>(bottom)});
       }
     }
   }
@@ -65,8 +65,7 @@ DEVICE void for_each_value_fragment(SharedAddress tile, const Offsets &offsets, 
 #pragma unroll
   for (int slab = 0; slab < kRowBytes / 32; ++slab) {
     u32 m[4];
-    ptx::load_matrices_transposed(
-        m, slab_address<kRowBytes>(tile, kTileTokens, slab, Cache::kBits < 16));
+    ptx::ldmatrix_trans(m, slab_address<kRowBytes>(tile, kTileTokens, slab, Cache::kBits < 16));
     if constexpr (Cache::kBits == 16)
       use(slab, m);
 #pragma unroll
@@ -74,18 +73,18 @@ DEVICE void for_each_value_fragment(SharedAddress tile, const Offsets &offsets, 
       [[maybe_unused]] const u32 early = m[2 * i64(half)], late = m[2 * half + 1];
       if constexpr (Cache::kBits == 8) {
         use(2 * slab + half,
-            {Cache::template widen<0, 2>(early), Cache::template widen<1, 3>(early),
-             Cache::template widen<0, 2>(late), Cache::template widen<1, 3>(late)});
+            {Cache::template upcast<0, 2>(early), Cache::template upcast<1, 3>(early),
+             Cache::template upcast<0, 2>(late), Cache::template upcast<1, 3>(late)});
       } else if constexpr (Cache::kBits == 4) {
         const uint2 own = offsets.of[slab][quad_index()][half];
         const u32 a = ptx::repeat_half<0>(own.x), b = ptx::repeat_half<1>(own.x);
         const u32 c = ptx::repeat_half<0>(own.y), d = ptx::repeat_half<1>(own.y);
         use(4 * slab + 2 * half,
-            {Cache::template widen<0>(early, a), Cache::template widen<1>(early, b),
-             Cache::template widen<0>(late, a), Cache::template widen<1>(late, b)});
+            {Cache::template upcast<0>(early, a), Cache::template upcast<1>(early, b),
+             Cache::template upcast<0>(late, a), Cache::template upcast<1>(late, b)});
         use(4 * slab + 2 * half + 1,
-            {Cache::template widen<2>(early, c), Cache::template widen<3>(early, d),
-             Cache::template widen<2>(late, c), Cache::template widen<3>(late, d)});
+            {Cache::template upcast<2>(early, c), Cache::template upcast<3>(early, d),
+             Cache::template upcast<2>(late, c), Cache::template upcast<3>(late, d)});
       }
     }
   }
@@ -142,7 +141,7 @@ struct QueryRow {
     return narrowing.inverse;
   }
 
-  // Pairs the narrowed row's channels as int4 widens them: c with c + 4, even ones first. Returns
+  // Pairs the narrowed row's channels as int4 upcasts them: c with c + 4, even ones first. Returns
   // its product with the unsigned codes that mean zero.
   DEVICE float prepare_for_int4(const float *zero_points, int head_dim) {
     float sum = 0;
@@ -158,8 +157,8 @@ struct QueryRow {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const u32 low = fragments[i][j], high = fragments[i + 1][j];
-        fragments[i][j] = ptx::permute_bytes(low, high, 0x5410);
-        fragments[i + 1][j] = ptx::permute_bytes(low, high, 0x7632);
+        fragments[i][j] = ptx::prmt(low, high, 0x5410);
+        fragments[i + 1][j] = ptx::prmt(low, high, 0x7632);
       }
     return sum_over_lanes(sum, 1, 4) * format::int4::kSubnormal;
   }

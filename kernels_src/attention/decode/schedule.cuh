@@ -4,9 +4,9 @@
 // steps of all requests, laid end to end, are cut into gridDim.z equal shares. Blocks with the same
 // z take the same share for different rows, so they read the same pages at about the same time.
 //
-// A block works through its share in pieces, each within one request. Usually a piece is all that
+// A block works through its share in splits, each within one request. Usually a split is all that
 // the share has of that request. In a batch-invariant call a request's length alone decides its
-// pieces, and a share takes those that start in it.
+// splits, and a share takes those that start in it.
 //
 // Where latent requests have many rows, or differ much in them, a grid as wide as the largest would
 // leave SMs idle. So it is narrow, and each request counts as 2^lap_shift of them, its laps, with
@@ -35,7 +35,7 @@ DEVICE AttentionParams knowing_common_options(const AttentionParams &params) {
   known.soft_cap = 0;
   known.alibi_slopes = nullptr;
   known.shaping = {};
-  known.out_dtype = params.out_dtype == KERNEL_FP16 ? KERNEL_FP16 : KERNEL_BF16;
+  known.out_dtype = params.out_dtype == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16;
   return known;
 }
 
@@ -100,9 +100,9 @@ DEVICE bool cuts_by_length(const AttentionParams &params) {
   return params.has_options && params.cut == CUT_BY_LENGTH;
 }
 
-// For CUT_BY_LENGTH: log2 of the steps in each piece of a request.
-DEVICE int piece_shift(int steps) {
-  return max(32 - __clz(steps - 1) - PIECE_COUNT_SHIFT, int(PIECE_STEPS_SHIFT));
+// For CUT_BY_LENGTH: log2 of the steps in each split of a request.
+DEVICE int split_shift(int steps) {
+  return max(32 - __clz(steps - 1) - SPLIT_COUNT_SHIFT, int(SPLIT_STEPS_SHIFT));
 }
 
 // A request's laps all have the same steps, as far as it has rows.
@@ -192,13 +192,13 @@ DEVICE Share find_share(const AttentionParams &params) {
   return share;
 }
 
-// The share or, for CUT_BY_LENGTH, what is left of it after a piece that an earlier one started.
-DEVICE Share find_own_pieces(const AttentionParams &params) {
+// The share or, for CUT_BY_LENGTH, what is left of it after a split that an earlier one started.
+DEVICE Share find_own_splits(const AttentionParams &params) {
   Share share = find_share(params);
   if (!cuts_by_length(params) || share.steps <= 0)
     return share;
   const int steps = steps_of(params, own_request(params, share.request));
-  const int spare = (1 << piece_shift(steps)) - 1;
+  const int spare = (1 << split_shift(steps)) - 1;
   const int start = min((share.first_step + spare) & ~spare, steps);
   share.steps -= start - share.first_step;
   share.request += start == steps;
@@ -206,7 +206,7 @@ DEVICE Share find_own_pieces(const AttentionParams &params) {
   return share;
 }
 
-struct Piece {
+struct Split {
   int index; // of the request
   Request request;
   int request_steps;
@@ -214,33 +214,33 @@ struct Piece {
   int steps;
 };
 
-// Hands out a share's pieces. Loads return in order, so one that is made when it is needed waits
-// for all the tiles in flight; each length is read a piece early.
-class PieceWalker {
+// Hands out a share's splits. Loads return in order, so one that is made when it is needed waits
+// for all the tiles in flight; each length is read a split early.
+class SplitWalker {
 public:
-  DEVICE PieceWalker(const AttentionParams &params, const Share &share)
+  DEVICE SplitWalker(const AttentionParams &params, const Share &share)
       : index_(share.request), step_(share.first_step), steps_left_(share.steps),
         length_(own_length(params, share.request)) {}
 
   DEVICE bool done() const { return steps_left_ <= 0; }
 
-  // The request of the next piece.
+  // The request of the next split.
   DEVICE int index() const { return index_; }
 
-  DEVICE Piece next(const AttentionParams &params) {
+  DEVICE Split next(const AttentionParams &params) {
     const Request request = own_request(params, index_, length_);
     const int all = steps_of(params, request);
-    const int most = cuts_by_length(params) ? 1 << piece_shift(all) : steps_left_;
-    const Piece piece = {index_, request, all, step_, min(all - step_, most)};
-    steps_left_ -= piece.steps;
-    step_ += piece.steps;
+    const int most = cuts_by_length(params) ? 1 << split_shift(all) : steps_left_;
+    const Split split = {index_, request, all, step_, min(all - step_, most)};
+    steps_left_ -= split.steps;
+    step_ += split.steps;
     if (step_ == all && !done()) {
       step_ = 0;
       if (request.first_row + params.group_rows >= rows_of(params, request.queries))
         index_ |= (1 << params.lap_shift) - 1;
       length_ = own_length(params, ++index_);
     }
-    return piece;
+    return split;
   }
 
 private:
@@ -250,7 +250,7 @@ private:
   int length_;
 };
 
-// Only a share's first and last pieces can be less than a whole request, so two slots suffice: one
+// Only a share's first and last splits can be less than a whole request, so two slots suffice: one
 // for a request that it continues, and one for a request that it opens and leaves unfinished.
 DEVICE int share_slot(int share, bool opens_request) {
   return 2 * share + int(opens_request);
@@ -261,10 +261,10 @@ DEVICE int first_row_in(const AttentionParams &params, int slot, const RowGroup 
   return slot * params.slot_rows + rows.kv_head * params.group_rows + rows.first;
 }
 
-// Where in the workspace this block leaves a piece that is not a whole request.
-DEVICE int slot_of(const AttentionParams &params, const Piece &piece) {
+// Where in the workspace this block leaves a split that is not a whole request.
+DEVICE int slot_of(const AttentionParams &params, const Split &split) {
   if (cuts_by_length(params))
-    return piece.index * params.slots_per_request +
-           (piece.first_step >> piece_shift(piece.request_steps));
-  return share_slot(int(blockIdx.z), piece.first_step == 0);
+    return split.index * params.slots_per_request +
+           (split.first_step >> split_shift(split.request_steps));
+  return share_slot(int(blockIdx.z), split.first_step == 0);
 }

@@ -16,14 +16,14 @@ struct RunningSoftmax {
   // A weight is 2^(score - base). The base moves only when a weight would pass 2^kCeiling, which is
   // rare, and then gives the largest 2^kLift: high in fp16's range, lest the long tail behind a
   // dominant key sink into the subnormals.
-  static constexpr float kLift = Operand::kDtype == KERNEL_FP16 ? 11 : 0;
-  static constexpr float kCeiling = Operand::kDtype == KERNEL_FP16 ? 15 : 6;
+  static constexpr float kLift = Operand::kDtype == CUBINET_FP16 ? 11 : 0;
+  static constexpr float kCeiling = Operand::kDtype == CUBINET_FP16 ? 15 : 6;
 
   float base[2] = {kLowestScore, kLowestScore};
   float sum[4] = {};
 
-  // Turns a tile's scores into weights, as the right operand of a product over tokens. When the
-  // base moves, what `values` has gathered is scaled down to suit.
+  // Turns a tile's scores into weights, as the right operand of an MMA over tokens. When the base
+  // moves, what `values` has gathered is scaled down to suit.
   template <int kFragments>
   DEVICE void weigh(const float (&scores)[4], const TokenScales &scales, u32 (&weights)[2],
                     float (&values)[kFragments][4]) {
@@ -58,8 +58,7 @@ struct RunningSoftmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      weights[half] =
-          ptx::transpose_matrix(Operand::pack(raised[2 * i64(half)], raised[2 * half + 1]));
+      weights[half] = ptx::movmatrix(Operand::pack(raised[2 * i64(half)], raised[2 * half + 1]));
     // Summing the weights as rounded makes the result a true average of the rows of V.
     constexpr u32 kOnes = Operand::kPairOfOnes;
     if (!scales.present)

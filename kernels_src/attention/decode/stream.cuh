@@ -15,8 +15,8 @@ struct Tile {
   static constexpr int kBytes = kRows * kRowBytes;
 
   // The address of a chunk, with the row and the chunk each given as a part that depends on the
-  // lane and a constant part that shares no bit with it. Kept apart like this, most of the
-  // constant folds into the instruction. The XOR comes after the sum, which copy_async needs.
+  // lane and a constant part that shares no bit with it. Kept apart like this, most of the constant
+  // folds into the instruction. The XOR comes after the sum, which cp_async needs.
   static DEVICE SharedAddress address(SharedAddress tile, int lane_row, int lane_chunk, int row,
                                       int chunk) {
     const int place = lane_chunk ^ swizzle(lane_row) ^ chunk % 8 ^ swizzle(row);
@@ -53,7 +53,7 @@ class TileStream {
 public:
   DEVICE TileStream(const AttentionParams &params, Ring<kRowBytes, kStages> &ring,
                     const Share &share, int kv_head, int warp)
-      : params_(params), ring_(ring), pieces_(params, share), warp_token_(warp * kTileTokens) {
+      : params_(params), ring_(ring), splits_(params, share), warp_token_(warp * kTileTokens) {
     const bool keys = lane_index() < kTileTokens;
     page_table_ = keys ? params.k.page_table : params.v.page_table;
     look_up_next();
@@ -76,7 +76,7 @@ public:
     look_up_next();
     ptx::sync_warp();
     copy_rows(ptx::shared_address(ring_.tiles[stage]), unreadable == 0);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
 
   // Whether a page was outside the pool, in the tiles that were used up since the last such call.
@@ -91,12 +91,12 @@ private:
     token_ += kStepTokens;
     if (--steps_left_ <= 0) {
       end_ = 0;
-      if (!pieces_.done()) {
-        const Piece piece = pieces_.next(params_);
-        steps_left_ = piece.steps;
-        token_ = piece.request.keys.begin + piece.first_step * kStepTokens + warp_token_;
-        end_ = piece.request.keys.end;
-        first_entry_ = piece.request.first_entry;
+      if (!splits_.done()) {
+        const Split split = splits_.next(params_);
+        steps_left_ = split.steps;
+        token_ = split.request.keys.begin + split.first_step * kStepTokens + warp_token_;
+        end_ = split.request.keys.end;
+        first_entry_ = split.request.first_entry;
       }
     }
     place_ = look_up_token(params_, page_table_, first_entry_,
@@ -106,9 +106,9 @@ private:
   DEVICE void copy_scale(int stage, bool readable) const {
     const auto copy = [&](const FineScaleParams &scales, bool own) {
       if (scales.of_tokens != nullptr && own)
-        ptx::copy_word_async(ptx::shared_address(&ring_.scales[stage][lane_index()]),
-                             u64(scales.of_tokens) + place_.offset(scales, int(blockIdx.y)),
-                             readable);
+        ptx::cp_async_word(ptx::shared_address(&ring_.scales[stage][lane_index()]),
+                           u64(scales.of_tokens) + place_.offset(scales, int(blockIdx.y)),
+                           readable);
     };
     copy(params_.k_fine, lane_index() < kTileTokens);
     copy(params_.v_fine, lane_index() >= kTileTokens);
@@ -130,7 +130,7 @@ private:
       const int channels = row < kTileTokens ? params_.head_dim : params_.head_dim_v;
 #pragma unroll
       for (int chunk = 0; chunk < Layout::kRowChunks; chunk += kLanesPerRow)
-        ptx::copy_async<(kRowBytes < 128)>(
+        ptx::cp_async<(kRowBytes < 128)>(
             Layout::address(tile, lane_row, lane_chunk, row, chunk), source + u64(chunk) * 16,
             readable && (lane_chunk + chunk) * kChunkChannels < channels, policy);
     }
@@ -138,12 +138,12 @@ private:
 
   const AttentionParams &params_;
   Ring<kRowBytes, kStages> &ring_;
-  PieceWalker pieces_;
+  SplitWalker splits_;
   int warp_token_; // within a step
   u32 lost_ = 0;   // a bit for each tile, the newest lowest; the highest stands for all older ones
 
   // The tile that was last looked up.
-  int steps_left_ = 0; // in its piece
+  int steps_left_ = 0; // in its split
   int token_ = 0;
   int end_ = 0;
   i64 first_entry_ = 0;

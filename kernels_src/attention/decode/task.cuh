@@ -1,6 +1,6 @@
 // What a block of a combining kernel has to do, after a kernel that follows schedule.cuh.
 //
-// It derives the same pieces from the lengths, so it reads only slots that were just written and
+// It derives the same splits from the lengths, so it reads only slots that were just written and
 // the workspace needs no clearing. Block z takes the request in which share z starts, so however
 // ragged the batch, every block reads about the same number of bytes. In a batch-invariant call, z
 // is instead the request.
@@ -11,9 +11,9 @@
 
 struct Task {
   Request request;
-  int pieces; // fewer than two if there is nothing to do
+  int splits; // fewer than two if there is nothing to do
   int first_slot;
-  int slot_stride; // piece i > 0 is at later_slots + i * slot_stride
+  int slot_stride; // split i > 0 is at later_slots + i * slot_stride
   int later_slots;
   int blocks; // that divide the request's output
   int rank;
@@ -24,7 +24,7 @@ DEVICE Task find_task(const AttentionParams &params) {
   if (cuts_by_length(params)) {
     const Request request = own_request(params, own);
     const int steps = steps_of(params, request), slot = own * params.slots_per_request;
-    return {request, ((steps - 1) >> piece_shift(steps)) + 1, slot, 1, slot, 1, 0};
+    return {request, ((steps - 1) >> split_shift(steps)) + 1, slot, 1, slot, 1, 0};
   }
   const Share share = find_share(params);
   if (share.steps <= 0)
@@ -38,14 +38,14 @@ DEVICE Task find_task(const AttentionParams &params) {
           blocks,  last - own};
 }
 
-DEVICE Pieces locate_pieces(const AttentionParams &params, const Task &task, const RowGroup &rows) {
-  return {task.pieces, first_row_in(params, task.first_slot, rows),
+DEVICE Splits locate_splits(const AttentionParams &params, const Task &task, const RowGroup &rows) {
+  return {task.splits, first_row_in(params, task.first_slot, rows),
           first_row_in(params, task.later_slots, rows), task.slot_stride * params.slot_rows};
 }
 
-// From sm_90 on a combining kernel starts early, and works out all it can before it waits. Some
-// blocks always wait, so that its end always means the end of the call.
-DEVICE void end_after_pieces() {
+// From sm_90 on a combining kernel starts early (PDL), and works out all it can before it waits.
+// Some blocks always wait, so that its end always means the end of the call.
+DEVICE void end_after_splits() {
   if (blockIdx.z == 0)
-    ptx::await_previous_kernel();
+    ptx::griddep_wait();
 }

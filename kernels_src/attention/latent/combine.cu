@@ -1,9 +1,9 @@
-// Finishes the requests that a latent kernel left in pieces.
+// Finishes the requests that a latent kernel left in splits.
 //
 // Blocks find their request as for decode (task.cuh), and x divides its rows. Here there are many
-// wide rows, so a warp keeps to one, and loads slices of 128 channels. Where there are many pieces,
-// several warps divide them: one barrier publishes their parts, and another frees the room.
-// A thread waits for the latent kernel before it reads a piece.
+// wide rows, so a warp keeps to one, and loads slices of 128 channels. Where there are many splits,
+// several warps divide them: one barrier publishes their parts, and another frees the room. A
+// thread waits for the latent kernel before it reads a split.
 #include "attention/decode/task.cuh"
 #include "attention/latent/items.cuh"
 #include "common/kernel.cuh"
@@ -19,24 +19,24 @@ struct SharedStorage {
   float2 stats[kWarps];
 };
 
-// Merges every `ways`-th run of pieces, from run `way` on. Each lane of a run weighs one piece.
+// Merges every `ways`-th run of splits, from run `way` on. Each lane of a run weighs one split.
 template <int kSlices>
 DEVICE void merge_runs(Partial (&totals)[kSlices], const AttentionParams &params,
-                       const Pieces &pieces, int way, int ways, int row, int channel) {
+                       const Splits &splits, int way, int ways, int row, int channel) {
   constexpr int kRun = kLoads / kSlices;
 #pragma unroll 1
-  for (int first = way * kRun; first < pieces.count; first += ways * kRun) {
+  for (int first = way * kRun; first < splits.count; first += ways * kRun) {
     const auto cell = [&](int i) {
-      return PartialCell(params, row + pieces.start(first + i), channel);
+      return PartialCell(params, row + splits.start(first + i), channel);
     };
-    ptx::await_previous_kernel();
+    ptx::griddep_wait();
     const int own = lane_index() % kRun;
     const float2 stats =
-        first + own < pieces.count ? cell(own).load_stats() : float2{kLowestScore, 0};
+        first + own < splits.count ? cell(own).load_stats() : float2{kLowestScore, 0};
     float4 values[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
-      values[i] = first + i / kSlices < pieces.count
+      values[i] = first + i / kSlices < splits.count
                       ? cell(i / kSlices).load_values(i % kSlices * kSliceChannels)
                       : float4{};
 
@@ -47,11 +47,11 @@ DEVICE void merge_runs(Partial (&totals)[kSlices], const AttentionParams &params
     for (Partial &total : totals)
       total = {base, sum, times(total.values, shrink)};
 #pragma unroll
-    for (int piece = 0; piece < kRun; ++piece) {
-      const float weight = from_lane(factor, piece);
+    for (int split = 0; split < kRun; ++split) {
+      const float weight = from_lane(factor, split);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        totals[slice].add_values(weight, values[piece * kSlices + slice]);
+        totals[slice].add_values(weight, values[split * kSlices + slice]);
     }
   }
 }
@@ -78,7 +78,7 @@ template <int kSlices>
 DEVICE void combine_units(const AttentionParams &params, const Task &task, int way_shift) {
   constexpr int kRowUnits = kRowSlices / kSlices;
   const RowGroup rows = find_lap_rows(params, task.request, params.combined_rows);
-  const Pieces pieces = locate_pieces(params, task, rows);
+  const Splits splits = locate_splits(params, task, rows);
   const int warp = find_warp_index(), ways = 1 << way_shift, way = warp & (ways - 1);
   const int at_once = kWarps >> way_shift;
   // The units are a multiple of at_once wherever warps meet.
@@ -89,7 +89,7 @@ DEVICE void combine_units(const AttentionParams &params, const Task &task, int w
               channel = unit % kRowUnits * kSliceChannels + 4 * lane_index();
     const ResultRow result = locate_result(params, item_of_rows(task.request, rows), row);
     Partial totals[kSlices];
-    merge_runs(totals, params, pieces, way, ways, row, channel);
+    merge_runs(totals, params, splits, way, ways, row, channel);
     if (ways > 1)
       totals[0] = merge_warps(totals[0], warp, ways);
     if (way != 0)
@@ -104,22 +104,23 @@ DEVICE void combine_units(const AttentionParams &params, const Task &task, int w
 
 DEVICE void combine(const AttentionParams &params) {
   const Task task = find_task(params);
-  if (task.pieces > kLoads / kRowSlices)
-    combine_units<1>(params, task, int(task.pieces > kLoads) + int(task.pieces > 2 * kLoads));
-  else if (task.pieces > 1)
+  if (task.splits > kLoads / kRowSlices)
+    combine_units<1>(params, task, int(task.splits > kLoads) + int(task.splits > 2 * kLoads));
+  else if (task.splits > 1)
     combine_units<kRowSlices>(params, task, 0);
 }
 
 } // namespace
 
-KERNEL_TRAITS("attention", "latent_combine",
-              KERNEL_PORTABLE | (ptx::kHasDependentLaunch ? KERNEL_DEPENDENT_LAUNCH : 0),
-              kWarps *kWarpLanes, sizeof(SharedStorage), 4, sizeof(AttentionParams), {})
+KERNEL_TRAITS(.op = "attention", .role = "latent_combine", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kWarpLanes * kWarps,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 4,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, 128) {
   if (params.has_options == 0)
     combine(knowing_options(params, false));
   else
     combine(knowing_options(params, true, true));
-  end_after_pieces();
+  end_after_splits();
 }

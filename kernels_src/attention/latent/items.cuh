@@ -1,4 +1,4 @@
-// The work of a latent kernel's block. The batch is cut into shares as for decode, and each piece
+// The work of a latent kernel's block. The batch is cut into shares as for decode, and each split
 // becomes an item as in append, over the block's rows.
 #pragma once
 
@@ -20,33 +20,33 @@ DEVICE Item item_of_rows(const Request &request, const RowGroup &rows) {
   return {request, rows.kv_head, request.first_row + rows.first, rows.count};
 }
 
-// Hands out the pieces of a share, but for those of requests that have none of the block's rows.
+// Hands out the splits of a share, but for those of requests that have none of the block's rows.
 class ItemWalker {
 public:
-  DEVICE ItemWalker(const AttentionParams &params, const Share &share) : pieces_(params, share) {}
+  DEVICE ItemWalker(const AttentionParams &params, const Share &share) : splits_(params, share) {}
 
   // One without steps marks the end.
   DEVICE Item next(const AttentionParams &params) {
-    while (!pieces_.done()) {
-      const Piece piece = pieces_.next(params);
-      const Request &request = piece.request;
+    while (!splits_.done()) {
+      const Split split = splits_.next(params);
+      const Request &request = split.request;
       const RowGroup rows = find_lap_rows(params, request, params.rows_per_block);
       if (rows.count <= 0)
         continue;
       Item item = item_of_rows(request, rows);
-      item.keys = {request.keys.begin + piece.first_step * kStepTokens, request.keys.end};
+      item.keys = {request.keys.begin + split.first_step * kStepTokens, request.keys.end};
       item.unmasked = params.has_options
                           ? unmasked_keys(params, request, query_in_item(params, item, 0),
                                           query_in_item(params, item, rows.count))
                           : request.keys;
-      item.steps = piece.steps;
-      item.pieces = piece.steps == piece.request_steps ? 1 : 2;
-      item.first_partial = first_row_in(params, slot_of(params, piece), rows);
+      item.steps = split.steps;
+      item.splits = split.steps == split.request_steps ? 1 : 2;
+      item.first_partial = first_row_in(params, slot_of(params, split), rows);
       return item;
     }
     return {};
   }
 
 private:
-  PieceWalker pieces_;
+  SplitWalker splits_;
 };

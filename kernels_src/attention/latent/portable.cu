@@ -80,7 +80,7 @@ public:
 
   // The whole block moves on to the next tile, which frees the one before.
   DEVICE SharedAddress next() const {
-    ptx::await_copies<kStages - 2>();
+    ptx::cp_async_wait<kStages - 2>();
     ptx::sync_block();
     return start_ + (free_stage_ + 1 == kStages ? 0 : free_stage_ + 1) * kTileBytes;
   }
@@ -96,8 +96,8 @@ public:
 #pragma unroll
       for (int at = 0; at < kRowBytes; at += 16 * Stream::kLanesPerRow)
         if (at + own < kRowBytes)
-          ptx::copy_async(target_ + at, source + u32(at), row.address != 0, policy);
-    ptx::commit_copies();
+          ptx::cp_async(target_ + at, source + u32(at), row.address != 0, policy);
+    ptx::cp_async_commit();
     const bool wraps = free_stage_ + 1 == kStages;
     free_stage_ = wraps ? 0 : free_stage_ + 1;
     target_ += wraps ? (1 - kStages) * kTileBytes : kTileBytes;
@@ -167,14 +167,14 @@ DEVICE void multiply_keys(Scores &scores, SharedAddress tile, const Queries &que
 #pragma unroll
     for (int keys = 0; keys < kKeyFragments; keys += 2) {
       u32 m[4];
-      ptx::load_matrices(m, slab < kWarpBytes / 32 ? own_slab(tile, 8 * keys, slab, warp, false)
-                                                   : last_slab(tile, 8 * keys, warp));
+      ptx::ldmatrix(m, slab < kWarpBytes / 32 ? own_slab(tile, 8 * keys, slab, warp, false)
+                                              : last_slab(tile, 8 * keys, warp));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (Codes::kBits == 8) {
           if (2 * slab + i % 2 < kQueryFragments)
             Operand::mma(scores[keys + i / 2], queries.fragments[2 * slab + i % 2],
-                         {Codes::template widen<0, 1>(m[i]), Codes::template widen<2, 3>(m[i])});
+                         {Codes::template upcast<0, 1>(m[i]), Codes::template upcast<2, 3>(m[i])});
         } else if (i % 2 == 0) {
           Operand::mma(scores[keys + i / 2], queries.fragments[slab], {m[i], m[i + 1]});
         }
@@ -209,14 +209,16 @@ DEVICE void multiply_values(Sums &sums, SharedAddress tile, const Weights &weigh
 #pragma unroll
     for (int slab = 0; slab < kWarpBytes / 32; ++slab) {
       u32 m[4];
-      ptx::load_matrices_transposed(m, own_slab(tile, 16 * keys, slab, warp, true));
+      ptx::ldmatrix_trans(m, own_slab(tile, 16 * keys, slab, warp, true));
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         if constexpr (Codes::kBits == 8) {
-          Operand::mma(sums[4 * slab + i], weights[keys],
-                       {Codes::template widen<0, 2>(m[i]), Codes::template widen<0, 2>(m[i + 1])});
-          Operand::mma(sums[4 * slab + i + 1], weights[keys],
-                       {Codes::template widen<1, 3>(m[i]), Codes::template widen<1, 3>(m[i + 1])});
+          Operand::mma(
+              sums[4 * slab + i], weights[keys],
+              {Codes::template upcast<0, 2>(m[i]), Codes::template upcast<0, 2>(m[i + 1])});
+          Operand::mma(
+              sums[4 * slab + i + 1], weights[keys],
+              {Codes::template upcast<1, 3>(m[i]), Codes::template upcast<1, 3>(m[i + 1])});
         } else {
           Operand::mma(sums[2 * slab + i / 2], weights[keys], {m[i], m[i + 1]});
         }
@@ -260,7 +262,7 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
 
 DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
   const int warp = find_warp_index() & (kWarps - 1);
-  const Share share = find_own_pieces(params);
+  const Share share = find_own_splits(params);
   if (share.steps <= 0)
     return;
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
@@ -285,12 +287,14 @@ DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
 
 } // namespace
 
-KERNEL_TRAITS("attention", "latent", KERNEL_PORTABLE, kThreads, sizeof(SharedStorage), kBlocksPerSm,
-              sizeof(AttentionParams), LATENT_PROPERTIES(Query, Cache, TILE_ROWS, kStepTokens),
-              sizeof(WarpCarry))
+KERNEL_TRAITS(.op = "attention", .role = "latent", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(AttentionParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
+              .local_bytes = sizeof(WarpCarry))
+LATENT_PROPERTIES(TILE_ROWS)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  ptx::allow_next_kernel();
+  ptx::griddep_launch_dependents();
   WarpCarry carry;
   if (params.has_options != 0)
     attend_share(knowing_options(params, true, true), carry);

@@ -1,5 +1,6 @@
-// The loading warpgroup of Hopper's latent kernel. It fills a ring of tiles of 16-bit values with
-// each item's queries and then its keys. 8-bit codes are widened in place, once they have landed.
+// The producer warpgroup of the Hopper latent kernel. It fills a ring of tiles of 16-bit values
+// with each item's queries and then its keys. 8-bit codes are upcast in place, once they have
+// landed.
 #pragma once
 
 #include "attention/append/loader.cuh"
@@ -15,28 +16,28 @@ template <class Cache>
 class RingLoader {
   // The lanes of a row take a ninth of it at a time, so 16-bit tiles take two passes.
   static constexpr int kPasses = Cache::kBits / 8, kPassRows = kRingTileRows / kPasses;
-  using Stream = RowStream<kGroupThreads, kPassRows, true>;
+  using Stream = RowStream<kWarpgroupThreads, kPassRows, true>;
   static constexpr int kLanes = Stream::kLanesPerRow;
 
-  // Of codes, beside the one being widened. A second leaves the other groups waiting: 5% slower.
+  // Of codes, beside the one being upcast. A second leaves the other groups waiting: 5% slower.
   static constexpr int kTilesInFlight = 1;
 
 public:
   DEVICE RingLoader(const AttentionParams &params, const Share &share, RingTiles &tiles,
-                    const PipeBarriers<kRingStages> &barriers)
-      : stream_(params, share), tiles_(tiles), fetched_(barriers), widened_(barriers) {}
+                    const PipelineBarriers<kRingStages> &barriers)
+      : stream_(params, share), tiles_(tiles), fetched_(barriers), upcast_(barriers) {}
 
   DEVICE void run() {
     if constexpr (Cache::kBits == 16) {
       while (fetch() != TileKind::kNone)
         fetched_.publish_copies();
-      ptx::commit_copies();
-      ptx::await_copies<0>();
+      ptx::cp_async_commit();
+      ptx::cp_async_wait<0>();
     } else {
       u32 kinds = 0; // two bits for each tile that is not yet published, the newest lowest
       do {
         kinds = kinds << 2 | u32(fetch());
-        ptx::commit_copies();
+        ptx::cp_async_commit();
         fetched_.advance();
         publish_oldest(TileKind(kinds >> 2 * kTilesInFlight));
         kinds %= 1U << 2 * kTilesInFlight;
@@ -46,7 +47,7 @@ public:
 
 private:
   // Of a chunk of this thread's row in the first pass, given as the lane's part and a constant one.
-  // The XOR comes after the sum, which copy_async needs.
+  // The XOR comes after the sum, which cp_async needs.
   static DEVICE u32 place_of(u32 tile, int own, int chunk) {
     const int row = Stream::own_row();
     return ((tile + row * 128) ^ ((own ^ row) % 8 ^ chunk % 8) * 16) +
@@ -72,9 +73,9 @@ private:
 
   static DEVICE void copy_row(SharedAddress tile, int offset, const RowSource &row) {
     const auto copy = [&](SharedAddress target, int bytes) {
-      ptx::copy_async<true>(target + offset,
-                            row.address + u32(16 * Stream::lane_in_row()) + u32(bytes),
-                            row.address != 0, ptx::evict_first_policy());
+      ptx::cp_async<true>(target + offset,
+                          row.address + u32(16 * Stream::lane_in_row()) + u32(bytes),
+                          row.address != 0, ptx::evict_first_policy());
     };
     if (Cache::kBits == 8 && row.kind == TileKind::kKeys) {
 #pragma unroll
@@ -88,7 +89,7 @@ private:
   }
 
   // Three loads at a time wait together, and that is what the registers hold.
-  static DEVICE void widen(char *tile) {
+  static DEVICE void upcast(char *tile) {
     constexpr int kAtOnce = 3;
     const auto chunk = [&](int panel, int which) {
       return reinterpret_cast<uint4 *>(tile + place_of_codes(0, panel, which));
@@ -101,8 +102,8 @@ private:
         codes[i] = *chunk(first + i, 0);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        *chunk(first + i, 0) = widen_chunk<Cache>({codes[i].x, codes[i].y});
-        *chunk(first + i, 1) = widen_chunk<Cache>({codes[i].z, codes[i].w});
+        *chunk(first + i, 0) = upcast_chunk<Cache>({codes[i].x, codes[i].y});
+        *chunk(first + i, 1) = upcast_chunk<Cache>({codes[i].z, codes[i].w});
       }
     }
   }
@@ -110,14 +111,14 @@ private:
   DEVICE void publish_oldest(TileKind kind) {
     if (kind == TileKind::kNone)
       return;
-    ptx::await_copies<kTilesInFlight>();
+    ptx::cp_async_wait<kTilesInFlight>();
     if (kind == TileKind::kKeys)
-      widen(tiles_[widened_.stage()]);
-    widened_.publish();
-    widened_.advance();
+      upcast(tiles_[upcast_.stage()]);
+    upcast_.publish();
+    upcast_.advance();
   }
 
   Stream stream_;
   RingTiles &tiles_;
-  Pipe<kRingStages> fetched_, widened_;
+  Pipeline<kRingStages> fetched_, upcast_;
 };

@@ -31,10 +31,6 @@ DEVICE int rows_of(const AttentionParams &params, int queries) {
   return queries * int(params.queries.q_per_kv.value);
 }
 
-DEVICE char *row_address(const RowParams &rows, int token, int head) {
-  return rows.data + u32(token) * u64(rows.token_stride) + u32(head) * u64(rows.head_stride);
-}
-
 // The keys that all the queries from `first` to `last` see, so that they need no mask. With
 // ALiBi, a tree bears on every key.
 DEVICE Span unmasked_keys(const AttentionParams &params, const Request &request, int first,

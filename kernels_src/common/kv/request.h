@@ -1,10 +1,10 @@
 /* Which queries a request has, which keys they see, and where its page ids are. The kernels and the
  * validation call share this, so it is valid as C11 and under NVRTC. The includer defines
  * READ_ITEM, to read from one of the arrays in AttentionParams. */
-#ifndef CUBINET_ATTENTION_REQUEST_H
-#define CUBINET_ATTENTION_REQUEST_H
+#ifndef CUBINET_KV_REQUEST_H
+#define CUBINET_KV_REQUEST_H
 
-#include "attention/params.h"
+#include "common/kv/params.h"
 
 typedef struct Span {
   int begin;

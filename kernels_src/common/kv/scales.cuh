@@ -2,7 +2,7 @@
 // are: K's scales fold into the queries or the scores, and V's into the weights or the sums.
 #pragma once
 
-#include "attention/params.h"
+#include "common/kv/params.h"
 #include "common/softmax.cuh"
 #include "ptx/memory.cuh"
 
@@ -42,7 +42,7 @@ DEVICE bool expects_channel_scales(const AttentionParams &params) {
 }
 
 // Rounding a query times the scales of K's channels puts an error into each score that grows with
-// it, and that the lse would show. So there a second product takes what was left over.
+// it, and that the lse would show. So there a second MMA takes what was left over.
 template <class Cache>
 DEVICE bool refines_queries(const AttentionParams &params) {
   return expects_channel_scales<Cache>(params) && params.k_fine.of_channels != nullptr;
@@ -61,7 +61,7 @@ DEVICE float4 value_zero_points(const AttentionParams &params, int kv_head, int 
              : float4{};
 }
 
-// From four channels' weighted sums of widened codes to those of values, short of widened_unit().
+// From four channels' weighted sums of upcast codes to those of values, short of upcast_unit().
 // `sum` is that of the weights. int4 codes have had their centres taken off already.
 DEVICE float4 scale_channels(const AttentionParams &params, int kv_head, int channel, float sum,
                              float4 codes) {
@@ -70,7 +70,7 @@ DEVICE float4 scale_channels(const AttentionParams &params, int kv_head, int cha
     const float4 zero = load_four(params.v_fine.zero_points + at);
     const auto less = [&](float of_codes, float point) {
       using format::int4;
-      return fmaf(sum / -int4::widened_unit(), point - int4::centre_of(point), of_codes);
+      return fmaf(sum / -int4::upcast_unit(), point - int4::centre_of(point), of_codes);
     };
     codes = {less(codes.x, zero.x), less(codes.y, zero.y), less(codes.z, zero.z),
              less(codes.w, zero.w)};

@@ -1,10 +1,12 @@
-/* How the scales of FP4 blocks lie in memory. Valid as C11 and under NVRTC. The list mirrors the
- * public header; loader/ops/shared/matrix.h asserts that they agree. */
-#ifndef CUBINET_SCALE_LAYOUTS_H
-#define CUBINET_SCALE_LAYOUTS_H
+/* The sizes of quantised matrices. Valid as C11 and under NVRTC. */
+#ifndef CUBINET_WEIGHTS_BLOCKS_H
+#define CUBINET_WEIGHTS_BLOCKS_H
 
-enum { SCALES_LINEAR, SCALES_8X4, SCALES_128X4 };
+#include "cubinet/enums.h"
 
-enum { NVFP4_BLOCK = 16, MXFP4_BLOCK = 32 };
+/* The columns that share a scale. As many channels of e4m3 weights share it too. */
+enum { NVFP4_BLOCK = 16, MXFP4_BLOCK = 32, FP8_BLOCK = 128 };
+
+enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
 
 #endif

@@ -4,7 +4,7 @@
 // ones are in row r of the strip and the odd ones in row r + 8. A plane has a 16-byte chunk for
 // each r and each 16 columns, whose words are those of the four lanes of a quad.
 //
-// Weights widen to the activations' format, with a single rounding, times a power of two that the
+// Weights upcast to the activations' format, with a single rounding, times a power of two that the
 // channel's scale undoes.
 #pragma once
 
@@ -17,7 +17,7 @@ DEVICE u32 chunk_offset(int row, int step) {
   return u32(row * 64 + (step ^ row / 2) * 16);
 }
 
-// A group's entries in a unit. Each is a pair, for rows r and r + 8.
+// A group's entries in a K block. Each is a pair, for rows r and r + 8.
 struct GroupEntries {
   u32 scales;
   u32 zeros;
@@ -32,7 +32,7 @@ class Integers {
 
 public:
   using Entry = u32;
-  static constexpr int kDtype = kCodeBits == 4 ? KERNEL_INT4 : KERNEL_INT8;
+  static constexpr int kDtype = kCodeBits == 4 ? CUBINET_INT4 : CUBINET_INT8;
   static constexpr int kPlanes = kCodeBits / 4;
   static constexpr int kSmallestGroup = 32;
   static constexpr bool kHasZeros = true;
@@ -58,7 +58,7 @@ public:
            __float_as_uint(float(lower_row + kBias));
   }
 
-  // What stands for the entries that a unit lacks.
+  // What stands for the entries that a K block lacks.
   static DEVICE GroupEntries absent() {
     return {Format::kPairOfOnes, zero_points(kMiddle, kMiddle)};
   }
@@ -71,14 +71,14 @@ public:
     return kRow == 0 ? Format::first(pair) : Format::second(pair);
   }
 
-  // For widen, the compiler must know packed.scaling; see with_known_groups.
+  // For upcast, the compiler must know packed.scaling; see with_known_groups.
   DEVICE Integers(const GroupEntries &entries, const PackedParams &packed)
       : scaling_(packed.scaling), scales_(entries.scales),
         points_(packed.zeros == ZEROS_ADDENDS ? absent().zeros : entries.zeros),
         addends_(packed.zeros == ZEROS_ADDENDS ? entries.zeros : 0) {}
 
   template <int kPair>
-  DEVICE u32 widen(const u32 (&words)[kPlanes]) const {
+  DEVICE u32 upcast(const u32 (&words)[kPlanes]) const {
     constexpr int kRow = kPair % 2;
     const u32 codes = biased<kPair>(words);
     if (scaling_ == SCALING_NONE && kBf16 && kCodeBits == 8)
@@ -96,7 +96,7 @@ public:
   }
 
   // The codes plus an offset, which is left only where it is too small to cost the sums precision.
-  static DEVICE void widen_with_offset(u32 (&pairs)[4], const u32 (&words)[kPlanes]) {
+  static DEVICE void upcast_with_offset(u32 (&pairs)[4], const u32 (&words)[kPlanes]) {
     pairs[0] = biased<0>(words);
     pairs[1] = biased<1>(words);
     pairs[2] = biased<2>(words);
@@ -134,7 +134,7 @@ private:
       return kPair % 2 == 0 ? ptx::mask_and_flip(bytes, 0x000f000f, 0x64006400)
                             : ptx::mask_and_flip(bytes, 0x00f000f0, 0x54005400);
     if (!kBf16)
-      return ptx::permute_bytes(words[kPair % kPlanes], 0x64, kPair < 2 ? 0x4240 : 0x4341);
+      return ptx::prmt(words[kPair % kPlanes], 0x64, kPair < 2 ? 0x4240 : 0x4341);
     // bf16 has room for seven bits. The sign doubles the 128 that is taken from them.
     return format::subtract<Format>(ptx::mask_and_flip(bytes, 0x007f007f, 0x43004300),
                                     ptx::mask_and_flip(bytes, 0x00800080, 0x43004300));
@@ -165,7 +165,7 @@ class fp4 {
 
 public:
   using Entry = u16;
-  static constexpr int kDtype = KERNEL_NVFP4;
+  static constexpr int kDtype = CUBINET_NVFP4;
   static constexpr int kPlanes = 1;
   static constexpr int kSmallestGroup = NVFP4_BLOCK;
   static constexpr bool kHasZeros = false;
@@ -185,11 +185,11 @@ public:
   static DEVICE GroupEntries absent() { return {}; }
 
   DEVICE fp4(const GroupEntries &entries, const PackedParams &packed)
-      : scales_(ptx::permute_bytes(entries.scales, 0, 0x4140) * scale_step(packed) +
+      : scales_(ptx::prmt(entries.scales, 0, 0x4140) * scale_step(packed) +
                 lowest_scale(packed) * 0x10001) {}
 
   template <int kPair>
-  DEVICE u32 widen(const u32 (&words)[1]) const {
+  DEVICE u32 upcast(const u32 (&words)[1]) const {
     constexpr u32 kMagnitudes = 0x00070007 << kMagnitudeBit;
     constexpr int kLeft = kMagnitudeBit - magnitude_bit(kPair), kSignLeft = 15 - sign_bit(kPair);
     const u32 moved = words[0] << (kLeft > 0 ? kLeft : 0) >> (kLeft < 0 ? -kLeft : 0);
@@ -231,9 +231,9 @@ template <class Codes>
 constexpr int kSliceBytes = PANEL_CHANNELS / STRIP_CHANNELS *kStripBytes<Codes>;
 
 template <class Codes>
-constexpr int kCodeBytes = UNIT_DEPTH / SLICE_DEPTH *kSliceBytes<Codes>; // of a unit
+constexpr int kCodeBytes = K_BLOCK / SLICE_DEPTH *kSliceBytes<Codes>; // of a K block
 
-// From the start of a unit's scales, or of its zeros.
+// From the start of a K block's scales, or of its zeros.
 template <class Codes>
 DEVICE u32 entry_offset(const PackedParams &packed, int column, int strip, int row) {
   return u32((column >> packed.group_shift) * 32 + strip * 8 + row) *
@@ -254,7 +254,7 @@ DEVICE void read_entries(GroupEntries &entries, const PackedParams &packed, cons
 
 // Calls use(known), in which the compiler knows the scaling and, in the usual cases, the groups and
 // zeros too. That saves a quarter of a main loop's instructions. With kScalesLater, integers with
-// one group a unit and no addends are left unscaled.
+// one group a K block and no addends are left unscaled.
 template <class Codes, bool kScalesLater, class Use>
 DEVICE void with_known_groups(const PackedParams &packed, Use use) {
   const auto use_as = [&](int scaling, int group_shift, int zeros, int scale_bytes) {
@@ -265,8 +265,8 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
     known.scale_bytes = scale_bytes;
     use(known);
   };
-  constexpr int kUnitShift = 7;
-  const bool is_usual = packed.group_shift == kUnitShift && packed.zeros != ZEROS_ADDENDS;
+  constexpr int kBlockShift = 7;
+  const bool is_usual = packed.group_shift == kBlockShift && packed.zeros != ZEROS_ADDENDS;
   const bool is_fine = Codes::kMayBeFine && packed.scaling == SCALING_FINE;
   if (!Codes::kHasZeros) {
     if (1 << packed.group_shift == NVFP4_BLOCK)
@@ -274,9 +274,9 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
     else
       use_as(SCALING_PAIRS, 5, ZEROS_NONE, 0);
   } else if (Codes::kPlanes == 2 && packed.scaling == SCALING_NONE) {
-    use_as(SCALING_NONE, kUnitShift, ZEROS_NONE, 0);
+    use_as(SCALING_NONE, kBlockShift, ZEROS_NONE, 0);
   } else if (is_usual && (kScalesLater || !is_fine)) {
-    use_as(kScalesLater ? SCALING_LATER : SCALING_PAIRS, kUnitShift, packed.zeros & ZEROS_POINTS,
+    use_as(kScalesLater ? SCALING_LATER : SCALING_PAIRS, kBlockShift, packed.zeros & ZEROS_POINTS,
            packed.scale_bytes);
   } else if (is_fine) {
     use_as(SCALING_FINE, packed.group_shift, packed.zeros, packed.scale_bytes);
@@ -286,10 +286,10 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
 }
 
 template <class Codes>
-DEVICE void widen_operand(u32 (&operand)[4], const Codes &group,
-                          const u32 (&words)[Codes::kPlanes]) {
-  operand[0] = group.template widen<0>(words);
-  operand[1] = group.template widen<1>(words);
-  operand[2] = group.template widen<2>(words);
-  operand[3] = group.template widen<3>(words);
+DEVICE void upcast_operand(u32 (&operand)[4], const Codes &group,
+                           const u32 (&words)[Codes::kPlanes]) {
+  operand[0] = group.template upcast<0>(words);
+  operand[1] = group.template upcast<1>(words);
+  operand[2] = group.template upcast<2>(words);
+  operand[3] = group.template upcast<3>(words);
 }

@@ -1,17 +1,17 @@
 /* The layout of packed weights. Valid as C11 and under NVRTC.
  *
  * A buffer is a header, an fp32 scale for each channel, the order of K if it has one, and panels.
- * A panel is 64 channels, cut along K into units of 128. Both are padded with weights of zero,
+ * A panel is 64 channels, cut into K blocks of 128. Both are padded with weights of zero,
  * though a partial group keeps its addend.
  *
- * A unit holds codes as [2 slices of 64][4 strips of 16 channels][planes][512 bytes], with one
+ * A K block holds codes as [2 slices of 64][4 strips of 16 channels][planes][512 bytes], with one
  * plane for 4-bit codes and two for 8. Then come its scales and then its zeros, if it has them, as
  * [groups][4 strips][8] entries, each for rows r and r + 8 of the strip. common/weights/codes.cuh
  * says what the bits mean. */
 #ifndef CUBINET_GEMM_PACKING_H
 #define CUBINET_GEMM_PACKING_H
 
-#include "traits.h"
+#include "common/traits.h"
 
 /* It must rise with every change to the layout. */
 enum { PACKING_VERSION = 1 };
@@ -20,10 +20,10 @@ enum {
   PACKED_HEADER_BYTES = 256, /* it starts with the packing's tag */
   PANEL_CHANNELS = 64,
   STRIP_CHANNELS = 16,
-  UNIT_DEPTH = 128,
+  K_BLOCK = 128,
   SLICE_DEPTH = 64,
   PLANE_BYTES = 512,
-  MOST_SCALE_BYTES = 1024 /* of a unit, zeros included */
+  MOST_SCALE_BYTES = 1024 /* of a K block, zeros included */
 };
 
 enum {
@@ -46,9 +46,9 @@ typedef struct PackedParams {
   unsigned long long tag;
   int *order; /* column i of the weights meets column order[i] of x; or null */
   char *panels;
-  int unit_bytes;
-  int scale_bytes; /* of a unit; 0 if the channels' scales are all there is */
-  int group_shift; /* log2 of the columns of a unit that share a scale */
+  int k_block_bytes;
+  int scale_bytes; /* of a K block; 0 if the channels' scales are all there is */
+  int group_shift; /* log2 of the columns of a K block that share a scale */
   int zeros;
   int scaling;
   int unused;

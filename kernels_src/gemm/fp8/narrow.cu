@@ -1,8 +1,8 @@
 // e4m3 weights, as a checkpoint stores them, times a few tokens (narrow.cuh). Warps take batches of
-// adjacent units in turn: they load one whole, and then multiply it. In each half of a unit, lane t
-// of a quad has columns 16t to 16t + 15.
+// adjacent K blocks in turn: they load one whole, and then multiply it. In each half of a K block,
+// lane t of a quad has columns 16t to 16t + 15.
 //
-// Codes are widened in registers, which costs less than their loads take.
+// Codes are upcast in registers, which costs less than their loads take.
 //
 // A variant defines FORMAT, that of the activations, and TOKENS.
 #include "gemm/fp8/codes.cuh"
@@ -20,12 +20,12 @@ constexpr int kRows = 2; // of a lane
 using Shared = WarpSums<TOKENS, 1>;
 using Sums = float[1][kColumns][4];
 
-struct Unit {
+struct KBlock {
   uint4 w[2][kRows];
   uint4 x[2][kColumns][kXBytes];
 };
 
-constexpr int kBatch = sizeof(Unit) <= 128 ? 2 : 1;
+constexpr int kBatch = sizeof(KBlock) <= 128 ? 2 : 1;
 
 // Rows beyond the last repeat it.
 class Operands {
@@ -41,8 +41,8 @@ public:
   }
 
   // What lies beyond column `end` stays as it is.
-  DEVICE void fetch_codes(Unit (&batch)[kBatch], int first, int end) const {
-    const u32 column = u32(first * UNIT_DEPTH + 16 * lane_in_quad());
+  DEVICE void fetch_codes(KBlock (&batch)[kBatch], int first, int end) const {
+    const u32 column = u32(first * K_BLOCK + 16 * lane_in_quad());
     const int left = end - int(column);
 #pragma unroll
     for (int slice = 0; slice < 2 * kBatch; ++slice)
@@ -61,11 +61,11 @@ public:
                             Shared::first_token() + i / kXBytes * 8 + quad_index() < params_.m);
   }
 
-  // Lane u * TOKENS + t gets those of unit u of the batch and token t.
+  // Lane u * TOKENS + t gets those of K block u of the batch and token t.
   DEVICE float2 fetch_scales(int first, int end) const {
-    const int unit = min(first + lane_index() / TOKENS, end - 1);
+    const int k_block = min(first + lane_index() / TOKENS, end - 1);
     const auto scale = [&](const BlockScaleParams &scales, int row) {
-      return ptx::load_constant(locate_scale(scales, row, unit));
+      return ptx::load_constant(locate_scale(scales, row, k_block));
     };
     return {params_.w_scales.data != nullptr
                 ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
@@ -81,20 +81,21 @@ private:
   const char *x_[kColumns];
 };
 
-DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_lane) {
+DEVICE void multiply_k_block(Sums &sums, const KBlock &k_block, float factor, int first_lane) {
   Sums products = {};
 #pragma unroll
   for (int step = 0; step < 8; ++step)
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int half = step / 4, word = step % 4;
-      const u32 upper = word_of(unit.w[half][0], word), lower = word_of(unit.w[half][1], word);
-      const uint4 &x = unit.x[half][column][word * kXBytes / 4];
+      const u32 upper = word_of(k_block.w[half][0], word),
+                lower = word_of(k_block.w[half][1], word);
+      const uint4 &x = k_block.x[half][column][word * kXBytes / 4];
       if (kXBytes == 1)
-        multiply_widened<Format>(products[0][column], upper, lower, word_of(x, word));
+        multiply_upcast<Format>(products[0][column], upper, lower, word_of(x, word));
       else
-        multiply_widened<Format>(products[0][column], upper, lower,
-                                 {word_of(x, word % 2 * 2), word_of(x, word % 2 * 2 + 1)});
+        multiply_upcast<Format>(products[0][column], upper, lower,
+                                {word_of(x, word % 2 * 2), word_of(x, word % 2 * 2 + 1)});
     }
 #pragma unroll
   for (int i = 0; i < 2 * kColumns; ++i) {
@@ -109,27 +110,28 @@ DEVICE void multiply_unit(Sums &sums, const Unit &unit, float factor, int first_
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW,
+NARROW_TRAITS(Shared, CUBINET_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW,
               TOKENS, Shared::kChannels, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params);
-  ptx::await_previous_kernel();
-  const FinishInputs inputs(params, Shared::own_channel());
-  ptx::allow_next_kernel();
+  ptx::griddep_wait();
+  const EpilogueInputs inputs(params, Shared::own_channel());
+  ptx::griddep_launch_dependents();
   Sums sums = {};
 #pragma unroll 1
-  for (int first = units.first + kBatch * warp; first < units.end; first += kBatch * params.warps) {
-    Unit batch[kBatch] = {};
-    operands.fetch_codes(batch, first, min(params.k, units.end * UNIT_DEPTH));
-    const float2 scales = operands.fetch_scales(first, units.end);
+  for (int first = k_blocks.first + kBatch * warp; first < k_blocks.end;
+       first += kBatch * params.warps) {
+    KBlock batch[kBatch] = {};
+    operands.fetch_codes(batch, first, min(params.k, k_blocks.end * K_BLOCK));
+    const float2 scales = operands.fetch_scales(first, k_blocks.end);
     ptx::sync_warp();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      multiply_unit(sums, batch[i], scales.x * scales.y * widened_unit<Format>(), i * TOKENS);
+      multiply_k_block(sums, batch[i], scales.x * scales.y * upcast_unit<Format>(), i * TOKENS);
   }
   Shared::of_warp(warp).store(sums);
-  Shared::deliver(params, inputs.finish(params));
+  Shared::deliver(params, inputs.terms(params));
 }

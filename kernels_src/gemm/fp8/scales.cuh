@@ -1,24 +1,24 @@
-// The scales of one unit of e4m3 operands, on their way through shared memory.
+// The scales of one K block of e4m3 operands, on their way through shared memory.
 #pragma once
 
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
-DEVICE const float *locate_scale(const BlockScaleParams &scales, int row, int unit) {
-  return scales.data + (u32(row) * u64(scales.row_stride) + u32(unit) * u64(scales.unit_stride));
+DEVICE const float *locate_scale(const BlockScaleParams &scales, int row, int k_block) {
+  return scales.data + (u32(row) * u64(scales.row_stride) + u32(k_block) * u64(scales.k_stride));
 }
 
 template <int kTokens>
-struct alignas(16) UnitScales {
+struct alignas(16) KBlockScales {
   float of_tokens[kTokens];
-  float of_blocks[2]; // of the weights; only some of Hopper's tiles reach a second
+  float of_blocks[2]; // of the weights; only some of the Hopper kernels' tiles reach a second
 
   // Weights with a scale for each channel get it at the end.
   DEVICE float of_weights(const GemmParams &params, int block) const {
     return params.w_scales.data != nullptr ? of_blocks[block] : 1;
   }
 
-  // Adds a unit's products, whose columns are tokens, to the sums.
+  // Adds a K block's products, whose columns are tokens, to the sums.
   template <int kColumns>
   DEVICE void promote(float (&sums)[kColumns][4], const float (&products)[kColumns][4],
                       float factor, bool by_token) const {

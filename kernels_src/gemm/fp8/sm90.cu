@@ -1,6 +1,6 @@
 // e4m3 weights times e4m3 activations on Hopper (sm90/block.cuh). The tensor cores read both from
-// shared memory. They keep about 14 bits, so each unit's products are scaled and added to the sums
-// in fp32, while another group's are under way.
+// shared memory. They keep about 14 bits, so each K block's products are scaled and added to the
+// sums in fp32, while another group's are under way.
 //
 // Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
 #include "gemm/fp8/scales.cuh"
@@ -15,7 +15,7 @@ constexpr int kRunChannels = kChannels & -kChannels;
 constexpr int kRuns = kChannels / kRunChannels;
 static_assert(kChannels <= FP8_BLOCK && (kRuns == 1 || kTokenRows));
 
-using Product = ptx::E4m3Product<COLUMNS>;
+using Mma = ptx::WgmmaE4m3<COLUMNS>;
 
 // Whether the registers hold two sets of products.
 constexpr bool kOverlaps = kSlabs == 1 && kGroups <= 2;
@@ -25,7 +25,7 @@ struct Stage {
     char w[kChannels * kRowBytes];
     char x[kTokens * kRowBytes];
   };
-  using Rest = UnitScales<kTokens>;
+  using Rest = KBlockScales<kTokens>;
 };
 
 using SharedStorage = BlockStorage<Stage>;
@@ -33,7 +33,7 @@ using Ring = Cursor<SharedStorage>;
 
 class TileLoader {
 public:
-  DEVICE TileLoader(const HopperGemmParams &params, const Tile &tile)
+  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
       : params_(params), gemm_(params.gemm), boxes_(params, tile), channel_(tile.channel),
         tokens_(min(gemm_.m - tile.token, kTokens)),
         w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
@@ -43,47 +43,47 @@ public:
         u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
   }
 
-  DEVICE void load(const Ring &ring, int unit) const {
-    const float *x_scales = x_scales_ + u32(unit) * u64(gemm_.x_scales.unit_stride);
-    if (ptx::is_elected()) {
-      load_boxes(ring, unit * UNIT_DEPTH);
+  DEVICE void load(const Ring &ring, int k_block) const {
+    const float *x_scales = x_scales_ + u32(k_block) * u64(gemm_.x_scales.k_stride);
+    if (ptx::elect_sync()) {
+      load_boxes(ring, k_block * K_BLOCK);
       if (!gemm_.gathers_scales)
-        ptx::load_bytes(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
-                        ring.full(), ptx::usual_policy());
-      load_weight_scales(ring, unit);
-      ptx::arrive_after_copies(ring.full());
+        ptx::tma_load_1d(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
+                         ring.full(), ptx::usual_policy());
+      load_weight_scales(ring, k_block);
+      ptx::cp_async_mbarrier_arrive(ring.full());
     }
     if (!gemm_.gathers_scales)
       return;
 #pragma unroll 2
     for (int i = lane_index(); i < tokens_; i += kWarpLanes)
-      ptx::copy_word_async(ptx::shared_address(ring.rest().of_tokens + i),
-                           u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
-    ptx::arrive_after_copies(ring.full());
+      ptx::cp_async_word(ptx::shared_address(ring.rest().of_tokens + i),
+                         u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
+    ptx::cp_async_mbarrier_arrive(ring.full());
   }
 
 private:
-  DEVICE void load_weight_scales(const Ring &ring, int unit) const {
-    const float *first = w_scales_ + u32(unit) * u64(gemm_.w_scales.unit_stride);
+  DEVICE void load_weight_scales(const Ring &ring, int k_block) const {
+    const float *first = w_scales_ + u32(k_block) * u64(gemm_.w_scales.k_stride);
 #pragma unroll
     for (int i = 0; i < (kRuns > 1 ? 2 : 1); ++i)
-      ptx::copy_word_async(ptx::shared_address(&ring.rest().of_blocks[i]),
-                           u64(first + i * u64(gemm_.w_scales.row_stride)),
-                           gemm_.w_scales.data != nullptr &&
-                               (i == 0 ? channel_ : (channel_ | (FP8_BLOCK - 1)) + 1) < gemm_.n);
+      ptx::cp_async_word(ptx::shared_address(&ring.rest().of_blocks[i]),
+                         u64(first + i * u64(gemm_.w_scales.row_stride)),
+                         gemm_.w_scales.data != nullptr &&
+                             (i == 0 ? channel_ : (channel_ | (FP8_BLOCK - 1)) + 1) < gemm_.n);
   }
 
   DEVICE void load_boxes(const Ring &ring, int column) const {
-    ptx::arrive_expecting(ring.full(), bytes_);
+    ptx::mbarrier_arrive_expect_tx(ring.full(), bytes_);
 #pragma unroll
     for (int row = 0; row < kChannels; row += kBoxChannels)
       if (channel_ + row < gemm_.n)
-        ptx::load_box(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
-                      channel_ + row, column, ring.full(), weight_policy(gemm_));
+        ptx::tma_load_2d(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
+                         channel_ + row, column, ring.full(), weight_policy(gemm_));
     boxes_.load(ring.tiles().x, column, ring.full());
   }
 
-  const HopperGemmParams &params_;
+  const Sm90GemmParams &params_;
   const GemmParams &gemm_;
   TokenBoxes boxes_;
   int channel_;
@@ -93,17 +93,17 @@ private:
   const float *x_scales_;
 };
 
-DEVICE void start_products(Fragments &products, const Ring &ring, int slab) {
+DEVICE void start_mmas(Fragments &products, const Ring &ring, int slab) {
   constexpr u32 kStartOfX = kChannels * kRowBytes;
   const u32 rows = (kTokenRows ? kStartOfX : 0) + slab * kSlabRows * kRowBytes,
             columns = kTokenRows ? 0 : kStartOfX;
   ptx::pin(products);
-  ptx::open_products();
-  Product::start<false>(products, ring.operand(rows), ring.operand(columns));
+  ptx::wgmma_fence();
+  Mma::start<false>(products, ring.operand(rows), ring.operand(columns));
 #pragma unroll
   for (u32 byte = 32; byte < kRowBytes; byte += 32)
-    Product::start<true>(products, ring.operand(rows + byte), ring.operand(columns + byte));
-  ptx::commit_products();
+    Mma::start<true>(products, ring.operand(rows + byte), ring.operand(columns + byte));
+  ptx::wgmma_commit();
 }
 
 // Adds a slab's products to its sums. It calls await() before it uses them, and release() once it
@@ -138,18 +138,18 @@ DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &sca
 }
 
 DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int edge, int warp) {
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   Fragments products = {};
 #pragma unroll 1
-  for (int unit = units.first; unit < units.end; ++unit, ring.move_on()) {
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
     ring.await_data();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int in_block = warp / 4 * kSlabs + slab;
-      start_products(products, ring, in_block);
+      start_mmas(products, ring, in_block);
       promote(
           sums[slab], products, ring.rest(), params, edge, in_block, warp,
-          [&] { ptx::await_products<0>(products); },
+          [&] { ptx::wgmma_wait<0>(products); },
           [&] {
             if (slab == kSlabs - 1)
               ring.release_warp(ring.empty());
@@ -161,28 +161,28 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
 // One set of products is promoted while the next is made.
 DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params, int edge,
                                 int warp) {
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   Fragments even = {}, odd = {};
   const auto step = [&](Fragments &ready, Fragments &next) {
     const Ring stage = ring;
     ring.move_on();
     ring.await_data();
-    start_products(next, ring, warp / 4);
+    start_mmas(next, ring, warp / 4);
     promote(
         sums[0], ready, stage.rest(), params, edge, warp / 4, warp,
-        [&] { ptx::await_products<1>(ready); }, [&] { stage.release_warp(stage.empty()); });
+        [&] { ptx::wgmma_wait<1>(ready); }, [&] { stage.release_warp(stage.empty()); });
   };
   const auto finish = [&](Fragments &last) {
     promote(
-        sums[0], last, ring.rest(), params, edge, warp / 4, warp,
-        [&] { ptx::await_products<0>(last); }, [&] { ring.release_warp(ring.empty()); });
+        sums[0], last, ring.rest(), params, edge, warp / 4, warp, [&] { ptx::wgmma_wait<0>(last); },
+        [&] { ring.release_warp(ring.empty()); });
     ring.move_on();
   };
-  int left = units.end - units.first;
+  int left = k_blocks.end - k_blocks.first;
 #pragma unroll 1
   for (; left >= 4; left -= 4) {
     ring.await_data();
-    start_products(even, ring, warp / 4);
+    start_mmas(even, ring, warp / 4);
     step(even, odd);
     step(odd, even);
     step(even, odd);
@@ -191,36 +191,38 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 #pragma unroll 1
   for (; left > 0; --left) {
     ring.await_data();
-    start_products(even, ring, warp / 4);
+    start_mmas(even, ring, warp / 4);
     finish(even);
   }
 }
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", 0, kThreads, sizeof(SharedStorage), BLOCKS, sizeof(HopperGemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, KERNEL_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_HOPPER,
-                              kTokens, kChannels, SharedStorage::kStages))
+KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
+              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS)
+GEMM_PROPERTIES(CUBINET_E4M3, CUBINET_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_WGMMA, kTokens,
+                kChannels, SharedStorage::kStages)
 
-KERNEL_ENTRY(HopperGemmParams, kRegisters) {
+KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  if (threadIdx.x == kMultipliers)
-    ptx::prefetch_map(&params.w);
+  if (threadIdx.x == kConsumerThreads)
+    ptx::prefetch_tensormap(&params.w);
   run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(
       shared, params, 2 + params.gemm.gathers_scales * kWarpLanes,
       [&](int warp) {
         keep_loading<TileLoader>(shared, params, warp);
-        ptx::commit_copies();
-        ptx::await_copies<0>();
+        ptx::cp_async_commit();
+        ptx::cp_async_wait<0>();
       },
       [&](int warp) {
         Ring ring(shared, params.gemm);
-        GroupOutput<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &tile) {
-          const int edge = FP8_BLOCK - tile.channel % FP8_BLOCK;
-          if constexpr (kOverlaps)
-            multiply_overlapped(sums, ring, params.gemm, edge, warp);
-          else
-            multiply_tile(sums, ring, params.gemm, edge, warp);
-        });
+        WarpgroupEpilogue<SharedStorage>(shared, params, warp)
+            .run([&](Sums &sums, const Tile &tile) {
+              const int edge = FP8_BLOCK - tile.channel % FP8_BLOCK;
+              if constexpr (kOverlaps)
+                multiply_overlapped(sums, ring, params.gemm, edge, warp);
+              else
+                multiply_tile(sums, ring, params.gemm, edge, warp);
+            });
       });
 }

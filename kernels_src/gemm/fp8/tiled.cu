@@ -1,7 +1,7 @@
-// e4m3 weights, as a checkpoint stores them, on any target (portable.cuh). A step is one unit,
+// e4m3 weights, as a checkpoint stores them, on any target (portable.cuh). A step is one K block,
 // whose products are scaled and added to the sums in fp32.
 //
-// Codes are widened in registers where the activations have 16 bits, or where the target cannot
+// Codes are upcast in registers where the activations have 16 bits, or where the target cannot
 // multiply e4m3. A lane then has four adjacent columns, on both sides.
 //
 // A variant defines FORMAT, that of the activations, and TOKENS.
@@ -18,39 +18,39 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kChannels = kWarps * kWarpChannels;
 constexpr int kColumns = TOKENS / 8;
-constexpr int kSteps = UNIT_DEPTH / 32;
+constexpr int kSteps = K_BLOCK / 32;
 
 struct Stage {
   RowTile<kChannels> w;
   RowTile<TOKENS, Format::kBits / 8> x[Format::kBits / 8];
-  UnitScales<TOKENS> scales;
+  KBlockScales<TOKENS> scales;
 };
 
 using SharedStorage = TiledStorage<Stage, kWarps>;
 using Sums = float[kWarpStrips][kColumns][4];
 
-DEVICE void fetch_unit(Stage &stage, const GemmParams &params, const Tile &tile, int unit) {
+DEVICE void fetch_k_block(Stage &stage, const GemmParams &params, const Tile &tile, int k_block) {
   constexpr int kBytes = Format::kBits / 8;
-  stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, unit * kRowBytes);
+  stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, k_block * kRowBytes);
 #pragma unroll
   for (int i = 0; i < kBytes; ++i)
     stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token,
-                               (kBytes * unit + i) * kRowBytes);
+                               (kBytes * k_block + i) * kRowBytes);
   const int own = int(threadIdx.x);
   if (!kWideX && own < TOKENS)
-    ptx::copy_word_async(ptx::shared_address(&stage.scales.of_tokens[own]),
-                         u64(locate_scale(params.x_scales, tile.token + own, unit)),
-                         tile.token + own < params.m);
+    ptx::cp_async_word(ptx::shared_address(&stage.scales.of_tokens[own]),
+                       u64(locate_scale(params.x_scales, tile.token + own, k_block)),
+                       tile.token + own < params.m);
   if (own == kThreads - 1 && params.w_scales.data != nullptr)
-    ptx::copy_word_async(ptx::shared_address(stage.scales.of_blocks),
-                         u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, unit)), true);
+    ptx::cp_async_word(ptx::shared_address(stage.scales.of_blocks),
+                       u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, k_block)), true);
 }
 
 DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&x)[2]) {
   if (ptx::has_e4m3_conversion())
     return ptx::mma_e4m3(products, w, x);
-  multiply_widened<Format>(products, w[0], w[1], x[0]);
-  multiply_widened<Format>(products, w[2], w[3], x[1]);
+  multiply_upcast<Format>(products, w[0], w[1], x[0]);
+  multiply_upcast<Format>(products, w[2], w[3], x[1]);
 }
 
 // 32 columns.
@@ -80,12 +80,12 @@ DEVICE void multiply_step(Sums &products, const Stage &stage, const u32 (&w)[kWa
                                                                                   2];
 #pragma unroll
       for (int strip = 0; strip < kWarpStrips; ++strip)
-        multiply_widened<Format>(products[strip][column], w[strip][half], w[strip][half + 1],
-                                 {x.x, x.y});
+        multiply_upcast<Format>(products[strip][column], w[strip][half], w[strip][half + 1],
+                                {x.x, x.y});
     }
 }
 
-DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &params, int warp) {
+DEVICE void multiply_k_block(Sums &sums, const Stage &stage, const GemmParams &params, int warp) {
   Sums products = {};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
@@ -95,7 +95,7 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
       stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
     multiply_step(products, stage, w, step);
   }
-  const float factor = stage.scales.of_weights(params, 0) * widened_unit<Format>();
+  const float factor = stage.scales.of_weights(params, 0) * upcast_unit<Format>();
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
     stage.scales.promote(sums[strip], products[strip], factor, !kWideX);
@@ -103,21 +103,23 @@ DEVICE void multiply_unit(Sums &sums, const Stage &stage, const GemmParams &para
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 2,
-              sizeof(GemmParams),
-              GEMM_PROPERTIES(KERNEL_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED,
-                              TOKENS, kChannels, SharedStorage::kStages))
+KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 2,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+GEMM_PROPERTIES(CUBINET_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS,
+                kChannels, SharedStorage::kStages)
 
 KERNEL_ENTRY(GemmParams, TOKENS > 32 ? 240 : 168) {
   static_assert(kChannels == FP8_BLOCK);
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   Sums sums = {};
   run_ring(
-      shared, params, tile, units.first, units.end,
-      [&](Stage &stage, int unit) { fetch_unit(stage, params, tile, unit); },
-      [&](const Stage &stage, int) { multiply_unit(sums, stage, params, warp); });
+      shared, params, tile, k_blocks.first, k_blocks.end,
+      [&](Stage &stage, int k_block) { fetch_k_block(stage, params, tile, k_block); },
+      [&](const Stage &stage, int) { multiply_k_block(sums, stage, params, warp); });
   deliver_tile(shared, params, tile, warp, sums);
 }

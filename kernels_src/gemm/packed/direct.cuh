@@ -19,8 +19,7 @@ DEVICE void scale_inputs(uint4 &x, const GemmParams &params, int column) {
 }
 
 // Word w of a chunk of codes has the lane's columns 2w and 2w + 1, and 8 further on. Words `word`
-// and `word + 1` make the operands of two products, which leaves each pair of x in adjacent
-// registers.
+// and `word + 1` make the operands of two MMAs, which leaves each pair of x in adjacent registers.
 template <class Format, int kColumns>
 DEVICE void multiply_words(float (&sums)[kColumns][4], const u32 (&weights)[2][4],
                            const uint4 (&x)[kColumns][2], int word) {

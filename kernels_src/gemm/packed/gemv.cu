@@ -1,9 +1,9 @@
-// int4 weights times one or two tokens (direct.cuh), where a unit has a single group.
+// int4 weights times one or two tokens (direct.cuh), where a K block has a single group.
 //
-// A warp has one strip, and takes four adjacent units at a time. The eight columns of a product are
-// those units' two tokens, so x is loaded once for all four, and lane t of a quad keeps only what
-// comes of unit t. Codes are multiplied with their offset; the zero points and addends then meet
-// the sums of x. That takes a third fewer instructions than narrow.cu.
+// A warp has one strip, and takes four adjacent K blocks at a time. The eight columns of an MMA are
+// those K blocks' two tokens, so x is loaded once for all four, and lane t of a quad keeps only
+// what comes of K block t. Codes are multiplied with their offset; the zero points and addends then
+// meet the sums of x. That takes a third fewer instructions than narrow.cu.
 //
 // A variant defines FORMAT.
 #include "gemm/packed/direct.cuh"
@@ -25,21 +25,23 @@ struct Batch {
   GroupEntries entries;
 };
 
-// Units beyond the last repeat it, with an x of zeros.
+// K blocks beyond the last repeat it, with an x of zeros.
 DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
   const PackedParams &packed = params.packed;
   const int strip = strip_of(Shared::first_channel());
-  const char *panel = locate_unit(params, Shared::first_channel(), 0);
-  const auto unit_offset = [&](int i) { return u32(min(first + i, end - 1) * packed.unit_bytes); };
+  const char *panel = locate_k_block(params, Shared::first_channel(), 0);
+  const auto k_block_offset = [&](int i) {
+    return u32(min(first + i, end - 1) * packed.k_block_bytes);
+  };
   const char *codes = panel + (strip * PLANE_BYTES + chunk_offset(quad_index(), lane_in_quad()));
 #pragma unroll
   for (int i = 0; i < 2 * kBatch; ++i)
     ptx::load_once(batch.codes[i / 2][i % 2],
-                   codes + unit_offset(i / 2) + i64(i % 2) * kSliceBytes<Codes>, true);
+                   codes + k_block_offset(i / 2) + i64(i % 2) * kSliceBytes<Codes>, true);
 
   const int token = quad_index() % 2,
-            column = (first + quad_index() / 2) * UNIT_DEPTH + 16 * lane_in_quad();
-  const int columns = token < params.m ? min(params.k, end * UNIT_DEPTH) - column : 0;
+            column = (first + quad_index() / 2) * K_BLOCK + 16 * lane_in_quad();
+  const int columns = token < params.m ? min(params.k, end * K_BLOCK) - column : 0;
   const char *x = params.x.data + token * params.x.stride + u32(2 * column);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -50,7 +52,8 @@ DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
   batch.entries = Codes::absent();
   read_entries<Codes>(
       batch.entries, packed,
-      panel + (unit_offset(lane_in_quad()) + entry_offset<Codes>(packed, 0, strip, quad_index())) +
+      panel +
+          (k_block_offset(lane_in_quad()) + entry_offset<Codes>(packed, 0, strip, quad_index())) +
           kCodeBytes<Codes>,
       [&](u32 &value, const u32 *entry, bool present) { ptx::load_ahead(value, entry, present); });
   ptx::sync_warp();
@@ -63,7 +66,7 @@ DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
 
 // operand(pairs, half, word) gives the weights.
 template <class Operand>
-DEVICE void multiply_unit(Sums &products, const Batch &batch, Operand operand) {
+DEVICE void multiply_k_block(Sums &products, const Batch &batch, Operand operand) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     u32 weights[2][4];
@@ -75,7 +78,7 @@ DEVICE void multiply_unit(Sums &products, const Batch &batch, Operand operand) {
 
 DEVICE void multiply(Sums &sums, const Batch &batch, const PackedParams &packed) {
   Sums of_x = {};
-  multiply_unit(of_x, batch, [](u32(&pairs)[4], int, int) {
+  multiply_k_block(of_x, batch, [](u32(&pairs)[4], int, int) {
     pairs[0] = pairs[1] = pairs[2] = pairs[3] = Format::kPairOfOnes;
   });
   const Codes group(batch.entries, packed);
@@ -87,40 +90,40 @@ DEVICE void multiply(Sums &sums, const Batch &batch, const PackedParams &packed)
     sums[0][i] = fmaf(lines[i / 2].addend, of_x[0][i], sums[0][i]);
   }
 #pragma unroll
-  for (int unit = 0; unit < kBatch; ++unit) {
+  for (int k_block = 0; k_block < kBatch; ++k_block) {
     Sums products = {{start[0], start[1], start[2], start[3]}};
-    multiply_unit(products, batch, [&](u32(&pairs)[4], int half, int word) {
-      Codes::widen_with_offset(pairs, {word_of(batch.codes[unit][half], word)});
+    multiply_k_block(products, batch, [&](u32(&pairs)[4], int half, int word) {
+      Codes::upcast_with_offset(pairs, {word_of(batch.codes[k_block][half], word)});
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (lane_in_quad() == unit)
+      if (lane_in_quad() == k_block)
         sums[0][i] = fmaf(products[0][i], lines[i / 2].scale, sums[0][i]);
   }
 }
 
 } // namespace
 
-NARROW_TRAITS(Shared, KERNEL_INT4, Format::kDtype, kTokens, UNIT_DEPTH, METHOD_GEMV, kTokens,
+NARROW_TRAITS(Shared, CUBINET_INT4, Format::kDtype, kTokens, K_BLOCK, METHOD_GEMV, kTokens,
               STRIP_CHANNELS, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
-  const Units units = own_units(params);
-  int first = units.first + kBatch * warp;
+  const KBlocks k_blocks = own_k_blocks(params);
+  int first = k_blocks.first + kBatch * warp;
   Batch batch = {};
-  ptx::await_previous_kernel();
-  fetch(batch, params, first, units.end);
-  ptx::allow_next_kernel();
-  const FinishInputs inputs(params, Shared::own_channel());
+  ptx::griddep_wait();
+  fetch(batch, params, first, k_blocks.end);
+  ptx::griddep_launch_dependents();
+  const EpilogueInputs inputs(params, Shared::own_channel());
 
   Sums sums = {};
 #pragma unroll 1
-  while (first < units.end) {
+  while (first < k_blocks.end) {
     multiply(sums, batch, params.packed);
     first += kBatch * params.warps;
-    if (first < units.end)
-      fetch(batch, params, first, units.end);
+    if (first < k_blocks.end)
+      fetch(batch, params, first, k_blocks.end);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -128,5 +131,5 @@ KERNEL_ENTRY(GemmParams, 128) {
     if (lane_in_quad() == 0)
       Shared::of_warp(warp).of[i % 2][i / 2 * 8 + quad_index()] = sum;
   }
-  Shared::deliver(params, inputs.finish(params));
+  Shared::deliver(params, inputs.terms(params));
 }

@@ -1,7 +1,7 @@
 // Packed weights times a few tokens (direct.cuh), with the weights as the wide operand.
 //
-// A warp has STRIPS strips of 16 channels. Warps take the units in turn, and each loads
-// several slices ahead.
+// A warp has STRIPS strips of 16 channels. Warps take the K blocks in turn, and each loads several
+// slices ahead.
 //
 // A variant defines FORMAT, CODES, TOKENS and STRIPS.
 #include "gemm/packed/direct.cuh"
@@ -22,27 +22,27 @@ struct Slice {
 };
 
 // In flight for each warp: as many as the registers hold.
-constexpr int kUnitsAhead = sizeof(Slice) <= 80 ? 2 : 1;
+constexpr int kBlocksAhead = sizeof(Slice) <= 80 ? 2 : 1;
 
 using Shared = WarpSums<TOKENS, kStrips>;
 using Sums = float[kStrips][kColumns][4];
 
-// Then a unit's second slice has the entries of both.
+// Then a K block's second slice has the entries of both.
 DEVICE bool has_one_group(const PackedParams &packed) {
-  return 1 << packed.group_shift == UNIT_DEPTH;
+  return 1 << packed.group_shift == K_BLOCK;
 }
 
 // A warp's walk along K.
 class Stream {
 public:
-  DEVICE Stream(const GemmParams &params, int channel, int first_unit, int end_unit)
-      : params_(params), column_(first_unit * UNIT_DEPTH + 16 * lane_in_quad()),
-        end_(end_unit * UNIT_DEPTH) {
+  DEVICE Stream(const GemmParams &params, int channel, int first_k_block, int end_k_block)
+      : params_(params), column_(first_k_block * K_BLOCK + 16 * lane_in_quad()),
+        end_(end_k_block * K_BLOCK) {
     const int strip = strip_of(channel);
-    const char *unit = locate_unit(params, channel, first_unit);
-    codes_ = unit + (strip * kStripBytes<Codes> + chunk_offset(quad_index(), lane_in_quad()));
-    scales_ = unit + (kCodeBytes<Codes> +
-                      entry_offset<Codes>(params.packed, 16 * lane_in_quad(), strip, quad_index()));
+    const char *k_block = locate_k_block(params, channel, first_k_block);
+    codes_ = k_block + (strip * kStripBytes<Codes> + chunk_offset(quad_index(), lane_in_quad()));
+    scales_ = k_block + (kCodeBytes<Codes> + entry_offset<Codes>(params.packed, 16 * lane_in_quad(),
+                                                                 strip, quad_index()));
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       const int token = Shared::first_token() + 8 * i + quad_index();
@@ -51,8 +51,8 @@ public:
     }
   }
 
-  // Starts the loads of one slice of the next unit. Beyond K, x keeps earlier values of its token,
-  // which meet weights of zero unless those have an addend.
+  // Starts the loads of one slice of the next K block. Beyond K, x keeps earlier values of its
+  // token, which meet weights of zero unless those have an addend.
   DEVICE void fetch(Slice &slice, const PackedParams &packed, int half) {
     const bool exists = column_ < end_;
 #pragma unroll
@@ -83,17 +83,17 @@ public:
 
 private:
   DEVICE void advance() {
-    const u32 units = u32(params_.warps);
-    column_ += int(units) * UNIT_DEPTH;
-    codes_ += units * u64(u32(params_.packed.unit_bytes));
-    scales_ += units * u64(u32(params_.packed.unit_bytes));
+    const u32 k_blocks = u32(params_.warps);
+    column_ += int(k_blocks) * K_BLOCK;
+    codes_ += k_blocks * u64(u32(params_.packed.k_block_bytes));
+    scales_ += k_blocks * u64(u32(params_.packed.k_block_bytes));
 #pragma unroll
     for (const char *&x : x_)
-      x += units * u64(2 * UNIT_DEPTH);
+      x += k_blocks * u64(2 * K_BLOCK);
   }
 
   const GemmParams &params_;
-  int column_; // the lane's first in the unit
+  int column_; // the lane's first in the K block
   int end_;
   const char *codes_;
   const char *scales_;
@@ -120,14 +120,14 @@ DEVICE void multiply_slice(Sums &sums, const Slice &slice, const GroupEntries (&
 #pragma unroll
         for (int plane = 0; plane < Codes::kPlanes; ++plane)
           words[plane] = word_of(slice.codes[strip][plane], word + i);
-        widen_operand(weights[i], Codes(entries[strip], packed), words);
+        upcast_operand(weights[i], Codes(entries[strip], packed), words);
       }
       multiply_words<Format>(sums[strip], weights, slice.x, word);
     }
 }
 
-// Scaling a unit's products takes an eighth of the instructions that scaling its weights would, and
-// rounds nothing.
+// Scaling a K block's products takes an eighth of the instructions that scaling its weights would,
+// and rounds nothing.
 template <class Codes>
 DEVICE void add_scaled(Sums &sums, Sums &products, const Slice &slice, bool is_fine) {
   if constexpr (Codes::kHasZeros)
@@ -145,19 +145,19 @@ DEVICE void add_scaled(Sums &sums, Sums &products, const Slice &slice, bool is_f
     }
 }
 
-DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedParams &known,
-                           Stream &stream, Slice (&slices)[2 * kUnitsAhead], Units units) {
+DEVICE void multiply_k_blocks(Sums &sums, const GemmParams &params, const PackedParams &known,
+                              Stream &stream, Slice (&slices)[2 * kBlocksAhead], KBlocks k_blocks) {
   const bool scales_later = known.scaling == SCALING_LATER;
   Sums products = {};
 #pragma unroll 1
-  for (int unit = units.first; unit < units.end;)
+  for (int k_block = k_blocks.first; k_block < k_blocks.end;)
 #pragma unroll
-    for (int i = 0; i < 2 * kUnitsAhead; ++i) {
-      if (i % 2 == 0 && unit >= units.end)
+    for (int i = 0; i < 2 * kBlocksAhead; ++i) {
+      if (i % 2 == 0 && k_block >= k_blocks.end)
         return;
       if (i % 2 == 0 && params.input_scales != nullptr) {
-        scale_slice(slices[i], params, unit * UNIT_DEPTH);
-        scale_slice(slices[i + 1], params, unit * UNIT_DEPTH + SLICE_DEPTH);
+        scale_slice(slices[i], params, k_block * K_BLOCK);
+        scale_slice(slices[i + 1], params, k_block * K_BLOCK + SLICE_DEPTH);
       }
       GroupEntries entries[kStrips];
 #pragma unroll
@@ -168,36 +168,36 @@ DEVICE void multiply_units(Sums &sums, const GemmParams &params, const PackedPar
       if (scales_later && i % 2 == 1)
         add_scaled<Codes>(sums, products, slices[i], params.packed.scaling == SCALING_FINE);
       stream.fetch(slices[i], known, i % 2);
-      unit += i % 2 * params.warps;
+      k_block += i % 2 * params.warps;
     }
 }
 
 } // namespace
 
 NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, NVFP4_BLOCK,
-              METHOD_NARROW, TOKENS, Shared::kChannels, kUnitsAhead)
+              METHOD_NARROW, TOKENS, Shared::kChannels, kBlocksAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
-  Units units = own_units(params);
-  units.first += warp;
-  Stream stream(params, Shared::first_channel(), units.first, units.end);
-  Slice slices[2 * kUnitsAhead] = {};
-  ptx::await_previous_kernel();
+  KBlocks k_blocks = own_k_blocks(params);
+  k_blocks.first += warp;
+  Stream stream(params, Shared::first_channel(), k_blocks.first, k_blocks.end);
+  Slice slices[2 * kBlocksAhead] = {};
+  ptx::griddep_wait();
 #pragma unroll
-  for (int i = 0; i < 2 * kUnitsAhead; ++i) {
+  for (int i = 0; i < 2 * kBlocksAhead; ++i) {
 #pragma unroll
     for (GroupEntries &entries : slices[i].entries)
       entries = Codes::absent();
     stream.fetch(slices[i], params.packed, i % 2);
   }
-  ptx::allow_next_kernel();
-  const Finish finish = FinishInputs(params, Shared::own_channel()).finish(params);
+  ptx::griddep_launch_dependents();
+  const EpilogueTerms terms = EpilogueInputs(params, Shared::own_channel()).terms(params);
 
   Sums sums = {};
   with_known_groups<Codes, true>(params.packed, [&](const PackedParams &known) {
-    multiply_units(sums, params, known, stream, slices, units);
+    multiply_k_blocks(sums, params, known, stream, slices, k_blocks);
   });
   Shared::of_warp(warp).store(sums);
-  Shared::deliver(params, finish);
+  Shared::deliver(params, terms);
 }

@@ -8,25 +8,25 @@
 
 constexpr int kSliceSteps = SLICE_DEPTH / 16;
 
-// The unit of the panel that holds `channel`. Panels beyond the last repeat it.
-DEVICE const char *locate_unit(const GemmParams &params, int channel, int unit) {
+// The K block of the panel that holds `channel`. Panels beyond the last repeat it.
+DEVICE const char *locate_k_block(const GemmParams &params, int channel, int k_block) {
   const u64 panel = u32(min(channel, params.n - 1)) / PANEL_CHANNELS;
   return params.packed.panels +
-         (panel * u32(params.units) + u32(unit)) * u32(params.packed.unit_bytes);
+         (panel * u32(params.k_blocks) + u32(k_block)) * u32(params.packed.k_block_bytes);
 }
 
 // A lane's share of one strip of a slice.
 template <class Codes>
 class StagedSlice {
 public:
-  // The slice starts at `column` of its unit. `codes` are its own, and `scales` the unit's.
+  // The slice starts at `column` of its K block. `codes` are its own, and `scales` the K block's.
   DEVICE StagedSlice(const PackedParams &packed, const char *codes, const char *scales, int column,
                      int strip) {
 #pragma unroll
     for (int plane = 0; plane < Codes::kPlanes; ++plane)
-      ptx::load_matrices(planes_[plane], ptx::shared_address(codes) + strip * kStripBytes<Codes> +
-                                             plane * PLANE_BYTES +
-                                             chunk_offset(lane_index() % 8, lane_index() / 8));
+      ptx::ldmatrix(planes_[plane], ptx::shared_address(codes) + strip * kStripBytes<Codes> +
+                                        plane * PLANE_BYTES +
+                                        chunk_offset(lane_index() % 8, lane_index() / 8));
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       const int first = i * Codes::kSmallestGroup;
@@ -42,14 +42,14 @@ public:
     }
   }
 
-  DEVICE void widen(u32 (&operands)[kSliceSteps][4], const PackedParams &packed) const {
+  DEVICE void upcast(u32 (&operands)[kSliceSteps][4], const PackedParams &packed) const {
 #pragma unroll
     for (int step = 0; step < kSliceSteps; ++step) {
       u32 words[Codes::kPlanes];
 #pragma unroll
       for (int plane = 0; plane < Codes::kPlanes; ++plane)
         words[plane] = planes_[plane][step];
-      widen_operand(operands[step], Codes(entries_[step * kGroups / kSliceSteps], packed), words);
+      upcast_operand(operands[step], Codes(entries_[step * kGroups / kSliceSteps], packed), words);
     }
   }
 

@@ -1,5 +1,5 @@
 // Packed weights times many tokens, on any target (portable.cuh). A step is one slice, which each
-// warp widens once for all the block's tokens.
+// warp upcasts once for all the block's tokens.
 //
 // A variant defines FORMAT, CODES and TOKENS.
 #include "gemm/packed/slices.cuh"
@@ -20,7 +20,7 @@ struct Stage {
   RowTile<TOKENS> x;
   struct {
     char codes[kSliceBytes<Codes>];
-    char scales[MOST_SCALE_BYTES]; // of the whole unit
+    char scales[MOST_SCALE_BYTES]; // of the whole K block
   } panels[kChannels / PANEL_CHANNELS];
 };
 
@@ -31,14 +31,15 @@ using Sums = float[kWarpStrips][kColumns][4];
 DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile, int slice) {
   static_assert(16 * kPanelThreads == MOST_SCALE_BYTES);
   const int panel = int(threadIdx.x) / kPanelThreads, own = int(threadIdx.x) % kPanelThreads * 16;
-  const u64 unit = u64(locate_unit(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
+  const u64 k_block =
+      u64(locate_k_block(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
   auto &target = stage.panels[panel];
 #pragma unroll
   for (int i = 0; i < kSliceBytes<Codes>; i += 16 * kPanelThreads)
-    ptx::copy_async(ptx::shared_address(target.codes + own + i),
-                    unit + u32(slice % 2 * kSliceBytes<Codes> + i), true);
-  if (kCodeBytes<Codes> + own < params.packed.unit_bytes)
-    ptx::copy_async(ptx::shared_address(target.scales + own), unit + kCodeBytes<Codes>, true);
+    ptx::cp_async(ptx::shared_address(target.codes + own + i),
+                  k_block + u32(slice % 2 * kSliceBytes<Codes> + i), true);
+  if (kCodeBytes<Codes> + own < params.packed.k_block_bytes)
+    ptx::cp_async(ptx::shared_address(target.scales + own), k_block + kCodeBytes<Codes>, true);
   stage.x.fetch<kThreads>(params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
 }
 
@@ -51,7 +52,7 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
     for (int strip = 0; strip < kWarpStrips; ++strip)
       StagedSlice<Codes>(known, panel.codes, panel.scales, slice % 2 * SLICE_DEPTH,
                          warp % 2 * kWarpStrips + strip)
-          .widen(weights[strip], known);
+          .upcast(weights[strip], known);
   });
 #pragma unroll
   for (int step = 0; step < kSliceSteps; ++step)
@@ -69,19 +70,21 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
 
 } // namespace
 
-KERNEL_TRAITS("gemm", "gemm", KERNEL_PORTABLE | kStartsEarly, kThreads, sizeof(SharedStorage), 3,
-              sizeof(GemmParams),
-              GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED,
-                              TOKENS, kChannels, SharedStorage::kStages))
+KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 3,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS,
+                kChannels, SharedStorage::kStages)
 
 KERNEL_ENTRY(GemmParams, 168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   Sums sums = {};
   run_ring(
-      shared, params, tile, 2 * units.first, 2 * units.end,
+      shared, params, tile, 2 * k_blocks.first, 2 * k_blocks.end,
       [&](Stage &stage, int slice) { fetch_slice(stage, params, tile, slice); },
       [&](const Stage &stage, int slice) { multiply_slice(sums, stage, params, slice, warp); });
   deliver_tile(shared, params, tile, warp, sums);

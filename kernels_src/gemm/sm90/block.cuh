@@ -1,23 +1,23 @@
-// The frame of Hopper's GEMM kernels. A block has GROUPS warpgroups that multiply, and one whose
-// warps take turns to load a unit of K into a ring of stages.
+// The frame of the Hopper GEMM kernels. A block has GROUPS consumer warpgroups, and a producer
+// warpgroup whose warps take turns to load a K block into a multistage pipeline.
 //
 // A stage's `full` mbarrier counts its bytes, and whoever sees it complete sees them. Its `empty`
-// one counts the warps that are done with it: after their wait for the products, a warp barrier
-// orders all lanes' reads before the arrival of one. Scales and packed weights are read in the
-// generic proxy and refilled by TMA in the async proxy, so the loader has a proxy fence between its
-// wait for `empty` and the refill. Without it, a read that queues behind another kernel's memory
-// traffic gets the next unit's bytes. Only x comes from the other block of a pair. wgmma alone
-// reads that, and has finished before the warp arrives on both blocks' barriers.
+// one counts the warps that are done with it: after their wait for the MMAs, a warp barrier orders
+// all lanes' reads before the arrival of one. Scales and packed weights are read in the generic
+// proxy and refilled by TMA in the async proxy, so the producer has a proxy fence between its wait
+// for `empty` and the refill. Without it, a read that queues behind another kernel's memory traffic
+// gets the next K block's bytes. Only x comes from the other block of a pair. wgmma alone reads
+// that, and has finished before the warp arrives on both blocks' barriers.
 //
 // One barrier, of the block or of the pair, publishes the new mbarriers. Where a preparing kernel
-// writes x, the loaders wait for it, and the other groups follow them.
+// writes x, the producers wait for it, and the other groups follow them.
 //
-// Each multiplying group has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
-// the columns tokens, which lets a few tokens fill a product; with TOKEN_ROWS it is the reverse.
+// Each consumer warpgroup has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
+// the columns tokens, which lets a few tokens fill an MMA; with TOKEN_ROWS it is the reverse.
 //
-// Blocks stay resident and take every gridDim.x-th tile, so that loads run on during the output.
-// With several large tiles of tokens, two of a cluster may take neighbouring tiles and each load
-// half of x for both. Or else a cluster has a single tile, and each block a part of K
+// The kernel is persistent: blocks take every gridDim.x-th tile, so that loads run on during the
+// output. With several large tiles of tokens, two of a cluster may take neighbouring tiles and each
+// load half of x for both. Or else a cluster has a single tile, and each block a part of K
 // (epilogue.cuh).
 //
 // A variant also defines BLOCKS, the number that an SM holds.
@@ -49,20 +49,20 @@ constexpr int kTokens = kTokenRows ? kGroups * kGroupRows : COLUMNS;
 constexpr int kChannels = kTokenRows ? COLUMNS : kGroups * kGroupRows;
 constexpr int kGroupTokens = kTokenRows ? kGroupRows : COLUMNS;
 constexpr int kGroupChannels = kTokenRows ? COLUMNS : kGroupRows;
-constexpr int kMultipliers = kGroups * kGroupThreads;
-constexpr int kThreads = kMultipliers + kGroupThreads;
+constexpr int kConsumerThreads = kGroups * kWarpgroupThreads;
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
 constexpr int kBoxTokens = BOX_ROWS_OF(kTokens);
 
-// Operands and the output lie in rows of 128 bytes, swizzled as describe_operand says.
+// Operands and the output lie in rows of 128 bytes, swizzled as wgmma_descriptor says.
 constexpr int kRowBytes = 128;
 
-constexpr int kLoaderRegisters = kGroups <= 2 ? 40 : 32;
+constexpr int kProducerRegisters = kGroups <= 2 ? 40 : 32;
 constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
 constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
 constexpr int kSpareRegisters =
-    (kRegisters * kThreads - kLoaderRegisters * kGroupThreads) / kMultipliers / 8 * 8;
-constexpr int kMultiplierRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
+    (kRegisters * kThreads - kProducerRegisters * kWarpgroupThreads) / kConsumerThreads / 8 * 8;
+constexpr int kConsumerRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240;
 
 constexpr int kMostStages = 16;
 
@@ -80,7 +80,8 @@ template <class Stage>
 struct BlockStorage {
   static constexpr int kOutputBytes = kStoresDirectly ? 16 : 2 * kGroupTokens * kGroupChannels;
   static constexpr int kSpareBytes =
-      228 * 1024 / BLOCKS - 1024 - kGroups * (kOutputBytes + kGroupChannels * int(sizeof(Finish)));
+      228 * 1024 / BLOCKS - 1024 -
+      kGroups * (kOutputBytes + kGroupChannels * int(sizeof(EpilogueTerms)));
   static constexpr int kFit =
       kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
   static constexpr int kStages = kFit < kMostStages ? kFit : kMostStages;
@@ -93,26 +94,26 @@ struct BlockStorage {
     float parts[kGroups][kGroupTokens][kGroupChannels + 4];
   };
   typename Stage::Rest rests[kStages];
-  Finish finishes[kGroups][kGroupChannels];
-  PipeBarriers<kStages> barriers;
+  EpilogueTerms epilogue_terms[kGroups][kGroupChannels];
+  PipelineBarriers<kStages> barriers;
 
   static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
 };
 
 // One warp's way around the ring.
 template <class Storage>
-class Cursor : public Pipe<Storage::kStages> {
+class Cursor : public Pipeline<Storage::kStages> {
 public:
   DEVICE Cursor(Storage &shared, const GemmParams &params)
-      : Pipe<Storage::kStages>(shared.barriers), shared_(shared), params_(params) {}
+      : Pipeline<Storage::kStages>(shared.barriers), shared_(shared), params_(params) {}
 
   DEVICE auto &tiles() const { return shared_.ring.tiles[this->stage()]; }
   DEVICE auto &rest() const { return shared_.rests[this->stage()]; }
 
-  // Of the operand at `offset` in the stage's tiles. In this form it takes one addition a product.
+  // Of the operand at `offset` in the stage's tiles. In this form it takes one addition an MMA.
   DEVICE u64 operand(u32 offset) const {
     const u32 ring = ptx::shared_address(shared_.ring.tiles) / 16;
-    return ptx::describe_operand(0, 0) |
+    return ptx::wgmma_descriptor(0, 0) |
            (ring + u32(this->stage()) * u32(sizeof(tiles()) / 16) + offset / 16);
   }
 
@@ -120,11 +121,11 @@ public:
   DEVICE void release_warp(SharedAddress barrier) const {
     ptx::sync_warp();
     if (is_paired(params_) && (kEveryLaneArrives || lane_index() < 2))
-      ptx::arrive_in_cluster(ptx::in_block(barrier, kEveryLaneArrives ? 0 : u32(lane_index())));
+      ptx::mbarrier_arrive_cluster(ptx::mapa(barrier, kEveryLaneArrives ? 0 : u32(lane_index())));
     if (is_paired(params_) && kEveryLaneArrives)
-      ptx::arrive_in_cluster(ptx::in_block(barrier, 1));
+      ptx::mbarrier_arrive_cluster(ptx::mapa(barrier, 1));
     if (!is_paired(params_) && (kEveryLaneArrives || lane_index() == 0))
-      ptx::arrive(barrier);
+      ptx::mbarrier_arrive(barrier);
   }
 
   DEVICE void move_on(int stages = 1) { this->advance(stages, params_.stages); }
@@ -134,8 +135,8 @@ private:
   const GemmParams &params_;
 };
 
-// The copy engine takes longer to fill a row with zeros than to load one. So the last of several
-// tiles of tokens starts early enough to end with a whole box, and repeats some results.
+// TMA takes longer to fill a row with zeros than to load one. So the last of several tiles of
+// tokens starts early enough to end with a whole box, and repeats some results.
 template <class Use>
 DEVICE void for_each_tile(const GemmParams &params, Use use) {
 #pragma unroll 1
@@ -151,24 +152,24 @@ DEVICE void for_each_tile(const GemmParams &params, Use use) {
 // Every warp calls this once, before it uses a barrier.
 DEVICE void await_barriers(const GemmParams &params) {
   if (is_paired(params))
-    ptx::sync_cluster<false>();
+    ptx::barrier_cluster<false>();
   else
-    ptx::await_signal<kThreads>(2 + kGroups);
+    ptx::bar_sync<kThreads>(2 + kGroups);
 }
 
-// Makes a Loader for each tile, and calls its load(cursor, unit) in all lanes as soon as that
-// unit's stage is free. Loading a unit takes a warp longer than multiplying one may, so several
+// Makes a Loader for each tile, and calls its load(cursor, K block) in all lanes as soon as that K
+// block's stage is free. Loading a K block takes a warp longer than multiplying one may, so several
 // take turns. More of them than stages could mistake one phase of a barrier for another.
 template <class Loader, class Storage>
-DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp) {
+DEVICE void keep_loading(Storage &shared, const Sm90GemmParams &all, int warp) {
   const GemmParams &params = all.gemm;
   constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
   if (warp >= kWarps)
     return await_barriers(params);
-  const Units units = own_units(params);
+  const KBlocks k_blocks = own_k_blocks(params);
   Cursor<Storage> cursor(shared, params);
   cursor.move_on(warp);
-  int unit = units.first + warp;
+  int k_block = k_blocks.first + warp;
   bool is_first = true;
   for_each_tile(params, [&](const Tile &tile) {
     const Loader loader(all, tile);
@@ -176,12 +177,12 @@ DEVICE void keep_loading(Storage &shared, const HopperGemmParams &all, int warp)
       await_barriers(params);
     is_first = false;
 #pragma unroll 1
-    for (; unit < units.end; unit += kWarps, cursor.move_on(kWarps)) {
+    for (; k_block < k_blocks.end; k_block += kWarps, cursor.move_on(kWarps)) {
       cursor.await_space();
       ptx::fence_proxy_async();
-      loader.load(cursor, unit);
+      loader.load(cursor, k_block);
     }
-    unit -= units.end - units.first;
+    k_block -= k_blocks.end - k_blocks.first;
   });
 }
 
@@ -198,7 +199,7 @@ DEVICE int round_up(int count) {
 // any. The other rows are left as they are, and what comes of them is dropped.
 class TokenBoxes {
 public:
-  DEVICE TokenBoxes(const HopperGemmParams &params, const Tile &tile)
+  DEVICE TokenBoxes(const Sm90GemmParams &params, const Tile &tile)
       : params_(params), first_(tile.token) {
     const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
     tokens_ = left <= box ? box : min(round_up<kBoxTokens>(left), kTokens);
@@ -213,51 +214,51 @@ public:
 #pragma unroll
       for (int i = 0; i < kTokens; i += 2 * kBoxTokens)
         if (const int token = i + int(blockIdx.y) * kBoxTokens; token < tokens_)
-          ptx::load_box_for_pair(start + token * kRowBytes, &params_.x, first_ + token, column,
-                                 full);
+          ptx::tma_load_2d_multicast(start + token * kRowBytes, &params_.x, first_ + token, column,
+                                     full);
     } else {
 #pragma unroll
       for (int token = 0; token < kTokens; token += kBoxTokens)
         if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == kBoxTokens))
-          ptx::load_box(start + token * kRowBytes, &params_.x, first_ + token, column, full,
-                        ptx::usual_policy());
+          ptx::tma_load_2d(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                           ptx::usual_policy());
     }
   }
 
 private:
-  const HopperGemmParams &params_;
+  const Sm90GemmParams &params_;
   int first_;
   int tokens_;
 };
 
-// Calls load(warp) in the loading group and multiply(warp) in the others. `arrivals` fill a stage.
-// kOwnRegisters is what a multiplying thread holds besides its sums.
+// Calls load(warp) in the producer warpgroup and multiply(warp) in the others. `arrivals` fill a
+// stage. kOwnRegisters is what a consumer thread holds besides its sums.
 template <int kOwnRegisters, class Storage, class Load, class Multiply>
-DEVICE void run_roles(Storage &shared, const HopperGemmParams &params, int arrivals, Load load,
+DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, int arrivals, Load load,
                       Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
   const int warp = find_warp_index(), paired = is_paired(params.gemm);
-  if (threadIdx.x == kMultipliers + kWarpLanes)
-    ptx::prefetch_map(&params.x);
+  if (threadIdx.x == kConsumerThreads + kWarpLanes)
+    ptx::prefetch_tensormap(&params.x);
   if (warp >= 4 * kGroups) {
     if constexpr (kMovesRegisters)
-      ptx::shrink_registers<kLoaderRegisters>();
+      ptx::setmaxnreg_dec<kProducerRegisters>();
     return load(warp - 4 * kGroups);
   }
   // With a barrier for each lane, the compiler would loop over them, at a fence each.
-  if (warp < 2 && ptx::is_elected()) {
+  if (warp < 2 && ptx::elect_sync()) {
     const SharedAddress first =
         ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
 #pragma unroll
     for (int stage = 0; stage < Storage::kStages; ++stage)
-      ptx::create_barrier(first + stage * sizeof(u64),
-                          warp == 0 ? arrivals
-                                    : (kEveryLaneArrives ? kMultipliers : 4 * kGroups) << paired);
-    ptx::publish_barriers();
+      ptx::mbarrier_init(
+          u32(first + stage * sizeof(u64)),
+          warp == 0 ? arrivals : (kEveryLaneArrives ? kConsumerThreads : 4 * kGroups) << paired);
+    ptx::fence_mbarrier_init();
   }
   ptx::sync_warp();
   await_barriers(params.gemm);
   if constexpr (kMovesRegisters)
-    ptx::grow_registers<kMultiplierRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
   multiply(warp);
 }

@@ -1,19 +1,19 @@
-// How a multiplying group of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's own,
-// and the next is that of all groups.
+// How a consumer warpgroup of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's
+// own, and the next is that of all groups.
 //
 // With all of K and an aligned y, it finishes them in registers. It then stores them, or lays them
-// in its own buffer for the copy engine to store during the next tile. Otherwise the block has one
-// tile, and lays the sums over the ring. After a cluster barrier, each block adds up some of the
-// cells from all blocks, in their order; a second barrier keeps every block alive until then.
+// in its own buffer for TMA to store during the next tile. Otherwise the block has one tile, and
+// lays the sums over the ring. After a cluster barrier, each block adds up some of the cells from
+// all blocks, in their order; a second barrier keeps every block alive until then.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
 #include "ptx/matrix.cuh"
 
 template <class Storage>
-class GroupOutput {
+class WarpgroupEpilogue {
 public:
-  DEVICE GroupOutput(Storage &shared, const HopperGemmParams &params, int warp)
+  DEVICE WarpgroupEpilogue(Storage &shared, const Sm90GemmParams &params, int warp)
       : shared_(shared), params_(params), group_(warp / 4), warp_(warp % 4) {}
 
   // Calls multiply(sums, tile) for each of the block's tiles.
@@ -23,29 +23,29 @@ public:
     const bool is_whole = params.parts.value == 1 && params.out.is_aligned;
     const bool starts_stores = is_whole && !kStoresDirectly && thread() == 0;
     if (starts_stores)
-      ptx::prefetch_map(&params_.y);
+      ptx::prefetch_tensormap(&params_.y);
     for_each_tile(params, [&](Tile tile) {
       (kTokenRows ? tile.token : tile.channel) += group_ * kGroupRows;
       const int own = thread() % kGroupChannels;
-      const FinishInputs inputs(params, tile.channel + own);
+      const EpilogueInputs inputs(params, tile.channel + own);
       Sums sums = {};
       multiply(sums, tile);
       if (thread() < kGroupChannels)
-        shared_.finishes[group_][own] = inputs.finish(params);
+        shared_.epilogue_terms[group_][own] = inputs.terms(params);
       if (is_whole)
         store_whole(sums, tile);
       else
         add_parts(sums, tile);
     });
     if (starts_stores)
-      ptx::await_stores();
+      ptx::tma_store_wait();
     if (is_paired(params) || params.parts.value > 1)
-      ptx::sync_cluster<false>();
+      ptx::barrier_cluster<false>();
   }
 
 private:
-  static DEVICE int thread() { return int(threadIdx.x) % kGroupThreads; }
-  DEVICE void sync_group() const { ptx::await_signal<kGroupThreads>(1 + group_); }
+  static DEVICE int thread() { return int(threadIdx.x) % kWarpgroupThreads; }
+  DEVICE void sync_group() const { ptx::bar_sync<kWarpgroupThreads>(1 + group_); }
 
   // Where item i of a fragment lies in the group's share of the tile.
   DEVICE Tile place_of(int slab, int fragment, int i) const {
@@ -74,7 +74,7 @@ private:
                                   y[slab][first + i / 2][i % 2 * 2 + 1]);
         const int token = slab * kSlabRows + 16 * warp_ + place.row,
                   chunk = first % 8 + place.chunk;
-        ptx::store_matrices(row_address(first / 8, token) + (chunk ^ lane_index() % 8) * 16, pairs);
+        ptx::stmatrix(row_address(first / 8, token) + (chunk ^ lane_index() % 8) * 16, pairs);
       }
   }
 
@@ -85,8 +85,8 @@ private:
 #pragma unroll
       for (int token = 0; token < kGroupTokens; token += kBoxTokens)
         if (tile.token + token < params.m && tile.channel + channel < params.n)
-          ptx::store_box(&params_.y, tile.token + token, tile.channel + channel,
-                         row_address(channel / PANEL_CHANNELS, token));
+          ptx::tma_store_2d(&params_.y, tile.token + token, tile.channel + channel,
+                            row_address(channel / PANEL_CHANNELS, token));
   }
 
   DEVICE char *locate_y(int token, int channel) const {
@@ -116,8 +116,8 @@ private:
     char *target = locate_y(token, channel);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f, target += 8 * params.out.stride) {
-      const uint2 cell = trade(ptx::transpose_matrix(Format::pack(y[0][f][0], y[0][f][1])),
-                               ptx::transpose_matrix(Format::pack(y[0][f][2], y[0][f][3])));
+      const uint2 cell = trade(ptx::movmatrix(Format::pack(y[0][f][0], y[0][f][1])),
+                               ptx::movmatrix(Format::pack(y[0][f][2], y[0][f][3])));
       if (8 * f < tokens)
         *reinterpret_cast<uint2 *>(target) = cell;
     }
@@ -136,19 +136,20 @@ private:
   DEVICE void store_whole(Sums &y, const Tile &tile) const {
     const GemmParams &params = params_.gemm;
     if (!kStoresDirectly && thread() == 0)
-      ptx::await_stores();
+      ptx::tma_store_wait();
     sync_group();
 #pragma unroll
     for (int i = 0; i < 4 * kFragments * kSlabs; ++i) {
       const int slab = i / 4 % kSlabs, fragment = i / 4 / kSlabs;
-      const Finish finish = shared_.finishes[group_][place_of(slab, fragment, i % 4).channel];
-      y[slab][fragment][i % 4] = fmaf(y[slab][fragment][i % 4], finish.factor, finish.bias);
+      const EpilogueTerms terms =
+          shared_.epilogue_terms[group_][place_of(slab, fragment, i % 4).channel];
+      y[slab][fragment][i % 4] = fmaf(y[slab][fragment][i % 4], terms.factor, terms.bias);
     }
-    if (params.out.activation != ACTIVATION_NONE)
+    if (params.out.activation != CUBINET_ACTIVATION_NONE)
 #pragma unroll
       for (auto &slab : y)
         activate(slab, params.out.activation);
-    if (params.out.dtype == KERNEL_FP16)
+    if (params.out.dtype == CUBINET_FP16)
       put<format::fp16>(y, tile);
     else
       put<format::bf16>(y, tile);
@@ -171,9 +172,8 @@ private:
     for (int i = 0; i < kParts * kCells; ++i) {
       const int part = first + i / kCells, token = i % kCells * step;
       if (part < int(params_.gemm.parts.value) && token < tokens)
-        loaded[i / kCells][i % kCells] =
-            ptx::load_from_cluster(ptx::in_block(ptx::shared_address(cell), u32(part)) +
-                                   token * sizeof(shared_.parts[0][0]));
+        loaded[i / kCells][i % kCells] = ptx::ld_shared_cluster(u32(
+            ptx::mapa(ptx::shared_address(cell), u32(part)) + token * sizeof(shared_.parts[0][0])));
     }
 #pragma unroll
     for (int i = 0; i < kParts * kCells; ++i)
@@ -185,7 +185,7 @@ private:
     const GemmParams &params = params_.gemm;
     const int parts = int(params.parts.value);
     auto &own = shared_.parts[group_];
-    ptx::await_signal<kMultipliers>(1 + kGroups);
+    ptx::bar_sync<kConsumerThreads>(1 + kGroups);
 #pragma unroll
     for (int i = 0; i < 4 * kFragments * kSlabs; ++i) {
       const int slab = i / 4 % kSlabs, fragment = i / 4 / kSlabs;
@@ -193,28 +193,28 @@ private:
       own[place.token][place.channel] = sums[slab][fragment][i % 4];
     }
     if (parts > 1)
-      ptx::sync_cluster<true>();
+      ptx::barrier_cluster<true>();
     else
       sync_group();
-    const int channel = thread() % kRowCells * 4, step = parts * (kGroupThreads / kRowCells);
+    const int channel = thread() % kRowCells * 4, step = parts * (kWarpgroupThreads / kRowCells);
     const int tokens = channel < kGroupChannels && tile.channel + channel < params.n
                            ? min(params.m - tile.token, kGroupTokens)
                            : 0;
 #pragma unroll 1
-    for (int token = (int(blockIdx.y) * kGroupThreads + thread()) / kRowCells; token < tokens;
+    for (int token = (int(blockIdx.y) * kWarpgroupThreads + thread()) / kRowCells; token < tokens;
          token += kCells * step) {
       float4 totals[kCells] = {};
 #pragma unroll 1
       for (int part = 0; part < parts; part += kParts)
         add_from_cluster(totals, &own[token][channel], step, tokens - token, part);
       store_cells(params, tile.token + token, step, tile.token + tokens, tile.channel + channel,
-                  totals, &shared_.finishes[group_][channel]);
+                  totals, &shared_.epilogue_terms[group_][channel]);
     }
     ptx::sync_warp();
   }
 
   Storage &shared_;
-  const HopperGemmParams &params_;
+  const Sm90GemmParams &params_;
   int group_;
   int warp_; // within the group
 };

@@ -1,32 +1,32 @@
-// The copy engine of sm_90, and clusters of blocks. The simulated driver has none of this.
+// The tensor memory accelerator (TMA), and clusters of blocks.
 #pragma once
 
 #include "ptx/types.cuh"
 
 namespace ptx {
 
-// True in one lane of the warp. Behind it, the compiler gives the copy engine its operands
-// directly; behind a test of the lane's index, it loops over their values.
-DEVICE bool is_elected() {
+// True in one lane of the warp. Behind it, the compiler gives TMA its operands directly; behind a
+// test of the lane's index, it loops over their values.
+DEVICE bool elect_sync() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
 }
 
 // Arrives, and holds the phase open until so many bytes have landed.
-DEVICE void arrive_expecting(SharedAddress barrier, u32 bytes) {
+DEVICE void mbarrier_arrive_expect_tx(SharedAddress barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
 // Shows new barriers to other blocks, after the next cluster barrier.
-DEVICE void publish_barriers() {
+DEVICE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // Addresses and size are multiples of 16.
-DEVICE void load_bytes(SharedAddress target, const void *source, u32 bytes, SharedAddress barrier,
-                       u64 policy) {
+DEVICE void tma_load_1d(SharedAddress target, const void *source, u32 bytes, SharedAddress barrier,
+                        u64 policy) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;" ::"r"(target),
                "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
@@ -42,12 +42,12 @@ DEVICE u64 usual_policy() {
 
 // A box is a rectangle of a matrix, whose tensor map gives its size. What lies outside the matrix
 // is loaded as zeros, and is not stored.
-DEVICE void prefetch_map(const void *map) {
+DEVICE void prefetch_tensormap(const void *map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-DEVICE void load_box(SharedAddress target, const void *map, int row, int column,
-                     SharedAddress barrier, u64 policy) {
+DEVICE void tma_load_2d(SharedAddress target, const void *map, int row, int column,
+                        SharedAddress barrier, u64 policy) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
                "l"(map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
@@ -55,15 +55,15 @@ DEVICE void load_box(SharedAddress target, const void *map, int row, int column,
 }
 
 // To the same address and barrier in both blocks of a cluster of two.
-DEVICE void load_box_for_pair(SharedAddress target, const void *map, int row, int column,
-                              SharedAddress barrier) {
+DEVICE void tma_load_2d_multicast(SharedAddress target, const void *map, int row, int column,
+                                  SharedAddress barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
                "l"(map), "r"(column), "r"(row), "r"(barrier), "h"(u16(3))
                : "memory");
 }
 
-DEVICE void store_box(const void *map, int row, int column, SharedAddress source) {
+DEVICE void tma_store_2d(const void *map, int row, int column, SharedAddress source) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
       "r"(column), "r"(row), "r"(source)
@@ -71,17 +71,17 @@ DEVICE void store_box(const void *map, int row, int column, SharedAddress source
 }
 
 // Returns when the thread's stores have read their boxes.
-DEVICE void await_stores() {
+DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // The same place in another block of the cluster.
-DEVICE SharedAddress in_block(SharedAddress address, u32 rank) {
+DEVICE SharedAddress mapa(SharedAddress address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
-DEVICE float4 load_from_cluster(SharedAddress address) {
+DEVICE float4 ld_shared_cluster(SharedAddress address) {
   float4 value;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
@@ -90,14 +90,14 @@ DEVICE float4 load_from_cluster(SharedAddress address) {
   return value;
 }
 
-DEVICE void arrive_in_cluster(SharedAddress barrier) {
+DEVICE void mbarrier_arrive_cluster(SharedAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for all the cluster's threads that have not exited. With kPublishes they then see each
 // other's earlier writes to shared memory. The barrier's own release would wait for global memory.
 template <bool kPublishes>
-DEVICE void sync_cluster() {
+DEVICE void barrier_cluster() {
   if (kPublishes)
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::

@@ -1,6 +1,5 @@
-// The asynchronous matrix products of sm_90a: c[64 x N] += a[64 x 16] * b[16 x N], by four warps.
-// Each warp has 16 rows of `c`, as N / 8 fragments like those of matrix.cuh. The simulated driver
-// has none of this.
+// The asynchronous MMAs of sm_90a: c[64 x N] += a[64 x 16] * b[16 x N], by four warps. Each warp
+// has 16 rows of `c`, as N / 8 fragments like those of matrix.cuh.
 #pragma once
 
 #include "ptx/types.cuh"
@@ -9,24 +8,24 @@ namespace ptx {
 
 // An operand in shared memory: rows of 128 bytes, whose 16-byte chunks are XOR-swizzled with bits 7
 // to 9 of their address. The next 64 columns of a transposed operand lie `panel_bytes` further on.
-DEVICE u64 describe_operand(SharedAddress start, u32 panel_bytes) {
+DEVICE u64 wgmma_descriptor(SharedAddress start, u32 panel_bytes) {
   constexpr u64 kEightRows = u64(1024 / 16) << 32, kSwizzle = u64(1) << 62;
   return kSwizzle | kEightRows | (start / 16 + (panel_bytes / 16 << 16));
 }
 
-// The reverse of load_matrices, for an operand that was in registers.
-DEVICE void store_matrices(SharedAddress row, const u32 (&m)[4]) {
+// The reverse of ldmatrix, for an operand that was in registers.
+DEVICE void stmatrix(SharedAddress row, const u32 (&m)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
 }
 
-// Comes before a group of products whose registers other instructions have used.
-DEVICE void open_products() {
+// Comes before a group of MMAs whose registers other instructions have used.
+DEVICE void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-DEVICE void commit_products() {
+DEVICE void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -47,7 +46,7 @@ DEVICE void pin(u32 (&a)[kFragments][4]) {
 
 // Waits for all but the warp's newest kPending groups, after which `c` may be used.
 template <int kPending, int kFragments>
-DEVICE void await_products(float (&c)[kFragments][4]) {
+DEVICE void wgmma_wait(float (&c)[kFragments][4]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   pin(c);
 }
@@ -90,7 +89,7 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 
 #define PTX_DEFINE_PRODUCTS(columns, is_bf16, type, numbers)                                       \
   template <>                                                                                      \
-  struct GroupProduct<columns, is_bf16> {                                                          \
+  struct Wgmma<columns, is_bf16> {                                                          \
     template <bool kAdds>                                                                          \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
       asm volatile(PTX_PRODUCT(columns, 16, type) PTX_SHARED numbers ", 0, 0;"                     \
@@ -109,7 +108,7 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
   PTX_DEFINE_PRODUCTS(columns, false, f16, numbers)                                                \
   PTX_DEFINE_PRODUCTS(columns, true, bf16, numbers)                                                \
   template <>                                                                                      \
-  struct E4m3Product<columns> {                                                                    \
+  struct WgmmaE4m3<columns> {                                                                    \
     template <bool kAdds>                                                                          \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
       asm volatile(PTX_PRODUCT(columns, 32, e4m3) PTX_SHARED numbers ";"                           \
@@ -121,11 +120,11 @@ DEVICE void await_products(float (&c)[kFragments][4]) {
 // start() takes `a` from shared memory or from registers. The rows of `b` in shared memory are its
 // columns or, if kTransposed, its rows. Unless kAdds, `c` is overwritten.
 template <int kColumns, bool kBf16>
-struct GroupProduct;
+struct Wgmma;
 
 // The same, 32 codes deep. Its sums keep about 14 bits.
 template <int kColumns>
-struct E4m3Product;
+struct WgmmaE4m3;
 
 PTX_DEFINE_COLUMNS(16, (8, 9, 10, 11, 12, 13, 14))
 PTX_DEFINE_COLUMNS(32, (16, 17, 18, 19, 20, 21, 22))

@@ -1,10 +1,7 @@
-#include "ops/attention/args.h"
-
+/* Checks an attention call, and makes its defaults explicit. */
 #include <math.h>
 
-#include "operands.h"
-#include "ops/shared/layer_args.h"
-#include "sized.h"
+#include "ops/attention/attention.h"
 
 /* The limits leave room for the change to base 2, and for a reciprocal. */
 static cubinet_status check_scores(const cubinet_attention_args *args) {
@@ -25,7 +22,8 @@ static cubinet_status resolve_output(cubinet_attention_args *args) {
   if (dtype_bits(args->out_dtype) == 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "out_dtype is %d, which is no data type",
                 args->out_dtype);
-  if (args->out_dtype != args->dtype && dtype_bits(args->out_dtype) != 8)
+  if (args->out_dtype != args->dtype && args->out_dtype != CUBINET_INT8 &&
+      args->out_dtype != CUBINET_E4M3)
     return FAIL(CUBINET_UNSUPPORTED,
                 "no attention kernel serves out_dtype %s; accepted: %s, int8, e4m3",
                 cubinet_dtype_name(args->out_dtype), cubinet_dtype_name(args->dtype));
@@ -47,13 +45,9 @@ static cubinet_status resolve_tree(cubinet_attention_args *args) {
   return check_range("tree_mask_stride", args->tree_mask_stride, words, 1 << 28);
 }
 
-cubinet_status read_attention_args(const cubinet_attention_args *theirs,
-                                   cubinet_attention_args *args) {
-  TRY(read_sized(SIZED_TYPE(cubinet_attention_args, tree_mask_stride), theirs, args));
-  return resolve_latent_cache(args);
-}
-
-cubinet_status resolve_attention_args(cubinet_attention_args *args) {
+cubinet_status resolve_attention(void *given, bool *is_empty) {
+  cubinet_attention_args *args = given;
+  *is_empty = args->batch == 0;
   TRY(check_flags(args->flags, CUBINET_ATTENTION_CAUSAL | CUBINET_ATTENTION_LSE_BASE2 |
                                    CUBINET_ATTENTION_PORTABLE | CUBINET_ATTENTION_BATCH_INVARIANT |
                                    CUBINET_ATTENTION_LATENT | CUBINET_ATTENTION_CLEAR_PADDING));
@@ -62,22 +56,6 @@ cubinet_status resolve_attention_args(cubinet_attention_args *args) {
   TRY(check_scores(args));
   TRY(resolve_tree(args));
   return resolve_output(args);
-}
-
-cubinet_status check_attention_memory(const cubinet_attention_args *args) {
-  TRY(check_required("q", args->q, TENSOR_ALIGNMENT));
-  TRY(check_required("out", args->out, TENSOR_ALIGNMENT));
-  TRY(check_cache_memory(args));
-  TRY(check_request_memory(args));
-  TRY(check_aligned("first_positions", args->first_positions, sizeof(int32_t)));
-  TRY(check_aligned("first_keys", args->first_keys, sizeof(int32_t)));
-  TRY(check_aligned("tree_mask", args->tree_mask, sizeof(uint32_t)));
-  TRY(check_aligned("alibi_slopes", args->alibi_slopes, sizeof(float)));
-  TRY(check_aligned("sinks", args->sinks, sizeof(float)));
-  TRY(check_aligned("out_shift", args->out_shift, TENSOR_ALIGNMENT));
-  TRY(check_aligned("out_smooth", args->out_smooth, TENSOR_ALIGNMENT));
-  TRY(check_aligned("lse", args->lse, sizeof(float)));
-  return check_aligned("workspace", args->workspace, TENSOR_ALIGNMENT);
 }
 
 cubinet_status resolve_attention_strides(cubinet_attention_args *args) {

@@ -1,99 +1,130 @@
-/* The attention call: check (attention_args.c), choose (attention_choice.c), size the grids and the
- * workspace (attention_plan.c), fill the kernels' parameters (attention_params.c), launch. */
-#include "device.h"
-#include "environment.h"
-#include "ops/attention/args.h"
-#include "ops/attention/memo.h"
-#include "ops/attention/params.h"
-#include "ops/attention/validate.h"
+/* The attention operator. */
+#include "ops/attention/attention.h"
 
-static cubinet_status prepare(cubinet_attention_args *args, const ContextScope *scope,
-                              AttentionPlan *plan, AttentionParams *params) {
-  TRY(plan_attention(args, context_device(scope->state), plan));
+#include <math.h>
+
+typedef cubinet_attention_args Args;
+_Static_assert(sizeof(AttentionCall) <= PLAN_STORAGE_BYTES, "a plan has room");
+
+static const float kLog2E = 1.44269504F, kLn2 = 0.693147181F;
+
+static int64_t relate_operands(const void *given) {
+  const Args *args = given;
+  return relate_caches(&args->k, &args->v, args->page_table_stride,
+                       args->flags & CUBINET_ATTENTION_LATENT);
+}
+
+static cubinet_status check_launch(const void *args) {
+  TRY(check_cache_memory(args));
+  return check_request_memory(args);
+}
+
+static ShapingParams shaping_params(const Args *args) {
+  const bool clamps = args->out_min != 0 || args->out_max != 0;
+  if (!clamps && args->out_dtype == args->dtype && args->out_scale == 0 && !args->out_shift &&
+      !args->out_smooth)
+    return (ShapingParams){0};
+  const float limit = args->out_dtype == CUBINET_INT8 ? 127 : INFINITY;
+  return (ShapingParams){.scale = args->out_scale != 0 ? args->out_scale : 1,
+                         .min = clamps ? args->out_min : -limit,
+                         .max = clamps ? args->out_max : limit};
+}
+
+static cubinet_status plan_attention(void *resolved, Plan *plan) {
+  Args *args = resolved;
+  AttentionChoice choice;
+  TRY(choose_attention_kernels(args, plan->device, &choice));
   TRY(resolve_attention_strides(args));
-  TRY(check_workspace(&plan->plan, args->workspace, args->workspace_bytes));
-  fill_attention_params(args, plan, params);
+
+  AttentionCall *call = store(plan, sizeof *call);
+  AttentionParams *params = &call->params;
+  const float scale =
+      args->softmax_scale != 0 ? args->softmax_scale : 1 / __builtin_sqrtf((float)args->head_dim);
+  fill_layer_params(args, params);
+  params->q = row_strides(args->q_token_stride, args->q_head_stride, 2);
+  params->out =
+      row_strides(args->out_token_stride, args->out_head_stride, dtype_bits(args->out_dtype) / 8);
+  params->lse = row_strides(args->lse_token_stride, args->lse_head_stride, sizeof(float));
+  params->score_scale = scale * kLog2E;
+  params->soft_cap = args->soft_cap * kLog2E;
+  params->lse_scale = args->flags & CUBINET_ATTENTION_LSE_BASE2 ? 1 : kLn2;
+  params->out_dtype = args->out_dtype;
+  params->shaping = shaping_params(args);
+  return plan_attention_launches(args, choice, call, plan);
+}
+
+static cubinet_status bind(const void *given, Plan *plan) {
+  const Args *args = given;
+  AttentionCall *call = (AttentionCall *)plan->storage;
+  AttentionParams *params = &call->params;
+  bind_layer(args, params);
+  params->q.data = (char *)args->q;
+  params->out.data = args->out;
+  params->lse.data = (char *)args->lse;
+  params->alibi_slopes = args->alibi_slopes;
+  params->sinks = args->sinks;
+  params->shaping.shift = args->out_shift;
+  params->shaping.smooth = args->out_smooth;
+  if (plan->workspace_bytes != 0) {
+    params->partial_values = (float *)((char *)args->workspace + call->values_offset);
+    params->partial_stats = (float *)((char *)args->workspace + call->stats_offset);
+    params->append.schedule = (Schedule *)((char *)args->workspace + call->schedule_offset);
+  }
   return CUBINET_OK;
 }
 
-/* A forced name may change behind its pointer, and the log wants every call. */
-static cubinet_status launch_anew(cubinet_attention_args *args, const AttentionKey *key,
-                                  AttentionMemo *memo, const ContextScope *scope) {
-  AttentionMemo call = {*key, context_id(scope->state)};
-  if (memo != NULL)
-    TRY(resolve_attention_args(args));
-  TRY(prepare(args, scope, &call.plan, &call.params));
-  if (environment()->log)
-    log_attention(args, &call.plan);
-  else if (args->kernel_name == NULL)
-    *(memo != NULL ? memo : new_attention_memo()) = call;
-  return run_plan(&call.plan.plan, scope, &call.params, sizeof call.params);
+static void describe(const void *resolved, const Plan *plan, Explanation *said) {
+  static const char *const cuts[] = {
+      [CUT_AT_SHARES] = "the batch's tokens are split into equal shares",
+      [CUT_SPARINGLY] =
+          "the batch's tokens are split into equal shares, half as many if they are few",
+      [CUT_NOWHERE] = "requests are short, so each gets its own blocks",
+      [CUT_BY_LENGTH] = "batch-invariant, so each request is split by its own length",
+  };
+  const Args *args = resolved;
+  const AttentionParams *params = plan->launches->params;
+  phrase_add(&said->request,
+             "%s with a cache of %s, %d/%d heads of %d, pages of %d, %dx%d, max_q_len %d",
+             cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
+             args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len,
+             args->max_q_len);
+  phrase_add(&said->reason, "the tile with the fewest blocks and the least padding");
+  if (params->queries.decode_limit != 0)
+    phrase_add(&said->reason, "; decode takes the requests of up to %d queries; %s",
+               params->queries.decode_limit, cuts[params->cut]);
 }
 
-static cubinet_status launch_again(const cubinet_attention_args *args, AttentionMemo *memo,
-                                   const ContextScope *scope) {
-  bind_attention_memory(args, &memo->plan, &memo->params);
-  return run_plan(&memo->plan.plan, scope, &memo->params, sizeof memo->params);
+const Operator attention_operator = {
+    .name = "attention",
+    OPERATOR_ARGS(cubinet_attention_args, tree_mask_stride),
+    .workspace = offsetof(Args, workspace),
+    .operands = (const Operand[]){REQUIRED(q, 16),
+                                  REQUIRED(out, 16),
+                                  LAYER_OPERANDS,
+                                  OPTIONAL(first_positions, 4),
+                                  OPTIONAL(first_keys, 4),
+                                  OPTIONAL(tree_mask, 4),
+                                  OPTIONAL(alibi_slopes, 4),
+                                  OPTIONAL(sinks, 4),
+                                  OPTIONAL(out_shift, 16),
+                                  OPTIONAL(out_smooth, 16),
+                                  OPTIONAL(lse, 4),
+                                  OPTIONAL(workspace, 16),
+                                  {0}},
+    .resolve = resolve_attention,
+    .plan = plan_attention,
+    .bind = bind,
+    .describe = describe,
+    .check_launch = check_launch,
+    .relate_operands = relate_operands,
+    .validate = validate_requests,
+};
+
+cubinet_status cubinet_attention_workspace(const Args *args, const cubinet_device *device,
+                                           size_t *bytes) {
+  return workspace_call(&attention_operator, args, device, bytes);
 }
 
-cubinet_status cubinet_attention(const cubinet_attention_args *theirs, void *stream) {
-  cubinet_attention_args args;
-  AttentionKey key;
-  TRY(read_attention_args(theirs, &args));
-  make_attention_key(&args, &key);
-  AttentionMemo *memo = recall_attention(&key);
-  if (memo == NULL)
-    TRY(resolve_attention_args(&args));
-  if (args.batch == 0)
-    return CUBINET_OK;
-  TRY(check_attention_memory(&args));
-
-  ContextScope scope;
-  TRY(enter_context(stream, args.q, &scope));
-  const bool repeats = memo != NULL && memo->context_id == context_id(scope.state);
-  return leave_context(&scope, repeats ? launch_again(&args, memo, &scope)
-                                       : launch_anew(&args, &key, memo, &scope));
-}
-
-static cubinet_status validate(cubinet_attention_args *args, const ContextScope *scope) {
-  AttentionPlan plan;
-  AttentionParams params;
-  TRY(prepare(args, scope, &plan, &params));
-  TRY(DRIVER_CALL(cuStreamSynchronize, scope->stream));
-  return validate_requests(params);
-}
-
-cubinet_status cubinet_attention_validate(const cubinet_attention_args *theirs, void *stream) {
-  cubinet_attention_args args;
-  TRY(read_attention_args(theirs, &args));
-  TRY(resolve_attention_args(&args));
-  if (args.batch == 0)
-    return CUBINET_OK;
-  TRY(check_attention_memory(&args));
-  ContextScope scope;
-  TRY(enter_context(stream, args.q, &scope));
-  return leave_context(&scope, validate(&args, &scope));
-}
-
-cubinet_status cubinet_attention_match(const cubinet_attention_args *theirs,
-                                       const cubinet_device *their_device, cubinet_plan *result) {
-  cubinet_attention_args args;
-  cubinet_device device;
-  AttentionPlan plan;
-  TRY(read_attention_args(theirs, &args));
-  TRY(resolve_attention_args(&args));
-  TRY(read_device(their_device, &device));
-  TRY(plan_attention(&args, &device, &plan));
-  TRY(resolve_attention_strides(&args));
-  return report_plan(&plan.plan, result);
-}
-
-cubinet_status cubinet_attention_workspace(const cubinet_attention_args *args,
-                                           const cubinet_device *device, size_t *bytes) {
-  if (bytes == NULL)
-    return FAIL(CUBINET_INVALID_ARGUMENT, "bytes is null");
-  cubinet_plan plan = {.size = sizeof plan};
-  TRY(cubinet_attention_match(args, device, &plan));
-  *bytes = plan.workspace_bytes;
-  return CUBINET_OK;
+cubinet_status cubinet_attention_validate(const Args *args, void *stream) {
+  return validate_call(&attention_operator, args, stream);
 }

@@ -1,51 +1,48 @@
-/* The kernels, the grids and the workspace of an attention call. */
-#ifndef CUBINET_ATTENTION_PLAN_H
-#define CUBINET_ATTENTION_PLAN_H
+/* The parts of the attention operator; attention.c puts them together. */
+#ifndef CUBINET_OPS_ATTENTION_H
+#define CUBINET_OPS_ATTENTION_H
 
 #include "attention/params.h"
-#include "cubinet/attention.h"
-#include "plan.h"
+#include "operator.h"
+#include "ops/shared/layer.h"
 
-typedef struct DecodePlan {
-  const KernelRow *row; /* null if every request goes to the append kernel */
-  int most_queries;     /* of a request that it serves */
-  bool latent;          /* it is a latent kernel, which divides a batch in the same way */
-  int group_rows;       /* of a KV head, that the grid's x covers */
-  int lap_shift;
-  int rows_per_block;
-  int combined_rows; /* by each block of a latent kernel's helper */
-  int shares;
-  int cut; /* CUT_... */
-  int slots_per_request;
-} DecodePlan;
-
-typedef struct AppendPlan {
-  const KernelRow *row; /* null if every request goes to the decode kernel */
-  int blocks;
-  int slots;
-  int request_items; /* as in AppendParams */
-} AppendPlan;
-
-/* The workspace holds partial values, which append and then decode use, their statistics, and
- * append's schedule. */
-typedef struct AttentionPlan {
-  Plan plan;
-  DecodePlan decode;
-  AppendPlan append;
-  int has_options; /* these two as in AttentionParams */
-  int kv_room;
+/* What a plan stores. Its workspace holds the partial results of split-KV, which append and then
+ * decode use, their statistics, and append's schedule. */
+typedef struct AttentionCall {
+  AttentionParams params; /* of every launch */
+  size_t values_offset;
   size_t stats_offset;
   size_t schedule_offset;
-} AttentionPlan;
+} AttentionCall;
 
-static inline bool shapes_output(const cubinet_attention_args *args) {
-  return args->out_min != 0 || args->out_max != 0 || args->out_dtype != args->dtype ||
-         args->out_scale != 0 || args->out_shift || args->out_smooth;
+typedef struct AttentionChoice {
+  const KernelRow *append; /* null if every request goes to the decode kernel */
+  const KernelRow *decode; /* null if every request goes to the append kernel */
+  int decode_queries;      /* the most of a request that it serves */
+  bool is_latent;          /* it is a latent kernel, which divides a batch in the same way */
+} AttentionChoice;
+
+static inline int tile_rows(const KernelRow *row) {
+  return PROPERTIES(Attention, row)->tile_rows.max;
 }
 
-cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
-                              AttentionPlan *result);
+static inline int finest_scales(const cubinet_attention_args *args) {
+  return (int)(args->k.scale_mode > args->v.scale_mode ? args->k.scale_mode : args->v.scale_mode);
+}
 
-void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan);
+/* args.c */
+cubinet_status resolve_attention(void *args, bool *is_empty);
+cubinet_status resolve_attention_strides(cubinet_attention_args *args);
+
+/* choice.c: the kernels, and which requests each serves. */
+cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
+                                        const cubinet_device *device, AttentionChoice *choice);
+
+/* plan.c: the launches and the workspace. The parameters have the layer and the output already. */
+cubinet_status plan_attention_launches(const cubinet_attention_args *args, AttentionChoice choice,
+                                       AttentionCall *call, Plan *plan);
+
+/* validate.c: names the first request that the kernels would give NaN. */
+cubinet_status validate_requests(const Plan *plan);
 
 #endif

@@ -1,9 +1,7 @@
-#include "ops/attention/choice.h"
-
 #include <string.h>
 
-#include "dtype.h"
 #include "match.h"
+#include "ops/attention/attention.h"
 
 /* The queries of a request that a latent kernel takes in every call. */
 enum { DRAFT_QUERIES = 8 };
@@ -12,86 +10,107 @@ typedef struct Chooser {
   const cubinet_attention_args *args;
   const cubinet_device *device;
   int q_per_kv;
-  AttentionPlan *plan;
+  AttentionChoice *choice;
 } Chooser;
 
+/* How fast a generation's tensor cores are, in the time that mma.sync takes for one row. */
+typedef struct Backend {
+  int sm;
+  int mma_rows;      /* that go at a time; 0 for the whole tile, one by one */
+  int append_cost;   /* of those, with their loads */
+  int latent_cost;   /* of those alone */
+  bool upcasts_once; /* an append kernel upcasts a quantised cache once for all its warps */
+} Backend;
+
+static const Backend *backend_of(const KernelRow *row) {
+  static const Backend backends[] = {
+      {.sm = 90, .mma_rows = 64, .append_cost = 40, .latent_cost = 24, .upcasts_once = true},
+      {.sm = PORTABLE_BACKEND}};
+  const Backend *backend = backends;
+  while (backend->sm != row->backend && backend->sm != PORTABLE_BACKEND)
+    ++backend;
+  return backend;
+}
+
 /* Beyond this many, the best tile stays the same. */
-static int rows_demanded(const int *demands) {
-  return (int)smaller((int64_t)demands[ATTENTION_Q_LEN] * demands[ATTENTION_Q_PER_KV], 1 << 12);
+static int rows_demanded(const AttentionRequest *request) {
+  return (int)smaller((int64_t)request->q_len * request->q_per_kv, 1 << 12);
 }
 
 /* Each block of a KV head reads all its tokens, which costs about as much as 16 more rows, and
  * multiplies its padding too. But two blocks both wait for a 16-bit cache's memory, and then leave
- * fewer pieces to combine than one. */
-static int decode_cost(const KernelRow *row, const void *demands) {
-  const int blocks = divide_up(rows_demanded(demands), tile_rows(row));
-  const bool waits = blocks == 2 && dtype_bits(row->properties[ATTENTION_KV_DTYPE].max) == 16;
-  return (waits ? 1 : blocks) * (16 + tile_rows(row)) * row->properties[ATTENTION_HEAD_DIM].max;
+ * fewer splits to combine than one. */
+static float decode_cost(const KernelRow *row, const void *request) {
+  const AttentionProperties *own = PROPERTIES(Attention, row);
+  const int blocks = divide_up(rows_demanded(request), tile_rows(row));
+  const bool waits = blocks == 2 && dtype_bits(own->kv_dtype.max) == 16;
+  return (float)((waits ? 1 : blocks) * (16 + tile_rows(row)) * own->head_dim.max);
 }
 
-/* The same, with loads that cost as much as 32 rows. Warpgroup products are about twice as fast,
- * and take rows 64 at a time. */
-static int append_cost(const KernelRow *row, const void *demands) {
-  const int rows = rows_demanded(demands);
-  const int work = row->features & KERNEL_PORTABLE
-                       ? divide_up(rows, tile_rows(row)) * (32 + tile_rows(row))
-                       : divide_up(rows, 64) * 40;
-  return work *
-         (row->properties[ATTENTION_HEAD_DIM].max + row->properties[ATTENTION_HEAD_DIM_V].max);
+/* The same, with loads that cost as much as 32 rows. */
+static float append_cost(const KernelRow *row, const void *request) {
+  const AttentionProperties *own = PROPERTIES(Attention, row);
+  const Backend *backend = backend_of(row);
+  const int rows = rows_demanded(request);
+  const int work = backend->mma_rows != 0
+                       ? divide_up(rows, backend->mma_rows) * backend->append_cost
+                       : divide_up(rows, tile_rows(row)) * (32 + tile_rows(row));
+  return (float)(work * (own->head_dim.max + own->head_dim_v.max));
 }
 
-/* As decode's. Warpgroup products take 64 rows in the time that others take 24. */
-static int latent_cost(const KernelRow *row, const void *demands) {
-  return divide_up(rows_demanded(demands), tile_rows(row)) *
-         (16 + (row->features & KERNEL_PORTABLE ? tile_rows(row) : 24));
+static float latent_cost(const KernelRow *row, const void *request) {
+  const Backend *backend = backend_of(row);
+  return (float)(divide_up(rows_demanded(request), tile_rows(row)) *
+                 (16 + (backend->mma_rows != 0 ? backend->latent_cost : tile_rows(row))));
+}
+
+static AttentionRequest request_of(const Chooser *chooser, int queries) {
+  const cubinet_attention_args *args = chooser->args;
+  return (AttentionRequest){.kv_dtype = args->kv_dtype,
+                            .dtype = args->dtype,
+                            .head_dim = args->head_dim,
+                            .head_dim_v = args->head_dim_v,
+                            .q_len = queries,
+                            .q_per_kv = chooser->q_per_kv,
+                            .page_size = args->page_size,
+                            .latent = (args->flags & CUBINET_ATTENTION_LATENT) != 0,
+                            .scale_mode = finest_scales(args)};
 }
 
 static cubinet_status choose(const Chooser *chooser, const char *role,
-                             int (*cost)(const KernelRow *, const void *), int queries,
+                             float (*cost)(const KernelRow *, const void *), int queries,
                              const KernelRow **row) {
-  const cubinet_attention_args *args = chooser->args;
-  const int demands[] = {
-      [ATTENTION_HEAD_DIM] = args->head_dim,
-      [ATTENTION_KV_DTYPE] = args->kv_dtype,
-      [ATTENTION_DTYPE] = args->dtype,
-      [ATTENTION_HEAD_DIM_V] = args->head_dim_v,
-      [ATTENTION_Q_LEN] = queries,
-      [ATTENTION_Q_PER_KV] = chooser->q_per_kv,
-      [ATTENTION_PAGE_SIZE] = args->page_size,
-  };
-  const KernelQuery query = {
-      .op = "attention",
-      .role = role,
-      .demands = demands,
-      .demand_count = sizeof demands / sizeof *demands,
-      .forced_name = args->kernel_name,
-      /* Hopper's own kernels take only scales of tensors and heads. */
-      .portable_only = (args->flags & CUBINET_ATTENTION_PORTABLE) != 0 || has_fine_scales(args),
-      .cost = cost,
-      .work = demands,
-  };
+  const AttentionRequest request = request_of(chooser, queries);
+  const KernelQuery query = {.op = "attention",
+                             .role = role,
+                             .request = &request,
+                             .forced_name = chooser->args->kernel_name,
+                             .portable_only =
+                                 (chooser->args->flags & CUBINET_ATTENTION_PORTABLE) != 0,
+                             .cost = cost,
+                             .work = &request};
   return match_kernel(&query, chooser->device, row);
 }
 
 static cubinet_status choose_append(const Chooser *chooser, int queries) {
-  return choose(chooser, "append", append_cost, queries, &chooser->plan->append.row);
+  return choose(chooser, "append", append_cost, queries, &chooser->choice->append);
 }
 
 static cubinet_status choose_decode(const Chooser *chooser, int queries) {
-  DecodePlan *decode = &chooser->plan->decode;
-  decode->most_queries = queries;
-  return decode->latent ? choose(chooser, "latent", latent_cost, queries, &decode->row)
-                        : choose(chooser, "decode", decode_cost, queries, &decode->row);
+  AttentionChoice *choice = chooser->choice;
+  choice->decode_queries = queries;
+  return choice->is_latent ? choose(chooser, "latent", latent_cost, queries, &choice->decode)
+                           : choose(chooser, "decode", decode_cost, queries, &choice->decode);
 }
 
 /* Beside an append kernel, decode takes the requests that fit its best tile for one query. */
 static cubinet_status share_with_append(const Chooser *chooser) {
-  DecodePlan *decode = &chooser->plan->decode;
+  AttentionChoice *choice = chooser->choice;
   if (chooser->args->q_offsets == NULL || chooser->args->batch == 1)
     return CUBINET_OK;
   TRY(choose_decode(chooser, 1));
-  if (tile_rows(decode->row) > chooser->q_per_kv)
-    decode->most_queries = tile_rows(decode->row) / chooser->q_per_kv;
+  if (tile_rows(choice->decode) > chooser->q_per_kv)
+    choice->decode_queries = tile_rows(choice->decode) / chooser->q_per_kv;
   return CUBINET_OK;
 }
 
@@ -109,20 +128,20 @@ static cubinet_status choose_usual(const Chooser *chooser, bool invariant) {
   if (invariant)
     return choose_decode(chooser, 1);
 
-  /* Two decode blocks widen the same codes. Hopper's kernel does so once, and is up to a fifth
+  /* Two decode blocks upcast the same values. A kernel that does so once is up to a fifth
    * faster if it has a tile for each SM, and its groups do not both score the same rows. */
-  const KernelRow **append = &chooser->plan->append.row;
-  const bool widens_once = !((*append)->features & KERNEL_PORTABLE) &&
-                           args->kv_dtype != args->dtype && tile_rows(*append) > 64 &&
-                           (int64_t)args->batch * args->kv_heads >= chooser->device->sm_count;
-  const int few_rows = widens_once ? DECODE_MOST_ROWS / 2 : DECODE_MOST_ROWS;
+  const KernelRow **append = &chooser->choice->append;
+  const bool upcasts_once = backend_of(*append)->upcasts_once && args->kv_dtype != args->dtype &&
+                            tile_rows(*append) > 64 &&
+                            (int64_t)args->batch * args->kv_heads >= chooser->device->sm_count;
+  const int few_rows = upcasts_once ? DECODE_MOST_ROWS / 2 : DECODE_MOST_ROWS;
   if ((int64_t)args->max_q_len * chooser->q_per_kv > few_rows)
     return share_with_append(chooser);
   *append = NULL;
   return choose_decode(chooser, args->max_q_len);
 }
 
-/* Whether the steps of all laps (attention_plan.c) can be counted. */
+/* Whether the steps of all laps (plan.c) can be counted. */
 static bool laps_fit(const cubinet_attention_args *args) {
   const int64_t laps = 2 * (int64_t)args->batch * args->max_q_len;
   return args->max_q_len <= LATENT_MOST_QUERIES &&
@@ -138,46 +157,27 @@ static cubinet_status choose_latent(const Chooser *chooser, bool invariant) {
   if (args->max_q_len > DRAFT_QUERIES)
     TRY(choose_append(chooser, ATTENTION_MAX_INDEX));
   TRY(choose_decode(chooser, 1));
-  chooser->plan->decode.most_queries = (int)smaller(args->max_q_len, DRAFT_QUERIES);
+  chooser->choice->decode_queries = (int)smaller(args->max_q_len, DRAFT_QUERIES);
   return CUBINET_OK;
-}
-
-/* The table has no property for these two. */
-static const char *bars_latent_kernels(const cubinet_attention_args *args) {
-  if (!(args->flags & CUBINET_ATTENTION_LATENT))
-    return "a V of its own; accepted: CUBINET_ATTENTION_LATENT";
-  if (args->k.scale_mode > CUBINET_SCALE_PER_HEAD)
-    return "k.scale_mode per channel or token; accepted: per tensor or head";
-  return NULL;
 }
 
 /* A forced kernel takes every request. */
 static cubinet_status choose_forced(const Chooser *chooser) {
-  const cubinet_attention_args *args = chooser->args;
-  const KernelRow *forced = row_named(args->kernel_name);
+  const KernelRow *forced = row_named(chooser->args->kernel_name);
   const char *role = forced != NULL ? forced->group->role : "";
-  if (strcmp(role, "append") == 0 && !(forced->features & KERNEL_PORTABLE) && has_fine_scales(args))
-    return FAIL(CUBINET_UNSUPPORTED,
-                "kernel_name %s does not serve a scale_mode per channel or token; accepted: per "
-                "tensor or head",
-                args->kernel_name);
-  if (strcmp(role, "append") == 0)
-    return choose_append(chooser, args->max_q_len);
-  chooser->plan->decode.latent = strcmp(role, "latent") == 0;
-  if (chooser->plan->decode.latent && bars_latent_kernels(args) != NULL)
-    return FAIL(CUBINET_UNSUPPORTED, "kernel_name %s does not serve %s", args->kernel_name,
-                bars_latent_kernels(args));
-  return choose_decode(chooser, args->max_q_len);
+  chooser->choice->is_latent = strcmp(role, "latent") == 0;
+  return (strcmp(role, "append") == 0 ? choose_append : choose_decode)(chooser,
+                                                                       chooser->args->max_q_len);
 }
 
 cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
-                                        const cubinet_device *device, AttentionPlan *plan) {
-  const Chooser chooser = {args, device, args->q_heads / args->kv_heads, plan};
+                                        const cubinet_device *device, AttentionChoice *choice) {
+  const Chooser chooser = {args, device, args->q_heads / args->kv_heads, choice};
+  *choice = (AttentionChoice){0};
   if (args->kernel_name != NULL)
     return choose_forced(&chooser);
   const bool invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0;
-  plan->decode.latent = bars_latent_kernels(args) == NULL && args->head_dim == LATENT_HEAD_DIM &&
-                        args->head_dim_v == LATENT_HEAD_DIM_V;
-  return plan->decode.latent ? choose_latent(&chooser, invariant)
-                             : choose_usual(&chooser, invariant);
+  const AttentionRequest request = request_of(&chooser, 1);
+  choice->is_latent = find_kernel(&(KernelQuery){"attention", "latent", &request}, device) != NULL;
+  return (choice->is_latent ? choose_latent : choose_usual)(&chooser, invariant);
 }

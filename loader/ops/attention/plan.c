@@ -1,39 +1,41 @@
+/* Sizes the grids and the workspace of an attention call. */
+#include "compatibility.h"
+#include "match.h"
 #include "ops/attention/attention.h"
 
-#include "compatibility.h"
-#include "dtype.h"
-#include "match.h"
-#include "ops/attention/choice.h"
-#include "ops/shared/layer_args.h"
-
 /* Up to this many steps, a block that takes a whole request is done before a second kernel could
- * have combined its pieces: on an H200, a step takes 0.6 us and combining 1.4. */
+ * have combined its splits: on an H200, a step takes 0.6 us and combining 1.4. */
 enum { WHOLE_REQUEST_STEPS = 4 };
-_Static_assert(WHOLE_REQUEST_STEPS <= 1 << PIECE_STEPS_SHIFT, "such a request is one piece");
+_Static_assert(WHOLE_REQUEST_STEPS <= 1 << SPLIT_STEPS_SHIFT, "such a request is one split");
 
 /* Up to this many, items whose lengths only fall go to the blocks in a fixed order, which on an
  * H100 saves 3 to 6 us. */
 enum { UNSCHEDULED_WAVES = 8 };
 
 /* With more for each request, combining them takes longer than a few more steps. */
-enum { MANY_PIECES = 48 };
+enum { MANY_SPLITS = 48 };
 
 enum { MOST_BLOCKS_Z = 65535 };
 
 /* Rows of partial results for each SM. Decode has at most 32 rows on one and a latent kernel 64,
- * each with two slots. Append has room to cut three pieces of 128 rows. */
+ * each with two slots. Append has room to cut three splits of 128 rows. */
 enum { DECODE_PARTIAL_ROWS = 64, LATENT_PARTIAL_ROWS = 128, APPEND_PARTIAL_ROWS = 384 };
 
 typedef struct Planner {
   const cubinet_attention_args *args;
-  const cubinet_device *device;
+  AttentionChoice choice;
+  AttentionParams *params;
+  Plan *plan;
   int q_per_kv;
   int sms;
   bool invariant;
   int64_t partial_rows; /* that the workspace needs so far */
-  int combined;         /* z of the grid that combines decode's pieces; 0 if there are none */
-  AttentionPlan *result;
+  int combined;         /* z of the grid that combines decode's splits; 0 if there are none */
 } Planner;
+
+static int step_tokens(const KernelRow *row) {
+  return PROPERTIES(Attention, row)->tile_tokens.max;
+}
 
 static void need_partial_rows(Planner *planner, int64_t rows) {
   if (rows > planner->partial_rows)
@@ -47,68 +49,71 @@ static int most_steps(const cubinet_attention_args *args, const KernelRow *row, 
     keys = smaller(keys, (int64_t)args->window + queries - 1);
   if (args->chunk != 0)
     keys = smaller(keys, (int64_t)args->chunk + queries - 1);
-  return divide_up(keys, row->properties[ATTENTION_TILE_TOKENS].max);
+  return divide_up(keys, step_tokens(row));
 }
 
-static cubinet_status add_helper(Plan *plan, const KernelRow *main, const char *role, int x, int y,
-                                 int z) {
+static cubinet_status add_helper(const Planner *planner, const KernelRow *main, const char *role,
+                                 int x, int y, int z) {
   const KernelRow *helper = NULL;
-  TRY(find_helper(main, role, &helper));
-  add_launch(plan, helper, x, y, z);
+  TRY(find_helper(main, role, planner->plan->device, &helper));
+  add_launch(planner->plan, helper, planner->params, x, y, z);
   return CUBINET_OK;
 }
 
 static cubinet_status plan_append(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
-  AppendPlan *append = &planner->result->append;
+  const KernelRow *row = planner->choice.append;
+  Plan *plan = planner->plan;
   const int64_t rows = (int64_t)args->max_q_len * planner->q_per_kv;
-  const int64_t request_tiles = ((rows - 1) / tile_rows(append->row) + 1) * args->kv_heads;
+  const int64_t request_tiles = ((rows - 1) / tile_rows(row) + 1) * args->kv_heads;
   if (rows > ATTENTION_MAX_INDEX || args->batch > ATTENTION_MAX_INDEX / request_tiles)
     return FAIL(
         CUBINET_UNSUPPORTED,
         "batch %d times max_q_len %d is too many queries for %d heads; accepted: up to 2^30 "
         "rows of a KV head in a request, and 2^30 tiles of %d in all",
-        args->batch, args->max_q_len, args->q_heads, tile_rows(append->row));
+        args->batch, args->max_q_len, args->q_heads, tile_rows(row));
 
-  /* The schedule cuts either all of a request's tiles or none. */
-  const int steps = most_steps(args, append->row, args->max_q_len, args->max_kv_len);
+  /* The schedule splits either all of a request's tiles or none. */
+  const int steps = most_steps(args, row, args->max_q_len, args->max_kv_len);
   const int64_t room = planner->invariant ? 0 : (int64_t)planner->sms * APPEND_PARTIAL_ROWS;
-  const int64_t slots = room / tile_rows(append->row);
+  const int64_t slots = room / tile_rows(row);
   const int64_t fewest_tiles = args->q_offsets != NULL ? args->kv_heads : request_tiles;
   need_partial_rows(planner, room);
+  AppendParams *append = &planner->params->append;
+  append->kv_heads = args->kv_heads;
+  append->tile_shift = __builtin_ctz((unsigned)tile_rows(row));
+  append->step_shift = __builtin_ctz((unsigned)step_tokens(row));
   append->slots = steps > WHOLE_REQUEST_STEPS && 2 * fewest_tiles <= slots ? (int)slots : 0;
-  append->blocks =
-      (int)smaller((int64_t)planner->sms * resident_blocks(append->row, planner->device),
-                   args->batch * request_tiles * (append->slots > 0 ? steps : 1));
+  append->blocks = (int)smaller((int64_t)planner->sms * resident_blocks(row, plan->device),
+                                args->batch * request_tiles * (append->slots > 0 ? steps : 1));
 
-  Plan *plan = &planner->result->plan;
   const bool falls = args->batch == 1 && args->kv_heads <= APPEND_HEADS_AT_ONCE;
   const int waves = falls ? UNSCHEDULED_WAVES : 1;
   if (append->slots == 0 && args->batch * request_tiles <= (int64_t)waves * append->blocks)
     append->request_items = (int)request_tiles;
   else
-    TRY(add_helper(plan, append->row, "schedule", 1, 1, 1));
+    TRY(add_helper(planner, row, "schedule", 1, 1, 1));
   plan->main_launch = plan->launch_count;
-  add_launch(plan, append->row, append->blocks, 1, 1);
-  return append->slots > 0 ? add_helper(plan, append->row, "append_combine", append->slots, 1, 1)
+  add_launch(plan, row, planner->params, append->blocks, 1, 1);
+  return append->slots > 0 ? add_helper(planner, row, "append_combine", append->slots, 1, 1)
                            : CUBINET_OK;
 }
 
 static cubinet_status cut_by_length(Planner *planner, int request_steps) {
   const cubinet_attention_args *args = planner->args;
-  DecodePlan *decode = &planner->result->decode;
+  AttentionParams *params = planner->params;
   if (args->batch > MOST_BLOCKS_Z)
     return FAIL(CUBINET_UNSUPPORTED,
                 "no attention kernel serves batch %d with CUBINET_ATTENTION_BATCH_INVARIANT; "
                 "accepted: up to %d",
                 args->batch, MOST_BLOCKS_Z);
-  const int pieces = divide_up(request_steps, 1 << PIECE_STEPS_SHIFT);
-  if (decode->cut != CUT_NOWHERE)
-    decode->cut = CUT_BY_LENGTH;
-  decode->slots_per_request = pieces == 1 ? 0 : (int)smaller(pieces, 1 << PIECE_COUNT_SHIFT);
-  planner->combined = pieces > 1 ? args->batch : 0;
-  need_partial_rows(planner, (int64_t)args->batch * decode->slots_per_request * args->q_heads *
-                                 decode->most_queries);
+  const int splits = divide_up(request_steps, 1 << SPLIT_STEPS_SHIFT);
+  if (params->cut != CUT_NOWHERE)
+    params->cut = CUT_BY_LENGTH;
+  params->slots_per_request = splits == 1 ? 0 : (int)smaller(splits, 1 << SPLIT_COUNT_SHIFT);
+  planner->combined = splits > 1 ? args->batch : 0;
+  need_partial_rows(planner, (int64_t)args->batch * params->slots_per_request * args->q_heads *
+                                 planner->choice.decode_queries);
   return CUBINET_OK;
 }
 
@@ -116,27 +121,31 @@ static cubinet_status cut_by_length(Planner *planner, int request_steps) {
  * query needs. Others have so few tiles in a lap that whole shares nearly fill the GPU. */
 static void plan_laps(const Planner *planner) {
   enum { MOST_LAP_TILES = 8 };
-  DecodePlan *decode = &planner->result->decode;
-  const int rows = decode->most_queries * planner->q_per_kv, tile = tile_rows(decode->row);
+  AttentionParams *params = planner->params;
+  const int rows = planner->choice.decode_queries * planner->q_per_kv,
+            tile = tile_rows(planner->choice.decode);
   const int lap_rows =
       tile *
       (planner->args->q_offsets != NULL
            ? divide_up(planner->q_per_kv, tile)
            : divide_up(rows, (int64_t)tile * divide_up(rows, (int64_t)tile * MOST_LAP_TILES)));
-  const bool laps = decode->latent && !planner->invariant && rows > lap_rows;
-  decode->group_rows = laps ? lap_rows : rows;
-  while (decode->group_rows << decode->lap_shift < rows)
-    ++decode->lap_shift;
+  const bool laps = planner->choice.is_latent && !planner->invariant && rows > lap_rows;
+  params->group_rows = laps ? lap_rows : rows;
+  while (params->group_rows << params->lap_shift < rows)
+    ++params->lap_shift;
 }
 
-static int options_of(const cubinet_attention_args *args, const AttentionPlan *plan) {
-  const bool several_queries = plan->append.row != NULL || args->max_q_len > 1 || args->q_offsets;
+static int options_of(const Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  const bool several_queries =
+      planner->choice.append != NULL || args->max_q_len > 1 || args->q_offsets;
   const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets;
   /* The int4 kernels always expect them. */
-  const bool fine_scales = args->kv_dtype != CUBINET_INT4 && has_fine_scales(args);
+  const bool fine_scales =
+      args->kv_dtype != CUBINET_INT4 && finest_scales(args) > CUBINET_SCALE_PER_HEAD;
   if (args->first_positions || args->first_keys || args->chunk || fine_scales ||
-      args->alibi_slopes || args->soft_cap != 0 || shapes_output(args) ||
-      plan->decode.cut == CUT_BY_LENGTH)
+      args->alibi_slopes || args->soft_cap != 0 || planner->params->shaping.scale != 0 ||
+      planner->params->cut == CUT_BY_LENGTH)
     return ANY_OPTIONS;
   if (several_queries || tables || args->window || args->tree_mask || args->sinks)
     return dtype_bits(args->kv_dtype) == 8 ? COMMON_OPTIONS : ANY_OPTIONS;
@@ -147,50 +156,68 @@ static int options_of(const cubinet_attention_args *args, const AttentionPlan *p
  * the bound is often the whole table's size, which no request has if there are so many. */
 static cubinet_status limit_room(const Planner *planner, int64_t requests) {
   const cubinet_attention_args *args = planner->args;
-  const DecodePlan *decode = &planner->result->decode;
   const int64_t steps = ATTENTION_MAX_INDEX / (requests > 0 ? requests : 1);
-  const int step = decode->row->properties[ATTENTION_TILE_TOKENS].max;
-  int *room = &planner->result->kv_room;
-  if (most_steps(args, decode->row, decode->most_queries, *room) <= steps)
+  const int step = step_tokens(planner->choice.decode);
+  int *room = &planner->params->kv_room;
+  if (most_steps(args, planner->choice.decode, planner->choice.decode_queries, *room) <= steps)
     return CUBINET_OK;
   *room = (int)(steps * step);
   if (*room >= args->max_kv_len || (has_key_offsets(args) && steps > 0))
     return CUBINET_OK;
   return FAIL(CUBINET_UNSUPPORTED,
               "batch %d times max_kv_len %d is too many tokens; accepted: up to %lld", args->batch,
-              args->max_kv_len, (long long)(ATTENTION_MAX_INDEX >> decode->lap_shift) * step);
+              args->max_kv_len,
+              (long long)(ATTENTION_MAX_INDEX >> planner->params->lap_shift) * step);
+}
+
+/* For a latent kernel, as many blocks as run at once divide the rows, but none has fewer than its
+ * threads can load. */
+static cubinet_status plan_combine(const Planner *planner) {
+  enum { FEWEST_ROWS = 8 };
+  AttentionParams *params = planner->params;
+  const KernelRow *main = planner->choice.decode, *helper = NULL;
+  const int rows = params->group_rows;
+  if (!planner->choice.is_latent)
+    return add_helper(planner, main,
+                      params->has_options != NO_OPTIONS ? "options_combine" : "combine",
+                      divide_up(rows, tile_rows(main)), planner->args->kv_heads, planner->combined);
+  TRY(find_helper(main, "latent_combine", planner->plan->device, &helper));
+  const int fitting =
+      planner->sms * resident_blocks(helper, planner->plan->device) / planner->combined;
+  params->combined_rows =
+      divide_up(rows, (int64_t)FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
+  add_launch(planner->plan, helper, params, divide_up(rows, params->combined_rows), 1,
+             planner->combined);
+  return CUBINET_OK;
 }
 
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
-  DecodePlan *decode = &planner->result->decode;
+  const AttentionChoice *choice = &planner->choice;
+  const KernelRow *row = choice->decode;
+  AttentionParams *params = planner->params;
   plan_laps(planner);
-  const int rows = decode->group_rows;
-  const int blocks_per_head = divide_up(rows, tile_rows(decode->row));
-  decode->rows_per_block =
-      decode->latent ? tile_rows(decode->row) : divide_up(rows, blocks_per_head);
-
-  const int64_t requests = (int64_t)args->batch << decode->lap_shift;
+  const int blocks_per_head = divide_up(params->group_rows, tile_rows(row));
+  const int64_t requests = (int64_t)args->batch << params->lap_shift;
   TRY(limit_room(planner, requests));
   /* A longer request than was planned for only takes longer, unless its length decides its cuts. */
-  const int room = planner->result->kv_room;
-  const int request_steps = most_steps(args, decode->row, decode->most_queries,
-                                       planner->invariant ? room : smaller(args->max_kv_len, room));
-  const int64_t steps = requests * request_steps;
+  const int request_steps =
+      most_steps(args, row, choice->decode_queries,
+                 planner->invariant ? params->kv_room : smaller(args->max_kv_len, params->kv_room));
 
   /* As many shares as keep every SM full in a single wave; see attention/decode/schedule.cuh. */
-  const int fitting = planner->sms * resident_blocks(decode->row, planner->device) /
+  const int fitting = planner->sms * resident_blocks(row, planner->plan->device) /
                       (blocks_per_head * args->kv_heads);
   const int most = fitting > 1 ? fitting : 1;
   const bool whole = requests <= most && request_steps <= WHOLE_REQUEST_STEPS;
-  decode->shares = (int)(whole ? requests : smaller(steps, most));
-  const bool sparing = !decode->latent && decode->shares > MANY_PIECES * requests;
-  decode->cut = whole ? CUT_NOWHERE : sparing ? CUT_SPARINGLY : CUT_AT_SHARES;
-  planner->combined = !whole && decode->shares > 1 ? decode->shares : 0;
+  const int shares = (int)(whole ? requests : smaller(requests * request_steps, most));
+  const bool sparing = !choice->is_latent && shares > MANY_SPLITS * requests;
+  params->cut = whole ? CUT_NOWHERE : sparing ? CUT_SPARINGLY : CUT_AT_SHARES;
+  planner->combined = !whole && shares > 1 ? shares : 0;
   /* Otherwise the workspace depends on neither batch nor lengths, so one query serves a model. */
   if (planner->invariant)
     TRY(cut_by_length(planner, request_steps));
-  else if (decode->latent)
+  else if (choice->is_latent)
     need_partial_rows(planner, (int64_t)planner->sms * LATENT_PARTIAL_ROWS);
   else if (args->max_q_len > 1)
     need_partial_rows(planner, (int64_t)planner->sms * DECODE_PARTIAL_ROWS);
@@ -198,97 +225,49 @@ static cubinet_status plan_decode(Planner *planner) {
     need_partial_rows(planner, most > 1 ? 2 * (int64_t)most * args->q_heads : 0);
 
   /* Then it was planned only for the workspace to suffice for a smaller max_q_len too. */
-  if (planner->result->append.row != NULL && args->q_offsets == NULL) {
-    *decode = (DecodePlan){0};
+  if (choice->append != NULL && args->q_offsets == NULL) {
+    params->cut = params->group_rows = params->lap_shift = params->slots_per_request = 0;
+    planner->combined = 0;
     return CUBINET_OK;
   }
-  add_launch(&planner->result->plan, decode->row, blocks_per_head, args->kv_heads, decode->shares);
+  params->step_shift = __builtin_ctz((unsigned)step_tokens(row));
+  params->shares = divisor(shares);
+  params->rows_per_block =
+      choice->is_latent ? tile_rows(row) : divide_up(params->group_rows, blocks_per_head);
+  params->slot_rows = params->group_rows * args->kv_heads;
+  params->queries.decode_limit = choice->decode_queries;
+  add_launch(planner->plan, row, params, blocks_per_head, args->kv_heads, shares);
   return CUBINET_OK;
 }
 
-/* For a latent kernel, as many blocks as run at once divide the rows, but none has fewer than its
- * threads can load. */
-static cubinet_status plan_combine(const Planner *planner) {
-  enum { FEWEST_ROWS = 8 };
-  AttentionPlan *result = planner->result;
-  DecodePlan *decode = &result->decode;
-  const int rows = decode->group_rows;
-  if (!decode->latent)
-    return add_helper(&result->plan, decode->row,
-                      result->has_options != NO_OPTIONS ? "options_combine" : "combine",
-                      divide_up(rows, tile_rows(decode->row)), planner->args->kv_heads,
-                      planner->combined);
-  const KernelRow *helper = NULL;
-  TRY(find_helper(decode->row, "latent_combine", &helper));
-  const int fitting = planner->sms * resident_blocks(helper, planner->device) / planner->combined;
-  decode->combined_rows =
-      divide_up(rows, (int64_t)FEWEST_ROWS * (fitting > 1 ? fitting : 1)) * FEWEST_ROWS;
-  add_launch(&result->plan, helper, divide_up(rows, decode->combined_rows), 1, planner->combined);
-  return CUBINET_OK;
-}
-
-static cubinet_status lay_out_workspace(const Planner *planner) {
-  const cubinet_attention_args *args = planner->args;
-  AttentionPlan *result = planner->result;
-  if (planner->partial_rows > INT32_MAX)
-    return FAIL(CUBINET_UNSUPPORTED, "batch %d with q_heads %d needs too large a workspace",
-                args->batch, args->q_heads);
-  const size_t rows = (size_t)planner->partial_rows;
-  result->stats_offset = rows * (size_t)args->head_dim_v * sizeof(float);
-  result->schedule_offset = result->stats_offset + (rows + 1) / 2 * 4 * sizeof(float);
-  result->plan.workspace_bytes = result->schedule_offset;
-  if (result->append.row != NULL)
-    result->plan.workspace_bytes += sizeof(Schedule) + (size_t)args->batch * sizeof(ScheduleEntry);
-  return CUBINET_OK;
-}
-
-cubinet_status plan_attention(const cubinet_attention_args *args, const cubinet_device *device,
-                              AttentionPlan *result) {
-  *result = (AttentionPlan){.kv_room = kv_room(args)};
-  TRY(choose_attention_kernels(args, device, result));
+cubinet_status plan_attention_launches(const cubinet_attention_args *args, AttentionChoice choice,
+                                       AttentionCall *call, Plan *plan) {
+  const int sm_count = plan->device->sm_count;
   Planner planner = {
       .args = args,
-      .device = device,
+      .choice = choice,
+      .params = &call->params,
+      .plan = plan,
       .q_per_kv = args->q_heads / args->kv_heads,
-      .sms =
-          args->sm_budget != 0 ? (int)smaller(args->sm_budget, device->sm_count) : device->sm_count,
+      .sms = args->sm_budget != 0 ? (int)smaller(args->sm_budget, sm_count) : sm_count,
       .invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0,
-      .result = result,
   };
-  if (result->append.row != NULL)
+  if (choice.append != NULL)
     TRY(plan_append(&planner));
-  if (result->decode.row != NULL)
+  if (choice.decode != NULL)
     TRY(plan_decode(&planner));
-  result->has_options = options_of(args, result);
-  if (result->decode.row != NULL && planner.combined > 0)
+  call->params.has_options = options_of(&planner);
+  if (planner.combined > 0)
     TRY(plan_combine(&planner));
-  if (args->batch == 0)
-    result->plan = (Plan){0};
-  return lay_out_workspace(&planner);
-}
 
-void log_attention(const cubinet_attention_args *args, const AttentionPlan *plan) {
-  static const char *const cuts[] = {
-      [CUT_AT_SHARES] = "the batch's tokens are cut into equal shares",
-      [CUT_SPARINGLY] =
-          "the batch's tokens are cut into equal shares, half as many if they are few",
-      [CUT_NOWHERE] = "requests are short, so each gets its own blocks",
-      [CUT_BY_LENGTH] = "batch-invariant, so each request is cut by its own length",
-  };
-  Phrase request = {0}, reason = {0};
-  phrase_add(
-      &request,
-      "attention, %s with a cache of %s, %d/%d heads of %d, pages of %d, %dx%d, max_q_len %d",
-      cubinet_dtype_name(args->dtype), cubinet_dtype_name(args->kv_dtype), args->q_heads,
-      args->kv_heads, args->head_dim, args->page_size, args->batch, args->max_kv_len,
-      args->max_q_len);
-  phrase_add(&reason, "%s",
-             args->kernel_name != NULL ? "forced by kernel_name"
-                                       : "the tile with the fewest blocks and the least padding");
-  if (plan->append.row != NULL && plan->decode.row != NULL)
-    phrase_add(&reason, "; decode takes the requests of up to %d queries",
-               plan->decode.most_queries);
-  if (plan->decode.row != NULL)
-    phrase_add(&reason, "; %s", cuts[plan->decode.cut]);
-  log_plan(&plan->plan, &request, &reason);
+  if (planner.partial_rows > INT32_MAX)
+    return FAIL(CUBINET_UNSUPPORTED, "batch %d with q_heads %d needs too large a workspace",
+                args->batch, args->q_heads);
+  const size_t rows = (size_t)planner.partial_rows;
+  call->values_offset = reserve(plan, rows * (size_t)args->head_dim_v * sizeof(float));
+  call->stats_offset = reserve(plan, rows * 2 * sizeof(float));
+  call->schedule_offset = reserve(
+      plan,
+      choice.append != NULL ? sizeof(Schedule) + (size_t)args->batch * sizeof(ScheduleEntry) : 0);
+  return CUBINET_OK;
 }

@@ -1,8 +1,6 @@
-#include "ops/attention/validate.h"
-
 #include <stdlib.h>
 
-#include "driver.h"
+#include "ops/attention/attention.h"
 
 #define READ_ITEM(array, index) ((array)[index])
 #include "common/kv/request.h"
@@ -103,7 +101,8 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
   return CUBINET_OK;
 }
 
-cubinet_status validate_requests(AttentionParams params) {
+cubinet_status validate_requests(const Plan *plan) {
+  AttentionParams params = ((const AttentionCall *)plan->storage)->params;
   int *memory = calloc(6 * ((size_t)params.batch + 1), sizeof *memory);
   if (memory == NULL)
     return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory for the lengths of %d requests",

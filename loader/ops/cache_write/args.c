@@ -1,9 +1,5 @@
-#include "ops/cache_write/args.h"
-
-#include "attention/params.h"
-#include "operands.h"
-#include "ops/shared/layer_args.h"
-#include "sized.h"
+/* Checks a cache write, and makes its defaults explicit. */
+#include "ops/cache_write/cache_write.h"
 
 static cubinet_status check_slots(const cubinet_cache_write_args *args) {
   static const char reason[] = "slots say where the tokens go";
@@ -21,7 +17,7 @@ static cubinet_status check_slots(const cubinet_cache_write_args *args) {
 }
 
 /* With slots, each token stands as a request. */
-static cubinet_attention_args describe_layer(const cubinet_cache_write_args *args) {
+cubinet_attention_args describe_layer(const cubinet_cache_write_args *args) {
   const bool by_slot = args->slots != NULL;
   return (cubinet_attention_args){
       .flags =
@@ -50,6 +46,12 @@ static cubinet_attention_args describe_layer(const cubinet_cache_write_args *arg
       .q_count = args->q_count,
       .kv_capacity = args->kv_capacity,
   };
+}
+
+cubinet_status resolve_layer_of(const cubinet_cache_write_args *args,
+                                cubinet_attention_args *layer) {
+  *layer = describe_layer(args);
+  return resolve_layer(layer);
 }
 
 static cubinet_status check_cache_format(const cubinet_attention_args *layer) {
@@ -111,10 +113,9 @@ static cubinet_status resolve_rope(cubinet_cache_write_args *args) {
                                                   args->rope_dim / 2, 1});
 }
 
-static cubinet_status check_latent_inputs(const CacheWrite *write) {
-  const cubinet_cache_write_args *args = &write->args;
+static cubinet_status check_latent_inputs(const cubinet_cache_write_args *args) {
   if (joins_inputs(args)) {
-    TRY(check_unset("new_v.data", write->layer.head_dim_v == write->layer.head_dim,
+    TRY(check_unset("new_v.data", args->head_dim_v == args->head_dim,
                     "head_dim_v is head_dim, which leaves new_k no channels"));
     return CHECK_UNSET(args, new_k.norm_weights,
                        "the latent channels, and so their norm, are new_v's");
@@ -125,20 +126,21 @@ static cubinet_status check_latent_inputs(const CacheWrite *write) {
                      "its data is null");
 }
 
-cubinet_status read_cache_write(const cubinet_cache_write_args *theirs, CacheWrite *write) {
-  cubinet_cache_write_args *args = &write->args;
-  TRY(read_sized(SIZED_TYPE(cubinet_cache_write_args, kernel_name), theirs, args));
+cubinet_status resolve_write(void *given, bool *is_empty) {
+  cubinet_cache_write_args *args = given;
+  cubinet_attention_args layer;
   TRY(check_flags(args->flags, CUBINET_CACHE_WRITE_INT32_INPUT | CUBINET_CACHE_WRITE_NEOX |
                                    CUBINET_CACHE_WRITE_NORM_AFTER_ROPE |
                                    CUBINET_CACHE_WRITE_LATENT | CUBINET_CACHE_WRITE_CLEAR_PADDING));
   if (args->slots != NULL)
     TRY(check_slots(args));
-  write->layer = describe_layer(args);
-  TRY(resolve_latent_cache(&write->layer));
-  TRY(resolve_layer(&write->layer));
+  TRY(resolve_layer_of(args, &layer));
+  *is_empty = layer.batch == 0;
+  args->kv_capacity = layer.kv_capacity;
+  args->head_dim_v = layer.head_dim_v;
   if (is_latent(args))
-    TRY(check_latent_inputs(write));
-  TRY(check_cache_format(&write->layer));
+    TRY(check_latent_inputs(args));
+  TRY(check_cache_format(&layer));
   TRY(check_range("q_heads", args->q_heads, 0, 1 << 16));
   if (args->q_heads == 0) {
     TRY(CHECK_UNSET(args, q, "q_heads is 0"));
@@ -148,48 +150,35 @@ cubinet_status read_cache_write(const cubinet_cache_write_args *theirs, CacheWri
   return resolve_rope(args);
 }
 
-#define CHECK_PROJECTION(args, name)                                                               \
-  check_projection(&(args)->name, (const char *const[]){#name ".data", #name ".scales",            \
-                                                        #name ".bias", #name ".norm_weights"})
-
-static cubinet_status check_projection(const cubinet_projection *input,
-                                       const char *const names[4]) {
-  TRY(check_required(names[0], input->data, TENSOR_ALIGNMENT));
-  TRY(check_aligned(names[1], input->scales, TENSOR_ALIGNMENT));
-  TRY(check_aligned(names[2], input->bias, TENSOR_ALIGNMENT));
-  return check_aligned(names[3], input->norm_weights, TENSOR_ALIGNMENT);
-}
-
-cubinet_status check_write_memory(const CacheWrite *write) {
-  const cubinet_cache_write_args *args = &write->args;
+cubinet_status check_write_memory(const void *resolved) {
+  const cubinet_cache_write_args *args = resolved;
+  cubinet_attention_args layer;
   if (args->q_heads != 0) {
-    TRY(CHECK_PROJECTION(args, new_q));
-    TRY(check_required("q", args->q, TENSOR_ALIGNMENT));
+    TRY(check_required("new_q.data", args->new_q.data, 1));
+    TRY(check_required("q", args->q, 1));
     if (args->q == args->new_q.data && (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT))
       return FAIL(CUBINET_INVALID_ARGUMENT,
                   "q is new_q.data, but int32 cannot be converted in place");
   }
-  TRY(CHECK_PROJECTION(args, new_k));
-  if (!is_latent(args) || joins_inputs(args))
-    TRY(CHECK_PROJECTION(args, new_v));
-  TRY(check_cache_memory(&write->layer));
+  if (!is_latent(args))
+    TRY(check_required("new_v.data", args->new_v.data, 1));
+  TRY(resolve_layer_of(args, &layer));
+  TRY(check_cache_memory(&layer));
   if (args->rope_table_rows != 0) {
-    TRY(check_required("rope_cos", args->rope_cos, sizeof(float)));
-    TRY(check_required("rope_sin", args->rope_sin, sizeof(float)));
+    TRY(check_required("rope_cos", args->rope_cos, 1));
+    TRY(check_required("rope_sin", args->rope_sin, 1));
   }
-  TRY((args->slots != NULL && args->rope_dim != 0 ? check_required : check_aligned)(
-      "positions", args->positions, sizeof(int64_t)));
-  return args->slots != NULL ? check_aligned("slots", args->slots, sizeof(int64_t))
-                             : check_request_memory(&write->layer);
+  if (args->slots == NULL)
+    return check_request_memory(&layer);
+  return args->rope_dim != 0 ? check_required("positions", args->positions, 1) : CUBINET_OK;
 }
 
 #define RESOLVE_INPUT(name, heads, width)                                                          \
   resolve_rows(#name ".token_stride", &args->name.token_stride, #name ".head_stride",              \
                &args->name.head_stride, (RowShape){layer->q_count, heads, width, multiple})
 
-cubinet_status resolve_write_strides(CacheWrite *write) {
-  cubinet_cache_write_args *args = &write->args;
-  cubinet_attention_args *layer = &write->layer;
+cubinet_status resolve_write_strides(cubinet_cache_write_args *args,
+                                     cubinet_attention_args *layer) {
   const int multiple = TENSOR_ALIGNMENT / (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT ? 4 : 2);
   if (args->q_heads != 0) {
     TRY(RESOLVE_INPUT(new_q, args->q_heads, layer->head_dim));

@@ -1,72 +1,44 @@
-/* The cache write: check (cache_write_args.c), choose, fill the kernel's parameters, launch. */
+/* The cache write. */
+#include "ops/cache_write/cache_write.h"
+
 #include "cache_write/params.h"
-#include "device.h"
-#include "environment.h"
 #include "match.h"
-#include "ops/cache_write/args.h"
-#include "ops/shared/layer_params.h"
-#include "plan.h"
+#include "operator.h"
 
-/* How a token's heads are spread over passes and blocks; see cache_write/write.cu. */
-typedef struct Passes {
-  int lane_shift;
-  int first[WRITE_SECTIONS + 1];
-  int per_block;
-} Passes;
+typedef cubinet_cache_write_args Args;
+_Static_assert(sizeof(WriteParams) <= PLAN_STORAGE_BYTES, "a plan has room");
 
-static int heads_in(const cubinet_cache_write_args *args, int section) {
-  return section == WRITE_Q                      ? args->q_heads
-         : section == WRITE_V && is_latent(args) ? 0
-                                                 : args->kv_heads;
+/* With slots, the page tables must be the same if both are set. */
+static int64_t relate_operands(const void *given) {
+  const Args *args = given;
+  return 4 * relate_caches(&args->k, &args->v, args->page_table_stride, is_latent(args)) +
+         (args->k.page_table == args->v.page_table ? 2 : 0) + (args->q == args->new_q.data);
 }
 
-static int fewest_channels(const KernelRow *row, const void *work) {
+static float lane_channels(const KernelRow *row, const void *work) {
   (void)work;
-  return row->properties[WRITE_LANE_CHANNELS].max;
+  return (float)PROPERTIES(Write, row)->lane_channels.max;
 }
 
-static Passes count_passes(const CacheWrite *write, const KernelRow *row, int sm_count) {
-  const cubinet_attention_args *layer = &write->layer;
-  const int lane_channels = row->properties[WRITE_LANE_CHANNELS].max;
+/* Spreads a token's heads over passes and blocks; see cache_write/write.cu. Returns the blocks. */
+static int plan_passes(const KernelRow *row, int sm_count, WriteParams *params) {
+  const AttentionParams *layer = &params->layer;
+  const int per_lane = PROPERTIES(Write, row)->lane_channels.max;
   const int channels = layer->head_dim > layer->head_dim_v ? layer->head_dim : layer->head_dim_v;
-  const int loads = lane_channels / (write->args.flags & CUBINET_CACHE_WRITE_INT32_INPUT ? 4 : 8);
-  Passes passes = {lane_shift_for((channels - 1) / lane_channels + 1),
-                   {0},
-                   WRITE_LOADS(lane_channels / 8) / loads};
-  const int heads_per_pass = row->threads >> passes.lane_shift;
-  for (int i = 0; i < WRITE_SECTIONS; ++i) {
-    const int heads = heads_in(&write->args, i);
-    passes.first[i + 1] = passes.first[i] + (heads + heads_per_pass - 1) / heads_per_pass;
+  params->lane_shift = lane_shift_for((channels - 1) / per_lane + 1);
+  params->passes_per_block = WRITE_LOADS(per_lane / 8) / (per_lane / (params->int32_input ? 4 : 8));
+  int all = 0;
+  for (SectionParams *section = params->sections; section < params->sections + WRITE_SECTIONS;
+       ++section) {
+    section->first_pass = all;
+    section->end_pass = all += divide_up(section->heads, row->threads >> params->lane_shift);
   }
   /* Few tokens are spread over more blocks, as long as those all run at once. */
-  const int all = passes.first[WRITE_SECTIONS];
-  const int64_t enough = layer->q_count * all / ((int64_t)sm_count * row->blocks_per_sm) + 1;
-  if (enough < passes.per_block && all <= UINT16_MAX)
-    passes.per_block = (int)enough;
-  return passes;
-}
-
-static cubinet_status plan_write(CacheWrite *write, const cubinet_device *device, Plan *plan,
-                                 Passes *passes) {
-  const cubinet_attention_args *layer = &write->layer;
-  const int demands[] = {[WRITE_DTYPE] = layer->dtype,
-                         [WRITE_HEAD_DIM] = layer->head_dim,
-                         [WRITE_HEAD_DIM_V] = layer->head_dim_v,
-                         [WRITE_LATENT] = is_latent(&write->args)};
-  const KernelQuery query = {.op = "cache_write",
-                             .role = "write",
-                             .demands = demands,
-                             .demand_count = sizeof demands / sizeof *demands,
-                             .forced_name = write->args.kernel_name,
-                             .cost = fewest_channels};
-  const KernelRow *row = NULL;
-  TRY(match_kernel(&query, device, &row));
-  *passes = count_passes(write, row, device->sm_count);
-  *plan = (Plan){0};
-  if (layer->batch > 0)
-    add_launch(plan, row, (int)layer->q_count,
-               (passes->first[WRITE_SECTIONS] - 1) / passes->per_block + 1, 1);
-  return resolve_write_strides(write);
+  const int64_t enough =
+      (int64_t)layer->queries.count * all / ((int64_t)sm_count * row->blocks_per_sm) + 1;
+  if (enough < params->passes_per_block && all <= UINT16_MAX)
+    params->passes_per_block = (int)enough;
+  return divide_up(all, params->passes_per_block);
 }
 
 /* The library links no libm. ln x = 2 atanh((x - 1) / (x + 1)), whose series ends soon below 2. */
@@ -83,11 +55,8 @@ static double binary_logarithm(double value) {
   return exponent + 2 * z * series / 0.6931471805599453;
 }
 
-static RopeParams rope_params(const cubinet_cache_write_args *args) {
-  RopeParams rope = {.positions = (const long long *)args->positions,
-                     .cosines = args->rope_cos,
-                     .sines = args->rope_sin,
-                     .table_stride = args->rope_table_stride,
+static RopeParams rope_params(const Args *args) {
+  RopeParams rope = {.table_stride = args->rope_table_stride,
                      .table_rows = args->rope_table_rows,
                      .channels = args->rope_dim,
                      .first_channel = is_latent(args) ? args->head_dim - args->rope_dim : 0,
@@ -99,96 +68,119 @@ static RopeParams rope_params(const cubinet_cache_write_args *args) {
   return rope;
 }
 
-static SectionParams section_params(const cubinet_projection *input, bool int32_input) {
-  return (SectionParams){
-      .input =
-          row_params(input->data, input->token_stride, input->head_stride, int32_input ? 4 : 2),
-      .input_scales = input->scales,
-      .bias = input->bias,
-      .is_affine = input->scales != NULL || input->bias != NULL,
-      .norm_weights = input->norm_weights,
-  };
+static const cubinet_projection *input_of(const Args *args, int section) {
+  return section == WRITE_Q ? &args->new_q : section == WRITE_K ? &args->new_k : &args->new_v;
 }
 
-static void fill_write_params(const CacheWrite *write, const Passes *passes, WriteParams *params) {
-  const cubinet_cache_write_args *args = &write->args;
-  const bool int32_input = (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT) != 0;
-  *params = (WriteParams){
-      .sections = {section_params(&args->new_q, int32_input),
-                   section_params(&args->new_k, int32_input),
-                   section_params(&args->new_v, int32_input)},
-      .passes_per_block = passes->per_block,
-      .lane_shift = passes->lane_shift,
-      .int32_input = int32_input,
-      .norm_after_rope = (args->flags & CUBINET_CACHE_WRITE_NORM_AFTER_ROPE) != 0,
-      .norm_epsilon = args->norm_epsilon,
-      .norm_channels = is_latent(args) ? write->layer.head_dim_v : INT32_MAX,
-      .joined_channels = joins_inputs(args) ? write->layer.head_dim_v : 0,
-      .has_options = int32_input || passes->lane_shift != PLAIN_LANE_SHIFT,
-      .slots = (const long long *)args->slots,
-      .rope = rope_params(args),
-  };
-  if (joins_inputs(args))
-    params->sections[WRITE_K].norm_weights = args->new_v.norm_weights;
-  AttentionParams *layer = &params->layer;
-  fill_layer_params(&write->layer, layer);
-  bind_cache_memory(&write->layer, layer);
+static void fill_sections(const Args *args, cubinet_dtype kv_dtype, WriteParams *params) {
+  for (int i = 0; i < WRITE_SECTIONS; ++i) {
+    const cubinet_projection *input = input_of(args, i);
+    params->sections[i] = (SectionParams){
+        .input = row_strides(input->token_stride, input->head_stride, params->int32_input ? 4 : 2),
+        .dtype = i == WRITE_Q ? args->dtype : kv_dtype,
+        .heads = i == WRITE_Q                      ? args->q_heads
+                 : i == WRITE_V && is_latent(args) ? 0
+                                                   : args->kv_heads,
+        .head_dim = i == WRITE_V ? args->head_dim_v : args->head_dim,
+        .is_affine = input->scales != NULL || input->bias != NULL};
+    params->has_options |= params->sections[i].is_affine || input->norm_weights != NULL;
+  }
+  params->sections[WRITE_Q].target = (CacheParams){.token_stride = 2 * args->q_token_stride,
+                                                   .head_stride = 2 * args->q_head_stride};
+}
+
+static cubinet_status plan_write(void *resolved, Plan *plan) {
+  Args *args = resolved;
+  cubinet_attention_args layer;
+  args->v.page_table =
+      args->v.page_table != NULL ? args->k.page_table : NULL; /* resolve has seen their distance */
+  TRY(resolve_layer_of(args, &layer));
+  const WriteRequest request = {.dtype = args->dtype,
+                                .head_dim = args->head_dim,
+                                .head_dim_v = args->head_dim_v,
+                                .latent = is_latent(args)};
+  const KernelRow *row = NULL;
+  TRY(match_kernel(
+      &(KernelQuery){"cache_write", "write", &request, args->kernel_name, .cost = lane_channels},
+      plan->device, &row));
+  TRY(resolve_write_strides(args, &layer));
+
+  WriteParams *params = store(plan, sizeof *params);
+  params->int32_input = (args->flags & CUBINET_CACHE_WRITE_INT32_INPUT) != 0;
+  params->norm_after_rope = (args->flags & CUBINET_CACHE_WRITE_NORM_AFTER_ROPE) != 0;
+  params->norm_epsilon = args->norm_epsilon;
+  params->norm_channels = is_latent(args) ? args->head_dim_v : INT32_MAX;
+  params->joined_channels = joins_inputs(args) ? args->head_dim_v : 0;
+  params->rope = rope_params(args);
+  fill_layer_params(&layer, &params->layer);
   if (args->q_offsets != NULL) /* each token has a block, so a request may have any number */
-    layer->queries.max_len = layer->queries.count;
+    params->layer.queries.max_len = params->layer.queries.count;
+  fill_sections(args, layer.kv_dtype, params);
+  const int blocks = plan_passes(row, plan->device->sm_count, params);
+  params->has_options |= params->int32_input || params->lane_shift != PLAIN_LANE_SHIFT;
+  add_launch(plan, row, params, (int)layer.q_count, blocks, 1);
+  return CUBINET_OK;
+}
+
+static cubinet_status bind(const void *given, Plan *plan) {
+  const Args *args = given;
+  WriteParams *params = (WriteParams *)plan->storage;
+  const cubinet_attention_args layer = describe_layer(args);
+  bind_layer(&layer, &params->layer);
+  params->slots = (const long long *)args->slots;
+  params->rope.positions = (const long long *)args->positions;
+  params->rope.cosines = args->rope_cos;
+  params->rope.sines = args->rope_sin;
   for (int i = 0; i < WRITE_SECTIONS; ++i) {
     SectionParams *section = &params->sections[i];
-    params->has_options |= section->is_affine || section->norm_weights != NULL;
-    section->first_pass = passes->first[i];
-    section->end_pass = passes->first[i + 1];
-    section->head_dim = i == WRITE_V ? layer->head_dim_v : layer->head_dim;
-    section->heads = heads_in(args, i);
-    section->dtype = i == WRITE_Q ? args->dtype : write->layer.kv_dtype;
+    section->input.data = (char *)input_of(args, i)->data;
+    section->input_scales = input_of(args, i)->scales;
+    section->bias = input_of(args, i)->bias;
+    section->norm_weights =
+        input_of(args, i == WRITE_K && joins_inputs(args) ? WRITE_V : i)->norm_weights;
     if (i == WRITE_Q) {
-      const RowParams q = row_params(args->q, args->q_token_stride, args->q_head_stride, 2);
-      section->target = (CacheParams){q.data, NULL, 0, q.token_stride, q.head_stride};
+      section->target.data = args->q;
     } else {
-      section->target = i == WRITE_K ? layer->k : layer->v;
-      section->scales = i == WRITE_K ? layer->k_scales : layer->v_scales;
-      section->fine = i == WRITE_K ? layer->k_fine : layer->v_fine;
+      section->target = i == WRITE_K ? params->layer.k : params->layer.v;
+      section->scales = i == WRITE_K ? params->layer.k_scales : params->layer.v_scales;
+      section->fine = i == WRITE_K ? params->layer.k_fine : params->layer.v_fine;
     }
   }
+  return CUBINET_OK;
 }
 
-static cubinet_status launch(CacheWrite *write, const ContextScope *scope) {
-  Plan plan;
-  Passes passes;
-  WriteParams params;
-  TRY(plan_write(write, context_device(scope->state), &plan, &passes));
-  fill_write_params(write, &passes, &params);
-  if (environment()->log) {
-    Phrase request = {0};
-    phrase_add(&request, "cache_write, %d tokens to a cache of %s, %d/%d heads of %d",
-               params.layer.queries.count, cubinet_dtype_name(write->layer.kv_dtype),
-               write->args.q_heads, write->args.kv_heads, write->args.head_dim);
-    log_plan(&plan, &request, &(Phrase){"the fewest channels for each lane"});
-  }
-  return run_plan(&plan, scope, &params, sizeof params);
+static void describe(const void *resolved, const Plan *plan, Explanation *said) {
+  const Args *args = resolved;
+  const WriteParams *params = plan->launches->params;
+  phrase_add(&said->request, "%d tokens to a cache of %s, %d/%d heads of %d",
+             params->layer.queries.count, cubinet_dtype_name(params->sections[WRITE_K].dtype),
+             args->q_heads, args->kv_heads, args->head_dim);
+  phrase_add(&said->reason, "the fewest channels for each lane");
 }
 
-cubinet_status cubinet_cache_write(const cubinet_cache_write_args *args, void *stream) {
-  CacheWrite write;
-  TRY(read_cache_write(args, &write));
-  if (write.layer.batch == 0)
-    return CUBINET_OK;
-  TRY(check_write_memory(&write));
-  ContextScope scope;
-  TRY(enter_context(stream, write.args.new_k.data, &scope));
-  return leave_context(&scope, launch(&write, &scope));
-}
+#define STEP_OPERANDS(input)                                                                       \
+  OPTIONAL(input.scales, 16), OPTIONAL(input.bias, 16), OPTIONAL(input.norm_weights, 16)
 
-cubinet_status cubinet_cache_write_match(const cubinet_cache_write_args *args,
-                                         const cubinet_device *their_device, cubinet_plan *result) {
-  CacheWrite write;
-  cubinet_device device;
-  Plan plan;
-  Passes passes;
-  TRY(read_cache_write(args, &write));
-  TRY(read_device(their_device, &device));
-  TRY(plan_write(&write, &device, &plan, &passes));
-  return report_plan(&plan, result);
-}
+const Operator cache_write_operator = {
+    .name = "cache_write",
+    OPERATOR_ARGS(cubinet_cache_write_args, kernel_name),
+    .operands = (const Operand[]){REQUIRED(new_k.data, 16),
+                                  OPTIONAL(new_q.data, 16),
+                                  OPTIONAL(new_v.data, 16),
+                                  STEP_OPERANDS(new_q),
+                                  STEP_OPERANDS(new_k),
+                                  STEP_OPERANDS(new_v),
+                                  OPTIONAL(q, 16),
+                                  LAYER_OPERANDS,
+                                  OPTIONAL(slots, 8),
+                                  OPTIONAL(positions, 8),
+                                  OPTIONAL(rope_cos, 4),
+                                  OPTIONAL(rope_sin, 4),
+                                  {0}},
+    .resolve = resolve_write,
+    .plan = plan_write,
+    .bind = bind,
+    .describe = describe,
+    .check_launch = check_write_memory,
+    .relate_operands = relate_operands,
+};

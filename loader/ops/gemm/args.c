@@ -1,15 +1,11 @@
-#include "ops/gemm/args.h"
-
+/* Checks a GEMM, and makes its defaults explicit. */
 #include <math.h>
 
-#include "driver.h"
-#include "ops/shared/matrix.h"
-#include "ops/shared/packing.h"
-#include "sized.h"
+#include "ops/gemm/gemm.h"
 
 static cubinet_status resolve_types(cubinet_gemm_args *args) {
   TRY(check_16_bits(args->dtype));
-  if (dtype_bits(args->w_dtype) == 0 || dtype_bits(args->w_dtype) == 16)
+  if (args->w_dtype < CUBINET_INT8 || args->w_dtype > CUBINET_MXFP4)
     return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4",
                 args->w_dtype, cubinet_dtype_name(args->w_dtype));
   args->x_dtype = args->x_dtype != 0 ? args->x_dtype : args->dtype;
@@ -77,7 +73,7 @@ static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
 }
 
 /* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
- * These lengths keep that under half of the promised error. e4m3 sums are rounded every unit. */
+ * These lengths keep that under half of the promised error. e4m3 sums are rounded every K block. */
 static cubinet_status bound_sums(cubinet_gemm_args *args) {
   const int longest = args->dtype == CUBINET_FP16 ? 1 << 16 : 1 << 18;
   const int fewest = divide_up(args->k, longest);
@@ -93,8 +89,9 @@ static cubinet_status bound_sums(cubinet_gemm_args *args) {
               args->k, args->k_parts, cubinet_dtype_name(args->dtype), longest);
 }
 
-cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args *args) {
-  TRY(read_sized(SIZED_TYPE(cubinet_gemm_args, kernel_name), theirs, args));
+cubinet_status resolve_gemm(void *given, bool *is_empty) {
+  cubinet_gemm_args *args = given;
+  *is_empty = args->m == 0;
   TRY(check_flags(args->flags,
                   CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES | CUBINET_GEMM_GLOBAL_DIVIDES));
   TRY(resolve_types(args));
@@ -116,20 +113,14 @@ cubinet_status read_gemm_args(const cubinet_gemm_args *theirs, cubinet_gemm_args
   return resolve_stride("y_stride", &args->y_stride, args->m, args->n, 1);
 }
 
-cubinet_status check_gemm_memory(const cubinet_gemm_args *args) {
-  TRY(check_required("x", args->x, TENSOR_ALIGNMENT));
-  TRY(check_required("w", args->w, TENSOR_ALIGNMENT));
-  TRY(check_required("y", args->y, sizeof(uint16_t)));
-  TRY(check_aligned("bias", args->bias, sizeof(uint16_t)));
-  TRY(check_aligned("input_scales", args->input_scales, TENSOR_ALIGNMENT));
-  TRY(check_aligned("x_global_scale", args->x_global_scale, sizeof(float)));
-  TRY(check_aligned("workspace", args->workspace, TENSOR_ALIGNMENT));
+cubinet_status check_gemm_memory(const void *resolved) {
+  const cubinet_gemm_args *args = resolved;
   if (args->x_dtype == CUBINET_E4M3)
-    TRY(check_required("x_scales.data", args->x_scales.data, sizeof(float)));
+    TRY(check_required("x_scales.data", args->x_scales.data, 1));
   if (args->x_dtype == CUBINET_NVFP4)
     TRY(check_required("x_nvfp4_scales", args->x_nvfp4_scales, 1));
   if (args->w_dtype == CUBINET_E4M3)
-    return check_required("w_scales.data", args->w_scales.data, sizeof(float));
+    return check_required("w_scales.data", args->w_scales.data, 1);
   if (args->w_packing == 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing is 0; cubinet_pack_query gives it");
   return CUBINET_OK;

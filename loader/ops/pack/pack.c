@@ -1,41 +1,19 @@
-/* The packing of weights: check (pack_args.c), choose, fill the kernels' parameters, launch. */
-#include "device.h"
-#include "environment.h"
-#include "match.h"
-#include "ops/pack/args.h"
-#include "ops/shared/matrix.h"
-#include "pack/params.h"
-#include "plan.h"
+/* The packing of weights. */
+#include "ops/pack/pack.h"
 
-static cubinet_status plan_pack(const cubinet_pack_args *args, const Packing *packing,
-                                const cubinet_device *device, Plan *plan) {
-  const int demands[] = {[PACK_WEIGHT] = args->w_dtype, [PACK_DTYPE] = args->dtype};
-  const KernelQuery query = {.op = "pack",
-                             .role = "pack",
-                             .demands = demands,
-                             .demand_count = sizeof demands / sizeof *demands,
-                             .forced_name = args->kernel_name};
-  const KernelRow *row = NULL, *order = NULL;
-  TRY(match_kernel(&query, device, &row));
-  *plan = (Plan){.main_launch = packing->has_order};
-  if (packing->has_order) {
-    TRY(find_helper(row, "order", &order));
-    add_launch(plan, order, divide_up(args->k, args->group_size), 1, 1);
-  }
-  add_launch(plan, row, divide_up(args->n, PANEL_CHANNELS) * (PANEL_CHANNELS / STRIP_CHANNELS), 1,
-             1);
-  return CUBINET_OK;
-}
+#include "match.h"
+#include "operator.h"
+#include "pack/params.h"
+
+typedef cubinet_pack_args Args;
 
 /* A matrix with the channels as its rows or its columns, and 32-bit words along either axis. */
 typedef enum Rows { CHANNEL_ROWS, COLUMN_ROWS } Rows;
 typedef enum Words { NO_WORDS, CHANNEL_WORDS, COLUMN_WORDS } Words;
 
-static SourceParams source(const void *data, int channels, int columns, int bits, Rows rows,
-                           Words words) {
+static SourceParams source(int channels, int columns, int bits, Rows rows, Words words) {
   const int shift = __builtin_ctz(32U / (unsigned)bits), step = words == NO_WORDS ? bits : 32;
-  SourceParams result = {.data = data,
-                         .channel_stride = step,
+  SourceParams result = {.channel_stride = step,
                          .column_stride = step,
                          .channel_shift = words == CHANNEL_WORDS ? shift : 0,
                          .column_shift = words == COLUMN_WORDS ? shift : 0};
@@ -59,76 +37,91 @@ static void describe_sources(const cubinet_pack_args *args, PackParams *params) 
   const int layout = args->layout, bits = dtype_bits(args->w_dtype), n = args->n;
   const int number_bits = params->scale_dtype == PACK_FP32 ? 32 : 16;
   const Rows scale_rows = layouts[layout].scale_rows;
-  params->codes =
-      source(args->codes, n, args->k, bits, layouts[layout].code_rows, layouts[layout].code_words);
-  params->scales = source(args->scales, n, params->groups, number_bits, scale_rows, NO_WORDS);
+  params->codes = source(n, args->k, bits, layouts[layout].code_rows, layouts[layout].code_words);
+  params->scales = source(n, params->groups, number_bits, scale_rows, NO_WORDS);
   params->zeros = layout == CUBINET_LAYOUT_PLAIN
-                      ? source(args->zeros, n, params->groups, number_bits, scale_rows, NO_WORDS)
-                      : source(args->zeros, n, params->groups, bits, scale_rows, CHANNEL_WORDS);
+                      ? source(n, params->groups, number_bits, scale_rows, NO_WORDS)
+                      : source(n, params->groups, bits, scale_rows, CHANNEL_WORDS);
   params->codes.interleaved = params->zeros.interleaved = layout == CUBINET_LAYOUT_AWQ;
   params->codes.flipped =
       layout == CUBINET_LAYOUT_PLAIN && !is_fp4(args->w_dtype) ? 1 << (bits - 1) : 0;
   params->zeros_lack_one = layout == CUBINET_LAYOUT_GPTQ;
 }
 
-static cubinet_status launch(const cubinet_pack_args *args, const Packing *packing,
-                             const ContextScope *scope) {
-  Plan plan;
-  TRY(plan_pack(args, packing, context_device(scope->state), &plan));
-  if (args->group_index != NULL)
-    TRY(check_group_index(args, scope->stream));
-  PackParams params = {.n = args->n,
-                       .k = args->k,
-                       .units = divide_up(args->k, UNIT_DEPTH),
-                       .group_size = args->group_size,
-                       .groups = divide_up(args->k, args->group_size),
-                       .scale_dtype = args->w_dtype == CUBINET_NVFP4           ? KERNEL_E4M3
-                                      : args->w_dtype == CUBINET_MXFP4         ? PACK_E8M0
-                                      : args->flags & CUBINET_PACK_FP32_SCALES ? PACK_FP32
-                                                                               : args->scale_dtype,
-                       .scale_layout = args->scale_layout,
-                       .global_divides = (args->flags & CUBINET_PACK_GLOBAL_DIVIDES) != 0,
-                       .global_scale = args->global_scale,
-                       .group_index = args->group_index,
-                       .packed = packed_params(packing, args->packed)};
-  describe_sources(args, &params);
-  if (environment()->log) {
-    Phrase request = {0};
-    phrase_add(&request, "pack, %s", describe_packing(packing).text);
-    log_plan(&plan, &request, &(Phrase){"the one kernel for these types"});
+static cubinet_status plan_pack(void *resolved, Plan *plan) {
+  const Args *args = resolved;
+  const Packing packing = choose_packing(args);
+  const PackRequest request = {.weight = args->w_dtype, .dtype = args->dtype};
+  const KernelRow *row = NULL, *order = NULL;
+  TRY(match_kernel(&(KernelQuery){"pack", "pack", &request, args->kernel_name}, plan->device,
+                   &row));
+  PackParams *params = store(plan, sizeof *params);
+  *params = (PackParams){.n = args->n,
+                         .k = args->k,
+                         .k_blocks = divide_up(args->k, K_BLOCK),
+                         .group_size = args->group_size,
+                         .groups = divide_up(args->k, args->group_size),
+                         .scale_dtype = args->scale_dtype == CUBINET_FP32   ? PACK_FP32
+                                        : args->scale_dtype == CUBINET_E8M0 ? PACK_E8M0
+                                                                            : args->scale_dtype,
+                         .scale_layout = args->scale_layout,
+                         .global_divides = (args->flags & CUBINET_PACK_GLOBAL_DIVIDES) != 0,
+                         .packed.tag = packing_tag(&packing)};
+  describe_sources(args, params);
+  if (packing.has_order) {
+    TRY(find_helper(row, "order", plan->device, &order));
+    add_launch(plan, order, params, params->groups, 1, 1);
   }
-  return run_plan(&plan, scope, &params, sizeof params);
-}
-
-cubinet_status cubinet_pack(const cubinet_pack_args *theirs, void *stream) {
-  cubinet_pack_args args;
-  Packing packing;
-  TRY(read_pack_args(theirs, &args, &packing));
-  TRY(check_pack_memory(&args, &packing));
-  ContextScope scope;
-  TRY(enter_context(stream, args.packed, &scope));
-  return leave_context(&scope, launch(&args, &packing, &scope));
-}
-
-cubinet_status cubinet_pack_query(const cubinet_pack_args *theirs, uint64_t *tag, size_t *bytes) {
-  cubinet_pack_args args;
-  Packing packing;
-  TRY(read_pack_args(theirs, &args, &packing));
-  TRY(check_required("packing", tag, 1));
-  TRY(check_required("bytes", bytes, 1));
-  *tag = packing_tag(&packing);
-  *bytes = packed_bytes(&packing);
+  plan->main_launch = plan->launch_count;
+  add_launch(plan, row, params,
+             divide_up(args->n, PANEL_CHANNELS) * (PANEL_CHANNELS / STRIP_CHANNELS), 1, 1);
   return CUBINET_OK;
 }
 
-cubinet_status cubinet_pack_match(const cubinet_pack_args *theirs,
-                                  const cubinet_device *their_device, cubinet_plan *result) {
-  cubinet_pack_args args;
-  Packing packing;
-  cubinet_device device;
-  Plan plan;
-  TRY(read_pack_args(theirs, &args, &packing));
-  TRY(read_device(their_device, &device));
-  TRY(plan_pack(&args, &packing, &device, &plan));
-  return report_plan(&plan, result);
+static cubinet_status bind(const void *given, Plan *plan) {
+  const Args *args = given;
+  PackParams *params = (PackParams *)plan->storage;
+  params->codes.data = args->codes;
+  params->scales.data = args->scales;
+  params->zeros.data = args->zeros;
+  params->global_scale = args->global_scale;
+  params->group_index = args->group_index;
+  params->packed = packed_params(params->packed.tag, args->packed);
+  if (args->group_index == NULL)
+    return CUBINET_OK;
+  return check_group_index(args->group_index, params->k, params->group_size, plan->scope->stream);
+}
+
+static void describe(const void *args, const Plan *plan, Explanation *said) {
+  const Packing packing = choose_packing(args);
+  (void)plan;
+  said->request = describe_packing(&packing);
+}
+
+const Operator pack_operator = {
+    .name = "pack",
+    OPERATOR_ARGS(cubinet_pack_args, kernel_name),
+    .operands = (const Operand[]){REQUIRED(packed, 16),
+                                  REQUIRED(codes, 1),
+                                  REQUIRED(scales, 1),
+                                  OPTIONAL(zeros, 1),
+                                  OPTIONAL(group_index, 4),
+                                  OPTIONAL(global_scale, 4),
+                                  {0}},
+    .resolve = resolve_pack,
+    .plan = plan_pack,
+    .bind = bind,
+    .describe = describe,
+    .check_launch = check_pack_memory,
+};
+
+cubinet_status cubinet_pack_query(const Args *theirs, uint64_t *tag, size_t *bytes) {
+  Args args;
+  TRY(read_call(&pack_operator, theirs, &args, false));
+  TRY(check_required("packing", tag, 1));
+  TRY(check_required("bytes", bytes, 1));
+  const Packing packing = choose_packing(&args);
+  *tag = packing_tag(&packing);
+  *bytes = packed_bytes(&packing);
+  return CUBINET_OK;
 }

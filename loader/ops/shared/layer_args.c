@@ -1,9 +1,6 @@
-#include "ops/shared/layer_args.h"
-
 #include <string.h>
 
-#include "attention/params.h"
-#include "operands.h"
+#include "ops/shared/layer.h"
 
 enum { MOST_KV_HEADS = 65535 };
 
@@ -21,11 +18,13 @@ typedef struct CacheNames {
   }
 static const CacheNames k_names = CACHE_NAMES("k"), v_names = CACHE_NAMES("v");
 
-cubinet_status resolve_latent_cache(cubinet_attention_args *args) {
+static bool has_own_v(const cubinet_cache *k, const cubinet_cache *v) {
   static const cubinet_cache unset;
-  if (!(args->flags & CUBINET_ATTENTION_LATENT))
-    return CUBINET_OK;
-  if (memcmp(&args->v, &unset, sizeof unset) != 0 && memcmp(&args->v, &args->k, sizeof unset) != 0)
+  return memcmp(v, &unset, sizeof unset) != 0 && memcmp(v, k, sizeof unset) != 0;
+}
+
+static cubinet_status resolve_latent_cache(cubinet_attention_args *args) {
+  if (has_own_v(&args->k, &args->v))
     return FAIL(CUBINET_INVALID_ARGUMENT,
                 "v differs from k, but a latent cache has no V of its own; leave v zero");
   args->v = args->k;
@@ -135,62 +134,61 @@ static cubinet_status check_scales(const CacheNames *names, const cubinet_cache 
   return CUBINET_OK;
 }
 
-cubinet_status resolve_layer(cubinet_attention_args *args) {
-  TRY(resolve_dtypes(args));
-  TRY(resolve_shape(args));
-  TRY(resolve_queries(args));
-  TRY(check_addressing(args));
-  TRY(check_scales(&k_names, &args->k, args->kv_dtype));
-  return check_scales(&v_names, &args->v, args->kv_dtype);
-}
-
 /* The tokens for which default strides leave room. */
 static int declared_tokens(const cubinet_attention_args *args) {
   return args->kv_capacity != 0 ? (int)args->kv_capacity : args->max_kv_len;
 }
 
-int64_t table_gap(const cubinet_attention_args *args) {
-  const uintptr_t k = (uintptr_t)args->k.page_table, v = (uintptr_t)args->v.page_table;
-  const int64_t gap = (int64_t)((k < v ? v - k : k - v) / sizeof(int32_t));
-  return k != 0 && v != 0 && gap < args->page_table_stride ? gap : 0;
+/* The entries from the first of K's and V's page tables to the other; 0 unless their rows
+ * interleave. */
+static int64_t table_gap(const cubinet_cache *k, const cubinet_cache *v, int64_t stride) {
+  const uintptr_t a = (uintptr_t)k->page_table, b = (uintptr_t)v->page_table;
+  const int64_t gap = (int64_t)((a < b ? b - a : a - b) / sizeof(int32_t));
+  return a != 0 && b != 0 && gap < stride ? gap : 0;
+}
+
+int64_t relate_caches(const cubinet_cache *k, const cubinet_cache *v, int64_t page_table_stride,
+                      bool is_latent) {
+  return is_latent ? has_own_v(k, v) : table_gap(k, v, page_table_stride);
+}
+
+static int room_in(const cubinet_attention_args *args, int64_t entries) {
+  const int needed = divide_up(args->max_kv_len, args->page_size);
+  return (int)smaller(smaller(entries > needed ? entries : needed, ATTENTION_MAX_INDEX) *
+                          args->page_size,
+                      ATTENTION_MAX_INDEX);
 }
 
 int kv_room(const cubinet_attention_args *args) {
   if (args->kv_capacity != 0 || (args->page_size == 0 && !has_key_offsets(args)))
     return declared_tokens(args);
-  if (has_key_offsets(args))
-    return ATTENTION_MAX_INDEX;
-  const int64_t stride = args->page_table_stride, gap = table_gap(args);
-  const int64_t entries =
-      smaller(gap != 0 ? smaller(gap, stride - gap) : stride, ATTENTION_MAX_INDEX);
-  const int needed = divide_up(args->max_kv_len, args->page_size);
-  return (int)smaller((entries > needed ? entries : needed) * args->page_size, ATTENTION_MAX_INDEX);
+  return has_key_offsets(args) ? ATTENTION_MAX_INDEX : room_in(args, args->page_table_stride);
+}
+
+cubinet_status resolve_layer(cubinet_attention_args *args) {
+  if (args->flags & CUBINET_ATTENTION_LATENT)
+    TRY(resolve_latent_cache(args));
+  TRY(resolve_dtypes(args));
+  TRY(resolve_shape(args));
+  TRY(resolve_queries(args));
+  TRY(check_addressing(args));
+  const int64_t gap = table_gap(&args->k, &args->v, args->page_table_stride);
+  if (gap != 0 && args->kv_capacity == 0)
+    args->kv_capacity = room_in(args, smaller(gap, args->page_table_stride - gap));
+  TRY(check_scales(&k_names, &args->k, args->kv_dtype));
+  return check_scales(&v_names, &args->v, args->kv_dtype);
 }
 
 static bool declares_pool(const cubinet_attention_args *args) {
   return args->page_size != 0 || args->page_table_rows != NULL || args->kv_offsets != NULL;
 }
 
-static cubinet_status check_paging(const cubinet_attention_args *args) {
-  if (args->page_size == 0) {
-    if (args->k.page_table == NULL && args->v.page_table == NULL)
-      return CUBINET_OK;
-    return FAIL(CUBINET_INVALID_ARGUMENT,
-                "%s.page_table is set, but page_size is 0, which means a contiguous cache",
-                args->k.page_table != NULL ? "k" : "v");
-  }
-  TRY(check_required("k.page_table", args->k.page_table, sizeof(int32_t)));
-  return check_aligned("v.page_table", args->v.page_table, sizeof(int32_t));
-}
-
-static inline cubinet_status check_pointers(const CacheNames *names, const cubinet_cache *cache) {
-  TRY(check_required(names->data, cache->data, TENSOR_ALIGNMENT));
-  TRY(check_aligned(names->zero_points, cache->zero_points, TENSOR_ALIGNMENT));
+static cubinet_status check_pointers(const CacheNames *names, const cubinet_cache *cache) {
+  TRY(check_required(names->data, cache->data, 1));
   if (cache->scale_mode == CUBINET_SCALE_PER_TENSOR)
-    return check_aligned(names->scales, cache->scales, sizeof(float));
+    return CUBINET_OK;
   return check_required(names->scales, cache->scales,
-                        cache->scale_mode == CUBINET_SCALE_PER_CHANNEL ? TENSOR_ALIGNMENT
-                                                                       : sizeof(float));
+                        cache->scale_mode == CUBINET_SCALE_PER_CHANNEL ? TENSOR_ALIGNMENT : 1);
 }
 
 cubinet_status check_cache_memory(const cubinet_attention_args *args) {
@@ -200,13 +198,13 @@ cubinet_status check_cache_memory(const cubinet_attention_args *args) {
 }
 
 cubinet_status check_request_memory(const cubinet_attention_args *args) {
-  TRY((args->kv_offsets != NULL ? check_aligned : check_required)("kv_lens", args->kv_lens,
-                                                                  sizeof(int32_t)));
-  TRY(check_aligned("q_offsets", args->q_offsets, sizeof(int32_t)));
-  TRY(check_aligned("page_table_rows", args->page_table_rows, sizeof(int32_t)));
-  TRY(check_aligned("page_table_offsets", args->page_table_offsets, sizeof(int32_t)));
-  TRY(check_aligned("kv_offsets", args->kv_offsets, sizeof(int32_t)));
-  return check_paging(args);
+  static const char contiguous[] = "page_size is 0, which means a contiguous cache";
+  if (args->kv_offsets == NULL)
+    TRY(check_required("kv_lens", args->kv_lens, 1));
+  if (args->page_size != 0)
+    return check_required("k.page_table", args->k.page_table, 1);
+  TRY(CHECK_UNSET(args, k.page_table, contiguous));
+  return CHECK_UNSET(args, v.page_table, contiguous);
 }
 
 /* A tensor with a row of `width` elements for each cached token and KV head. */

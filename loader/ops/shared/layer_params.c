@@ -1,9 +1,4 @@
-#include "ops/shared/layer_params.h"
-
-#include <stdbool.h>
-
-#include "dtype.h"
-#include "ops/shared/layer_args.h"
+#include "ops/shared/layer.h"
 
 /* Packed tokens are pages of one token that need no table. */
 static CacheParams cache_params(const cubinet_cache *cache, int64_t bits, bool packed) {
@@ -25,10 +20,6 @@ static FineScaleParams fine_params(const cubinet_cache *cache, bool packed) {
 
 static RangeParams range_params(const cubinet_attention_args *args) {
   return (RangeParams){
-      .table_rows = args->page_table_rows,
-      .table_offsets = args->kv_offsets != NULL ? args->kv_offsets : args->page_table_offsets,
-      .positions = args->first_positions,
-      .first_keys = args->first_keys,
       .table_size = args->page_size != 0 ? (int)args->page_table_size : args->page_count,
       .lengths_from_offsets = args->kv_lens == NULL,
       .causal = (args->flags & CUBINET_ATTENTION_CAUSAL) || args->window != 0 || args->chunk != 0,
@@ -41,7 +32,6 @@ static RangeParams range_params(const cubinet_attention_args *args) {
 void fill_layer_params(const cubinet_attention_args *args, AttentionParams *params) {
   const bool packed = args->kv_offsets != NULL, paged = args->page_size != 0;
   *params = (AttentionParams){
-      .kv_lens = args->kv_lens != NULL ? args->kv_lens : args->kv_offsets, /* then it is ignored */
       .batch = args->batch,
       .kv_room = kv_room(args),
       .has_options = ANY_OPTIONS,
@@ -56,9 +46,7 @@ void fill_layer_params(const cubinet_attention_args *args, AttentionParams *para
       .k_scales.head_stride = args->k.scale_mode == CUBINET_SCALE_PER_HEAD,
       .v_scales.head_stride = args->v.scale_mode == CUBINET_SCALE_PER_HEAD,
       .ranges = range_params(args),
-      .queries = {.offsets = args->q_offsets,
-                  .tree_mask = args->tree_mask,
-                  .tree_stride = args->tree_mask_stride,
+      .queries = {.tree_stride = args->tree_mask_stride,
                   .count = (int)args->q_count,
                   .max_len = args->max_q_len,
                   .q_per_kv = divisor(args->q_heads / args->kv_heads),
@@ -69,7 +57,9 @@ void fill_layer_params(const cubinet_attention_args *args, AttentionParams *para
   };
 }
 
-static void bind_scales(const cubinet_cache *cache, ScaleParams *scales, FineScaleParams *fine) {
+static void bind_cache(const cubinet_cache *cache, CacheParams *params, ScaleParams *scales,
+                       FineScaleParams *fine) {
+  params->data = cache->data;
   if (cache->scale_mode == CUBINET_SCALE_PER_TOKEN)
     fine->of_tokens = (const char *)cache->scales;
   else if (cache->scale_mode == CUBINET_SCALE_PER_CHANNEL)
@@ -79,11 +69,19 @@ static void bind_scales(const cubinet_cache *cache, ScaleParams *scales, FineSca
   fine->zero_points = cache->zero_points;
 }
 
-void bind_cache_memory(const cubinet_attention_args *args, AttentionParams *params) {
-  params->k.data = args->k.data;
-  params->v.data = args->v.data;
+void bind_layer(const cubinet_attention_args *args, AttentionParams *params) {
+  const cubinet_cache *v = args->flags & CUBINET_ATTENTION_LATENT ? &args->k : &args->v;
+  bind_cache(&args->k, &params->k, &params->k_scales, &params->k_fine);
+  bind_cache(v, &params->v, &params->v_scales, &params->v_fine);
   params->k.page_table = args->k.page_table;
-  params->v.page_table = args->v.page_table != NULL ? args->v.page_table : args->k.page_table;
-  bind_scales(&args->k, &params->k_scales, &params->k_fine);
-  bind_scales(&args->v, &params->v_scales, &params->v_fine);
+  params->v.page_table = v->page_table != NULL ? v->page_table : args->k.page_table;
+  params->kv_lens =
+      args->kv_lens != NULL ? args->kv_lens : args->kv_offsets; /* then it is ignored */
+  params->ranges.table_rows = args->page_table_rows;
+  params->ranges.table_offsets =
+      args->kv_offsets != NULL ? args->kv_offsets : args->page_table_offsets;
+  params->ranges.positions = args->first_positions;
+  params->ranges.first_keys = args->first_keys;
+  params->queries.offsets = args->q_offsets;
+  params->queries.tree_mask = args->tree_mask;
 }

@@ -1,24 +1,11 @@
 /* Checks that the GEMM, packing and quantising share. */
-#ifndef CUBINET_GEMM_OPERANDS_H
-#define CUBINET_GEMM_OPERANDS_H
+#ifndef CUBINET_OPS_MATRIX_H
+#define CUBINET_OPS_MATRIX_H
 
+#include "common/integers.h"
 #include "common/weights/blocks.h"
 #include "cubinet/gemm.h"
-#include "gemm/params.h"
 #include "operands.h"
-
-_Static_assert((int)SCALES_8X4 == (int)CUBINET_SCALE_LAYOUT_8X4 &&
-                   (int)SCALES_128X4 == (int)CUBINET_SCALE_LAYOUT_128X4,
-               "layouts of scales");
-_Static_assert((int)ACTIVATION_RELU == (int)CUBINET_ACTIVATION_RELU &&
-                   (int)ACTIVATION_GELU == (int)CUBINET_ACTIVATION_GELU_TANH,
-               "activations");
-
-/* That K can be cut into. */
-static inline int most_parts(int k) {
-  const int units = divide_up(k, UNIT_DEPTH);
-  return units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS;
-}
 
 static inline bool is_fp4(cubinet_dtype dtype) {
   return dtype == CUBINET_NVFP4 || dtype == CUBINET_MXFP4;

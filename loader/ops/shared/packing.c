@@ -28,34 +28,35 @@ static size_t order_offset(const Packing *packing) {
 }
 
 static size_t panel_offset(const Packing *packing) {
-  const size_t columns = UNIT_DEPTH * (size_t)divide_up(packing->k, UNIT_DEPTH);
+  const size_t columns = K_BLOCK * (size_t)divide_up(packing->k, K_BLOCK);
   return order_offset(packing) + (packing->has_order ? sizeof(int) * columns : 0);
 }
 
-/* Of a unit's scales, and again of its zeros. */
+/* Of a K block's scales, and again of its zeros. */
 static int entry_bytes(const Packing *packing) {
-  return (UNIT_DEPTH >> packing->group_shift) * PANEL_CHANNELS * (is_fp4(packing->w_dtype) ? 1 : 2);
+  return (K_BLOCK >> packing->group_shift) * PANEL_CHANNELS * (is_fp4(packing->w_dtype) ? 1 : 2);
 }
 
-static int unit_bytes(const Packing *packing) {
-  return PANEL_CHANNELS * UNIT_DEPTH / 8 * dtype_bits(packing->w_dtype) +
+static int k_block_bytes(const Packing *packing) {
+  return PANEL_CHANNELS * K_BLOCK / 8 * dtype_bits(packing->w_dtype) +
          entry_bytes(packing) * (packing->has_scales + (packing->zeros != ZEROS_NONE));
 }
 
 size_t packed_bytes(const Packing *packing) {
   return panel_offset(packing) + (size_t)divide_up(packing->n, PANEL_CHANNELS) *
-                                     (size_t)divide_up(packing->k, UNIT_DEPTH) *
-                                     (size_t)unit_bytes(packing);
+                                     (size_t)divide_up(packing->k, K_BLOCK) *
+                                     (size_t)k_block_bytes(packing);
 }
 
-PackedParams packed_params(const Packing *packing, const void *buffer) {
+PackedParams packed_params(uint64_t tag, const void *buffer) {
+  const Packing fields = read_tag(tag), *packing = &fields;
   char *header = (char *)buffer;
   return (PackedParams){
       .header = header,
-      .tag = packing_tag(packing),
+      .tag = tag,
       .order = packing->has_order ? (int *)(header + order_offset(packing)) : NULL,
       .panels = header + panel_offset(packing),
-      .unit_bytes = unit_bytes(packing),
+      .k_block_bytes = k_block_bytes(packing),
       .scale_bytes = packing->has_scales * entry_bytes(packing),
       .group_shift = packing->group_shift,
       .zeros = packing->zeros,

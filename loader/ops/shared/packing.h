@@ -12,7 +12,7 @@ typedef struct Packing {
   int n;
   int k;
   int group_shift; /* as in PackedParams */
-  int has_scales;  /* in its units */
+  int has_scales;  /* in its K blocks */
   int is_fine;     /* those are fp16, under bf16 activations */
   int zeros;
   int has_order;
@@ -22,7 +22,7 @@ uint64_t packing_tag(const Packing *packing);
 Packing read_tag(uint64_t tag);
 
 size_t packed_bytes(const Packing *packing);
-PackedParams packed_params(const Packing *packing, const void *buffer);
+PackedParams packed_params(uint64_t tag, const void *buffer);
 
 /* Such as "int4 weights of 4096 x 512 for bf16". */
 Phrase describe_packing(const Packing *packing);

@@ -7,7 +7,7 @@ from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description, choose, nonzero
 from cubinet.ops._layer import TABLES, check_width, describe_caches, describe_requests, format_name
-from cubinet.ops._operator import NEW, Operator
+from cubinet.ops._operator import NEW, Operator, Options, parameters_of
 
 _STEPS = {"input_scales": "scales", "bias": "bias", "norm_weights": "norm_weights"}
 
@@ -65,56 +65,34 @@ def _describe_rope_tables(call: Description) -> None:
     call.point("rope_sin", args, "rope_sin")
 
 
-def _describe(
-    call: Description,
-    neox: bool,
-    norm_after_rope: bool,
-    clears_padding: bool,
-    kv_dtype: str | None,
-    dtype: torch.dtype | None,
-    head_dim_v: int,
-    max_q_len: int,
-    rope_dim: int,
-    rope_theta: float,
-    rope_scale: float | None,
-    norm_epsilon: float | None,
-) -> None:
+def _describe(call: Description, options: Options) -> None:
     args = call.args
     args.flags = (
-        bool(neox) * capi.CACHE_WRITE_NEOX
-        | bool(norm_after_rope) * capi.CACHE_WRITE_NORM_AFTER_ROPE
-        | clears_padding * capi.CACHE_WRITE_CLEAR_PADDING
+        bool(options.neox) * capi.CACHE_WRITE_NEOX
+        | bool(options.norm_after_rope) * capi.CACHE_WRITE_NORM_AFTER_ROPE
+        | options.clears_padding * capi.CACHE_WRITE_CLEAR_PADDING
         | (not call.has("v")) * capi.CACHE_WRITE_LATENT
     )
-    describe_caches(call, head_dim_v, kv_dtype)
-    _describe_inputs(call, dtype)
+    describe_caches(call, options.head_dim_v, options.kv_dtype)
+    _describe_inputs(call, options.dtype)
     if call.has("slots"):
         call.forbid(TABLES, "so is slots")
         call.set(args, page_size=call.require("k").shape[1])
     else:
-        describe_requests(call, "new_k", max_q_len, 0)
-        if args.batch == 0 and clears_padding:
+        describe_requests(call, "new_k", options.max_q_len, 0)
+        if args.batch == 0 and options.clears_padding:
             call.is_empty, call.blanks = True, {"q": 0}
     for name in ("slots", "positions"):
         call.packed(name, torch.int64, call.require("new_k").shape[:-2])
-    call.set(args, rope_dim=rope_dim or (args.head_dim if rope_theta else 0), rope_theta=rope_theta)
-    args.rope_scale = nonzero("rope_scale", rope_scale)
-    args.norm_epsilon = nonzero("norm_epsilon", norm_epsilon)
+    call.set(
+        args,
+        rope_dim=options.rope_dim or (args.head_dim if options.rope_theta else 0),
+        rope_theta=options.rope_theta,
+    )
+    args.rope_scale = nonzero("rope_scale", options.rope_scale)
+    args.norm_epsilon = nonzero("norm_epsilon", options.norm_epsilon)
     if call.has("rope_cos") or call.has("rope_sin"):
         _describe_rope_tables(call)
-
-
-_OPERATOR = Operator(
-    "cache_write",
-    capi.CacheWriteArgs,
-    f"new_k new_q new_v q! k! v! {TABLES} slots k_scales! v_scales! k_zero_points v_zero_points "
-    "positions rope_cos rope_sin q_input_scales k_input_scales v_input_scales q_bias k_bias v_bias "
-    "q_norm_weights k_norm_weights v_norm_weights",
-    "bool neox, bool norm_after_rope, bool clears_padding, str? kv_dtype, ScalarType? dtype, "
-    "SymInt head_dim_v, SymInt max_q_len, "
-    "SymInt rope_dim, float rope_theta, float? rope_scale, float? norm_epsilon",
-    _describe,
-)
 
 
 def cache_write(
@@ -160,20 +138,74 @@ def cache_write(
     dtype: torch.dtype | None = None,
     kv_dtype: str | torch.dtype | None = None,
 ) -> Tensor | None:
-    """Puts a step's new tokens into the cache, and returns their queries, if there are any.
+    """Puts a step's new tokens into the KV cache, after any bias, norm, RoPE and quantisation.
 
-    The tensors are laid out as for attention, and kv_lens count the new tokens already. Keywords
-    mean what the fields of cubinet_cache_write_args do. `dtype` is needed only for int32 inputs.
-    Rows that no request has are zeros in a new result, and are left alone in a given `q`.
+    Args:
+        new_q: The projected queries, `[tokens, heads, D]` or `[batch, tokens, heads, D]`, or None.
+        new_k: The keys, likewise, in fp16, bf16 or int32. They may be a slice of a fused QKV.
+        new_v: The values. For MLA, the compressed part, with the rotary part in `new_k`; or None
+            if `new_k` has both.
+        k: The KV cache's keys, laid out as for `attention`.
+        v: Its values, or None for MLA.
+        kv_lens: int32 `[batch]`, the tokens of each request, the new ones included.
+        page_table: int32 `[batch, pages]`, the block table. None for a contiguous KV cache.
+        slots: int64 `[tokens]`, the slot mapping, in place of lengths and tables. A negative slot
+            is skipped.
+        q_offsets: As for `attention`.
+        max_q_len: As for `attention`.
+        v_page_table: As for `attention`.
+        page_table_rows: As for `attention`.
+        page_table_offsets: As for `attention`.
+        kv_offsets: As for `attention`.
+        head_dim_v: As for `attention`.
+        k_scales: As for `attention`. Per-token scales are computed and written.
+        v_scales: The same for V.
+        k_zero_points: As for `attention`.
+        v_zero_points: As for `attention`.
+        positions: int64 `[tokens]` for RoPE; by default each token's place in its request.
+        rope_cos: fp32 `[positions, rope_dim / 2]`, in place of `rope_theta`.
+        rope_sin: Its counterpart.
+        rope_dim: How many channels rotate; by default all, or as many as the tables have.
+        rope_theta: The base of RoPE's frequencies; 0 for no RoPE, or for tables.
+        rope_scale: Divides the positions, as linear RoPE scaling does.
+        neox: Pairs channel i with i + rope_dim / 2, instead of its neighbour.
+        q_input_scales: fp32 `[heads, D]`, which multiply `new_q` first.
+        k_input_scales: The same for `new_k`.
+        v_input_scales: The same for `new_v`.
+        q_bias: fp32 `[heads, D]`, added to `new_q`.
+        k_bias: The same for `new_k`.
+        v_bias: The same for `new_v`.
+        q_norm_weights: fp32 `[D]`, the weights of an RMSNorm over each head of `new_q`.
+        k_norm_weights: The same for `new_k`.
+        v_norm_weights: The same for `new_v`.
+        norm_epsilon: Of those norms; by default 1e-6.
+        norm_after_rope: Applies them after RoPE instead of before.
+        q: Where to write the queries.
+        dtype: Of the queries; needed only for int32 inputs.
+        kv_dtype: As for `attention`.
+
+    Returns:
+        The queries for `attention`, or None without `new_q`. Rows that no request has are zeros
+        in a new result, and are left alone in a given `q`.
     """
+    result = NEW if q is None and new_q is not None else q
     new = _OPERATOR.run(
-        (new_k, new_q, new_v, NEW if q is None and new_q is not None else q, k, v, kv_lens,
-         q_offsets, page_table, v_page_table, page_table_rows, page_table_offsets, kv_offsets,
-         slots, k_scales, v_scales, k_zero_points, v_zero_points, positions, rope_cos, rope_sin,
-         q_input_scales, k_input_scales, v_input_scales, q_bias, k_bias, v_bias, q_norm_weights,
-         k_norm_weights, v_norm_weights),
-        (neox, norm_after_rope, q is None, format_name(kv_dtype), dtype, head_dim_v, max_q_len,
-         rope_dim, rope_theta, rope_scale, norm_epsilon),
+        (new_q, new_k, new_v, k, v, kv_lens, page_table, slots, q_offsets, v_page_table,
+         page_table_rows, page_table_offsets, kv_offsets, k_scales, v_scales, k_zero_points,
+         v_zero_points, positions, rope_cos, rope_sin, q_input_scales, k_input_scales,
+         v_input_scales, q_bias, k_bias, v_bias, q_norm_weights, k_norm_weights, v_norm_weights,
+         result),
+        (max_q_len, head_dim_v, rope_dim, rope_theta, rope_scale, neox, norm_epsilon,
+         norm_after_rope, dtype, format_name(kv_dtype), q is None),
         lambda: {} if new_q is None else {"q": (new_q.shape, dtype or new_k.dtype)},
     )  # fmt: skip
     return None if new_q is None else forward_only(new[0] if q is None else q, new_q)
+
+
+_OPERATOR = Operator(
+    "cache_write",
+    capi.CacheWriteArgs,
+    parameters_of(cache_write) | {"clears_padding": bool},
+    "q k v k_scales v_scales",
+    _describe,
+)

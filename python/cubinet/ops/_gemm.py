@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     nonzero,
 )
-from cubinet.ops._operator import NEW, Operator
+from cubinet.ops._operator import NEW, Operator, Options, parameters_of
 from cubinet.ops._pack import FORMATS, PackedWeights
 
 _ACTIVATIONS = {
@@ -72,42 +72,20 @@ def _describe_activations(call: Description, dtype: torch.dtype) -> None:
         call.forbid("x_scales", "x is not quantised")
 
 
-def _describe(
-    call: Description,
-    format: str,
-    packing: int,
-    n: int,
-    k: int,
-    dtype: torch.dtype,
-    alpha: float,
-    activation: str | None,
-    x_scale_layout: str,
-    global_divides: bool,
-    sm_budget: int,
-) -> None:
+def _describe(call: Description, options: Options) -> None:
     args = call.args
-    args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
-    args.flags = bool(global_divides) * capi.GEMM_GLOBAL_DIVIDES
-    call.set(args, sm_budget=sm_budget)
-    args.alpha = nonzero("alpha", alpha)
-    args.activation = choose("activation", activation, _ACTIVATIONS)
-    args.x_scale_layout = choose("x_scale_layout", x_scale_layout, SCALE_LAYOUTS)
-    _describe_weights(call, format, packing, n, k)
-    _describe_activations(call, dtype)
+    args.dtype = choose("dtype", options.dtype, SIXTEEN_BITS)
+    args.flags = bool(options.global_divides) * capi.GEMM_GLOBAL_DIVIDES
+    call.set(args, sm_budget=options.sm_budget)
+    args.alpha = nonzero("alpha", options.alpha)
+    args.activation = choose("activation", options.activation, _ACTIVATIONS)
+    args.x_scale_layout = choose("x_scale_layout", options.x_scale_layout, SCALE_LAYOUTS)
+    _describe_weights(call, options.format, options.packing, options.n, options.k)
+    _describe_activations(call, options.dtype)
     (args.y_stride,) = call.strides("out", 1)
     call.point("out", args, "y")
-    call.packed("bias", dtype, (n,))
-    call.packed("input_scales", dtype, (k,))
-
-
-_OPERATOR = Operator(
-    "gemm",
-    capi.GemmArgs,
-    "x w out! bias input_scales w_scales x_scales x_global_scale",
-    "str format, SymInt packing, SymInt n, SymInt k, ScalarType dtype, float alpha, "
-    "str? activation, str x_scale_layout, bool global_divides, SymInt sm_budget",
-    _describe,
-)
+    call.packed("bias", options.dtype, (options.n,))
+    call.packed("input_scales", options.dtype, (options.k,))
 
 
 def gemm(
@@ -127,11 +105,27 @@ def gemm(
     dtype: torch.dtype | None = None,
     sm_budget: int = 0,
 ) -> Tensor:
-    """activation(alpha * x @ w.T + bias), where activation is None, "relu" or "gelu_tanh".
+    """`activation(alpha * x @ w.T + bias)`, with quantised weights.
 
-    w comes from pack, or is e4m3 [n, k] with w_scales for each 128 x 128 block, each row or the
-    whole. x has 16 bits, or comes from quantize with its x_scales. The result's dtype is that of
-    the packing or of x, or else bf16.
+    Args:
+        x: `[..., k]` in fp16 or bf16, or the values from `quantize`.
+        w: The result of `pack`, or an e4m3 matrix `[n, k]`.
+        bias: `[n]`, of the result's dtype.
+        w_scales: For e4m3 weights, fp32 scales of each 128 x 128 block, each row, or the whole.
+        x_scales: The scales of a quantised `x`, as `quantize` returns them. For e4m3 there may
+            also be one for each row, or for the whole.
+        x_global_scale: The fp32 global scale of NVFP4 activations.
+        global_divides: That scale divides, as in compressed-tensors.
+        x_scale_layout: Of NVFP4 `x_scales`: "linear", "8x4" or "128x4".
+        input_scales: `[k]`, of the result's dtype, which multiply `x` first, as AWQ's do.
+        alpha: Multiplies the product.
+        activation: None, "relu" or "gelu_tanh".
+        out: Where to write the result.
+        dtype: Of the result; by default that of `out`, of the packing or of `x`, or else bf16.
+        sm_budget: The most SMs to plan for; 0 for all.
+
+    Returns:
+        The result, `[..., n]`.
     """
     if isinstance(w, PackedWeights):
         w, packing, format, own_dtype, n, k = w
@@ -142,19 +136,18 @@ def gemm(
         own_dtype = x.dtype if x.dtype in SIXTEEN_BITS else torch.bfloat16
     dtype = dtype or (own_dtype if out is None else out.dtype)
     new = _OPERATOR.run(
-        (x, w, NEW if out is None else out, bias, input_scales, w_scales, x_scales, x_global_scale),
-        (
-            format,
-            packing,
-            n,
-            k,
-            dtype,
-            alpha,
-            activation,
-            x_scale_layout,
-            global_divides,
-            sm_budget,
-        ),
+        (x, w, bias, w_scales, x_scales, x_global_scale, input_scales, NEW if out is None else out),
+        (global_divides, x_scale_layout, alpha, activation, dtype, sm_budget,
+         format, packing, n, k),
         lambda: {"out": ((*x.shape[:-1], n), dtype)},
-    )
+    )  # fmt: skip
     return forward_only(new[0] if out is None else out, x, bias)
+
+
+_OPERATOR = Operator(
+    "gemm",
+    capi.GemmArgs,
+    parameters_of(gemm) | {"format": str, "packing": int, "n": int, "k": int},
+    "out",
+    _describe,
+)

@@ -9,7 +9,7 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import SIXTEEN_BITS, Description
-from cubinet.ops._operator import NEW, Operator
+from cubinet.ops._operator import NEW, Operator, Options
 
 _PARTS = range(capi.MERGE_MAX_PARTS)
 
@@ -24,10 +24,10 @@ def _merge(words: Any, stream: int) -> int:
     return int(capi.library.cubinet_merge(words, stream))
 
 
-def _describe(call: Description, lse_base2: bool) -> None:
+def _describe(call: Description, options: Options) -> None:
     args = call.args
     args.size = ctypes.sizeof(capi.MergeArgs)
-    args.flags = bool(lse_base2) * capi.MERGE_LSE_BASE2
+    args.flags = bool(options.lse_base2) * capi.MERGE_LSE_BASE2
     args.dtype = call.dtype("outs_0", SIXTEEN_BITS)
     args.part_count = sum(call.has(f"outs_{i}") for i in _PARTS)
     first = call.require("outs_0")
@@ -46,8 +46,9 @@ def _describe(call: Description, lse_base2: bool) -> None:
 _OPERATOR = Operator(
     "merge",
     _ArgsWithParts,
-    " ".join([f"{kind}_{i}" for kind in ("outs", "lses") for i in _PARTS]) + " out! lse!",
-    "bool lse_base2",
+    {f"{kind}_{i}": Tensor for kind in ("outs", "lses") for i in _PARTS}
+    | {"out": Tensor, "lse": Tensor, "lse_base2": bool},
+    "out lse",
     _describe,
     _merge,
 )
@@ -56,7 +57,16 @@ _OPERATOR = Operator(
 def merge(
     outs: Sequence[Tensor], lses: Sequence[Tensor], *, lse_base2: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """From attention's results over disjoint keys, its result and lse over all of them."""
+    """Merges the results of attention over disjoint keys, as cascade attention needs.
+
+    Args:
+        outs: Up to 16 results, each `[tokens, heads, D]` or `[batch, tokens, heads, D]`.
+        lses: The fp32 log-sum-exp of each.
+        lse_base2: These, and the one returned, are in base 2.
+
+    Returns:
+        The result and the lse over all the keys.
+    """
     if not 1 <= len(outs) == len(lses) <= len(_PARTS):
         raise ValueError(f"outs and lses must have as many items each, from 1 to {len(_PARTS)}")
     absent = (None,) * (len(_PARTS) - len(outs))

@@ -7,8 +7,10 @@ into a struct once; a warm call copies that, and writes the addresses into it.
 import ctypes
 from collections.abc import Callable
 from functools import cache, partial
+from inspect import signature
 from operator import itemgetter
-from typing import Any, NamedTuple
+from types import NoneType, SimpleNamespace
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -22,6 +24,18 @@ _MOST_TEMPLATES = 512
 
 _LIBRARY = torch.library.Library("cubinet", "DEF")
 _TAGS = tuple(getattr(torch.Tag, tag) for tag in ("needs_fixed_stride_order", "pt2_compliant_tag"))
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+# The arguments that are not tensors, by name.
+Options = SimpleNamespace
 
 # In place of a tensor: a result, for the operator to allocate.
 NEW = ...
@@ -58,33 +72,46 @@ def _workspace_bytes(name: str, description: Description, ordinal: int) -> int:
     return int(plan.workspace_bytes)
 
 
+def _schema_type(annotation: Any) -> str:
+    """A union stands for its first type that the dispatcher knows."""
+    kinds = get_args(annotation) or (annotation,)
+    name = next(_SCHEMA_TYPES[kind] for kind in kinds if kind in _SCHEMA_TYPES)
+    return name + "?" * (NoneType in kinds)
+
+
+def parameters_of(function: Callable[..., object]) -> dict[str, Any]:
+    return {name: p.annotation for name, p in signature(function).parameters.items()}
+
+
 class Operator:
     """Defines torch.ops.cubinet.NAME, which returns nothing: its results are among its arguments.
 
-    In `tensors`, a name ends in ! if the tensor is written. describe(description, *options) fills
-    the struct.
+    `parameters` has the type of each by its name; the op takes the tensors first. `written` names
+    those that it writes. describe(description, options) fills the struct.
     """
 
     def __init__(
         self,
         name: str,
         struct: Any,
-        tensors: str,
-        options: str,
-        describe: Callable[..., None],
+        parameters: dict[str, Any],
+        written: str,
+        describe: Callable[[Description, Options], None],
         function: Callable[[Any, int], int] | None = None,
     ) -> None:
         self._name, self._struct, self._describe = name, struct, describe
         self._function = function or getattr(capi.library, f"cubinet_{name}")
-        self._names = tensors.replace("!", "").split()
-        self._option_names = [option.split()[1] for option in options.split(",")]
+        types = {name: _schema_type(annotation) for name, annotation in parameters.items()}
+        self._names = [name for name in types if types[name].startswith("Tensor")]
+        self._option_names = [name for name in types if name not in self._names]
+        self._first_required = [types[name] for name in self._names].index("Tensor")
         self._templates: dict[object, _Template] = {}
         self._latest: dict[object, _Template] = {}
-        parameters = [
-            f"Tensor(a{i}!)? {word[:-1]}" if word.endswith("!") else f"Tensor? {word}"
-            for i, word in enumerate(tensors.split())
-        ]
-        _LIBRARY.define(f"{name}({', '.join(parameters)}, {options}) -> ()", tags=_TAGS)
+        schema = [
+            f"Tensor(a{i}!)? {name}" if name in written.split() else f"Tensor? {name}"
+            for i, name in enumerate(self._names)
+        ] + [f"{types[name]} {name}" for name in self._option_names]
+        _LIBRARY.define(f"{name}({', '.join(schema)}) -> ()", tags=_TAGS)
         _LIBRARY.impl(name, self._run_op, "CompositeExplicitAutograd")
         torch.library.register_fake(f"cubinet::{name}", lambda *arguments: None, lib=_LIBRARY)
         self._op = getattr(torch.ops.cubinet, name).default
@@ -96,7 +123,7 @@ class Operator:
         results: Results,
         from_op: bool = False,
     ) -> list[Tensor]:
-        """Returns the tensors that were NEW."""
+        """Takes both in the order of `parameters`, and returns the tensors that were NEW."""
         if not from_op and (torch.compiler.is_compiling() or _gpu.is_intercepted()):
             new = self._allocate(tensors, results)
             inputs = [new.get(name, t) for name, t in zip(self._names, tensors, strict=True)]
@@ -142,13 +169,14 @@ class Operator:
         for name, tensor in zip(self._names, tensors, strict=True):
             if tensor is NEW:
                 shape, dtype, *strides = results()[name]
-                allocate = tensors[0].new_empty_strided if strides else tensors[0].new_empty
+                model = tensors[self._first_required]
+                allocate = model.new_empty_strided if strides else model.new_empty
                 new[name] = allocate(shape, *strides, dtype=dtype)
         return new
 
     def _check_types(self, tensors: tuple[Any, ...]) -> None:
-        if tensors[0] is None:
-            raise TypeError(f"{self._names[0]} is None, but this call needs it")
+        if tensors[self._first_required] is None:
+            raise TypeError(f"{self._names[self._first_required]} is None, but this call needs it")
         for name, tensor in zip(self._names, tensors, strict=True):
             if not (tensor is None or tensor is NEW or isinstance(tensor, Tensor)):
                 raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
@@ -181,7 +209,8 @@ class Operator:
         self, tensors: tuple[Any, ...], options: tuple[object, ...], results: Results
     ) -> _Template:
         self._check_types(tensors)
-        for name, option in zip(self._option_names, options, strict=True):
+        named = dict(zip(self._option_names, options, strict=True))
+        for name, option in named.items():
             if isinstance(option, Tensor):
                 raise TypeError(f"{name} is a tensor; it must be a plain value")
         given = {
@@ -189,7 +218,7 @@ class Operator:
         }
         new = self._allocate(tensors, results)
         call = Description(self._struct, given | new)
-        self._describe(call, *options)
+        self._describe(call, Options(**named))
         args, ordinal = call.args, call.device.index or 0
         if not _gpu.is_capturing():
             _preload_once(ordinal)
@@ -221,7 +250,11 @@ def _preload_once(ordinal: int) -> None:
 
 
 def preload(pattern: str | None = None) -> None:
-    """Loads the kernels whose names match a glob, or all, so that no later call has to."""
+    """Loads kernels now, so that no later call has to.
+
+    Args:
+        pattern: A glob over their names; None for all.
+    """
     _gpu.start_context()
     stream = _gpu.current_stream(_gpu.current_device())
     capi.check(capi.library.cubinet_preload(None if pattern is None else pattern.encode(), stream))

@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     fp4_scale_count,
 )
-from cubinet.ops._operator import NEW, Operator
+from cubinet.ops._operator import NEW, Operator, Options, parameters_of
 
 FORMATS = {"int4": capi.INT4, "int8": capi.INT8, "nvfp4": capi.NVFP4, "mxfp4": capi.MXFP4}
 _LAYOUTS = {
@@ -26,7 +26,16 @@ _LAYOUTS = {
 
 
 class PackedWeights(NamedTuple):
-    """What gemm reads. It may move between GPUs, but is no storage format."""
+    """What `gemm` reads. It may move between GPUs, but is no storage format.
+
+    Args:
+        data: The packed bytes.
+        packing: The tag that says how they are packed.
+        format: "int4", "int8", "nvfp4" or "mxfp4".
+        dtype: Of the activations.
+        n: Output channels.
+        k: Input channels.
+    """
 
     data: Tensor
     packing: int
@@ -74,8 +83,7 @@ def _struct(
     args.layout = choose("layout", layout, _LAYOUTS)
     args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
     if format in ("int4", "int8"):
-        args.scale_dtype = SIXTEEN_BITS.get(scale_dtype, 0)
-        args.flags = (scale_dtype == torch.float32) * capi.PACK_FP32_SCALES
+        args.scale_dtype = SIXTEEN_BITS.get(scale_dtype, capi.FP32)
     return args
 
 
@@ -124,37 +132,21 @@ def _describe_integers(call: Description, layout: str) -> None:
         call.packed("zeros", torch.int32, (groups, across)[::by_channel])
 
 
-def _describe(
-    call: Description,
-    format: str,
-    layout: str,
-    scale_layout: str,
-    dtype: torch.dtype,
-    group_size: int,
-    global_divides: bool,
-) -> None:
+def _describe(call: Description, options: Options) -> None:
     codes, scales = call.require("codes"), call.require("scales")
-    n, k = _shape(codes, scales, format, layout)
-    args = call.args = _struct(format, layout, dtype, n, k, group_size, scales.dtype)
-    args.flags |= bool(global_divides) * capi.PACK_GLOBAL_DIVIDES
-    args.scale_layout = choose("scale_layout", scale_layout, SCALE_LAYOUTS)
+    n, k = _shape(codes, scales, options.format, options.layout)
+    args = call.args = _struct(
+        options.format, options.layout, options.dtype, n, k, options.group_size, scales.dtype
+    )
+    args.flags |= bool(options.global_divides) * capi.PACK_GLOBAL_DIVIDES
+    args.scale_layout = choose("scale_layout", options.scale_layout, SCALE_LAYOUTS)
     args.packed_bytes = call.require("packed").numel()
     call.packed("packed", torch.uint8, (None,))
     call.scalar("global_scale")
-    if format in ("int4", "int8"):
-        _describe_integers(call, layout)
+    if options.format in ("int4", "int8"):
+        _describe_integers(call, options.layout)
     else:
         _describe_fp4(call)
-
-
-_OPERATOR = Operator(
-    "pack",
-    capi.PackArgs,
-    "codes scales zeros group_index global_scale packed!",
-    "str format, str layout, str scale_layout, ScalarType dtype, int group_size, "
-    "bool global_divides",
-    _describe,
-)
 
 
 def pack(
@@ -171,30 +163,36 @@ def pack(
     global_divides: bool = False,
     scale_layout: str = "linear",
 ) -> PackedWeights:
-    """Turns a checkpoint's tensors into weights for gemm with activations of `dtype`.
+    """Turns a checkpoint's tensors into weights for `gemm`.
 
-    format is int4, int8, nvfp4 or mxfp4. layout is plain, gptq, gptq_v2, awq or
-    compressed_tensors. The group_size follows from the shapes, unless several would fit.
+    Args:
+        codes: The quantised values (`qweight`), in the shape and dtype that the layout has.
+        scales: The scales of their groups or blocks.
+        zeros: The zero points (`qzeros`), or None for symmetric weights.
+        format: "int4", "int8", "nvfp4" or "mxfp4".
+        layout: "plain", "gptq", "gptq_v2", "awq" or "compressed_tensors".
+        dtype: Of the activations that the weights will meet: fp16 or bf16.
+        group_size: 0 for a whole channel. It follows from the shapes, unless several would fit.
+        group_index: int32 `[k]`, the `g_idx` of an act-order checkpoint.
+        global_scale: NVFP4's fp32 scale of the whole tensor.
+        global_divides: That scale divides, as in compressed-tensors.
+        scale_layout: Of FP4 scales: "linear", "8x4" or "128x4".
     """
     n, k = _shape(codes, scales, format, layout)
     if group_size is None:
         group_size = (
             _only_group_size(k, scales.numel() // max(n, 1)) if format in ("int4", "int8") else 0
         )
-    packing, size = _query(
-        zeros is not None,
-        group_index is not None,
-        format,
-        layout,
-        dtype,
-        n,
-        k,
-        group_size,
-        scales.dtype,
-    )
+    shape = format, layout, dtype, n, k, group_size, scales.dtype
+    packing, size = _query(zeros is not None, group_index is not None, *shape)
     (packed,) = _OPERATOR.run(
         (codes, scales, zeros, group_index, global_scale, NEW),
-        (format, layout, scale_layout, dtype, group_size, global_divides),
+        (format, layout, dtype, group_size, global_divides, scale_layout),
         lambda: {"packed": ((size,), torch.uint8)},
     )
     return PackedWeights(packed, packing, format, dtype, n, k)
+
+
+_OPERATOR = Operator(
+    "pack", capi.PackArgs, parameters_of(pack) | {"packed": Tensor}, "packed", _describe
+)

@@ -13,20 +13,18 @@ from cubinet.ops._description import (
     choose,
     fp4_scale_count,
 )
-from cubinet.ops._operator import NEW, Operator
+from cubinet.ops._operator import NEW, Operator, Options, parameters_of
 
 
-def _describe(
-    call: Description, format: str, scale_layout: str, powers_of_two: bool, global_divides: bool
-) -> None:
+def _describe(call: Description, options: Options) -> None:
     args = call.args
     args.flags = (
-        bool(powers_of_two) * capi.QUANTIZE_POWERS_OF_TWO
-        | bool(global_divides) * capi.QUANTIZE_GLOBAL_DIVIDES
+        bool(options.powers_of_two) * capi.QUANTIZE_POWERS_OF_TWO
+        | bool(options.global_divides) * capi.QUANTIZE_GLOBAL_DIVIDES
     )
     args.dtype = call.dtype("x", SIXTEEN_BITS)
-    args.out_dtype = choose("format", format, {"e4m3": capi.E4M3, "nvfp4": capi.NVFP4})
-    args.scale_layout = choose("scale_layout", scale_layout, SCALE_LAYOUTS)
+    args.out_dtype = choose("format", options.format, {"e4m3": capi.E4M3, "nvfp4": capi.NVFP4})
+    args.scale_layout = choose("scale_layout", options.scale_layout, SCALE_LAYOUTS)
     *leading, k = call.require("x").shape
     per_item = 2 if args.out_dtype == capi.NVFP4 else 1
     call.check(
@@ -52,15 +50,6 @@ def _describe(
         call.point("scales", args.scales, "data")
 
 
-_OPERATOR = Operator(
-    "quantize",
-    capi.QuantizeArgs,
-    "x global_scale out! scales!",
-    "str format, str scale_layout, bool powers_of_two, bool global_divides",
-    _describe,
-)
-
-
 def _results(x: Tensor, format: str, scale_layout: str) -> dict[str, tuple[Any, ...]]:
     *leading, k = x.shape
     m = math.prod(leading)
@@ -82,14 +71,32 @@ def quantize(
     global_divides: bool = False,
     scale_layout: str = "linear",
 ) -> tuple[Tensor, Tensor]:
-    """The codes and scales of x, for gemm. Its leading axes count as m rows.
+    """Quantises activations for `gemm`.
 
-    For e4m3 the scales are fp32 [m, k / 128]. For nvfp4 the codes are two a byte, and the scales
-    e4m3: [m, k / 16], or flat in the layouts 8x4 and 128x4.
+    Args:
+        x: `[..., k]` in fp16 or bf16. Its leading axes count as m rows.
+        format: "e4m3", with a scale for each 128 channels, or "nvfp4", with one for each 16.
+        powers_of_two: Rounds e4m3's scales up to powers of two (UE8M0).
+        global_scale: NVFP4's fp32 scale of the whole tensor.
+        global_divides: That scale divides, as in compressed-tensors.
+        scale_layout: Of NVFP4's scales: "linear", "8x4" or "128x4".
+
+    Returns:
+        The values and their scales. For e4m3 the scales are fp32 `[m, k / 128]`. For NVFP4 a byte
+        holds two values, and the scales are e4m3: `[m, k / 16]`, or flat in a tiled layout.
     """
     out, scales = _OPERATOR.run(
         (x, global_scale, NEW, NEW),
-        (format, scale_layout, powers_of_two, global_divides),
+        (format, powers_of_two, global_divides, scale_layout),
         lambda: _results(x, format, scale_layout),
     )
     return out, scales
+
+
+_OPERATOR = Operator(
+    "quantize",
+    capi.QuantizeArgs,
+    parameters_of(quantize) | {"out": Tensor, "scales": Tensor},
+    "out scales",
+    _describe,
+)

@@ -1,5 +1,5 @@
-/* client LIBRARY: a program of 0.1, built against the headers beside it. It calls each function,
- * on numbers whose results are exact. */
+/* client LIBRARY: a program of 0.1, built against the interface beside it. It calls each
+ * function, on numbers whose results are exact. */
 #include "../../../examples/tiny_runtime.h"
 #include "cubinet/cubinet.h"
 

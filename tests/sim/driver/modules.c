@@ -136,10 +136,18 @@ static DriverResult launch(const DriverLaunchConfig *config, DriverFunction func
                .is_mapped = is_mapped};
   REQUIRE(grid.kernel != NULL, NOT_SUPPORTED);
   for (unsigned i = 0; i < config->attribute_count; ++i) {
-    REQUIRE(config->attributes[i].id == DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
-                device_at(module->object.context->device)->sm >= 90,
+    const int *value = config->attributes[i].value;
+    REQUIRE(device_at(module->object.context->device)->sm >= 90, NOT_SUPPORTED);
+    if (config->attributes[i].id == DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      grid.starts_early = value[0] != 0;
+      continue;
+    }
+    REQUIRE(config->attributes[i].id == DRIVER_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION &&
+                value[0] == 1 && value[2] == 1,
             NOT_SUPPORTED);
-    grid.starts_early = config->attributes[i].value[0] != 0;
+    grid.cluster = (unsigned)value[1];
+    REQUIRE(value[1] >= 1 && value[1] <= MOST_CLUSTER_BLOCKS && grid.blocks[1] % grid.cluster == 0,
+            INVALID_VALUE);
   }
   return submit(config->stream, module->object.context, &grid);
 }
@@ -170,15 +178,26 @@ DriverResult cuOccupancyMaxPotentialClusterSize(int *blocks, DriverFunction func
   return DRIVER_SUCCESS;
 }
 
-/* Only kernels that cannot be simulated take a tensor map. */
 DriverResult cuTensorMapEncodeTiled(DriverTensorMap *map, unsigned type, uint32_t rank, void *data,
                                     const uint64_t *extents, const uint64_t *strides,
                                     const uint32_t *box, const uint32_t *steps, unsigned interleave,
                                     unsigned swizzle, unsigned promotion, unsigned fill) {
   BEGIN_CONTEXT_CALL();
-  (void)map, (void)type, (void)steps, (void)interleave, (void)swizzle, (void)promotion, (void)fill;
-  return rank == 2 && (uintptr_t)data % 16 == 0 && strides[0] % 16 == 0 && extents[0] > 0 &&
-                 extents[1] > 0 && box[0] <= 256 && box[1] <= 256
-             ? DRIVER_SUCCESS
-             : DRIVER_ERROR_INVALID_VALUE;
+  (void)promotion;
+  REQUIRE(rank == 2 && type <= DRIVER_TENSOR_MAP_DATA_TYPE_UINT16 && steps[0] == 1 &&
+              steps[1] == 1 && interleave == DRIVER_TENSOR_MAP_INTERLEAVE_NONE &&
+              swizzle == DRIVER_TENSOR_MAP_SWIZZLE_128B &&
+              fill == DRIVER_TENSOR_MAP_FLOAT_OOB_FILL_NONE && box[0] << type == 128,
+          NOT_SUPPORTED);
+  REQUIRE((uintptr_t)map % 64 == 0 && data != NULL && (uintptr_t)data % 16 == 0 &&
+              strides[0] % 16 == 0 && extents[0] > 0 && extents[1] > 0 && box[1] >= 1 &&
+              box[1] <= 256,
+          INVALID_VALUE);
+  *(TiledMatrix *)map = (TiledMatrix){.data = data,
+                                      .rows = (int64_t)extents[1],
+                                      .row_bytes = (int64_t)extents[0] << type,
+                                      .stride = (int64_t)strides[0],
+                                      .element_bytes = 1U << type,
+                                      .box_rows = box[1]};
+  return DRIVER_SUCCESS;
 }

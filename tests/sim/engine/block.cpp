@@ -1,124 +1,137 @@
-// Each thread of a block is a fiber. A warp runs on until it meets a block barrier, so warps are
-// as far apart as the barriers allow and a missing one shows. Every other block takes its warps
-// from last to first, and blocks themselves run from last to first.
-#include "engine/block.hpp"
-
+// Each thread is a fiber, and the blocks of one cluster run together. A warp runs on until it has
+// to wait, so warps are as far apart as their barriers allow and a missing one shows. Every other
+// cluster takes its warps from last to first, and clusters themselves run from last to first.
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
-#include "engine/fiber.hpp"
+#include "engine/state.hpp"
 
 namespace sim {
 
 Index thread_index, block_index, grid_size;
 const Grid *grid;
+Thread *running;
 
 namespace {
 
-constexpr unsigned kMostThreads = 1024;
-constexpr unsigned kMostCopies = 256; // in flight, for one thread
-constexpr int kNanByte = 0xff;
-
-struct Copy {
-  const void *source;
-  uint32_t target;
-  unsigned bytes;
-  unsigned group;
-};
-
-struct Progress {
-  unsigned started_copies, landed_copies, open_group;
-  bool awaited_previous_kernel;
-};
-
-struct Thread {
-  Fiber fiber;
-  Progress progress;
-  Copy copies[kMostCopies];
-};
-
 // The masks have a bit for each lane.
 struct Warp {
-  uint32_t runnable, at_operation, at_barrier;
+  uint32_t runnable, at_operation;
   WarpOperation operation;
   void *operands[kLanes];
 };
 
 const HostKernel *kernels;
 Fiber host;
+Block blocks[kMostBlocks];
 Thread threads[kMostThreads];
 Warp warps[kMostThreads / kLanes];
-unsigned warp_count, living_threads, threads_at_barrier;
+Barrier cluster_barrier;
+unsigned block_count, warp_count, living_threads;
 bool backwards;
-char *shared;
 char fault_text[400];
 
-Thread &own_thread() {
-  return threads[thread_index.x];
+uint32_t bit_of(const Thread &thread) {
+  return 1U << thread.number % kLanes;
 }
-Warp &own_warp() {
-  return warps[thread_index.x / kLanes];
-}
-uint32_t own_bit() {
-  return 1U << thread_index.x % kLanes;
+
+Fiber &enter(Thread &thread) {
+  running = &thread;
+  thread_index.x = thread.number - thread.block->rank * grid->threads;
+  block_index = thread.block->index;
+  return thread.fiber;
 }
 
 [[noreturn]] void return_to_host() {
-  own_thread().fiber.switch_to(host);
+  running->fiber.switch_to(host);
   abort();
 }
 
 // Suspends the running thread until another makes it runnable.
 void suspend() {
-  Thread &self = own_thread();
-  unsigned warp = thread_index.x / kLanes;
-  warps[warp].runnable &= ~own_bit();
+  Thread &self = *running;
+  unsigned warp = self.number / kLanes;
+  warps[warp].runnable &= ~bit_of(self);
   for (unsigned tried = 0; warps[warp].runnable == 0; ++tried) {
     if (tried == warp_count)
       fault("deadlock: some lanes wait at a warp operation or a barrier that others never reach");
     warp = (warp + (backwards ? warp_count - 1 : 1)) % warp_count;
   }
-  thread_index.x = warp * kLanes + unsigned(__builtin_ctz(warps[warp].runnable));
-  self.fiber.switch_to(own_thread().fiber);
+  self.fiber.switch_to(enter(threads[warp * kLanes + __builtin_ctz(warps[warp].runnable)]));
 }
 
-// Threads that have exited do not hold a barrier up.
-bool release_barrier() {
-  if (threads_at_barrier < living_threads)
+bool open_at(Barrier &barrier, unsigned arrivals) {
+  if (barrier.arrived < arrivals)
     return false;
-  threads_at_barrier = 0;
-  for (unsigned i = 0; i < warp_count; ++i) {
-    warps[i].runnable |= warps[i].at_barrier;
-    warps[i].at_barrier = 0;
-  }
+  barrier.waiters.wake(barrier.order);
+  barrier = {};
   return true;
 }
 
+void arrive_at(Barrier &barrier, unsigned arrivals, bool waits) {
+  barrier.order.acquire(running->order);
+  if (++barrier.arrived == arrivals && waits)
+    running->order = barrier.order;
+  if (!open_at(barrier, arrivals) && waits)
+    barrier.waiters.wait();
+}
+
+// Threads that have exited do not hold up the barrier of a whole block or cluster.
 void thread_body() {
   grid->kernel->run(grid->params);
+  check_stores_awaited();
   if (--living_threads == 0)
     return_to_host();
-  release_barrier();
+  open_at(running->block->barriers[0], --running->block->living_threads);
+  open_at(cluster_barrier, living_threads);
   suspend();
 }
 
-void run_block() {
-  memset(shared, kNanByte, grid->shared_bytes);
-  living_threads = grid->threads;
-  threads_at_barrier = 0;
-  for (unsigned i = 0; i < warp_count; ++i)
-    warps[i] = {~0U, 0, 0, nullptr, {}};
-  for (unsigned i = 0; i < grid->threads; ++i) {
-    threads[i].progress = {};
-    threads[i].fiber.start(thread_body);
+void run_cluster(Index first) {
+  living_threads = block_count * grid->threads;
+  cluster_barrier = {};
+  reset_stores();
+  for (unsigned rank = 0; rank < block_count; ++rank) {
+    Block &block = blocks[rank];
+    block = {{first.x, first.y + rank, first.z}, rank, grid->threads, block.shared, {}};
+    memset(block.shared, kNanByte, grid->shared_bytes);
+    reset_mbarriers(block);
+    reset_proxies(block);
   }
-  thread_index = {backwards ? grid->threads - kLanes : 0, 0, 0};
-  host.switch_to(own_thread().fiber);
+  for (unsigned i = 0; i < warp_count; ++i)
+    warps[i] = {~0U, 0, nullptr, {}};
+  for (unsigned i = 0; i < living_threads; ++i) {
+    Thread &thread = threads[i];
+    thread = {thread.fiber, &blocks[i / grid->threads], i, {}, false, nullptr};
+    reset_copies(thread);
+    reset_mmas(thread);
+    thread.fiber.start(thread_body);
+  }
+  host.switch_to(enter(threads[backwards ? living_threads - kLanes : 0]));
 }
 
 } // namespace
+
+void Waiters::wait() {
+  running->next_waiter = first;
+  first = running;
+  suspend();
+}
+
+void Waiters::wake(const ProxyOrder &released) {
+  for (; first != nullptr; first = first->next_waiter) {
+    first->order.acquire(released);
+    warps[first->number / kLanes].runnable |= bit_of(*first);
+  }
+}
+
+Block &block_of_rank(unsigned rank) {
+  if (rank >= block_count || blocks[rank].living_threads == 0)
+    fault("reaches into block %u of its cluster, which is not running", rank);
+  return blocks[rank];
+}
 
 void fault(const char *format, ...) { // NOLINT(cert-dcl50-cpp): the compiler checks the format
   const int used = snprintf(fault_text, sizeof fault_text,
@@ -132,12 +145,12 @@ void fault(const char *format, ...) { // NOLINT(cert-dcl50-cpp): the compiler ch
 }
 
 void meet_warp(WarpOperation operation, void *operands) {
-  Warp &warp = own_warp();
+  Warp &warp = warps[running->number / kLanes];
   if (warp.at_operation != 0 && warp.operation != operation)
     fault("the lanes of a warp are at different warp operations");
   warp.operation = operation;
-  warp.operands[thread_index.x % kLanes] = operands;
-  warp.at_operation |= own_bit();
+  warp.operands[running->number % kLanes] = operands;
+  warp.at_operation |= bit_of(*running);
   if (warp.at_operation != ~0U)
     return suspend();
   operation(warp.operands);
@@ -146,17 +159,24 @@ void meet_warp(WarpOperation operation, void *operands) {
 }
 
 void meet_block() {
-  own_warp().at_barrier |= own_bit();
-  ++threads_at_barrier;
-  if (!release_barrier())
-    suspend();
+  arrive_at(running->block->barriers[0], running->block->living_threads, true);
+}
+
+void meet_at(int number, unsigned arrivals, bool waits) {
+  if (number < 1 || number > 15)
+    fault("there is no named barrier %d", number);
+  arrive_at(running->block->barriers[number], arrivals, waits);
+}
+
+void meet_cluster() {
+  arrive_at(cluster_barrier, living_threads, true);
 }
 
 char *shared_at(uint32_t address, size_t bytes) {
   if (address + bytes > grid->shared_bytes || (bytes != 0 && address % bytes != 0))
     fault("bad access of %zu bytes at %u, in %zu bytes of shared memory", bytes, address,
           grid->shared_bytes);
-  return shared + address;
+  return running->block->shared + address;
 }
 
 const char *nans() {
@@ -174,38 +194,12 @@ void check_global(const void *address, size_t bytes) {
     fault("read of %zu bytes at %p, outside every allocation", bytes, address);
 }
 
-void start_copy(uint32_t target, const void *source, bool present, unsigned bytes) {
-  Progress &progress = own_thread().progress;
-  if (progress.started_copies - progress.landed_copies == kMostCopies)
-    fault("more than %u copies are in flight", kMostCopies);
-  if (present)
-    check_global(source, bytes);
-  memset(shared_at(target, bytes), kNanByte, bytes);
-  own_thread().copies[progress.started_copies++ % kMostCopies] = {
-      present ? source : nullptr, target, bytes, progress.open_group};
-}
-
-void commit_copies() {
-  ++own_thread().progress.open_group;
-}
-
-void await_copies(unsigned pending_groups) {
-  static const char zeros[16] = {};
-  Progress &progress = own_thread().progress;
-  for (; progress.landed_copies != progress.started_copies; ++progress.landed_copies) {
-    const Copy &copy = own_thread().copies[progress.landed_copies % kMostCopies];
-    if (copy.group + pending_groups >= progress.open_group)
-      break;
-    memcpy(shared + copy.target, copy.source != nullptr ? copy.source : zeros, copy.bytes);
-  }
-}
-
-void await_previous_kernel() {
-  own_thread().progress.awaited_previous_kernel = true;
+void griddep_wait() {
+  running->has_awaited_previous_kernel = true;
 }
 
 void check_previous_kernel_awaited() {
-  if (grid->starts_early && !own_thread().progress.awaited_previous_kernel)
+  if (grid->starts_early && !running->has_awaited_previous_kernel)
     fault("reads the previous kernel's results without waiting for them");
 }
 
@@ -224,23 +218,27 @@ extern "C" const HostKernel *find_host_kernel(const char *variant) {
 extern "C" const char *run_grid(const Grid *launched) {
   grid = launched;
   grid_size = {grid->blocks[0], grid->blocks[1], grid->blocks[2]};
-  warp_count = grid->threads / kLanes;
-  if (grid->threads % kLanes != 0 || grid->threads > kMostThreads)
-    return "only blocks of up to 32 whole warps are simulated";
-  void *memory = nullptr;
-  if (posix_memalign(&memory, 128, grid->shared_bytes + (grid->shared_bytes == 0)) != 0)
-    return "no host memory to stand for shared memory";
-  shared = static_cast<char *>(memory);
-
+  block_count = std::max(grid->cluster, 1U);
+  warp_count = block_count * grid->threads / kLanes;
+  if (grid->threads % kLanes != 0 || block_count > kMostBlocks ||
+      warp_count * kLanes > kMostThreads)
+    return "only whole warps, and clusters of up to 8 blocks and 4096 threads, are simulated";
   fault_text[0] = '\0';
-  const uint64_t plane = uint64_t(grid_size.x) * grid_size.y;
-  for (uint64_t block = plane * grid_size.z; block-- > 0 && fault_text[0] == '\0';) {
-    block_index = {unsigned(block % grid_size.x), unsigned(block % plane / grid_size.x),
-                   unsigned(block / plane)};
-    backwards = block % 2 != 0;
-    run_block();
+  for (unsigned rank = 0; rank < block_count; ++rank) {
+    void *memory = nullptr;
+    if (posix_memalign(&memory, 128, grid->shared_bytes + (grid->shared_bytes == 0)) != 0)
+      snprintf(fault_text, sizeof fault_text, "no host memory to stand for shared memory");
+    blocks[rank].shared = static_cast<char *>(memory);
   }
-  free(shared);
+
+  const uint64_t plane = uint64_t(grid_size.x) * (grid_size.y / block_count);
+  for (uint64_t cluster = plane * grid_size.z; cluster-- > 0 && fault_text[0] == '\0';) {
+    backwards = cluster % 2 != 0;
+    run_cluster({unsigned(cluster % grid_size.x),
+                 unsigned(cluster % plane / grid_size.x) * block_count, unsigned(cluster / plane)});
+  }
+  for (unsigned rank = 0; rank < block_count; ++rank)
+    free(blocks[rank].shared);
   return fault_text[0] != '\0' ? fault_text : nullptr;
 }
 

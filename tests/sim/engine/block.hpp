@@ -25,6 +25,10 @@ using WarpOperation = void (*)(void *const (&operands)[kLanes]);
 void meet_warp(WarpOperation operation, void *operands);
 
 void meet_block();
+void meet_cluster();
+
+// Arrives at a named barrier, which opens after so many arrivals.
+void meet_at(int number, unsigned arrivals, bool waits);
 
 // Both fault on an access that is out of bounds, or not aligned to its size.
 char *shared_at(uint32_t address, size_t bytes);
@@ -34,14 +38,13 @@ void check_global(const void *address, size_t bytes);
 constexpr size_t kNanBytes = 2048;
 const char *nans();
 
-// Asynchronous copies of up to 16 bytes; zeros unless `present`. The target holds NaN from the
-// start of the copy until the wait that covers it.
+// Asynchronous copies of up to 16 bytes; zeros unless `present`.
 void start_copy(uint32_t target, const void *source, bool present, unsigned bytes);
-void commit_copies();
-void await_copies(unsigned pending_groups);
+void cp_async_commit();
+void cp_async_wait(unsigned pending_groups);
 
 // After a dependent launch, a thread must wait before it reads what the previous kernel wrote.
-void await_previous_kernel();
+void griddep_wait();
 void check_previous_kernel_awaited();
 
 // Declared at namespace scope, it makes a variant known to find_host_kernel.
@@ -55,7 +58,12 @@ Params parameter_of(void (*)(Params));
 template <auto kKernel>
 Registration register_kernel(const char *variant) noexcept {
   using Params = decltype(parameter_of(kKernel));
-  return {variant, [](const void *params) { kKernel(*static_cast<const Params *>(params)); },
+  return {variant,
+          [](const void *params) {
+            Params aligned;
+            __builtin_memcpy(&aligned, params, sizeof aligned);
+            kKernel(aligned);
+          },
           sizeof(Params)};
 }
 

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -20,12 +21,23 @@ typedef struct HostKernel {
 /* Null if the variant was not compiled for the host. */
 const HostKernel *find_host_kernel(const char *variant);
 
+/* What the simulated driver writes into a tensor map. Boxes are 128 bytes wide, and swizzled. */
+typedef struct TiledMatrix {
+  char *data;
+  int64_t rows;
+  int64_t row_bytes;
+  int64_t stride;
+  uint32_t element_bytes;
+  uint32_t box_rows;
+} TiledMatrix;
+
 typedef struct Grid {
   const HostKernel *kernel;
   const void *params;
   unsigned blocks[3];
   unsigned threads;
   size_t shared_bytes;
+  unsigned cluster;  /* its blocks, along y; 0 for none */
   int target;        /* the capability that the code stands for, such as 86 */
   bool starts_early; /* by dependent launch */
   bool (*is_mapped)(const void *address, size_t bytes);

@@ -1,6 +1,8 @@
 // The instructions that a warp's lanes execute together.
-#include "ptx/arithmetic.cuh"
+#include "engine/state.hpp"
+#include "engine/tensor_core.hpp"
 #include "ptx/matrix.cuh"
+#include "ptx/sm90/wgmma.cuh"
 #include "ptx/threads.cuh"
 
 namespace {
@@ -22,7 +24,14 @@ Operands together(Operands own) {
 }
 
 struct Sync {
-  static void execute(Lanes<Sync> /*lanes*/) {}
+  sim::ProxyOrder *order;
+
+  static void execute(Lanes<Sync> lanes) {
+    for (unsigned lane = 1; lane < kLanes; ++lane)
+      lanes[0].order->acquire(*lanes[lane].order);
+    for (unsigned lane = 1; lane < kLanes; ++lane)
+      *lanes[lane].order = *lanes[0].order;
+  }
 };
 
 struct Ballot {
@@ -76,6 +85,23 @@ struct LoadMatrices {
   }
 };
 
+struct StoreMatrices {
+  SharedAddress row;
+  const u32 *pairs;
+
+  static void execute(Lanes<StoreMatrices> lanes) {
+    for (unsigned index = 0; index < 4; ++index) {
+      Matrix matrix;
+      for (unsigned lane = 0; lane < kLanes; ++lane)
+        matrix.set_pair(lane, lanes[lane].pairs[index]);
+      for (unsigned i = 0; i < 8; ++i) {
+        memcpy(sim::shared_at(lanes[8 * index + i].row, 16), matrix.rows[i], 16);
+        sim::note_generic_write(*sim::running->block, lanes[8 * index + i].row);
+      }
+    }
+  }
+};
+
 struct Transpose {
   u32 pair;
 
@@ -88,13 +114,6 @@ struct Transpose {
   }
 };
 
-// Tensor cores round towards zero, so a long sum falls short. The real ones cut each of the 16
-// addends too, and lose about twice as much as this.
-float truncated_sum(float a, float b) {
-  constexpr u64 kBeyondFloat = (u64(1) << 29) - 1;
-  return float(__builtin_bit_cast(double, __builtin_bit_cast(u64, double(a) + b) & ~kBeyondFloat));
-}
-
 template <float (*kValue)(u16)>
 struct Multiply {
   float *c;
@@ -106,7 +125,7 @@ struct Multiply {
     for (unsigned lane = 0; lane < kLanes; ++lane)
       for (unsigned i = 0; i < 6; ++i)
         codes[i].set_pair(lane, i < 4 ? lanes[lane].a[i] : lanes[lane].b[i - 4]);
-    float values[6][8][8], right[16][8], products[16][8] = {};
+    float values[6][8][8], left[16][16], right[16][8], products[16][8];
     for (unsigned i = 0; i < 6; ++i)
       for (unsigned row = 0; row < 8; ++row)
         for (unsigned column = 0; column < 8; ++column)
@@ -114,15 +133,11 @@ struct Multiply {
     for (unsigned k = 0; k < 16; ++k)
       for (unsigned column = 0; column < 8; ++column)
         right[k][column] = values[4 + k / 8][column][k % 8];
-
-    for (unsigned row = 0; row < 16; ++row)
-      for (unsigned k = 0; k < 16; ++k)
-        for (unsigned column = 0; column < 8; ++column)
-          products[row][column] += values[k / 8 * 2 + row / 8][row % 8][k % 8] * right[k][column];
+    for (size_t i = 0; i < 32; ++i)
+      memcpy(&left[i % 16][i / 16 * 8], values[i / 8][i % 8], sizeof values[0][0]);
+    sim::multiply_tiles(products, left, right);
     for (unsigned lane = 0; lane < kLanes; ++lane)
-      for (unsigned i = 0; i < 4; ++i)
-        lanes[lane].c[i] =
-            truncated_sum(lanes[lane].c[i], products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+      sim::accumulate(lanes[lane].c, products, lane, true);
   }
 };
 
@@ -131,7 +146,7 @@ struct Multiply {
 namespace ptx {
 
 void sync_warp() {
-  together(Sync{});
+  together(Sync{&sim::running->order});
 }
 
 u32 ballot(bool vote) {
@@ -142,15 +157,19 @@ u32 shuffle(u32 value, int source) {
   return together(Shuffle{value, u32(source), 0}).result;
 }
 
-void load_matrices(u32 (&m)[4], SharedAddress row) {
+void ldmatrix(u32 (&m)[4], SharedAddress row) {
   together(LoadMatrices<false>{row, m});
 }
 
-void load_matrices_transposed(u32 (&m)[4], SharedAddress row) {
+void ldmatrix_trans(u32 (&m)[4], SharedAddress row) {
   together(LoadMatrices<true>{row, m});
 }
 
-u32 transpose_matrix(u32 matrix) {
+void stmatrix(SharedAddress row, const u32 (&m)[4]) {
+  together(StoreMatrices{row, m});
+}
+
+u32 movmatrix(u32 matrix) {
   return together(Transpose{matrix}).pair;
 }
 

@@ -114,7 +114,7 @@ inline u32 pack_e4m3(float first, float second) {
   return sim::e4m3_code(first) | sim::e4m3_code(second) << 8;
 }
 
-inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
+inline u32 prmt(u32 low, u32 high, u32 selector) {
   const u64 bytes = u64(high) << 32 | low;
   u32 result = 0;
   for (int i = 0; i < 4; ++i) {

@@ -7,11 +7,11 @@ namespace ptx {
 // Only a kernel's traits depend on this, and the loader has those from the real cubin.
 constexpr bool kHasDependentLaunch = true;
 
-inline void allow_next_kernel() {}
+inline void griddep_launch_dependents() {}
 
-inline void await_previous_kernel() {
+inline void griddep_wait() {
   if (sim::grid->target >= 90)
-    sim::await_previous_kernel();
+    sim::griddep_wait();
 }
 
 } // namespace ptx

@@ -32,7 +32,7 @@ T load_fresh(const T *address) {
   return load_constant(address);
 }
 
-inline int take_ticket(int *counter) {
+inline int atom_add_one(int *counter) {
   sim::check_previous_kernel_awaited();
   sim::check_global(counter, sizeof *counter);
   return (*counter)++;
@@ -49,19 +49,19 @@ inline u64 evict_first_policy() {
 }
 
 template <bool kWholeLines = false>
-void copy_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
+void cp_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
   sim::start_copy(target, reinterpret_cast<const void *>(source), present, 16);
 }
 
-inline void copy_word_async(SharedAddress target, u64 source, bool present) {
+inline void cp_async_word(SharedAddress target, u64 source, bool present) {
   sim::start_copy(target, reinterpret_cast<const void *>(source), present, 4);
 }
 
-using sim::commit_copies;
+using sim::cp_async_commit;
 
 template <int kPending>
-void await_copies() {
-  sim::await_copies(kPending);
+void cp_async_wait() {
+  sim::cp_async_wait(kPending);
 }
 
 } // namespace ptx

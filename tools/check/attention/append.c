@@ -58,7 +58,7 @@ static void check_unscheduled(const Entry *entry) {
                            .causal = true});
 }
 
-/* Too few tiles for the blocks, so they are cut. With the window, some pieces are empty. */
+/* Too few tiles for the blocks, so they are cut. With the window, some splits are empty. */
 static void check_splits(const Entry *entry) {
   const int step = entry->tile_tokens;
   const int lengths[] = {2, 24 * step + 5, 7 * step};
@@ -66,7 +66,7 @@ static void check_splits(const Entry *entry) {
            (AttentionSpec){LENGTHS(lengths), .queries = (int[]){3, 2, entry->tile_rows / 4 + 1},
                            .kv_heads = 1, .q_per_kv = 4, .page_size = 544, .sm_budget = 12,
                            .causal = true, .sinks = true, .alibi = true, .scales = PER_CHANNEL});
-  run_case(entry, "uneven pieces",
+  run_case(entry, "uneven splits",
            (AttentionSpec){.batch = 1,
                            .lengths = lengths + 2,
                            .positions = (int[]){7 * step - 2},

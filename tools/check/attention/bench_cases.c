@@ -1,6 +1,7 @@
 #include "check/attention/bench_cases.h"
 
 #include "check/case_names.h"
+#include "check/formats.h"
 
 #define DECODE_CASES(cache)                                                                        \
   "decode/" cache "/32q8kv/d128/p64/1x1024", "decode/" cache "/32q8kv/d128/p64/1x8192",            \
@@ -18,7 +19,7 @@
 
 #define LLAMA(op, cache, rest) op "/" cache "/32q8kv/d128/p64/" rest
 
-const char *const usual_cases[] = {
+const char *const usual_attention_cases[] = {
     DECODE_CASES("bf16"), DECODE_CASES("e4m3"), LLAMA("decode", "int8", "64x4096/token"),
     LLAMA("decode", "e4m3", "64x4096/token"), LLAMA("decode", "int4", "64x4096/channel"),
     LLAMA("append", "bf16", "1x4096/q4096"), LLAMA("append", "bf16", "1x16384/q16384"),
@@ -27,10 +28,8 @@ const char *const usual_cases[] = {
     LLAMA("append", "bf16", "1x32768/q2048"),
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
-    LLAMA("decode", "bf16", "63x4096"), LLAMA("write", "bf16", "1x8192/q8192"),
-    LLAMA("write", "e4m3", "1x8192/q8192/token"), LLAMA("write", "int8", "1x8192/q8192/token"),
-    LLAMA("write", "int4", "1x8192/q8192/channel"), LATENT_CASES("bf16/16q"),
-    LATENT_CASES("bf16/128q"), LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), NULL};
+    LLAMA("decode", "bf16", "63x4096"), LATENT_CASES("bf16/16q"), LATENT_CASES("bf16/128q"),
+    LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), "host/warm-call", NULL};
 
 enum { UNEVEN_BATCH = 64 };
 
@@ -141,4 +140,25 @@ bool parse_case(const char *name, BenchCase *result) {
     if (!parse_option(&name, result))
       return false;
   return true;
+}
+
+size_t token_channels(const AttentionSpec *spec) {
+  return (size_t)spec->kv_heads * (size_t)(spec->head_dim + (spec->latent ? 0 : spec->head_dim_v));
+}
+
+size_t token_bytes(const AttentionSpec *spec) {
+  const size_t scales =
+      spec->scales == PER_TOKEN ? (size_t)spec->kv_heads * (spec->latent ? 1 : 2) : 0;
+  return token_channels(spec) * format_bits(spec->kv_dtype) / 8 + scales * sizeof(float);
+}
+
+size_t query_count(const AttentionSpec *spec) {
+  size_t count = 0;
+  for (int i = 0; i < spec->batch; ++i)
+    count += (size_t)queries_of(spec, i);
+  return count;
+}
+
+size_t query_bytes(const AttentionSpec *spec) {
+  return 2 * query_count(spec) * (size_t)(spec->kv_heads * spec->q_per_kv) * (size_t)spec->head_dim;
 }

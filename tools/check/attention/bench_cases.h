@@ -1,7 +1,7 @@
 /* The benchmark cases. A name is a case's whole description; docs/performance.md has the grammar.
  */
-#ifndef CUBINET_HARNESS_BENCH_CASES_H
-#define CUBINET_HARNESS_BENCH_CASES_H
+#ifndef CUBINET_CHECK_ATTENTION_BENCH_CASES_H
+#define CUBINET_CHECK_ATTENTION_BENCH_CASES_H
 
 #include "check/attention/case.h"
 
@@ -16,8 +16,15 @@ typedef struct BenchCase {
 } BenchCase;
 
 /* Ends in null. */
-extern const char *const usual_cases[];
+extern const char *const usual_attention_cases[];
 
 bool parse_case(const char *name, BenchCase *result);
+
+/* Of K and V together. */
+size_t token_channels(const AttentionSpec *spec);
+size_t token_bytes(const AttentionSpec *spec);
+
+size_t query_count(const AttentionSpec *spec);
+size_t query_bytes(const AttentionSpec *spec);
 
 #endif

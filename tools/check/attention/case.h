@@ -2,8 +2,8 @@
  *
  * Pages are shuffled. Outputs start as NaN, and so does all input memory that the call has no
  * right to use: keys that are not visible, the rest of a page, spare pages, gaps between rows. */
-#ifndef CUBINET_HARNESS_ATTENTION_CASE_H
-#define CUBINET_HARNESS_ATTENTION_CASE_H
+#ifndef CUBINET_CHECK_ATTENTION_CASE_H
+#define CUBINET_CHECK_ATTENTION_CASE_H
 
 #include "check/attention/reference.h"
 #include "check/buffer.h"

@@ -43,13 +43,13 @@ static void check_edges(const Entry *entry) {
                            .page_size = 128, .max_kv_len = 131072, .scales = NO_SCALES});
 }
 
-/* Requests in two pieces, in a few, and in more than a warp has lanes to load at once. */
+/* Requests in two splits, in a few, and in more than a warp has lanes to load at once. */
 static void check_plain_splits(const Entry *entry) {
   const int step = entry->tile_tokens;
   const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
-  run_case(entry, "one request in many pieces",
+  run_case(entry, "one request in many splits",
            (AttentionSpec){.batch = 1,
                            .lengths = lengths + 5,
                            .kv_heads = 1,

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "check/busy.h"
-#include "cli/rows.h"
 
 int property(const Entry *entry, const char *name) {
   return find_property(&entry->kernel, name)->max;
@@ -74,8 +73,7 @@ static void fit_case(const Entry *entry, AttentionSpec *spec) {
     spec->head_dim_v = spec->head_dim < widest_v ? spec->head_dim : widest_v;
   if (spec->kv_dtype == CUBINET_INT4 && spec->scales == PER_TOKEN)
     spec->scales = PER_CHANNEL;
-  const bool is_portable = entry->kernel.features & CUBINET_KERNEL_PORTABLE;
-  if ((has_role(entry, "latent") || !is_portable) && spec->scales >= PER_CHANNEL)
+  if (property(entry, "scale_mode") < CUBINET_SCALE_PER_CHANNEL && spec->scales >= PER_CHANNEL)
     spec->scales = PER_HEAD;
   spec->latent = has_role(entry, "latent") || (spec->latent && spec->head_dim_v <= spec->head_dim);
   if (spec->latent)
@@ -258,8 +256,7 @@ void check_helper(int index, const char *role, void (*cases)(const Entry *), Ran
   int ends[2] = {-1, -1};
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
     const cubinet_kernel kernel = kernel_at(i);
-    if (strcmp(kernel.role, role) == 0 && strcmp(kernel.target, kernel_at(index).target) == 0 &&
-        (gpu.sim == NULL || (kernel.features & CUBINET_KERNEL_PORTABLE)))
+    if (strcmp(kernel.role, role) == 0 && strcmp(kernel.target, kernel_at(index).target) == 0)
       ends[ends[0] >= 0] = i;
   }
   if (ends[0] < 0)

@@ -1,6 +1,6 @@
 /* Runs cases on one attention entry, and has those that decode and append entries share. */
-#ifndef CUBINET_HARNESS_ATTENTION_CHECK_H
-#define CUBINET_HARNESS_ATTENTION_CHECK_H
+#ifndef CUBINET_CHECK_ATTENTION_ENTRY_H
+#define CUBINET_CHECK_ATTENTION_ENTRY_H
 
 #include "check/attention/case.h"
 #include "check/operator.h"
@@ -34,6 +34,11 @@ typedef void Change(AttentionCase *test);
 /* As run_case, without the replay. `samples` is as for verify_attention_case. */
 void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, Change *change,
                       int samples);
+
+Check check_decode, check_combine, check_options_combine, check_latent, check_latent_combine,
+    check_append, check_append_helper;
+
+void bench_host_time(const char *kernel_name, Random *random, Result *result);
 
 /* Head dims, each option alone, and options at random. */
 void check_shared_cases(const Entry *entry);

@@ -4,10 +4,8 @@
 #include <time.h>
 
 #include "attention/params.h"
-#include "check/attention/case.h"
-#include "check/operator.h"
+#include "check/attention/entry.h"
 #include "check/timing.h"
-#include "cli/rows.h"
 
 enum { ROUNDS = 201, CALLS = 100 }; /* a round fits the driver's queue, so no launch waits */
 

@@ -1,7 +1,7 @@
 /* One cache write with random inputs on the GPU, and the check of what it wrote. Its targets are
  * the queries and the cache of an attention case, whose queries stand for the new tokens. */
-#ifndef CUBINET_HARNESS_WRITE_CASE_H
-#define CUBINET_HARNESS_WRITE_CASE_H
+#ifndef CUBINET_CHECK_CACHE_WRITE_CASE_H
+#define CUBINET_CHECK_CACHE_WRITE_CASE_H
 
 #include "check/attention/case.h"
 

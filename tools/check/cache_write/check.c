@@ -1,8 +1,9 @@
-/* The cases that every cache_write entry must pass. */
+/* The cases that every cache_write entry must pass, and its benchmark. */
+#include "check/attention/bench_cases.h"
 #include "check/busy.h"
 #include "check/cache_write/case.h"
 #include "check/operator.h"
-#include "cli/rows.h"
+#include "check/timing.h"
 
 typedef struct Entry {
   cubinet_kernel kernel;
@@ -159,7 +160,7 @@ static void check_random(const Entry *entry) {
   run_case(entry, "random", spec);
 }
 
-void check_write(int index, Random *random, Verdict *verdict) {
+static void check_write(int index, Random *random, Verdict *verdict) {
   Entry entry = {kernel_at(index), 0, false, random, verdict};
   entry.head_dim = find_property(&entry.kernel, "head_dim")->max;
   entry.serves_latent = find_property(&entry.kernel, "latent")->max != 0;
@@ -171,3 +172,50 @@ void check_write(int index, Random *random, Verdict *verdict) {
   for (int i = 0; i < 40; ++i)
     check_random(&entry);
 }
+
+static void queue_write(void *context, int copy) {
+  const Copies *copies = context;
+  launch_write_case((WriteCase *)copies->cases + copy, copies->verdict);
+}
+
+/* From a fused buffer, with the RoPE of a Llama layer or, if latent, of DeepSeek's. The floor is a
+ * copy of as many bytes. */
+static void bench(const char *kernel_name, Random *random, Result *result) {
+  BenchCase shape;
+  parse_case(result->name, &shape);
+  const AttentionSpec layer = shape.spec;
+  const WriteSpec spec = {layer, kernel_name,
+                          .rope_dim = layer.head_dim - (layer.latent ? layer.head_dim_v : 0),
+                          .neox = !layer.latent, .fused = true};
+  const size_t inputs = 2 * token_channels(&layer);
+  const size_t bytes =
+      2 * query_bytes(&layer) + query_count(&layer) * (inputs + token_bytes(&layer));
+  const int count = copies_for(bytes);
+  WriteCase *copies = allocate((size_t)count, sizeof *copies);
+  bool created = true;
+  for (int i = 0; i < count && created; ++i)
+    created = create_write_case(&copies[i], &spec, random, &result->verdict);
+  if (created) {
+    result->kernel = main_kernel(&copies[0].plan).name;
+    result->bytes = (double)bytes;
+    result->us = time_calls(queue_write, &(Copies){copies, &result->verdict}, count);
+    verify_write_case(&copies[0], &result->verdict);
+    result->floor_us = time_copy(bytes / 2);
+  }
+  for (int i = 0; i < count; ++i)
+    destroy_write_case(&copies[i]);
+  free(copies);
+}
+
+static bool is_case(const char *name) {
+  BenchCase shape;
+  return parse_case(name, &shape) && shape.writes;
+}
+
+#define LLAMA(cache) "write/" cache "/32q8kv/d128/p64/1x8192/q8192"
+
+const Checks cache_write_checks = {(const Role[]){{"write", check_write}, {NULL}},
+                                   (const char *const[]){LLAMA("bf16"), LLAMA("e4m3") "/token",
+                                                         LLAMA("int8") "/token",
+                                                         LLAMA("int4") "/channel", NULL},
+                                   is_case, bench};

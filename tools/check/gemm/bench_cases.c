@@ -1,4 +1,4 @@
-#include "check/gemm/bench_cases.h"
+#include "check/gemm/check.h"
 
 #include "check/case_names.h"
 
@@ -16,13 +16,15 @@
 #define PREFILL(layer) layer "/m1024", layer "/m4096"
 #define QUANTISED_X(layer) layer "/m1/nvfp4", layer "/m16/nvfp4"
 
-const char *const usual_gemm_cases[] = {
-    LLAMA(UP_TO_64, "int4/g128"), LLAMA(UP_TO_64, "int8/channel"),
-    "int4/g128/28672x4096/m1024", "int8/channel/28672x4096/m1024",
-    LLAMA(UP_TO_16, "nvfp4"),     LLAMA(QUANTISED_X, "nvfp4"),
-    DEEPSEEK(UP_TO_128),          DEEPSEEK(PREFILL),
-    "pack/int4/g128/28672x4096",  "quantize/e4m3/8192x7168",
-    "quantize/nvfp4/8192x7168",   NULL};
+const char *const usual_gemm_cases[] = {LLAMA(UP_TO_64, "int4/g128"),
+                                        LLAMA(UP_TO_64, "int8/channel"),
+                                        "int4/g128/28672x4096/m1024",
+                                        "int8/channel/28672x4096/m1024",
+                                        LLAMA(UP_TO_16, "nvfp4"),
+                                        LLAMA(QUANTISED_X, "nvfp4"),
+                                        DEEPSEEK(UP_TO_128),
+                                        DEEPSEEK(PREFILL),
+                                        NULL};
 
 enum { LARGEST = 1 << 20 };
 
@@ -74,24 +76,13 @@ static bool take_option(const char **text, GemmSpec *spec) {
   return true;
 }
 
-bool parse_gemm_case(const char *name, GemmBench *result) {
+bool parse_gemm_case(const char *name, bool of_packing, GemmBench *result) {
   *result = (GemmBench){.spec = {.dtype = CUBINET_BF16, .m = 1}};
   GemmSpec *spec = &result->spec;
-  bool understood = false;
-  if (take_word(&name, "quantize/")) {
-    result->work = QUANTISING;
-    spec->x_dtype = take_word(&name, "e4m3/")    ? CUBINET_E4M3
-                    : take_word(&name, "nvfp4/") ? CUBINET_NVFP4
-                                                 : 0;
-    understood = spec->x_dtype != 0 && take_number(&name, 1, LARGEST, &spec->m, "x") &&
-                 take_number(&name, 1, LARGEST, &spec->k, "");
-  } else if (take_word(&name, "pack/")) {
-    result->work = PACKING;
-    understood = take_weights(&name, spec) && spec->w_dtype != CUBINET_E4M3;
-  } else {
-    understood = take_weights(&name, spec) && take_word(&name, "/m") &&
-                 take_number(&name, 1, LARGEST, &spec->m, "");
-  }
+  bool understood = of_packing ? take_word(&name, "pack/") && take_weights(&name, spec) &&
+                                     spec->w_dtype != CUBINET_E4M3
+                               : take_weights(&name, spec) && take_word(&name, "/m") &&
+                                     take_number(&name, 1, LARGEST, &spec->m, "");
   result->plain = *name == '\0';
   while (understood && *name != '\0')
     understood = take_option(&name, spec);

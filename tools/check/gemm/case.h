@@ -1,6 +1,6 @@
 /* One GEMM with random operands, from a checkpoint's tensors to the checked result. */
-#ifndef CUBINET_HARNESS_GEMM_CASE_H
-#define CUBINET_HARNESS_GEMM_CASE_H
+#ifndef CUBINET_CHECK_GEMM_CASE_H
+#define CUBINET_CHECK_GEMM_CASE_H
 
 #include "check/buffer.h"
 #include "check/gemm/reference.h"

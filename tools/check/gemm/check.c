@@ -1,16 +1,14 @@
-/* The cases that every GEMM and packing entry must pass. */
-#include "check/gemm/case.h"
-#include "check/operator.h"
-#include "cli/rows.h"
+/* The cases that every GEMM entry must pass. */
+#include "check/gemm/check.h"
+
 #include "gemm/params.h"
 
-static int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
+int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
   const cubinet_property *property = find_property(kernel, name);
   return property->min + random_below(random, property->max - property->min + 1);
 }
 
-/* Case `turn` goes through the groups and layouts in order; the rest is drawn. */
-static void draw_weights(GemmSpec *spec, int turn, Random *random) {
+void draw_weights(GemmSpec *spec, int turn, Random *random) {
   static const int group_sizes[] = {128, 32, 0, 64, 256, 192, 96}, scale_bits[] = {0, 0, -16, 32};
   if (spec->w_dtype == CUBINET_E4M3) {
     spec->w_scales = (Fp8Scales)(turn % 4);
@@ -28,7 +26,7 @@ static void draw_weights(GemmSpec *spec, int turn, Random *random) {
 }
 
 static void draw_options(GemmSpec *spec, Random *random) {
-  const int units = (spec->k + UNIT_DEPTH - 1) / UNIT_DEPTH;
+  const int units = (spec->k + K_BLOCK - 1) / K_BLOCK;
   spec->bias = one_in(random, 2);
   spec->alpha = one_in(random, 2) ? 0 : 0.7F;
   spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
@@ -99,23 +97,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
   }
 }
 
-void check_pack(int index, Random *random, Verdict *verdict) {
-  const cubinet_kernel kernel = kernel_at(index);
-  for (int turn = 0; turn < 21; ++turn) {
-    GemmSpec spec = {.dtype = any_value(&kernel, "dtype", random),
-                     .w_dtype = any_value(&kernel, "weight", random),
-                     .m = 2,
-                     .n = 64 + random_below(random, 70),
-                     .k = 8 + 8 * random_below(random, 70),
-                     .pack_kernel_name = kernel.name};
-    draw_weights(&spec, turn, random);
-    spec.shuffled = spec.w_dtype < CUBINET_NVFP4 && turn % 4 == 3;
-    run_gemm_case(&spec, random, verdict);
-  }
-}
-
-/* A helper is reached through a main kernel of its own target. */
-static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict) {
+void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict) {
   const cubinet_kernel helper = kernel_at(index);
   const bool packs = strcmp(helper.op, "pack") == 0;
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
@@ -129,14 +111,6 @@ static void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *v
       *(packs ? &spec.pack_kernel_name : &spec.kernel_name) = kernel.name;
   }
   run_gemm_case(&spec, random, verdict);
-}
-
-void check_order(int index, Random *random, Verdict *verdict) {
-  for (int group_size = 32; group_size <= 256; group_size *= 2)
-    run_with_helper(index,
-                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000, CUBINET_LAYOUT_GPTQ,
-                               group_size, .zeros = true, .shuffled = true},
-                    random, verdict);
 }
 
 void check_prepare(int index, Random *random, Verdict *verdict) {

@@ -3,7 +3,6 @@
 
 #include "check/busy.h"
 #include "check/operator.h"
-#include "cli/rows.h"
 
 enum { TOKENS = 7, HEADS = 5, ROWS = TOKENS * HEADS, LARGEST_HEAD_DIM = 576, GAP = 8 };
 
@@ -104,7 +103,7 @@ static void run_and_verify(MergeCase *test, int result, Verdict *verdict) {
   free(expected);
 }
 
-void check_merge(int index, Random *random, Verdict *verdict) {
+static void check_merge(int index, Random *random, Verdict *verdict) {
   static const int head_dims[] = {8, 64, 80, 128, 256, 264, LARGEST_HEAD_DIM};
   static const int counts[] = {1, 2, 3, CUBINET_MERGE_MAX_PARTS};
   const cubinet_kernel kernel = kernel_at(index);
@@ -129,3 +128,5 @@ void check_merge(int index, Random *random, Verdict *verdict) {
     }
   }
 }
+
+const Checks merge_checks = {(const Role[]){{"merge", check_merge}, {NULL}}};

@@ -1,6 +1,6 @@
 /* One call of a quantiser, with random activations. */
-#ifndef CUBINET_HARNESS_QUANTIZE_CASE_H
-#define CUBINET_HARNESS_QUANTIZE_CASE_H
+#ifndef CUBINET_CHECK_QUANTIZE_CASE_H
+#define CUBINET_CHECK_QUANTIZE_CASE_H
 
 #include "check/buffer.h"
 #include "check/report.h"

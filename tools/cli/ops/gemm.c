@@ -1,57 +1,75 @@
-/* The requests of a linear layer. */
-#include "requests.h"
+/* The flags of a linear layer, and the three operators that they describe. */
+#include "cli/operator.h"
+
+static const Flag
+    weight_flag = {"weight",
+                   "FORMAT",
+                   &weight_formats,
+                   "GEMM: int8, int4, fp8-block, nvfp4 or mxfp4",
+                   true,
+                   "weight"},
+    act_dtype_flag = {"act-dtype",
+                      "TYPE",
+                      &activation_dtypes,
+                      "GEMM: of the activations, also e4m3 or nvfp4; --dtype by default",
+                      true,
+                      "act_dtype"},
+    group_size_flag = {"group-size", "N",
+                       &counts,      "GEMM: weights for each scale; 0 for a whole channel",
+                       true,         "group_size"},
+    m_flag = {"m", "N", &positives, "GEMM: rows of the activations", true, "m"},
+    n_flag = {"n", "N", &positives, "GEMM: output channels", true, "n"},
+    k_flag = {"k", "N", &positives, "GEMM: input channels", true, "k"};
+
+#define WEIGHT_FLAGS &dtype_flag, &weight_flag, &group_size_flag, &n_flag, &k_flag, &portable_flag
 
 enum { USUAL_M = 16, USUAL_SIDE = 4096, USUAL_GROUP_SIZE = 128 };
 
-static int dtype_of(const Options *options) {
-  return value_or(options, FLAG_DTYPE,
-                  options->values[FLAG_ACT_DTYPE] == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16);
+static int dtype_of(void) {
+  return value_or(&dtype_flag,
+                  value_or(&act_dtype_flag, 0) == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16);
 }
 
 /* The formats with blocks of their own take no group size, but people may spell it out. */
-static int group_size_of(const Options *options, cubinet_dtype w_dtype) {
+static int group_size_of(cubinet_dtype w_dtype) {
   const int own = w_dtype == CUBINET_NVFP4   ? 16
                   : w_dtype == CUBINET_MXFP4 ? 32
                   : w_dtype == CUBINET_E4M3  ? 128
                                              : 0;
-  const int given =
-      value_or(options, FLAG_GROUP_SIZE, w_dtype == CUBINET_INT4 ? USUAL_GROUP_SIZE : 0);
+  const int given = value_or(&group_size_flag, w_dtype == CUBINET_INT4 ? USUAL_GROUP_SIZE : 0);
   return given == own ? 0 : given;
 }
 
 static cubinet_pack_args read_weights(Request *request) {
-  const Options *options = request->options;
-  forbid_flags(request, FLAG_KV_DTYPE, FLAG_CONTEXT);
-  const int act_dtype = options->values[FLAG_ACT_DTYPE];
+  const int act_dtype = value_or(&act_dtype_flag, 0);
   if (act_dtype == ANY_DTYPE)
     misused("--act-dtype any is for list-kernels; a request has one type");
   const int w_dtype =
-      value_or(options, FLAG_WEIGHT,
+      value_or(&weight_flag,
                act_dtype == CUBINET_E4M3 || act_dtype == CUBINET_NVFP4 ? act_dtype : CUBINET_INT4);
   const cubinet_pack_args weights = {.size = sizeof weights,
-                                     .dtype = dtype_of(options),
+                                     .dtype = dtype_of(),
                                      .w_dtype = w_dtype,
-                                     .n = value_or(options, FLAG_N, USUAL_SIDE),
-                                     .k = value_or(options, FLAG_K, USUAL_SIDE),
-                                     .group_size = group_size_of(options, w_dtype)};
+                                     .n = value_or(&n_flag, USUAL_SIDE),
+                                     .k = value_or(&k_flag, USUAL_SIDE),
+                                     .group_size = group_size_of(w_dtype)};
   add_text(request, "%s weights of %d x %d", cubinet_dtype_name(w_dtype), weights.n, weights.k);
   if (weights.group_size != 0)
     add_text(request, " in groups of %d", weights.group_size);
   return weights;
 }
 
-cubinet_status match_gemm(Request *request) {
-  const Options *options = request->options;
+static cubinet_status match_gemm(Request *request) {
   const cubinet_pack_args weights = read_weights(request);
   cubinet_gemm_args args = {.size = sizeof args,
-                            .flags = has(options, FLAG_PORTABLE) ? CUBINET_GEMM_PORTABLE : 0U,
+                            .flags = has(&portable_flag) ? CUBINET_GEMM_PORTABLE : 0U,
                             .dtype = weights.dtype,
-                            .x_dtype = value_or(options, FLAG_ACT_DTYPE, weights.dtype),
+                            .x_dtype = value_or(&act_dtype_flag, weights.dtype),
                             .w_dtype = weights.w_dtype,
-                            .m = value_or(options, FLAG_M, USUAL_M),
+                            .m = value_or(&m_flag, USUAL_M),
                             .n = weights.n,
                             .k = weights.k,
-                            .kernel_name = options->texts[FLAG_KERNEL]};
+                            .kernel_name = text_of(&kernel_flag)};
   add_text(request, ", %d %s of %s, %s out", args.m, args.m == 1 ? "row" : "rows",
            cubinet_dtype_name(args.x_dtype), cubinet_dtype_name(args.dtype));
   if (args.w_dtype == CUBINET_E4M3 && weights.group_size != 0) {
@@ -67,29 +85,39 @@ cubinet_status match_gemm(Request *request) {
                               : cubinet_gemm_match(&args, &request->device, &request->plan);
 }
 
-cubinet_status match_pack(Request *request) {
-  forbid_flags(request, FLAG_ACT_DTYPE, FLAG_ACT_DTYPE);
-  forbid_flags(request, FLAG_M, FLAG_M);
+static cubinet_status match_pack(Request *request) {
   cubinet_pack_args args = read_weights(request);
-  args.kernel_name = request->options->texts[FLAG_KERNEL];
+  args.kernel_name = text_of(&kernel_flag);
   add_text(request, ", for %s", cubinet_dtype_name(args.dtype));
   return cubinet_pack_match(&args, &request->device, &request->plan);
 }
 
-cubinet_status match_quantize(Request *request) {
-  const Options *options = request->options;
-  forbid_flags(request, FLAG_KV_DTYPE, FLAG_WEIGHT);
-  forbid_flags(request, FLAG_GROUP_SIZE, FLAG_GROUP_SIZE);
-  forbid_flags(request, FLAG_N, FLAG_N);
+static cubinet_status match_quantize(Request *request) {
   cubinet_quantize_args args = {.size = sizeof args,
-                                .dtype = value_or(options, FLAG_DTYPE, CUBINET_BF16),
-                                .out_dtype = value_or(options, FLAG_ACT_DTYPE, CUBINET_E4M3),
-                                .m = value_or(options, FLAG_M, USUAL_M),
-                                .k = value_or(options, FLAG_K, USUAL_SIDE),
-                                .kernel_name = options->texts[FLAG_KERNEL]};
+                                .dtype = value_or(&dtype_flag, CUBINET_BF16),
+                                .out_dtype = value_or(&act_dtype_flag, CUBINET_E4M3),
+                                .m = value_or(&m_flag, USUAL_M),
+                                .k = value_or(&k_flag, USUAL_SIDE),
+                                .kernel_name = text_of(&kernel_flag)};
   if (args.out_dtype == CUBINET_E4M3)
     args.scales = (cubinet_block_scales){.row_stride = 1, .k_stride = args.m};
   add_text(request, "%d x %d of %s to %s", args.m, args.k, cubinet_dtype_name(args.dtype),
            cubinet_dtype_name(args.out_dtype));
   return cubinet_quantize_match(&args, &request->device, &request->plan);
 }
+
+/* The table has what a kernel meets: NVFP4 activations reach it in 16 bits, and groups of more than
+ * 128 columns as several of 128. */
+static bool passes(const cubinet_kernel *kernel, const Flag *flag) {
+  if (flag == &group_size_flag && has(flag))
+    return serves(kernel, flag, value_or(flag, 0) % 128);
+  if (flag != &act_dtype_flag || find_property(kernel, flag->property) == NULL)
+    return passes_filter(kernel, flag);
+  const int dtype = value_or(flag, value_or(&dtype_flag, ANY_DTYPE));
+  return serves(kernel, dtype == CUBINET_NVFP4 ? &weight_flag : flag, dtype);
+}
+
+const Matcher gemm_matcher = {FLAGS(WEIGHT_FLAGS, &act_dtype_flag, &m_flag), match_gemm, passes};
+const Matcher pack_matcher = {FLAGS(WEIGHT_FLAGS), match_pack, passes};
+const Matcher quantize_matcher = {
+    FLAGS(&dtype_flag, &act_dtype_flag, &m_flag, &k_flag, &portable_flag), match_quantize};

@@ -1,0 +1,79 @@
+/* The parts of the GEMM; gemm.c puts them together. A kernel and its layout over the GPU are chosen
+ * by the time that model.c gives each. */
+#ifndef CUBINET_OPS_GEMM_H
+#define CUBINET_OPS_GEMM_H
+
+#include "gemm/params.h"
+#include "operator.h"
+#include "ops/shared/matrix.h"
+#include "ops/shared/packing.h"
+
+/* All that the choice depends on. */
+typedef struct GemmProblem {
+  const cubinet_gemm_args *args; /* resolved */
+  int group_size;                /* as the table has it */
+  bool has_aligned_y;
+  int sm_count;     /* within the budget */
+  int most_cluster; /* blocks */
+} GemmProblem;
+
+typedef struct GemmLayout {
+  const KernelRow *row;
+  int token_tiles;
+  int channel_tiles; /* of a pair, where blocks are paired */
+  int parts;         /* of split-K */
+  int warps;         /* of a narrow kernel's block */
+  int stages;        /* of its pipeline, where the host chooses how many to use */
+  bool paired;
+  float nanoseconds;
+} GemmLayout;
+
+/* What differs between generations of GPUs. A kernel's traits name its backend. */
+typedef struct GemmBackend {
+  int sm;
+  /* Completes a layout whose tiles and parts are given, for the least time, and sets that. */
+  void (*time)(const GemmProblem *problem, GemmLayout *layout);
+  /* Sets the main kernel's grid, threads and cluster. A cluster adds its parts of K itself. */
+  void (*shape_launch)(const GemmProblem *problem, GemmLayout *layout, Launch *launch);
+  /* Fills what its kernels take beyond GemmParams, whose addresses are bound. May be null. */
+  cubinet_status (*bind)(const KernelRow *row, GemmParams *params);
+} GemmBackend;
+
+extern const GemmBackend gemm_sm80, gemm_sm90;
+
+/* What a plan stores. */
+typedef struct GemmCall {
+  const GemmBackend *backend;
+  const KernelRow *row;
+  GemmParams *params; /* of every launch; the start of the main kernel's */
+  bool prepares, combines;
+  size_t prepared_offset; /* in the workspace */
+  size_t partials_offset;
+  float nanoseconds;
+} GemmCall;
+
+static inline const GemmProperties *properties_of(const KernelRow *row) {
+  return PROPERTIES(Gemm, row);
+}
+
+static inline bool is_narrow(const KernelRow *row) {
+  return properties_of(row)->method.max <= METHOD_NARROW;
+}
+
+/* That split-K can have. */
+static inline int most_parts(int k) {
+  return (int)smaller(divide_up(k, K_BLOCK), MOST_CLUSTER_BLOCKS);
+}
+
+/* args.c */
+cubinet_status resolve_gemm(void *args, bool *is_empty);
+cubinet_status check_gemm_memory(const void *args);
+
+/* Reads the header of packed weights back, with the context current. */
+cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream);
+
+/* plan.c */
+cubinet_status plan_gemm(void *args, Plan *plan);
+size_t most_gemm_workspace(const void *args, const cubinet_device *device);
+
+#endif

@@ -1,0 +1,226 @@
+/* Chooses a GEMM's kernel and layout, and adds its launches. */
+#include <math.h>
+
+#include "match.h"
+#include "ops/gemm/gemm.h"
+
+_Static_assert(PARAMS_ALIGNMENT + sizeof(Sm90GemmParams) <= PLAN_STORAGE_BYTES, "a plan has room");
+
+/* Split-K never makes, unasked, more blocks than this for each SM. That bounds the workspace. */
+enum { MOST_SPLIT_BLOCKS = 4 };
+
+/* What a second launch adds before the main kernel. */
+static const float preparing_nanoseconds = 1000;
+
+static const GemmBackend *backend_of(const KernelRow *row) {
+  static const GemmBackend *const backends[] = {&gemm_sm90, &gemm_sm80};
+  const GemmBackend *const *backend = backends;
+  while ((*backend)->sm != row->backend && (*backend)->sm != PORTABLE_BACKEND)
+    ++backend;
+  return *backend;
+}
+
+static bool needs_preparing(const cubinet_gemm_args *args, bool scales_inputs_itself) {
+  return args->x_dtype == CUBINET_NVFP4 || read_tag(args->w_packing).has_order ||
+         (args->input_scales != NULL && !scales_inputs_itself);
+}
+
+static GemmLayout fastest_layout(const GemmProblem *problem, const KernelRow *row) {
+  const cubinet_gemm_args *args = problem->args;
+  GemmLayout best = {.nanoseconds = INFINITY};
+  GemmLayout next = {
+      row, .token_tiles = divide_up(args->m > 0 ? args->m : 1, properties_of(row)->tile_m.max),
+      .channel_tiles = divide_up(args->n, properties_of(row)->tile_n.max),
+      .parts = args->k_parts > 0 ? args->k_parts : 1};
+  const int64_t tiles = (int64_t)next.token_tiles * next.channel_tiles;
+  const int most_blocks = problem->sm_count * (is_narrow(row) ? 2 : MOST_SPLIT_BLOCKS);
+  do {
+    backend_of(row)->time(problem, &next);
+    if (best.row == NULL || next.nanoseconds < best.nanoseconds)
+      best = next;
+  } while (args->k_parts == 0 &&
+           ++next.parts <= smaller(most_parts(args->k), problem->most_cluster) &&
+           tiles * next.parts <= most_blocks);
+  if (needs_preparing(args, is_narrow(row)))
+    best.nanoseconds += preparing_nanoseconds;
+  return best;
+}
+
+static float cost(const KernelRow *row, const void *problem) {
+  return fastest_layout(problem, row).nanoseconds;
+}
+
+static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_device *device,
+                                    const KernelRow **row) {
+  const cubinet_gemm_args *args = problem->args;
+  const int64_t strides =
+      args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : args->w_stride;
+  const GemmRequest request = {
+      .weight = args->w_dtype,
+      .act_dtype = args->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : args->dtype,
+      .dtype = args->dtype,
+      .m = args->m > 0 ? args->m : 1,
+      .n = args->n,
+      .k = args->k,
+      .group_size = problem->group_size,
+      .row_alignment = strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
+  const KernelQuery query = {.op = "gemm",
+                             .role = "gemm",
+                             .request = &request,
+                             .forced_name = args->kernel_name,
+                             .portable_only = (args->flags & CUBINET_GEMM_PORTABLE) != 0,
+                             .cost = cost,
+                             .work = problem};
+  return match_kernel(&query, device, row);
+}
+
+/* Where the context cannot run its clusters, the same kernel is laid out again with smaller ones,
+ * which needs no more workspace. */
+static cubinet_status lay_out(GemmProblem *problem, const ContextScope *scope, GemmLayout *layout,
+                              Launch *launch) {
+  const KernelRow *row = launch->row;
+  *layout = fastest_layout(problem, row);
+  backend_of(row)->shape_launch(problem, layout, launch);
+  if (scope == NULL || launch->cluster == 0)
+    return CUBINET_OK;
+  TRY(largest_cluster(row, scope, &problem->most_cluster));
+  if ((int)launch->cluster <= problem->most_cluster)
+    return CUBINET_OK;
+  if (problem->args->k_parts > 1)
+    return FAIL(CUBINET_UNSUPPORTED,
+                "k_parts is %d, but this context runs clusters of up to %d blocks; accepted: that "
+                "many, or any with CUBINET_GEMM_PORTABLE",
+                problem->args->k_parts, problem->most_cluster);
+  *layout = fastest_layout(problem, row);
+  backend_of(row)->shape_launch(problem, layout, launch);
+  return CUBINET_OK;
+}
+
+/* The tokens of a band of tiles. A wave of blocks then covers about as many channels as tokens. */
+enum { BAND_TOKENS = 2048 };
+
+static TileParams tile_params(const GemmLayout *layout) {
+  const int most = BAND_TOKENS / properties_of(layout->row)->tile_m.max,
+            height = layout->token_tiles < most ? layout->token_tiles : most;
+  const int full_bands = height < most ? 1 : layout->token_tiles / height;
+  return (TileParams){.count = layout->token_tiles * layout->channel_tiles,
+                      .full_bands = full_bands,
+                      .band = divisor(height * layout->channel_tiles),
+                      .height = divisor(height),
+                      .last_height = divisor(layout->token_tiles - full_bands * height)};
+}
+
+static BlockScaleParams scale_strides(const cubinet_block_scales *scales) {
+  return (BlockScaleParams){NULL, (unsigned)scales->row_stride, (unsigned)scales->k_stride};
+}
+
+static bool lie_in_chunks(const cubinet_block_scales *scales, int m) {
+  return scales->row_stride == 1 &&
+         ((uintptr_t)scales->data | (uintptr_t)(4 * (scales->k_stride | m))) % TENSOR_ALIGNMENT ==
+             0;
+}
+
+static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
+                        const GemmCall *call) {
+  const cubinet_gemm_args *args = problem->args;
+  const int tile_m = properties_of(layout->row)->tile_m.max;
+  GemmParams *params = call->params;
+  *params = (GemmParams){.m = args->m,
+                         .n = args->n,
+                         .k = args->k,
+                         .k_blocks = divide_up(args->k, K_BLOCK),
+                         .parts = divisor(layout->parts),
+                         .warps = layout->warps,
+                         .paired = layout->paired,
+                         .x.stride = args->x_stride * dtype_bits(args->x_dtype) / 8,
+                         .out = {.stride = 2 * args->y_stride,
+                                 .channel_scale_stride = args->w_dtype != CUBINET_E4M3,
+                                 .global_divides = (args->flags & CUBINET_GEMM_GLOBAL_DIVIDES) != 0,
+                                 .alpha = args->alpha,
+                                 .activation = args->activation,
+                                 .dtype = args->dtype,
+                                 .is_aligned = problem->has_aligned_y,
+                                 .partial_stride = 4 * divide_up(args->n, 4)},
+                         .tiles = tile_params(layout),
+                         /* TMA takes longer to fill a row with zeros than to load one. */
+                         .box_tokens = args->m < tile_m ? args->m : BOX_ROWS_OF(tile_m),
+                         .w.stride = args->w_stride,
+                         .x_scales = scale_strides(&args->x_scales),
+                         .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
+                         .stages = layout->stages,
+                         /* Weights that only one tile uses, or two at the same time, should not
+                          * push x out of L2. Where y is large beside them, that costs up to 3%. */
+                         .streams_weights = layout->token_tiles <= 2 && 32 * args->m < args->k};
+  if (args->flags & CUBINET_GEMM_ROW_SCALES)
+    params->out.channel_scale_stride = args->w_scales.row_stride;
+  else
+    params->w_scales = scale_strides(&args->w_scales);
+  if (call->prepares) {
+    params->prepare = (PrepareParams){
+        .x = params->x, .scale_layout = args->x_scale_layout, .chunks = divisor(args->k / 8)};
+    params->x.stride = 2 * (int64_t)args->k;
+  }
+}
+
+static size_t prepared_bytes(const cubinet_gemm_args *args) {
+  return 2 * (size_t)args->m * (size_t)args->k;
+}
+
+/* The floats of one part of split-K. */
+static size_t part_size(const cubinet_gemm_args *args) {
+  return (size_t)args->m * 4 * (size_t)divide_up(args->n, 4);
+}
+
+cubinet_status plan_gemm(void *resolved, Plan *plan) {
+  const cubinet_gemm_args *args = resolved;
+  const int sm_count = plan->device->sm_count;
+  GemmProblem problem = {
+      .args = args,
+      .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
+      .has_aligned_y =
+          ((uintptr_t)args->y | (uintptr_t)(2 * (args->y_stride | args->n))) % TENSOR_ALIGNMENT ==
+          0,
+      .sm_count = args->sm_budget != 0 ? (int)smaller(args->sm_budget, sm_count) : sm_count,
+      .most_cluster = MOST_CLUSTER_BLOCKS};
+  Launch main = {0};
+  GemmLayout layout;
+  TRY(choose_kernel(&problem, plan->device, &main.row));
+  TRY(lay_out(&problem, plan->scope, &layout, &main));
+
+  GemmCall *call = store(plan, sizeof *call);
+  main.params = store(plan, (size_t)main.row->params_bytes);
+  *call = (GemmCall){backend_of(main.row),
+                     main.row,
+                     main.params,
+                     .prepares = needs_preparing(args, is_narrow(main.row)),
+                     .combines = layout.parts > 1 && main.cluster == 0,
+                     .nanoseconds = layout.nanoseconds};
+  fill_params(&problem, &layout, call);
+  const KernelRow *helper = NULL;
+  if (call->prepares) {
+    TRY(find_helper(main.row, "prepare", plan->device, &helper));
+    add_launch(plan, helper, main.params,
+               divide_up((int64_t)args->m * (args->k / 8), helper->threads), 1, 1);
+    call->prepared_offset = reserve(plan, prepared_bytes(args));
+  }
+  plan->main_launch = plan->launch_count;
+  plan->launches[plan->launch_count++] = main;
+  if (call->combines) {
+    TRY(find_helper(main.row, "combine_parts", plan->device, &helper));
+    add_launch(plan, helper, main.params, args->m, divide_up(args->n, 4 * (int64_t)helper->threads),
+               1);
+    call->partials_offset = reserve(plan, sizeof(float) * part_size(args) * (size_t)layout.parts);
+  }
+  return CUBINET_OK;
+}
+
+/* No choice for up to m tokens needs more. */
+size_t most_gemm_workspace(const void *resolved, const cubinet_device *device) {
+  const cubinet_gemm_args *args = resolved;
+  const size_t of_blocks = (size_t)device->sm_count * MOST_SPLIT_BLOCKS * MOST_PORTABLE_TILE;
+  const int parts = args->k_parts > 0 ? args->k_parts : most_parts(args->k);
+  size_t floats = parts > 1 ? part_size(args) * (size_t)parts : 0;
+  if (args->k_parts == 0 && floats > of_blocks)
+    floats = of_blocks;
+  return sizeof(float) * floats + (needs_preparing(args, false) ? prepared_bytes(args) : 0);
+}

@@ -1,0 +1,46 @@
+/* The portable GEMM kernels: GEMV, narrow and tiled. The parts of split-K go through the workspace.
+ */
+#include "ops/gemm/model.h"
+
+static const KernelCosts *costs_of(const KernelRow *row) {
+  const bool is_fp8 = properties_of(row)->weight.max == CUBINET_E4M3;
+  const int method = properties_of(row)->method.max;
+  return method == METHOD_GEMV     ? &gemm_costs.gemv
+         : method == METHOD_NARROW ? (is_fp8 ? &gemm_costs.narrow_fp8 : &gemm_costs.narrow_packed)
+                                   : (is_fp8 ? &gemm_costs.tiled_fp8 : &gemm_costs.tiled_packed);
+}
+
+static float time_of(const GemmProblem *problem, const GemmLayout *layout) {
+  const KernelRow *row = layout->row;
+  const int per_sm = layout->warps > 0 ? row->threads / 32 / layout->warps : row->blocks_per_sm;
+  const Pace pace = {.costs = costs_of(row), .resident_blocks = per_sm * problem->sm_count};
+  const float whole = estimate_time(problem, layout, &pace).nanoseconds;
+  if (layout->parts == 1)
+    return whole;
+  return whole + pace.costs->split +
+         gemm_costs.part_in_workspace * (float)problem->args->m * (float)problem->args->n *
+             (float)layout->parts;
+}
+
+/* A narrow kernel is tried with each number of warps that it allows. */
+static void time_layout(const GemmProblem *problem, GemmLayout *best) {
+  const int most_warps = is_narrow(best->row) ? best->row->threads / 32 : 0;
+  best->warps = most_warps > 0;
+  best->nanoseconds = time_of(problem, best);
+  for (GemmLayout next = *best; ++next.warps <= most_warps;)
+    if ((next.nanoseconds = time_of(problem, &next)) < best->nanoseconds)
+      *best = next;
+}
+
+static void shape_launch(const GemmProblem *problem, GemmLayout *layout, Launch *launch) {
+  const uint32_t across = (uint32_t)layout->channel_tiles, down = (uint32_t)layout->token_tiles,
+                 parts = (uint32_t)layout->parts;
+  (void)problem;
+  *launch = layout->warps > 0 ? (Launch){layout->row, .grid = {across, parts, down},
+                                         .threads = 32 * (uint32_t)layout->warps}
+                              : (Launch){layout->row, .grid = {across * down, parts, 1},
+                                         .threads = (uint32_t)layout->row->threads};
+}
+
+const GemmBackend gemm_sm80 = {
+    .sm = PORTABLE_BACKEND, .time = time_layout, .shape_launch = shape_launch};

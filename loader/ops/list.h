@@ -1,0 +1,16 @@
+/* The operators. This list fills the tables of the API, of `cubinet match` and of cubinet-check. */
+#ifndef CUBINET_OPS_LIST_H
+#define CUBINET_OPS_LIST_H
+
+/* X(name, functions): those that it has beside cubinet_NAME and cubinet_NAME_match. */
+/* clang-format off */
+#define OPERATORS(X)                                                                               \
+  X(attention, ALSO(attention_workspace) ALSO(attention_validate))                                 \
+  X(cache_write, )                                                                                 \
+  X(merge, )                                                                                       \
+  X(gemm, ALSO(gemm_workspace) ALSO(gemm_validate))                                                \
+  X(pack, ALSO(pack_query))                                                                        \
+  X(quantize, )
+/* clang-format on */
+
+#endif

@@ -1,0 +1,171 @@
+"""tools/benchmark, on made-up times, and as far as it goes without a GPU."""
+
+import json
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from bench import cliffs, compare, series
+from programs import BUILD, ROOT, run, simulated, simulates
+
+PAGE = ROOT / "docs/performance.md"
+
+# Stands in for both programs. $TIMES has each kernel's, by case; "*" stands for the other cases.
+STAND_IN = f"""#!{sys.executable}
+import json, os, sys
+times, flags = json.loads(os.environ["TIMES"]), [word.split("=") for word in sys.argv if "=" in word]
+if sys.argv[1] == "list-kernels":
+    row = dict(op="gemm", role="gemm", sm="90a", weight="e4m3", dtype="fp16|bf16")
+    others = [dict(row, name="int4", weight="int4"), dict(row, name="part", role="combine")]
+    sys.exit(print(json.dumps([dict(row, name=name) for name in times] + others)))
+kernel, results = dict(flags).get("--kernel", "usual"), []
+for case in (value for flag, value in flags if flag == "--filter"):
+    us = times[kernel].get(case, times[kernel].get("*"))
+    status = "passed" if us and kernel != os.environ.get("WRONG") else "failed"
+    result = dict(case=case, status=status, reason="as asked")
+    results.append(dict(result, us=us, floor_us=2, kernel=kernel) if us else result)
+print(json.dumps(dict(device=os.environ.get("DEVICE", "H1"), results=results)))
+"""
+
+
+def benchmark(*words, **options):
+    return run(sys.executable, "tools/benchmark", *words, **options)
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    (tmp_path / "cubinet").write_text(STAND_IN)
+    (tmp_path / "cubinet").chmod(0o755)
+    return tmp_path / "cubinet"
+
+
+def saved(folder, *rows):
+    """Each row has its case, time, floor and peers. A peer without a time is absent."""
+    results = [
+        dict(
+            case=case,
+            us=us,
+            floor_us=floor,
+            peers={n: {"us": t} if t else {"reason": "absent"} for n, t in peers.items()},
+        )
+        for case, us, floor, peers in rows
+    ]
+    (folder / "results").write_text(json.dumps({"device": "H1", "results": results}))
+    return folder / "results"
+
+
+def test_the_table_compares_with_the_fastest_peer():
+    peers = {"A": {"us": 30, "error": 0.04}, "B": {"reason": "absent"}, "C": {"us": 15, "error": 0}}
+    table = compare.format_table([dict(case="x", floor_us=8, us=10, error=0.002, peers=peers)])
+    assert "| 10.0 (2e-03) | 30.0 (4e-02) | - | 15.0 (0e+00) | 1.50 " in table
+    assert "- B: absent" in table
+
+
+@simulates
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["compare"], "a simulated GPU has no speed"),
+        (["compare", "--filter", "--json; nothing"], "match no case"),
+        (["compare", "--check=/nowhere"], "says how to build it"),
+        (["sweep"], "a simulated GPU has no speed"),
+        (["sweep", "--filter=none"], "match no case"),
+        (["chart", "README.md"], "README.md holds no results"),
+    ],
+)
+def test_it_explains_why_it_cannot(words, reason):
+    assert reason in benchmark(*words, status=1, **simulated())
+
+
+def test_the_chart_shows_wins_and_losses_on_one_scale(tmp_path):
+    results = saved(tmp_path, ("win", 10, 5, {"A&B": 40, "C": None}), ("loss", 10, 2.5, {"A&B": 5}))
+    chart = ElementTree.fromstring(benchmark("chart", results))
+    labels = {label.text: label.attrib for label in chart.iterfind("{*}text")}
+    markers = [(circle[0].text, circle.get("cx")) for circle in chart.iterfind("{*}circle")]
+    expected = [("floor", "1/2"), ("A&B", "4"), ("floor", "1/4"), ("A&B", "1/2")]
+    assert markers[2:] == [(name, labels[tick]["x"]) for name, tick in expected]
+    assert labels["0.50"]["fill"] != labels["4.00"]["fill"] and "C" not in labels
+    assert ">win<" not in benchmark("chart", results, "--filter=l*")
+    assert "match no case" in benchmark("chart", results, "--filter=none", status=1)
+
+
+@pytest.fixture
+def tables(tmp_path, stand_in):
+    decode = "decode/bf16/32q8kv/d128/p64/1x1024", 5, 3, {"XQA": 9, "cuDNN (contiguous)": 4}
+    results = saved(tmp_path, decode, ("fp8/2112x7168/m16", 8, 3, {"cuBLASLt FP8": 15}))
+    times = {"*": 7, "append/e4m3/32q8kv/d128/p64/1x4096/q4096/token": 1234.2}
+    times |= {"fp8/7168x16384/m64/rowwise": 64, "fp8/7168x16384/m1024/rowwise": 24}
+
+    def rewrite(check=stand_in, **options):
+        page = shutil.copy(PAGE, tmp_path / "page")
+        said = benchmark(
+            "tables",
+            results,
+            "--page",
+            page,
+            "--check",
+            check,
+            TIMES=json.dumps({"usual": times}),
+            **options,
+        )
+        assert not said or page.read_text() == PAGE.read_text()
+        return said or page.read_text()
+
+    return rewrite
+
+
+def test_each_cell_gets_its_own_case(tables):
+    def prose(text):
+        return [line for line in text.splitlines() if not line.startswith("|")]
+
+    page = tables()
+    assert "| `32q8kv/d128/p64/1x1024` | 3.0 | 5.0 | 9.0 | - | 4.0 |\n" in page
+    assert "| `2112x7168` | 2.0 | 7.0 | 8.0 / 15.0 | 7.0 | 7.0 | 7.0 | 7.0 |\n" in page
+    assert "| the same, `rowwise` | | | | 64.0 | | 24.0 | |\n" in page
+    assert "| 7.0 | the same, `token` | 1234 |" in page
+    assert prose(page) == prose(PAGE.read_text())
+    assert tables("/nowhere") == page
+
+
+@simulates
+def test_a_refusal_leaves_the_page(tables):
+    assert "failed with usual: as asked" in tables(status=1, WRONG="usual")
+    assert "of an H1, but this is an H2" in tables(status=1, DEVICE="H2")
+    assert "has no speed" in tables(BUILD / "bin/cubinet-check", status=1, **simulated())
+
+
+@pytest.fixture
+def sweep(stand_in):
+    cases = [f"fp8/4096x{k}/m12" for k in (512, 528, 1792, 2048, 2064, 10944)]
+    times = {
+        "usual": [4, 4.1, 9, 7, 7.1, 30],
+        "quick": [5, 5, 6, 8, 8, 40],
+        "idle": [4, 5, 7, 8, 8, 40],
+        "picky": [None] * 6,
+    }
+    times = json.dumps({name: dict(zip(cases, us, strict=True)) for name, us in times.items()})
+    words = "sweep", "--rivals", "--check", stand_in, "--filter", cases[0]
+    return lambda **options: benchmark(*words, TIMES=times, **options)
+
+
+def test_the_sweep_shows_cliffs_wrong_choices_and_idle_variants(sweep):
+    sections = sweep().replace(" ", "").split("##")[2:]
+    assert [section.strip().splitlines()[4:] for section in sections] == [
+        ["|1.29|fp8/4096x1792/m12|9.0|usual|fp8/4096x2048/m12|7.0|usual|"],
+        ["|1.50|fp8/4096x1792/m12|9.0|usual|6.0|quick|"],
+        ["|1.00|idle|fp8/4096x512/m12|"],
+    ]
+
+
+@pytest.mark.parametrize("kernel", ["usual", "idle"])
+def test_a_wrong_result_stops_the_sweep(sweep, kernel):
+    assert f"failed with {kernel}" in sweep(status=1, WRONG=kernel)
+
+
+@pytest.mark.parametrize(("power", "expected"), [(0, [3]), (1, [1.5]), (2, [])])
+def test_a_cliff_is_what_the_work_does_not_explain(power, expected):
+    results = {"10": {"us": 1}, "20": {"us": 3}}
+    found = cliffs.find_cliffs([series.Series("{}", [10, 20], power)], results)
+    assert [cliff.excess for cliff in found] == expected

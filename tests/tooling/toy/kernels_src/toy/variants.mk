@@ -1,0 +1,1 @@
+$(call variant,toy_scale,toy/scale.cu,THREADS=128)

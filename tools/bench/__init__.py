@@ -1,0 +1,1 @@
+"""The commands of tools/benchmark. Each has add_arguments(parser) and run(options)."""

@@ -1,0 +1,115 @@
+"""Times every GEMM kernel and split-K on random shapes, for `fit`.
+
+It needs the installed package. A line of the output has a shape and, for each kernel, the
+microseconds with 1, 2, ... parts of K.
+"""
+
+import argparse
+import ctypes
+import json
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cubinet
+from bench.programs import GEMM_TIMINGS, Row, gemm_request
+from cubinet import capi
+
+WEIGHTS = [("int4", 128), ("e4m3", 0), ("int8", 0), ("nvfp4", 0), ("e4m3", 0), ("int4", 32)]
+MOST_PARTS, CALLS, REPLAYS = 8, 8, 3
+
+
+def random_shapes(count: int) -> Iterator[Row]:
+    draws = random.Random(1)
+
+    def spread(least: int, most: int) -> int:
+        return round(math.exp(draws.uniform(math.log(least), math.log(most))))
+
+    for i in range(count):
+        weight, group_size = WEIGHTS[i % len(WEIGHTS)]
+        n, k = 64 * spread(8, 448), 128 * spread(4, 128)
+        shape = {"m": spread(1, min(4096, 2**36 // (n * k))), "n": n, "k": k}
+        x = "e4m3" if weight == "e4m3" and i % 18 != 1 else "bf16"
+        yield {"weight": weight, "group_size": group_size, "x": x, **shape}
+
+
+def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(dtype)
+
+
+def make_weights(shape: Row) -> torch.Tensor:
+    weight, n, k = shape["weight"], shape["n"], shape["k"]
+    if weight == "e4m3":
+        return noise(n, k, dtype=torch.float8_e4m3fn)
+    codes = noise(n, k // (2 if weight == "int8" else 4))
+    codes = codes.view(torch.int8 if weight == "int8" else torch.uint8)
+    scales = noise(k // (shape["group_size"] or k), n)
+    if weight == "nvfp4":
+        scales = noise(n, k // 16).abs().to(torch.float8_e4m3fn)
+    return cubinet.pack(codes, scales, format=weight).data
+
+
+def time_graph(args: Any, copies: list[list[torch.Tensor]], eviction: torch.Tensor) -> float:
+    """Each call has operands of its own, and a read of other memory drives them out of L2."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
+    graph.capture_begin()
+    for operands in copies:
+        args.w, args.x, args.y = (operand.data_ptr() for operand in operands)
+        capi.check(capi.library.cubinet_gemm(ctypes.byref(args), stream))
+    graph.capture_end()
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPLAYS)]
+    for start, end in pairs:
+        eviction.sum()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return float(1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs) / len(copies))
+
+
+def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tensor) -> Row:
+    m, n, k = shape["m"], shape["n"], shape["k"]
+    w, x = make_weights(shape), noise(m, k)
+    x = x.to(torch.float8_e4m3fn) if shape["x"] == "e4m3" else x
+    copies = [[w.clone(), x.clone(), noise(m, n)] for _ in range(CALLS * (3 if m < 300 else 1))]
+    scales, workspace = noise(k * max(m, n) // 128, dtype=torch.float32), noise(1 << 26)
+    args, plan = gemm_request(capi, shape, scales.data_ptr()), capi.sized(capi.Plan)
+    args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.nbytes
+    times: dict[str, list[float]] = {}
+    for kernel in kernels:
+        args.kernel_name = kernel["name"].encode()
+        most_blocks = device.sm_count * (2 if kernel["method"] < 2 else 4)  # as plan.c has it
+        for args.k_parts in range(1, MOST_PARTS + 1):
+            if capi.library.cubinet_gemm_match(*map(ctypes.byref, (args, device, plan))):
+                break
+            if args.k_parts > 1 and math.prod(plan.launches[plan.main_launch].grid) > most_blocks:
+                break
+            us = round(time_graph(args, copies, eviction), 2)
+            found = times.setdefault(kernel["name"], [])
+            found.append(us)
+            if us > 1.5 * min(found):
+                break
+    return {**shape, "us": times}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shapes", type=int, default=240, help="how many to time")
+    parser.add_argument("--output", type=Path, default=GEMM_TIMINGS)
+
+
+def run(options: argparse.Namespace) -> None:
+    device = capi.sized(capi.Device)
+    capi.check(capi.library.cubinet_device_query(0, ctypes.byref(device)))
+    kernels = [row for row in cubinet.list_kernels(sm=device.sm) if row["role"] == "gemm"]
+    card = {"device": device.name.decode(), "sm": device.sm, "sm_count": device.sm_count}
+    with torch.cuda.stream(torch.cuda.Stream()), options.output.open("w") as output:
+        eviction = noise(1 << 27)
+        print(json.dumps(card), file=output)
+        for shape in random_shapes(options.shapes):
+            line = json.dumps(time_shape(shape, kernels, device, eviction), separators=(",", ":"))
+            print(line, file=output, flush=True)

@@ -1,0 +1,1 @@
+"""The peers that tools/benchmark compare times: a module for each operator."""

@@ -1,1 +1,0 @@
-"""The parts of tools/sweep.py: its shapes, and its two ways to judge selection."""

@@ -1,6 +1,5 @@
 /* All of cubinet from one dlsym. */
-#ifndef CUBINET_EXAMPLES_OPEN_CUBINET_H
-#define CUBINET_EXAMPLES_OPEN_CUBINET_H
+#pragma once
 
 #include <dlfcn.h>
 
@@ -23,5 +22,3 @@ static void open_cubinet(const char *path) {
   if (get_api == NULL || (cubinet = get_api(CUBINET_API_VERSION)) == NULL)
     fail("the library is not cubinet, or is older than this program's header");
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A context, device memory, a stream and graphs, straight from the driver, so that an example needs
  * no CUDA toolkit. A runtime has its own. */
-#ifndef CUBINET_EXAMPLES_TINY_RUNTIME_H
-#define CUBINET_EXAMPLES_TINY_RUNTIME_H
+#pragma once
 
 #include <dlfcn.h>
 #include <stdbool.h>
@@ -108,5 +107,3 @@ static inline double seconds(void) {
   timespec_get(&now, TIME_UTC);
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
-
-#endif

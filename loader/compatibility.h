@@ -1,6 +1,5 @@
 /* Which kernels a GPU can run, and how many blocks of one at a time. */
-#ifndef CUBINET_COMPATIBILITY_H
-#define CUBINET_COMPATIBILITY_H
+#pragma once
 
 #include "table.h"
 
@@ -18,5 +17,3 @@ cubinet_status refuse_gpu(int sm);
 
 /* At least 1 for a row that fits. */
 int resident_blocks(const KernelRow *row, const cubinet_device *device);
-
-#endif

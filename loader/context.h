@@ -1,6 +1,5 @@
 /* Finds the context that a call belongs to, and makes it current for as long as the call lasts. */
-#ifndef CUBINET_CONTEXT_H
-#define CUBINET_CONTEXT_H
+#pragma once
 
 #include "modules.h"
 
@@ -21,5 +20,3 @@ cubinet_status enter_context(void *stream, const void *memory, ContextScope *sco
 
 /* Restores the thread's own context. Returns `status` unless that is CUBINET_OK and this fails. */
 cubinet_status leave_context(const ContextScope *scope, cubinet_status status);
-
-#endif

@@ -1,6 +1,5 @@
 /* The NVIDIA driver, opened on first need. */
-#ifndef CUBINET_DRIVER_H
-#define CUBINET_DRIVER_H
+#pragma once
 
 #include "driver_abi.h"
 #include "status.h"
@@ -37,5 +36,3 @@ static inline cubinet_status driver_status(const char *function, DriverResult re
       driver.function(argument);                                                                   \
     (status) != CUBINET_OK ? (status) : driver_status(#function, undone);                          \
   })
-
-#endif

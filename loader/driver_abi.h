@@ -3,8 +3,7 @@
  *
  * Functions are found by their exported names. Unlike cuda.h's macros, each of those keeps one
  * signature for good, and means the legacy default stream. */
-#ifndef CUBINET_DRIVER_ABI_H
-#define CUBINET_DRIVER_ABI_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -106,5 +105,3 @@ typedef struct DriverLaunchConfig {
 
 /* Declares one of such a list as a member of a struct of pointers. */
 #define DRIVER_MEMBER(name, ...) DriverResult (*(name))(__VA_ARGS__);
-
-#endif

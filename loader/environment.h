@@ -1,6 +1,5 @@
 /* The environment variables, read once, on first need. */
-#ifndef CUBINET_ENVIRONMENT_H
-#define CUBINET_ENVIRONMENT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -10,5 +9,3 @@ typedef struct Environment {
 } Environment;
 
 const Environment *environment(void);
-
-#endif

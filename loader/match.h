@@ -1,7 +1,6 @@
 /* Chooses a row of the table: a pure function of the request and the device. Of the rows that the
  * GPU can run and whose properties admit the request, it takes the one of the least cost. */
-#ifndef CUBINET_MATCH_H
-#define CUBINET_MATCH_H
+#pragma once
 
 #include "table.h"
 
@@ -33,5 +32,3 @@ cubinet_status find_helper(const KernelRow *main, const char *role, const cubine
 
 /* Whether automatic selection could reach the row on this GPU. */
 bool is_selectable(const KernelRow *row, const cubinet_device *device);
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernels that are loaded, for each context. */
-#ifndef CUBINET_MODULES_H
-#define CUBINET_MODULES_H
+#pragma once
 
 #include "driver.h"
 #include "table.h"
@@ -22,5 +21,3 @@ bool has_context_states(void);
 
 /* Frees host memory only, and makes no driver call. */
 void forget_context_states(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* Checks that every operator makes of its arguments. Each refusal names the field. They are inline
  * because a call makes dozens, and almost always passes them. */
-#ifndef CUBINET_OPERANDS_H
-#define CUBINET_OPERANDS_H
+#pragma once
 
 #include <inttypes.h>
 #include <stdbool.h>
@@ -90,5 +89,3 @@ static inline cubinet_status check_unset(const char *name, bool is_set, const ch
 }
 
 #define CHECK_UNSET(owner, field, reason) check_unset(#field, (owner)->field != 0, reason)
-
-#endif

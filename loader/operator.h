@@ -1,7 +1,6 @@
 /* What an operator tells the generic loader. From this, call.c makes its launch, its match, its
  * workspace query and its log. docs/adding-an-operator.md walks through one. */
-#ifndef CUBINET_OPERATOR_H
-#define CUBINET_OPERATOR_H
+#pragma once
 
 #include "plan.h"
 #include "sized.h"
@@ -75,5 +74,3 @@ cubinet_status workspace_call(const Operator *op, const void *args, const cubine
 /* Copies the caller's struct to `args` and resolves it. With `for_launch`, it also checks the
  * operands of a call that is not empty. */
 cubinet_status read_call(const Operator *op, const void *theirs, void *args, bool for_launch);
-
-#endif

@@ -1,7 +1,6 @@
 /* The launches that make up one call, with their parameters. An operator fills a plan, and may have
  * another operator add to it; this reports it or carries it out. */
-#ifndef CUBINET_PLAN_H
-#define CUBINET_PLAN_H
+#pragma once
 
 #include "context.h"
 
@@ -48,5 +47,3 @@ cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, 
 
 /* All kernels are loaded before the first is launched. */
 cubinet_status run_plan(const Plan *plan);
-
-#endif

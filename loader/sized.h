@@ -1,6 +1,5 @@
 /* Structs that start with their own size, passed between a caller and a library of other ages. */
-#ifndef CUBINET_SIZED_H
-#define CUBINET_SIZED_H
+#pragma once
 
 #include "cubinet/core.h"
 
@@ -22,5 +21,3 @@ cubinet_status read_sized(SizedType type, const void *theirs, void *ours);
 
 /* Fills the caller's struct but for its size, with zeros for the fields that we lack. */
 cubinet_status write_sized(SizedType type, const void *ours, void *theirs);
-
-#endif

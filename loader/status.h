@@ -1,6 +1,5 @@
 /* Failures: a status for the caller, and a message for the calling thread. */
-#ifndef CUBINET_STATUS_H
-#define CUBINET_STATUS_H
+#pragma once
 
 #include "cubinet/core.h"
 
@@ -22,5 +21,3 @@ typedef struct Phrase {
 } Phrase;
 
 void phrase_add(Phrase *phrase, const char *format, ...) __attribute__((format(printf, 2, 3)));
-
-#endif

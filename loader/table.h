@@ -1,6 +1,5 @@
 /* The kernel table. tools/cubin/table_main.c generates its contents from the cubins. */
-#ifndef CUBINET_TABLE_H
-#define CUBINET_TABLE_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -69,5 +68,3 @@ cubinet_status row_at(int32_t index, const KernelRow **row);
 
 /* `buffer` holds the row's image_bytes. */
 cubinet_status unpack_image(const KernelRow *row, void *buffer);
-
-#endif

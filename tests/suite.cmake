@@ -44,7 +44,8 @@ foreach(example decode-step serve-loop)
   suite(gpu/${example} gpu -- build/bin/${example} ${library})
 endforeach()
 
-# Other targets have the same sources. They differ in how they upcast e4m3, and in PDL.
+# A portable variant is simulated for one target, unless its code differs for others: in how it
+# upcasts e4m3, or in PDL.
 set(differing "fp16_kve4m3_d128|combine|e4m3_.*_m(16n16|32)$|^quantize")
 foreach(variant IN LISTS CUBINET_BUILT_VARIANTS)
   string(REPLACE " " ";" words ${variant})

@@ -1,7 +1,6 @@
 /* The contract between loader/ops/attention and the attention kernels, beyond the parameters in
  * common/kv/params.h. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_ATTENTION_PARAMS_H
-#define CUBINET_ATTENTION_PARAMS_H
+#pragma once
 
 #include "common/kv/params.h"
 
@@ -60,5 +59,3 @@ typedef struct ScheduleEntry {
   int request;
   int splits; /* of each of its tiles; they take slots only if there are several */
 } ScheduleEntry;
-
-#endif

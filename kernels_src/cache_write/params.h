@@ -1,7 +1,6 @@
 /* The contract between loader/ops/cache_write/cache_write.c and the kernel. Valid as C11 and under
  * NVRTC. Strides are in bytes unless they say otherwise. */
-#ifndef CUBINET_CACHE_WRITE_PARAMS_H
-#define CUBINET_CACHE_WRITE_PARAMS_H
+#pragma once
 
 #include "common/kv/params.h"
 
@@ -64,5 +63,3 @@ typedef struct WriteParams {
 } WriteParams;
 
 KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1240, "host and device must agree on the layout");
-
-#endif

@@ -1,6 +1,5 @@
 /* Integer arithmetic that the loader and the kernels share. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_INTEGERS_H
-#define CUBINET_INTEGERS_H
+#pragma once
 
 #ifdef __cplusplus
 #include "ptx/types.cuh"
@@ -43,6 +42,4 @@ static inline Divisor divisor(int count) {
     return (Divisor){value, 1U << 31, shift};
   return (Divisor){value, (unsigned)(((1ULL << shift) + value - 1) / value), shift};
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* A tensor with one row for each token and head. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_ROWS_H
-#define CUBINET_ROWS_H
+#pragma once
 
 #include "common/integers.h"
 
@@ -14,6 +13,4 @@ typedef struct RowParams {
 DEVICE char *row_address(const RowParams &rows, int token, int head) {
   return rows.data + u32(token) * u64(rows.token_stride) + u32(head) * u64(rows.head_stride);
 }
-#endif
-
 #endif

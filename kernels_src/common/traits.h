@@ -3,8 +3,7 @@
  * Every kernel NAME exports NAME_traits and, unless it is a helper, NAME_properties. The table
  * generator reads them from the cubin, so launch resources are computed in one place: the kernel's
  * own source. */
-#ifndef CUBINET_KERNEL_TRAITS_H
-#define CUBINET_KERNEL_TRAITS_H
+#pragma once
 
 #include "cubinet/enums.h"
 
@@ -69,5 +68,3 @@ typedef struct KernelOrigin {
   int compiler_version;                        /* 1000 * major + 10 * minor, like the driver's */
   char source_digest[KERNEL_DIGEST_CHARS + 4]; /* SHA-256 of the sources and options, in hex */
 } KernelOrigin;
-
-#endif

@@ -1,8 +1,7 @@
 /* The contract between loader/ops/gemm/gemm.c and the GEMM kernels. Valid as C11 and under NVRTC.
  * Strides are in bytes unless they say otherwise. A row of x and y is a token, and a row of the
  * weights a channel. */
-#ifndef CUBINET_GEMM_PARAMS_H
-#define CUBINET_GEMM_PARAMS_H
+#pragma once
 
 #include "common/integers.h"
 #include "common/weights/blocks.h"
@@ -135,5 +134,3 @@ typedef struct Sm90GemmParams {
 
 KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 360 && sizeof(Sm90GemmParams) == 768,
                      "host and device must agree on the layout");
-
-#endif

@@ -1,6 +1,5 @@
 /* The contract between loader/ops/merge.c and the kernel. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_MERGE_PARAMS_H
-#define CUBINET_MERGE_PARAMS_H
+#pragma once
 
 #include "common/rows.h"
 #include "common/traits.h"
@@ -25,5 +24,3 @@ typedef struct MergeParams {
 } MergeParams;
 
 KERNEL_STATIC_ASSERT(sizeof(MergeParams) == 848, "host and device must agree on the layout");
-
-#endif

@@ -1,7 +1,6 @@
 /* The contract between loader/ops/pack/pack.c and the packing kernels. Valid as C11 and under
  * NVRTC. */
-#ifndef CUBINET_PACK_PARAMS_H
-#define CUBINET_PACK_PARAMS_H
+#pragma once
 
 #include "common/weights/packing.h"
 
@@ -44,5 +43,3 @@ typedef struct PackParams {
 } PackParams;
 
 KERNEL_STATIC_ASSERT(sizeof(PackParams) == 232, "host and device must agree on the layout");
-
-#endif

@@ -1,7 +1,6 @@
 /* The contract between loader/ops/quantize.c and the kernels. Valid as C11 and under NVRTC. Strides
  * are in bytes. */
-#ifndef CUBINET_QUANTIZE_PARAMS_H
-#define CUBINET_QUANTIZE_PARAMS_H
+#pragma once
 
 #include "common/integers.h"
 #include "common/traits.h"
@@ -33,5 +32,3 @@ typedef struct QuantizeParams {
 } QuantizeParams;
 
 KERNEL_STATIC_ASSERT(sizeof(QuantizeParams) == 104, "host and device must agree on the layout");
-
-#endif

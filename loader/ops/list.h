@@ -1,6 +1,5 @@
 /* The operators. This list fills the tables of the API, of `cubinet match` and of cubinet-check. */
-#ifndef CUBINET_OPS_LIST_H
-#define CUBINET_OPS_LIST_H
+#pragma once
 
 /* X(name, functions): those that it has beside cubinet_NAME and cubinet_NAME_match. */
 /* clang-format off */
@@ -12,5 +11,3 @@
   X(pack, ALSO(pack_query))                                                                        \
   X(quantize, )
 /* clang-format on */
-
-#endif

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from cubinet.capi import UNSUPPORTED, Error
+from cubinet import capi
 
 PROGRAM_PATH = str(Path(__file__).parent / "bin" / "cubinet")
 
@@ -23,15 +23,24 @@ def _ask(command: str, filters: dict[str, object]) -> Any:
     if result.returncode == 2:
         raise ValueError(reason)
     if result.returncode != 0:
-        raise Error(UNSUPPORTED, reason)
+        raise capi.Error(capi.UNSUPPORTED, reason)
     return json.loads(result.stdout)
 
 
 def list_kernels(**filters: object) -> list[dict[str, Any]]:
-    """The rows that pass the filters, such as op="gemm", sm=90 or head_dim=128."""
+    """The rows of the kernel table.
+
+    Args:
+        filters: The flags of `cubinet list-kernels`, such as `op="gemm"` or `head_dim=128`.
+    """
     return list(_ask("list-kernels", filters))
 
 
 def match(op: str, **request: object) -> dict[str, Any]:
-    """The kernel, launches and workspace that a request gets. Raises Error if it gets none."""
+    """The kernel, launches and workspace that a request gets. Raises Error if it gets none.
+
+    Args:
+        op: The operator, such as "attention" or "gemm".
+        request: The flags of `cubinet match`, such as `sm=89` or `kv_dtype="fp8"`.
+    """
     return dict(_ask("match", {"op": op, **request}))

@@ -19,7 +19,7 @@ static AttentionSpec mixed_spec(void) {
 }
 
 /* The graph is captured while the requests have each other's parts. */
-static void mixed_batch(void) {
+SCENARIO("append/mixed-batch", mixed_batch, OPEN_GPU) {
   AttentionSpec spec = mixed_spec();
   for (int i = 0; i < 2;
        ++i, spec.kv_dtype = CUBINET_E4M3, spec.scales = PER_TOKEN, spec.tree = true) {
@@ -44,7 +44,7 @@ static void mixed_batch(void) {
   }
 }
 
-static void batch_invariance(void) {
+SCENARIO("append/batch-invariance", batch_invariance, OPEN_GPU) {
   expect_batch_invariance(mixed_spec());
 }
 
@@ -68,7 +68,7 @@ static void run_step(const WriteCase *test, int first, int end) {
 
 /* A prompt whole, in chunks and token by token, each time into a cache of NaN. All must store the
  * same bits, and meet the same reference. */
-static void prefill_in_any_steps(void) {
+SCENARIO("append/prefill-in-any-steps", prefill_in_any_steps, OPEN_GPU) {
   enum { TOKENS = 150 };
   static const int chunks[] = {TOKENS, 64, 37, 3, 1};
   WriteSpec spec = {base_spec(),   .rope_dim = 128, .neox = true,
@@ -101,7 +101,7 @@ static void prefill_in_any_steps(void) {
 }
 
 /* Keys 0 to 15, and key 16. */
-static void merged_parts(void) {
+SCENARIO("append/merged-parts", merged_parts, OPEN_GPU) {
   AttentionCase test = make_case(base_spec());
   Buffer out = create_output(test.out.bytes), lse = create_output(test.lse.bytes),
          cut = create_input(sizeof(int));
@@ -141,7 +141,7 @@ static void merged_parts(void) {
 }
 
 /* The token goes to page 1, which lies over 2^32 elements from page 0. Q turns in place. */
-static void far_write(void) {
+SCENARIO("append/far-write", far_write, OPEN_GPU) {
   const int64_t far = (1LL << 32) + 4096;
   WriteSpec spec = {base_spec(), .rope_dim = 64, .neox = true, .first_position = 9};
   spec.layer.lengths = (int[]){1};
@@ -166,10 +166,3 @@ static void far_write(void) {
   GPU_CALL(cuMemFree_v2, pool);
   destroy_write_case(&test);
 }
-
-const Scenario append_scenarios[] = {{"append/mixed-batch", mixed_batch},
-                                     {"append/batch-invariance", batch_invariance},
-                                     {"append/prefill-in-any-steps", prefill_in_any_steps},
-                                     {"append/merged-parts", merged_parts},
-                                     {"append/far-write", far_write},
-                                     {0}};

@@ -3,7 +3,7 @@
 
 #include "scenarios/scenario.h"
 
-static void query_groups(void) {
+SCENARIO("attention/query-groups", query_groups, OPEN_GPU) {
   static const int groups[] = {1, 5, 6, 7, 16, 24};
   AttentionSpec spec = base_spec();
   spec.kv_heads = 2;
@@ -13,7 +13,7 @@ static void query_groups(void) {
   }
 }
 
-static void head_dims(void) {
+SCENARIO("attention/head-dims", head_dims, OPEN_GPU) {
   static const int dims[] = {64, 80, 96, 112, 256, 512};
   AttentionSpec spec = base_spec();
   for (int i = 0; i < COUNT(dims); ++i) {
@@ -22,7 +22,7 @@ static void head_dims(void) {
   }
 }
 
-static void reversed_pages(void) {
+SCENARIO("attention/reversed-pages", reversed_pages, OPEN_GPU) {
   static const int sizes[] = {1, 48, 256};
   AttentionSpec spec = base_spec();
   int order[32];
@@ -36,21 +36,21 @@ static void reversed_pages(void) {
   }
 }
 
-static void two_keys(void) {
+SCENARIO("attention/two-keys", two_keys, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.lengths = (int[]){2};
   expect_mean(spec);
 }
 
 /* Every case's cache is 0xff before its tokens are written. */
-static void stale_cache(void) {
+SCENARIO("attention/stale-cache", stale_cache, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   expect_mean(spec);
   spec.kv_dtype = CUBINET_E4M3;
   expect_mean(spec);
 }
 
-static void stale_table_entries(void) {
+SCENARIO("attention/stale-table-entries", stale_table_entries, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.max_kv_len = 64;
   spec.page_order = (int[]){1, 2, 0, 3};
@@ -85,7 +85,7 @@ static void wild_ids_and_lengths_with(AttentionSpec spec) {
 }
 
 /* The process's first call, so the kernels are loaded during the capture. */
-static void graph_with_loose_bound(void) {
+SCENARIO("attention/graph-with-loose-bound", graph_with_loose_bound, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.batch = 4;
   spec.lengths = (int[]){17, 0, 0, 0};
@@ -109,7 +109,7 @@ static void graph_with_loose_bound(void) {
   destroy_attention_case(&test);
 }
 
-static void dirty_workspace(void) {
+SCENARIO("attention/dirty-workspace", dirty_workspace, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.lengths = (int[]){32768};
   AttentionCase test = make_case(spec);
@@ -132,7 +132,7 @@ static void dirty_workspace(void) {
   destroy_attention_case(&test);
 }
 
-static void workspace_of_largest_batch(void) {
+SCENARIO("attention/workspace-of-largest-batch", workspace_of_largest_batch, OPEN_GPU) {
   int lengths[528];
   for (int i = 0; i < COUNT(lengths); ++i)
     lengths[i] = i % 50 == 0 ? 700 : 17;
@@ -236,43 +236,45 @@ static void far_page_with(AttentionSpec spec) {
   destroy_attention_case(&test);
 }
 
-static void wild_ids_and_lengths(void) {
+SCENARIO("attention/wild-ids-and-lengths", wild_ids_and_lengths, OPEN_GPU) {
   on_each_kernel(wild_ids_and_lengths_with);
 }
 
-static void far_strides(void) {
+SCENARIO("attention/far-strides", far_strides, OPEN_GPU) {
   on_each_kernel(far_strides_with);
 }
 
-static void far_page(void) {
+SCENARIO("attention/far-page", far_page, OPEN_GPU) {
   on_each_kernel(far_page_with);
 }
 
 /* Calls that differ only in their pointers, as layers do, taking turns with calls of more shapes
  * than the library remembers. */
-static void layers(void) {
+SCENARIO("attention/layers", layers, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.kv_dtype = CUBINET_E4M3;
   spec.scales = PER_TENSOR;
   spec.layout = ONE_POOL;
   spec.lengths = (int[]){600};
   spec.sinks = true;
-  AttentionCase tests[12];
+  AttentionCase tests[60]; /* in pairs; more than a thread keeps plans for */
   for (int i = 0; i < COUNT(tests); ++i) {
-    spec.window = i / 2 * 100;
+    spec.window = i / 2 * 20;
     tests[i] = make_case(spec);
     tests[i].args.kv_lens = tests[0].args.kv_lens;
   }
   for (int i = 0; i < 3 * COUNT(tests); ++i)
     expect_right(&tests[i < COUNT(tests) ? i % 4 : i % COUNT(tests)]);
 
-  tests[11].args.out = device_pointer(&tests[11].out, 8);
-  EXPECT(cubinet_attention(&tests[11].args, gpu.stream) == CUBINET_INVALID_ARGUMENT);
+  tests[59].args.out = device_pointer(&tests[59].out, 8);
+  tests[58].args.q = NULL;
+  for (int i = 58; i < COUNT(tests); ++i)
+    EXPECT(cubinet_attention(&tests[i].args, gpu.stream) == CUBINET_INVALID_ARGUMENT);
   for (int i = 0; i < COUNT(tests); ++i)
     destroy_attention_case(&tests[i]);
 }
 
-static void refusals_launch_nothing(void) {
+SCENARIO("attention/refusals-launch-nothing", refusals_launch_nothing, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.max_kv_len = 4096;
   AttentionCase test = make_case(spec);
@@ -297,20 +299,3 @@ static void refusals_launch_nothing(void) {
   destroy_attention_case(&test);
   expect_mean(base_spec());
 }
-
-const Scenario attention_scenarios[] = {
-    {"attention/query-groups", query_groups},
-    {"attention/head-dims", head_dims},
-    {"attention/reversed-pages", reversed_pages},
-    {"attention/two-keys", two_keys},
-    {"attention/stale-cache", stale_cache},
-    {"attention/stale-table-entries", stale_table_entries},
-    {"attention/wild-ids-and-lengths", wild_ids_and_lengths},
-    {"attention/graph-with-loose-bound", graph_with_loose_bound},
-    {"attention/dirty-workspace", dirty_workspace},
-    {"attention/workspace-of-largest-batch", workspace_of_largest_batch},
-    {"attention/far-strides", far_strides},
-    {"attention/far-page", far_page},
-    {"attention/layers", layers},
-    {"attention/refusals-launch-nothing", refusals_launch_nothing},
-    {0}};

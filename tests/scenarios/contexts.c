@@ -39,7 +39,7 @@ static AttentionSpec split_spec(void) {
   return spec;
 }
 
-static void alternating_contexts(void) {
+SCENARIO("context/alternating", alternating_contexts, OPEN_GPU) {
   const Place first = new_place(gpu.handle), second = new_place(gpu.handle);
   const Place order[] = {first, second, first};
   for (int i = 0; i < COUNT(order); ++i) {
@@ -52,7 +52,7 @@ static void alternating_contexts(void) {
   expect_mean(split_spec());
 }
 
-static void primary_reset(void) {
+SCENARIO("context/primary-reset", primary_reset, OPEN_GPU) {
   expect_mean(split_spec());
   GPU_CALL(cuDevicePrimaryCtxReset_v2, gpu.handle);
   start_context();
@@ -61,7 +61,7 @@ static void primary_reset(void) {
   EXPECT(cubinet_shutdown() == CUBINET_OK);
 }
 
-static void stream_of_another_context(void) {
+SCENARIO("context/stream-of-another", stream_of_another_context, OPEN_GPU) {
   const Place home = {gpu.context, gpu.stream};
   AttentionCase test = make_case(split_spec());
   const Place other = new_place(gpu.handle);
@@ -72,7 +72,7 @@ static void stream_of_another_context(void) {
   destroy_attention_case(&test);
 }
 
-static void no_current_context(void) {
+SCENARIO("context/none-current", no_current_context, OPEN_GPU) {
   AttentionCase test = make_case(split_spec());
   GPU_CALL(cuCtxSetCurrent, NULL);
   EXPECT(cubinet_preload(NULL, NULL) == CUBINET_INVALID_ARGUMENT && error_names("context"));
@@ -84,7 +84,7 @@ static void no_current_context(void) {
 }
 
 /* Such memory, like PyTorch's expandable segments, names no context as its owner. */
-static void pooled_memory(void) {
+SCENARIO("context/pooled-memory", pooled_memory, OPEN_GPU) {
   AttentionCase test = make_case(split_spec());
   DriverAddress q = 0;
   GPU_CALL(cuMemAllocAsync, &q, test.q.bytes, gpu.stream);
@@ -97,7 +97,7 @@ static void pooled_memory(void) {
   destroy_attention_case(&test);
 }
 
-static void preload_and_shutdown(void) {
+SCENARIO("context/preload-and-shutdown", preload_and_shutdown, OPEN_GPU) {
   EXPECT(cubinet_preload("nothing*", NULL) == CUBINET_INVALID_ARGUMENT && error_names("nothing*"));
   EXPECT(cubinet_preload("*_fp16_kvfp16_d128_*", gpu.stream) == CUBINET_OK);
   const long loads = gpu.sim != NULL ? gpu.sim->counts().module_loads : 0;
@@ -140,7 +140,7 @@ static void *work(void *argument) {
 }
 
 /* No thread has a current context, and none of the kernels is loaded yet. */
-static void first_calls_together(void) {
+SCENARIO("threads/first-calls-together", first_calls_together, OPEN_GPU) {
   static Worker workers[THREADS];
   const Place places[] = {new_place(gpu.handle), new_place(gpu.handle)};
   for (int i = 0; i < THREADS; ++i) {
@@ -186,7 +186,7 @@ static void serve_or_refuse(int ordinal) {
   EXPECT(cubinet_preload(NULL, NULL) == CUBINET_UNSUPPORTED_DEVICE);
 }
 
-static void mixed_gpus(void) {
+SCENARIO("device/mixed-gpus", mixed_gpus, COLD_SIM) {
   setenv("CUBINET_SIM_GPUS", "75/4,80/4,86/4,87/4,89/4,90/4,100/4,103/4,110/4,120/4,121/4", 1);
   cubinet_driver driver = {.size = sizeof driver};
   EXPECT(open_gpu() && cubinet_driver_query(&driver) == CUBINET_OK && driver.device_count == 11);
@@ -194,7 +194,7 @@ static void mixed_gpus(void) {
     serve_or_refuse(ordinal);
 }
 
-static void little_shared_memory(void) {
+SCENARIO("device/little-shared-memory", little_shared_memory, COLD_SIM) {
   const cubinet_kernel kernel = kernel_at(0);
   char description[32];
   snprintf(description, sizeof description, "%d/4/8", kernel_capability(&kernel));
@@ -209,12 +209,12 @@ static void little_shared_memory(void) {
   destroy_attention_case(&test);
 }
 
-static void no_gpu(void) {
+SCENARIO("device/none", no_gpu, COLD_SIM) {
   setenv("CUBINET_SIM_GPUS", "none", 1);
   EXPECT(cubinet_preload(NULL, NULL) == CUBINET_NO_DRIVER && error_names("NO_DEVICE"));
 }
 
-static void old_driver(void) {
+SCENARIO("device/old-driver", old_driver, COLD_SIM) {
   setenv("CUBINET_SIM_VERSION", "11080", 1);
   EXPECT(open_gpu());
   if (kernel_at(0).features & CUBINET_KERNEL_PTX) {
@@ -227,17 +227,3 @@ static void old_driver(void) {
   EXPECT(cubinet_preload(NULL, NULL) == CUBINET_BAD_IMAGE);
   EXPECT(error_names(compiler) && error_names("CUDA 11.8"));
 }
-
-const Scenario context_scenarios[] = {
-    {"context/alternating", alternating_contexts},
-    {"context/primary-reset", primary_reset},
-    {"context/stream-of-another", stream_of_another_context},
-    {"context/none-current", no_current_context},
-    {"context/pooled-memory", pooled_memory},
-    {"context/preload-and-shutdown", preload_and_shutdown},
-    {"threads/first-calls-together", first_calls_together},
-    {"device/mixed-gpus", mixed_gpus, COLD_SIM},
-    {"device/little-shared-memory", little_shared_memory, COLD_SIM},
-    {"device/none", no_gpu, COLD_SIM},
-    {"device/old-driver", old_driver, COLD_SIM},
-    {0}};

@@ -124,18 +124,18 @@ static void sweep_all(const Operation *operations, int count, Fault fault) {
   destroy_attention_case(&test);
 }
 
-static void driver_calls(void) {
+SCENARIO("fault/driver-calls", driver_calls, COLD_SIM) {
   const Operation operations[] = {launch_on_stream, launch_on_default, validate,
                                   preload,          query_workspace,   cubinet_shutdown};
   sweep_all(operations, COUNT(operations), DRIVER_FAULT);
 }
 
-static void allocations(void) {
+SCENARIO("fault/allocations", allocations, COLD_SIM) {
   const Operation operations[] = {launch_on_stream, validate, preload};
   sweep_all(operations, COUNT(operations), ALLOCATION_FAULT);
 }
 
-static void opening_the_driver(void) {
+SCENARIO("fault/opening-the-driver", opening_the_driver, COLD_SIM) {
   const SimControl *sim = dlsym(dlopen("libcuda.so.1", RTLD_NOW), SIM_CONTROL_SYMBOL);
   const char *const functions[] = {"cuInit", "cuDriverGetVersion", "cuDeviceGetCount"};
   for (int i = 0; i < COUNT(functions); ++i) {
@@ -145,12 +145,4 @@ static void opening_the_driver(void) {
   }
   EXPECT(open_gpu());
   expect_mean(base_spec());
-}
-
-int main(int argc, char **argv) {
-  static const Scenario faults[] = {{"fault/opening-the-driver", opening_the_driver, COLD_SIM},
-                                    {"fault/driver-calls", driver_calls, COLD_SIM},
-                                    {"fault/allocations", allocations, COLD_SIM},
-                                    {0}};
-  return run_scenarios((const Scenario *const[]){faults}, 1, argc, argv);
 }

@@ -28,7 +28,7 @@ static uint16_t *read_result(const GemmCase *test) {
 }
 
 /* Shards that leave partial tiles and groups, with the library's own choice. */
-static void shards(void) {
+SCENARIO("gemm/shards", shards, OPEN_GPU) {
   static const int shapes[][2] = {{464, 232}, {64, 10944}, {128, 64}}, tokens[] = {1, 7, 33};
   for (int i = 0; i < 2 * COUNT(shapes) * COUNT(tokens); ++i) {
     const int *shape = shapes[i / 2 % COUNT(shapes)];
@@ -41,7 +41,7 @@ static void shards(void) {
 }
 
 /* Sums in 16 bits would stop growing at 2048. */
-static void long_sums_keep_growing(void) {
+SCENARIO("gemm/long-sums", long_sums_keep_growing, OPEN_GPU) {
   for (int m = 1; m <= 32; m *= 4) {
     GemmCase test = make_layer((GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, m, 16, 10944});
     fill_device(&test.codes, 0x11);
@@ -60,7 +60,7 @@ static void long_sums_keep_growing(void) {
 }
 
 /* All terms have one sign and full significands, so truncation would add up. */
-static void very_long_sums(void) {
+SCENARIO("gemm/very-long-sums", very_long_sums, OPEN_GPU) {
   enum { K = 1 << 19 };
   GemmCase test = make_layer((GemmSpec){CUBINET_FP16, 0, CUBINET_INT8, 17, 8, K, .sm_budget = 1});
   memset(test.codes.host, 0x55, test.codes.period);
@@ -84,7 +84,7 @@ static void expect_all(const GemmCase *test, uint16_t mask, uint16_t least) {
   free(y);
 }
 
-static void refusals_touch_nothing(void) {
+SCENARIO("gemm/refusals", refusals_touch_nothing, OPEN_GPU) {
   GemmSpec spec = int4_spec();
   spec.k_parts = 2;
   spec.portable = true;
@@ -104,7 +104,7 @@ static void refusals_touch_nothing(void) {
 }
 
 /* The host cannot see into the buffer without waiting, so the kernels look. */
-static void another_layers_buffer(void) {
+SCENARIO("gemm/another-layers-buffer", another_layers_buffer, OPEN_GPU) {
   GemmSpec wider = int4_spec();
   wider.n = 128;
   GemmCase other = make_layer(wider);
@@ -124,7 +124,7 @@ static void another_layers_buffer(void) {
   destroy_gemm_case(&other);
 }
 
-static void bad_group_index(void) {
+SCENARIO("gemm/bad-group-index", bad_group_index, OPEN_GPU) {
   GemmSpec spec = int4_spec();
   spec.shuffled = true;
   GemmCase test = make_layer(spec);
@@ -143,7 +143,7 @@ static void bad_group_index(void) {
   destroy_gemm_case(&test);
 }
 
-static void moved_buffer(void) {
+SCENARIO("gemm/moved-buffer", moved_buffer, OPEN_GPU) {
   GemmSpec spec = int4_spec();
   spec.shuffled = true;
   GemmCase test = make_layer(spec);
@@ -158,7 +158,7 @@ static void moved_buffer(void) {
 }
 
 /* With all three launches, and on Hopper with a cluster. */
-static void graph_replay(void) {
+SCENARIO("gemm/graph", graph_replay, OPEN_GPU) {
   GemmSpec spec = int4_spec();
   spec.m = 40;
   spec.input_scales = true;
@@ -177,12 +177,26 @@ static void graph_replay(void) {
   destroy_gemm_case(&test);
 }
 
-const Scenario gemm_scenarios[] = {{"gemm/shards", shards},
-                                   {"gemm/long-sums", long_sums_keep_growing},
-                                   {"gemm/very-long-sums", very_long_sums},
-                                   {"gemm/refusals", refusals_touch_nothing},
-                                   {"gemm/another-layers-buffer", another_layers_buffer},
-                                   {"gemm/bad-group-index", bad_group_index},
-                                   {"gemm/moved-buffer", moved_buffer},
-                                   {"gemm/graph", graph_replay},
-                                   {0}};
+/* The second layer of each pair reuses the first one's plan, with tensor maps of its own. */
+SCENARIO("gemm/layers", layers, OPEN_GPU) {
+  for (int turn = 0; turn < 4; ++turn) {
+    const bool is_fp8 = turn % 2 != 0;
+    const GemmSpec spec = {CUBINET_BF16,
+                           is_fp8 ? CUBINET_E4M3 : 0,
+                           is_fp8 ? CUBINET_E4M3 : CUBINET_INT4,
+                           .m = turn < 2 ? 3 : 300,
+                           .n = 1024,
+                           .k = 512,
+                           .bias = true,
+                           .input_scales = !is_fp8};
+    GemmCase tests[2];
+    for (int i = 0; i < COUNT(tests); ++i)
+      EXPECT(create_gemm_case(&tests[i], &spec, &draws, verdict));
+    for (int i = 0; i < COUNT(tests); ++i) {
+      launch_gemm_case(&tests[i], verdict);
+      verify_gemm_case(&tests[i], verdict);
+      destroy_gemm_case(&tests[i]);
+    }
+  }
+  EXPECT(verdict->outcome == PASSED);
+}

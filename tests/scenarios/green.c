@@ -37,7 +37,7 @@ static void run_in(DriverResource *sms) {
   expect_mean(base_spec());
 }
 
-static void partitions(void) {
+SCENARIO("context/green", partitions, OPEN_GPU) {
   enum { SMS = 1, IGNORE_COSCHEDULING = 1 };
   static const unsigned sizes[] = {1, 7, 65};
   bool found = true;
@@ -59,5 +59,3 @@ static void partitions(void) {
       run_in(&rest);
   }
 }
-
-const Scenario green_scenarios[] = {{"context/green", partitions}, {0}};

@@ -55,7 +55,7 @@ static void store_row(const Buffer *buffer, size_t first, const double *row, int
     set_values(buffer, CUBINET_FP16, first + (size_t)i, 1, row[i]);
 }
 
-static void absorbed_equals_expanded(void) {
+SCENARIO("latent/absorbed-equals-expanded", absorbed_equals_expanded, OPEN_GPU) {
   enum { HEADS = 16, TOKENS = 333 };
   static Expansion to_keys[HEADS], to_values[HEADS];
   AttentionSpec spec = latent_spec(HEADS);
@@ -116,7 +116,7 @@ static void absorbed_equals_expanded(void) {
 }
 
 /* With V of its own and, where it fits, as the start of K. */
-static void every_pair_of_dims(void) {
+SCENARIO("latent/every-pair-of-dims", every_pair_of_dims, OPEN_GPU) {
   static const int dims[] = {128, 192, 512, 576};
   AttentionSpec spec = latent_spec(5);
   spec.lengths = (int[]){70};
@@ -146,7 +146,7 @@ static AttentionSpec mixed_spec(int heads) {
 }
 
 /* Only a batch-invariant call leaves the prompt to an append kernel. */
-static void write_and_attend(void) {
+SCENARIO("latent/write-and-attend", write_and_attend, OPEN_GPU) {
   for (int invariant = 0; invariant < 2; ++invariant) {
     WriteSpec spec = {mixed_spec(8), .rope_dim = ROTARY, .norm = true, .joined = true};
     spec.layer.invariant = invariant;
@@ -160,13 +160,13 @@ static void write_and_attend(void) {
   }
 }
 
-static void batch_invariance(void) {
+SCENARIO("latent/batch-invariance", batch_invariance, OPEN_GPU) {
   expect_batch_invariance(mixed_spec(8));
   expect_batch_invariance(mixed_spec(24));
 }
 
 /* Page 1 lies over 2^32 elements from page 0. Then the table names pages outside the pool. */
-static void far_and_missing_pages(void) {
+SCENARIO("latent/far-and-missing-pages", far_and_missing_pages, OPEN_GPU) {
   const int64_t far = (1LL << 32) + 4096;
   for (int heads = 16; heads <= 64; heads *= 4) {
     AttentionSpec spec = latent_spec(heads);
@@ -193,10 +193,3 @@ static void far_and_missing_pages(void) {
     destroy_attention_case(&test);
   }
 }
-
-const Scenario latent_scenarios[] = {{"latent/absorbed-equals-expanded", absorbed_equals_expanded},
-                                     {"latent/every-pair-of-dims", every_pair_of_dims},
-                                     {"latent/write-and-attend", write_and_attend},
-                                     {"latent/batch-invariance", batch_invariance},
-                                     {"latent/far-and-missing-pages", far_and_missing_pages},
-                                     {0}};

@@ -30,7 +30,7 @@ static void expect_attention_nan(AttentionCase *layer) {
 }
 
 /* One more token for a request whose only page is full, in each kind of table. */
-static void full_page(void) {
+SCENARIO("limits/full-page", full_page, OPEN_GPU) {
   for (int i = 0; i < 6; ++i) {
     AttentionSpec layer = base_spec();
     layer.lengths = (int[]){16};
@@ -51,7 +51,7 @@ static void full_page(void) {
 }
 
 /* Bounds on lengths and on queries decide nothing about where a token goes. */
-static void write_beyond_bounds(void) {
+SCENARIO("limits/write-beyond-bounds", write_beyond_bounds, OPEN_GPU) {
   AttentionSpec layer = base_spec();
   layer.batch = 2;
   layer.lengths = (int[]){70, 9};
@@ -64,7 +64,7 @@ static void write_beyond_bounds(void) {
 }
 
 /* TensorRT-LLM's table of [batch][2][pages]: past K's part of a row come V's pages. */
-static void interleaved_tables(void) {
+SCENARIO("limits/interleaved-tables", interleaved_tables, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.lengths = (int[]){32};
   spec.layout = ONE_POOL;
@@ -78,7 +78,7 @@ static void interleaved_tables(void) {
   destroy_attention_case(&test);
 }
 
-static void position_outside_rope_table(void) {
+SCENARIO("limits/outside-rope-table", position_outside_rope_table, OPEN_GPU) {
   WriteCase test = make_write((WriteSpec){base_spec(), .rope_dim = 128, .tables = true});
   test.args.rope_table_rows = 16;
   EXPECT(launch_write_case(&test, verdict) && download(&test.layer.q));
@@ -87,7 +87,7 @@ static void position_outside_rope_table(void) {
 }
 
 /* The bound is the whole table's size, as it is where a caller knows no better. */
-static void many_short_requests(void) {
+SCENARIO("limits/many-short-requests", many_short_requests, OPEN_GPU) {
   enum { BATCH = 32768 };
   int *lengths = allocate(BATCH, sizeof *lengths);
   lengths[0] = lengths[BATCH - 1] = 8 * 16;
@@ -143,12 +143,12 @@ static void tree_depths_with(AttentionSpec spec) {
   }
 }
 
-static void tree_depths(void) {
+SCENARIO("limits/tree-depths", tree_depths, OPEN_GPU) {
   on_each_kernel(tree_depths_with);
 }
 
 /* No key repeats. int4's codes lie around their zero points, so their mean all but cancels. */
-static void long_context(void) {
+SCENARIO("limits/long-context", long_context, OPEN_GPU) {
   for (int i = 0; i < 4; ++i) {
     const bool nibbles = i >= 2;
     AttentionSpec spec = base_spec();
@@ -168,7 +168,7 @@ static void long_context(void) {
 }
 
 /* It must spoil its own block's scale and no other. */
-static void nan_in_activations(void) {
+SCENARIO("limits/nan-in-activations", nan_in_activations, OPEN_GPU) {
   for (int i = 0; i < 6; ++i) {
     const bool nvfp4 = i / 2 == 2;
     const cubinet_quantize_args shape = {.size = sizeof shape,
@@ -195,7 +195,7 @@ static void nan_in_activations(void) {
 }
 
 /* In K and in V, with scales that the write makes and, for e4m3, with the caller's. */
-static void nan_in_new_token(void) {
+SCENARIO("limits/nan-in-new-token", nan_in_new_token, OPEN_GPU) {
   for (int i = 0; i < 6; ++i) {
     AttentionSpec layer = base_spec();
     layer.kv_dtype = i < 2 ? CUBINET_INT8 : CUBINET_E4M3;
@@ -209,14 +209,3 @@ static void nan_in_new_token(void) {
     destroy_write_case(&test);
   }
 }
-
-const Scenario limit_scenarios[] = {{"limits/full-page", full_page},
-                                    {"limits/write-beyond-bounds", write_beyond_bounds},
-                                    {"limits/interleaved-tables", interleaved_tables},
-                                    {"limits/outside-rope-table", position_outside_rope_table},
-                                    {"limits/many-short-requests", many_short_requests},
-                                    {"limits/tree-depths", tree_depths},
-                                    {"limits/long-context", long_context},
-                                    {"limits/nan-in-activations", nan_in_activations},
-                                    {"limits/nan-in-new-token", nan_in_new_token},
-                                    {0}};

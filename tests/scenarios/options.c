@@ -43,7 +43,7 @@ static void sink_with(AttentionSpec spec) {
 }
 
 /* The sink leaves 256 keys of value 96 a share of 2^-112, which bf16 can still hold. */
-static void dominant_sink(void) {
+SCENARIO("option/dominant-sink", dominant_sink, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.dtype = CUBINET_BF16;
   spec.kv_dtype = CUBINET_INT8;
@@ -111,19 +111,19 @@ static void huge_scores_with(AttentionSpec spec) {
   destroy_attention_case(&test);
 }
 
-static void window(void) {
+SCENARIO("option/window", window, OPEN_GPU) {
   on_each_kernel(window_with);
 }
 
-static void sink(void) {
+SCENARIO("option/sink", sink, OPEN_GPU) {
   on_each_kernel(sink_with);
 }
 
-static void soft_cap(void) {
+SCENARIO("option/soft-cap", soft_cap, OPEN_GPU) {
   on_each_kernel(soft_cap_with);
 }
 
-static void extreme_scores(void) {
+SCENARIO("option/extreme-scores", extreme_scores, OPEN_GPU) {
   on_each_kernel(steep_scores_with);
   on_each_kernel(huge_scores_with);
 }
@@ -159,7 +159,7 @@ static void run_part(const AttentionCase *test, int first, int count, int bound,
   memcpy(bits + row, test->lse.host + (size_t)watched * sums, sums);
 }
 
-static void batch_invariance(void) {
+SCENARIO("option/batch-invariance", batch_invariance, OPEN_GPU) {
   enum { BATCH = 32, HEADS = 4, BITS = HEADS * (128 * 2 + 4) };
   static const int watched_lengths[] = {4097, 100, 20000};
   int lengths[BATCH];
@@ -210,7 +210,7 @@ static void expect_named(AttentionCase *test, const Buffer *array, int64_t index
   upload(array);
 }
 
-static void validation(void) {
+SCENARIO("option/validation", validation, OPEN_GPU) {
   AttentionSpec spec = base_spec();
   spec.batch = 3;
   spec.lengths = (int[]){17, 400, 33};
@@ -248,12 +248,3 @@ static void validation(void) {
     destroy_attention_case(&test);
   }
 }
-
-const Scenario option_scenarios[] = {{"option/window", window},
-                                     {"option/sink", sink},
-                                     {"option/dominant-sink", dominant_sink},
-                                     {"option/soft-cap", soft_cap},
-                                     {"option/extreme-scores", extreme_scores},
-                                     {"option/batch-invariance", batch_invariance},
-                                     {"option/validation", validation},
-                                     {0}};

@@ -24,7 +24,7 @@ static void run_base(void) {
   expect_mean(base_spec());
 }
 
-static void fork_after_match(void) {
+SCENARIO("process/fork-after-match", fork_after_match, COLD_GPU) {
   cubinet_kernel kernel = {.size = sizeof kernel};
   cubinet_device device = {.size = sizeof device};
   EXPECT(cubinet_kernel_query(0, &kernel) == CUBINET_OK);
@@ -83,7 +83,7 @@ static void remove_copy(void) {
 }
 
 /* Nothing calls shutdown, and the second copy is still loaded at exit. */
-static void reload(void) {
+SCENARIO("process/reload", reload, OPEN_GPU) {
   copy_library(false);
   AttentionCase test = make_case(base_spec());
   make_ramp(&test, 0, 1);
@@ -101,7 +101,7 @@ static void reload(void) {
   remove_copy();
 }
 
-static void damaged_image(void) {
+SCENARIO("process/damaged-image", damaged_image, OPEN_GPU) {
   copy_library(true);
   void *handle = NULL;
   const cubinet_api *damaged = open_copy(&handle);
@@ -142,7 +142,7 @@ static void run_base_quietly(void) {
   EXPECT(count_sockets() == sockets);
 }
 
-static void cold_processes(void) {
+SCENARIO("process/eight-cold-starts", cold_processes, COLD_GPU) {
   EXPECT(mkdtemp(scratch) != NULL && chmod(scratch, 0555) == 0);
   const char *const variables[] = {"HOME", "TMPDIR", "XDG_CACHE_HOME", "PATH"};
   for (int i = 0; i < COUNT(variables); ++i)
@@ -151,9 +151,3 @@ static void cold_processes(void) {
   EXPECT(nftw(scratch, count_file, 8, FTW_PHYS) == 0);
   EXPECT(nftw(scratch, remove_file, 8, FTW_PHYS | FTW_DEPTH) == 0 && files_seen == 0);
 }
-
-const Scenario process_scenarios[] = {{"process/fork-after-match", fork_after_match, COLD_GPU},
-                                      {"process/reload", reload},
-                                      {"process/damaged-image", damaged_image},
-                                      {"process/eight-cold-starts", cold_processes, COLD_GPU},
-                                      {0}};

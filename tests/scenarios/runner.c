@@ -1,3 +1,4 @@
+/* Runs the scenarios that it is linked with. Arguments are globs over their names. */
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +22,15 @@ static struct Shared {
 Verdict *verdict;
 Random draws;
 
+static Scenario scenarios[256];
+static int scenario_count;
 static const Scenario *running;
+
+void add_scenario(Scenario scenario) {
+  if (scenario_count == COUNT(scenarios))
+    give_up("there are too many scenarios");
+  scenarios[scenario_count++] = scenario;
+}
 
 void end_with_failure(void) {
   fflush(NULL);
@@ -78,7 +87,7 @@ static void run_one(const Scenario *scenario) {
   report(&(Result){.name = scenario->name, .verdict = *verdict});
 }
 
-int run_scenarios(const Scenario *const *lists, int list_count, int argc, char **argv) {
+int main(int argc, char **argv) {
   shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED)
     give_up("cannot map shared memory");
@@ -86,13 +95,12 @@ int run_scenarios(const Scenario *const *lists, int list_count, int argc, char *
   if (!children_succeed(look_for_gpu, 1))
     give_up("looking for a GPU ended with: %s", verdict->reason);
   begin_report(false, shared->absence.outcome == SKIPPED ? NULL : shared->device.name, 0);
-  for (int list = 0; list < list_count; ++list)
-    for (const Scenario *scenario = lists[list]; scenario->name != NULL; ++scenario) {
-      bool selected = argc == 1;
-      for (int i = 1; i < argc; ++i)
-        selected |= fnmatch(argv[i], scenario->name, 0) == 0;
-      if (selected)
-        run_one(scenario);
-    }
+  for (const Scenario *scenario = scenarios; scenario < scenarios + scenario_count; ++scenario) {
+    bool selected = argc == 1;
+    for (int i = 1; i < argc; ++i)
+      selected |= fnmatch(argv[i], scenario->name, 0) == 0;
+    if (selected)
+      run_one(scenario);
+  }
   return end_report();
 }

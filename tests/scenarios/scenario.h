@@ -1,7 +1,6 @@
 /* Scenarios: ways of using the library that have broken others like it. Each runs in a process of
  * its own, which has not touched the driver, on a GPU or on the simulated driver. */
-#ifndef CUBINET_SCENARIO_H
-#define CUBINET_SCENARIO_H
+#pragma once
 
 #include "check/attention/case.h"
 
@@ -17,8 +16,14 @@ typedef struct Scenario {
   Needs needs;
 } Scenario;
 
-/* Each list ends in an empty item. Arguments are globs over the scenarios' names. */
-int run_scenarios(const Scenario *const *lists, int list_count, int argc, char **argv);
+/* Opens a scenario's function, which registers itself before main. */
+void add_scenario(Scenario scenario);
+#define SCENARIO(name, function, needs)                                                            \
+  static void function(void);                                                                      \
+  __attribute__((constructor)) static void add_##function(void) {                                  \
+    add_scenario((Scenario){name, function, needs});                                               \
+  }                                                                                                \
+  static void function(void)
 
 /* Runs `body` in `copies` child processes at once, and ends this one unless all exit with 0. */
 void run_in_children(void (*body)(void), int copies);
@@ -71,9 +76,3 @@ void expect_batch_invariance(AttentionSpec spec);
 bool launches_role(const cubinet_plan *plan, const char *role);
 
 bool error_names(const char *words);
-
-extern const Scenario attention_scenarios[], option_scenarios[], append_scenarios[],
-    latent_scenarios[], gemm_scenarios[], weight_scenarios[], context_scenarios[],
-    process_scenarios[], limit_scenarios[], green_scenarios[];
-
-#endif

@@ -183,7 +183,7 @@ static Usage run_round(Worker workers[THREADS], int calls) {
   return (Usage){(long)heap.uordblks + (long)heap.hblkhd, (long)(total - available)};
 }
 
-static void soak(void) {
+SCENARIO("soak", soak, OPEN_GPU) {
   static Worker workers[THREADS];
   extent = gpu.sim != NULL ? simulated : on_gpu;
   EXPECT(mallopt(M_ARENA_MAX, 1) == 1); /* an arena for a thread would count as growth */
@@ -207,9 +207,4 @@ static void soak(void) {
          checked, last.host - warm.host, last.device - warm.device);
   /* The driver and libc share the heap. A leak is 32 bytes in a sixth of the calls, or more. */
   EXPECT(checked > 0 && last.host - warm.host < 4 * calls && last.device <= warm.device);
-}
-
-int main(int argc, char **argv) {
-  const Scenario *const list = (const Scenario[]){{"soak", soak}, {0}};
-  return run_scenarios(&list, 1, argc, argv);
 }

@@ -155,7 +155,7 @@ static cubinet_pack_args int4_layer(int layout, const uint32_t *codes) {
 }
 
 /* Group 1 starts with a zero point of 0, so in v1 it has borrowed from the next. */
-static void gptq(void) {
+SCENARIO("weights/gptq", gptq, OPEN_GPU) {
   static const uint32_t less_one[] = {0x76543210, 0xdb97530f},
                         as_they_are[] = {0x87654321, 0xeca86420};
   cubinet_pack_args pack = int4_layer(CUBINET_LAYOUT_GPTQ, gptq_codes);
@@ -170,14 +170,14 @@ static void gptq(void) {
   expect_packed(pack, out_of_order);
 }
 
-static void awq(void) {
+SCENARIO("weights/awq", awq, OPEN_GPU) {
   static const uint32_t zeros[] = {0x86427531, 0xea62c840};
   cubinet_pack_args pack = int4_layer(CUBINET_LAYOUT_AWQ, awq_codes);
   pack.zeros = ON_DEVICE(zeros);
   expect_packed(pack, in_order);
 }
 
-static void compressed_tensors(void) {
+SCENARIO("weights/compressed-tensors", compressed_tensors, OPEN_GPU) {
   static const uint32_t zeros[] = {0x87654321, 0xeca86420};
   static const uint16_t bf16_scales[8][2] = {{0x3f80, 0x3e80}, {0x4000, 0x3f00}, {0x4040, 0x3f40},
                                              {0x4080, 0x3f80}, {0x40a0, 0x3fa0}, {0x40c0, 0x3fc0},
@@ -190,7 +190,7 @@ static void compressed_tensors(void) {
   expect_packed(pack, in_order);
 }
 
-static void plain_int4(void) {
+SCENARIO("weights/plain-int4", plain_int4, OPEN_GPU) {
   static const float scales[2][8] = {{1, 2, 3, 4, 5, 6, 7, 8},
                                      {0.25F, 0.5F, 0.75F, 1, 1.25F, 1.5F, 1.75F, 2}};
   static const float addends[2][8] = {{0, -1, -2, -3, -4, -5, -6, -7}, {0, 1, 2, 3, 4, 5, 6, 7}};
@@ -215,7 +215,7 @@ static double int8_off_centre(int n, int k) {
   return (int8_codes[n][k] + (n == 0 ? -1 : 2)) * (n + 1);
 }
 
-static void int8_layouts(void) {
+SCENARIO("weights/int8", int8_layouts, OPEN_GPU) {
   static const uint32_t by_column[] = {0x81807f00, 0x6f917d83, 0xffe4c082, 0x01fe2ad5};
   static const uint32_t by_channel[] = {0x81807f00, 0xffe4c082, 0x6f917d83, 0x01fe2ad5};
   static const uint32_t points[] = {0x7e81}, less_one[] = {0x7d80};
@@ -268,7 +268,7 @@ static double mxfp4_weight(int n, int k) {
   return ldexp(e2m1_at(k), k < 32 ? n - 12 : n / 2 - 6);
 }
 
-static void every_fp4_code(void) {
+SCENARIO("weights/every-fp4-code", every_fp4_code, OPEN_GPU) {
   uint8_t scales[256], powers[24][2];
   for (int n = 0; n < COUNT(scales); ++n)
     scales[n] = finite_e4m3(n);
@@ -294,7 +294,7 @@ static double three_blocks(int n, int k) {
 }
 
 /* 130 rows of 5 blocks, under a global scale of a quarter. */
-static void nvfp4_scale_layouts(void) {
+SCENARIO("weights/nvfp4-scale-layouts", nvfp4_scale_layouts, OPEN_GPU) {
   static const uint8_t linear[130 * 5] = {[49] = 0x38, [351] = 0x40, [647] = 0x48};
   static const uint8_t by_8[136 * 8] = {[100] = 0x38, [537] = 0x40, [1030] = 0x48};
   static const uint8_t by_128[256 * 8] = {[656] = 0x38, [105] = 0x40, [1042] = 0x48};
@@ -318,7 +318,7 @@ static double e4m3_weight(int n, int k) {
   return n < 16 ? decode_value(CUBINET_E4M3, finite_e4m3(16 * n + k)) : NAN;
 }
 
-static void every_e4m3_code(void) {
+SCENARIO("weights/every-e4m3-code", every_e4m3_code, OPEN_GPU) {
   static const float one[] = {1};
   uint8_t codes[18 * 16] = {[16 * 16 + 5] = 0x7f, [17 * 16 + 10] = 0xff};
   for (int i = 0; i < 256; ++i)
@@ -333,13 +333,3 @@ static void every_e4m3_code(void) {
     expect_weights(both, e4m3_weight);
   }
 }
-
-const Scenario weight_scenarios[] = {{"weights/gptq", gptq},
-                                     {"weights/awq", awq},
-                                     {"weights/compressed-tensors", compressed_tensors},
-                                     {"weights/plain-int4", plain_int4},
-                                     {"weights/int8", int8_layouts},
-                                     {"weights/every-fp4-code", every_fp4_code},
-                                     {"weights/nvfp4-scale-layouts", nvfp4_scale_layouts},
-                                     {"weights/every-e4m3-code", every_e4m3_code},
-                                     {0}};

@@ -12,7 +12,7 @@ add_library(sim_engine OBJECT ${engine_sources})
 target_include_directories(sim_engine PUBLIC . ../../kernels_src ../../include)
 target_compile_options(sim_engine PUBLIC $<$<COMPILE_LANGUAGE:CXX>:
   -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
-  -Wno-sign-conversion>)
+  -Wno-sign-conversion -Wno-psabi>)
 
 # Writes the file that compiles a variant for the host, and sets `host_source` to its path.
 function(write_host_source name source macros)

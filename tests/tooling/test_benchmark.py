@@ -1,6 +1,7 @@
 """tools/benchmark, on made-up times, and as far as it goes without a GPU."""
 
 import json
+import re
 import shutil
 import sys
 from xml.etree import ElementTree
@@ -8,14 +9,15 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import cliffs, compare, series
-from programs import BUILD, ROOT, run, simulated, simulates
+from programs import BUILD, ROOT, SM, run, simulated, simulates
 
 PAGE = ROOT / "docs/performance.md"
 
 # Stands in for both programs. $TIMES has each kernel's, by case; "*" stands for the other cases.
 STAND_IN = f"""#!{sys.executable}
 import json, os, sys
-times, flags = json.loads(os.environ["TIMES"]), [word.split("=") for word in sys.argv if "=" in word]
+times = json.loads(os.environ["TIMES"])
+flags = [word.split("=") for word in sys.argv if "=" in word]
 if sys.argv[1] == "list-kernels":
     row = dict(op="gemm", role="gemm", sm="90a", weight="e4m3", dtype="fp16|bf16")
     others = [dict(row, name="int4", weight="int4"), dict(row, name="part", role="combine")]
@@ -169,3 +171,14 @@ def test_a_cliff_is_what_the_work_does_not_explain(power, expected):
     results = {"10": {"us": 1}, "20": {"us": 3}}
     found = cliffs.find_cliffs([series.Series("{}", [10, 20], power)], results)
     assert [cliff.excess for cliff in found] == expected
+
+
+@pytest.mark.skipif(
+    SM != 90 or not (BUILD / "lib/libcubinet-model.so").exists(), reason="needs the model for sm_90"
+)
+def test_the_fit_keeps_the_committed_numbers_and_mends_spoilt_ones(tmp_path):
+    committed, costs = (ROOT / "loader/ops/gemm/costs.c").read_text(), tmp_path / "costs.c"
+    costs.write_text(committed)
+    assert "The numbers stand" in benchmark("fit", "--costs", costs)
+    costs.write_text(re.sub(r"\.split = [0-9.]+", ".split = 9000.0", committed))
+    assert "Rewrote" in benchmark("fit", "--costs", costs) and "9000.0" not in costs.read_text()

@@ -10,7 +10,7 @@ from programs import ROOT, run
 
 def test_the_site_builds(tmp_path):
     pytest.importorskip("autoapi")
-    run(sys.executable, *"-m sphinx -W -q -c docs .".split(), tmp_path)
+    run(f"{sys.executable} -m sphinx -W -q -c docs .", tmp_path)
     assert "first_positions" in (tmp_path / "docs/python-reference.html").read_text()
 
 

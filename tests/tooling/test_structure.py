@@ -53,7 +53,7 @@ def test_a_new_operator_needs_its_own_files_and_one_list_entry(toy_build):
     ("request_", "words"),
     [
         ("attention --dtype fp16", "dtype fp16"),
-        ("attention --batch 1 --context 65536", "no combine kernel"),
+        ("attention --batch 1 --context 65536", "no attention combine kernel"),
         ("gemm", "no gemm"),
     ],
 )

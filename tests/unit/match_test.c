@@ -3,6 +3,8 @@
 #include <stdio.h>
 
 #include "compatibility.h"
+#include "match.h"
+#include "merge/params.h"
 #include "unit/unit.h"
 
 static cubinet_plan plan_for(const cubinet_attention_args *args) {
@@ -254,7 +256,7 @@ TEST(latent_refusals_name_the_field) {
   args = latent_request();
   args.kernel_name = kernel_at(plan.launches[0].kernel).name;
   args.flags = 0;
-  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "CUBINET_ATTENTION_LATENT");
+  assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "latent 0");
 }
 
 TEST(a_window_bounds_the_plan) {
@@ -291,6 +293,23 @@ TEST(refusals_name_the_field_and_what_is_accepted) {
   args.head_dim = 512;
   assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "head_dim 512 (with kv_dtype int4");
   assert_contains(cubinet_last_error(), "accepted: 32 to 256 in steps of 32");
+}
+
+static float cost_of_others(const KernelRow *row, const void *favourite) {
+  return row != favourite;
+}
+
+TEST(the_cheapest_row_wins_whatever_its_target) {
+  const MergeRequest request = {.dtype = CUBINET_FP16, .head_dim = 64};
+  for (int i = 0; i < cubinet_kernel_count(); ++i) {
+    const cubinet_kernel kernel = kernel_at(i);
+    const cubinet_device device =
+        model_of(kernel_capability(&kernel) == 80 ? 89 : kernel_capability(&kernel));
+    const KernelQuery query = {"merge", "merge", &request, .cost = cost_of_others,
+                               .work = &kernel_table.rows[i]};
+    assert_int_equal(find_kernel(&query, &device) == query.work,
+                     strncmp(kernel.name, "merge_fp16", 10) == 0);
+  }
 }
 
 TEST(a_kernel_can_be_forced) {

@@ -115,6 +115,8 @@ TEST(a_merge_needs_a_shape_and_parts) {
   assert_changed(match_merge, q_count, INT64_MAX, INVALID_ARGUMENT);
   assert_changed(match_merge, part_count, 0, INVALID_ARGUMENT);
   assert_changed(match_merge, part_count, 17, INVALID_ARGUMENT);
+  assert_refused(cubinet_merge(&args, NULL), CUBINET_INVALID_ARGUMENT, "result.out");
+  args.result.out = usual_request().out;
   assert_refused(cubinet_merge(&args, NULL), CUBINET_INVALID_ARGUMENT, "parts");
   args.q_count = 0;
   assert_ok(cubinet_merge(&args, NULL));

@@ -1,6 +1,5 @@
 /* What the CMocka suites share. They need no driver, and hold for a build of any targets. */
-#ifndef CUBINET_UNIT_H
-#define CUBINET_UNIT_H
+#pragma once
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -67,5 +66,3 @@ cubinet_status match_request(const cubinet_attention_args *args);
 void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen);
 
 bool is_of_linear_layers(int row);
-
-#endif

@@ -1,6 +1,5 @@
 /* What probe.cu reads and writes. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_WRAPPERS_PROBE_H
-#define CUBINET_WRAPPERS_PROBE_H
+#pragma once
 
 enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_THREADS };
 
@@ -31,5 +30,3 @@ typedef struct ProbeParams {
   const unsigned *inputs; /* PROBE_INPUTS random words for each thread */
   ProbeResults *results;
 } ProbeParams;
-
-#endif

@@ -1,7 +1,7 @@
 """Times every GEMM kernel and split-K on random shapes, for `fit`.
 
-It needs the installed package. A line of the output has a shape and, for each kernel, the
-microseconds with 1, 2, ... parts of K.
+It needs the installed package. The output's first line has the GPU and the shapes. Each further
+line has a kernel and, by the shape's index, its microseconds with 1, 2, ... parts of K.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import cubinet
-from bench.programs import GEMM_TIMINGS, Row, gemm_request
+from bench.programs import GEMM_TIMINGS, Row
 from cubinet import capi
 
 WEIGHTS = [("int4", 128), ("e4m3", 0), ("int8", 0), ("nvfp4", 0), ("e4m3", 0), ("int4", 32)]
@@ -54,6 +54,23 @@ def make_weights(shape: Row) -> torch.Tensor:
     return cubinet.pack(codes, scales, format=weight).data
 
 
+def gemm_request(shape: Row, scales: int) -> Any:
+    """Without its matrices. `scales` is the address of all scales."""
+    w_dtype, x_dtype = (getattr(capi, shape[key].upper()) for key in ("weight", "x"))
+    common = {"dtype": capi.BF16, "w_dtype": w_dtype, "n": shape["n"], "k": shape["k"]}
+    args = capi.sized(capi.GemmArgs, x_dtype=x_dtype, m=shape["m"], **common)
+    if x_dtype == capi.E4M3:
+        args.x_scales = capi.BlockScales(scales, 1, shape["m"])
+    if w_dtype == capi.E4M3:
+        args.w_scales = capi.BlockScales(scales, shape["k"] // 128, 1)
+        return args
+    weights = capi.sized(capi.PackArgs, group_size=shape["group_size"], **common)
+    packing = ctypes.byref(args, capi.GemmArgs.w_packing.offset)
+    size = ctypes.byref(ctypes.c_size_t())
+    capi.check(capi.library.cubinet_pack_query(ctypes.byref(weights), packing, size))
+    return args
+
+
 def time_graph(args: Any, copies: list[list[torch.Tensor]], eviction: torch.Tensor) -> float:
     """Each call has operands of its own, and a read of other memory drives them out of L2."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream().cuda_stream
@@ -78,7 +95,7 @@ def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tens
     x = x.to(torch.float8_e4m3fn) if shape["x"] == "e4m3" else x
     copies = [[w.clone(), x.clone(), noise(m, n)] for _ in range(CALLS * (3 if m < 300 else 1))]
     scales, workspace = noise(k * max(m, n) // 128, dtype=torch.float32), noise(1 << 26)
-    args, plan = gemm_request(capi, shape, scales.data_ptr()), capi.sized(capi.Plan)
+    args, plan = gemm_request(shape, scales.data_ptr()), capi.sized(capi.Plan)
     args.workspace, args.workspace_bytes = workspace.data_ptr(), workspace.nbytes
     times: dict[str, list[float]] = {}
     for kernel in kernels:
@@ -94,7 +111,7 @@ def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tens
             found.append(us)
             if us > 1.5 * min(found):
                 break
-    return {**shape, "us": times}
+    return times
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,9 +124,12 @@ def run(options: argparse.Namespace) -> None:
     capi.check(capi.library.cubinet_device_query(0, ctypes.byref(device)))
     kernels = [row for row in cubinet.list_kernels(sm=device.sm) if row["role"] == "gemm"]
     card = {"device": device.name.decode(), "sm": device.sm, "sm_count": device.sm_count}
-    with torch.cuda.stream(torch.cuda.Stream()), options.output.open("w") as output:
+    shapes = list(random_shapes(options.shapes))
+    by_kernel: dict[str, dict[int, list[float]]] = {}
+    with torch.cuda.stream(torch.cuda.Stream()):
         eviction = noise(1 << 27)
-        print(json.dumps(card), file=output)
-        for shape in random_shapes(options.shapes):
-            line = json.dumps(time_shape(shape, kernels, device, eviction), separators=(",", ":"))
-            print(line, file=output, flush=True)
+        for index, shape in enumerate(shapes):
+            for name, us in time_shape(shape, kernels, device, eviction).items():
+                by_kernel.setdefault(name, {})[index] = us
+    lines = [card | {"shapes": shapes}, *sorted(by_kernel.items())]
+    options.output.write_text("".join(json.dumps(x, separators=(",", ":")) + "\n" for x in lines))

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-from bench.programs import Row
 from bench.compare import fastest_peer_us, peer_times
+from bench.programs import Row
 
 # In pixels. The columns are the case, cubinet's time, the plot and the speed-up.
 TIME_END, PLOT_START, PLOT_END, WIDTH = 400, 420, 840, 920

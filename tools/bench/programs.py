@@ -1,6 +1,5 @@
 """What the benchmark scripts share: running the built programs, requests and tables."""
 
-import ctypes
 import json
 import subprocess
 import sys
@@ -41,20 +40,3 @@ def markdown_table(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in ruled)
-
-
-def gemm_request(capi: Any, shape: Row, scales: int) -> Any:
-    """For a shape of GEMM_TIMINGS, without its matrices. `scales` is the address of all scales."""
-    w_dtype, x_dtype = (getattr(capi, shape[key].upper()) for key in ("weight", "x"))
-    common = {"dtype": capi.BF16, "w_dtype": w_dtype, "n": shape["n"], "k": shape["k"]}
-    args = capi.sized(capi.GemmArgs, x_dtype=x_dtype, m=shape["m"], **common)
-    if x_dtype == capi.E4M3:
-        args.x_scales = capi.BlockScales(scales, 1, shape["m"])
-    if w_dtype == capi.E4M3:
-        args.w_scales = capi.BlockScales(scales, shape["k"] // 128, 1)
-        return args
-    weights = capi.sized(capi.PackArgs, group_size=shape["group_size"], **common)
-    packing = ctypes.byref(args, capi.GemmArgs.w_packing.offset)
-    size = ctypes.byref(ctypes.c_size_t())
-    capi.check(capi.library.cubinet_pack_query(ctypes.byref(weights), packing, size))
-    return args

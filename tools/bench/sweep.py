@@ -9,8 +9,8 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bench.programs import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 from bench.cliffs import CLIFF, find_cliffs, format_cliffs
+from bench.programs import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 from bench.rivals import NOISE, format_idle_variants, format_wrong_choices, time_rivals
 from bench.series import ALL_SERIES
 

@@ -1,6 +1,5 @@
 /* Device memory with a copy on the host. */
-#ifndef CUBINET_CHECK_BUFFER_H
-#define CUBINET_CHECK_BUFFER_H
+#pragma once
 
 #include "check/gpu.h"
 #include "check/random.h"
@@ -64,5 +63,3 @@ void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t 
                 double value);
 void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
            Random *random);
-
-#endif

@@ -1,6 +1,5 @@
 /* cubinet-check --busy: a call must give its quiet bits while other streams load the GPU. */
-#ifndef CUBINET_CHECK_BUSY_H
-#define CUBINET_CHECK_BUSY_H
+#pragma once
 
 #include "check/buffer.h"
 #include "check/report.h"
@@ -19,5 +18,3 @@ extern bool is_busy_mode;
 /* In busy mode, runs the call alone and then many times beside each neighbour, and compares the
  * bits. Every run starts from what the outputs hold now, and they hold that again afterwards. */
 bool check_when_busy(const Call *call, Verdict *verdict);
-
-#endif

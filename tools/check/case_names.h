@@ -1,6 +1,5 @@
 /* Reads the parts of a benchmark case's name. */
-#ifndef CUBINET_CHECK_CASE_NAMES_H
-#define CUBINET_CHECK_CASE_NAMES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -24,5 +23,3 @@ static inline bool take_number(const char **text, long min, long max, int *numbe
   *text = end;
   return take_word(text, then);
 }
-
-#endif

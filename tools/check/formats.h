@@ -1,6 +1,5 @@
 /* Number formats, from their definitions. Shares no code with the kernels. */
-#ifndef CUBINET_REFERENCE_FORMATS_H
-#define CUBINET_REFERENCE_FORMATS_H
+#pragma once
 
 #include "cubinet/core.h"
 
@@ -13,5 +12,3 @@ uint16_t encode_value(cubinet_dtype dtype, double value);
 
 /* The neighbour of one of the format's values; `direction` is 1 or -1. */
 double next_value(cubinet_dtype dtype, double value, int direction);
-
-#endif

@@ -1,6 +1,5 @@
 /* The harness's own hold on the GPU: what a serving runtime would do around the library. */
-#ifndef CUBINET_CHECK_GPU_H
-#define CUBINET_CHECK_GPU_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -43,5 +42,3 @@ DriverFunction load_ptx(const char *ptx, const char *entry);
 /* What is queued on gpu.stream between these two becomes a graph. */
 void begin_capture(void);
 DriverGraphExec end_capture(void);
-
-#endif

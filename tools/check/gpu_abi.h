@@ -1,6 +1,5 @@
 /* The driver functions that tests call, beyond those of the loader. */
-#ifndef CUBINET_CHECK_GPU_ABI_H
-#define CUBINET_CHECK_GPU_ABI_H
+#pragma once
 
 #include "driver_abi.h"
 
@@ -55,5 +54,3 @@ typedef struct DriverResource {
   X(cuGreenCtxCreate, DriverGreenContext *, DriverResourceList, int, unsigned)                     \
   X(cuCtxFromGreenCtx, DriverContext *, DriverGreenContext)
 /* clang-format on */
-
-#endif

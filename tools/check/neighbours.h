@@ -1,7 +1,6 @@
 /* Kernels that stand for the other streams of a server. Each loads one part of the GPU for a set
  * time, with blocks so small that they fit beside any kernel that leaves room on its SM. */
-#ifndef CUBINET_CHECK_NEIGHBOURS_H
-#define CUBINET_CHECK_NEIGHBOURS_H
+#pragma once
 
 enum { NEIGHBOUR_COUNT = 6 };
 
@@ -11,5 +10,3 @@ const char *neighbour_name(int neighbour);
 void start_neighbour(int neighbour, long long cycles);
 
 void await_neighbours(void);
-
-#endif

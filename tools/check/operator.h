@@ -1,6 +1,5 @@
 /* What an operator gives to cubinet-check. */
-#ifndef CUBINET_CHECK_OPERATOR_H
-#define CUBINET_CHECK_OPERATOR_H
+#pragma once
 
 #include "check/random.h"
 #include "check/report.h"
@@ -25,5 +24,3 @@ typedef struct Checks {
   /* Checks and times the case result->name. A null kernel_name leaves the choice to the library. */
   void (*bench)(const char *kernel_name, Random *random, Result *result);
 } Checks;
-
-#endif

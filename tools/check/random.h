@@ -1,6 +1,5 @@
 /* Seeded random numbers, the same on every machine. */
-#ifndef CUBINET_CHECK_RANDOM_H
-#define CUBINET_CHECK_RANDOM_H
+#pragma once
 
 #include <math.h>
 #include <stdbool.h>
@@ -42,5 +41,3 @@ static inline double random_normal(Random *random) {
 static inline bool one_in(Random *random, int count) {
   return random_below(random, count) == 0;
 }
-
-#endif

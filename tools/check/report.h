@@ -1,6 +1,5 @@
 /* Results, as lines or as JSON, and the count that decides the exit status. */
-#ifndef CUBINET_CHECK_REPORT_H
-#define CUBINET_CHECK_REPORT_H
+#pragma once
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -37,5 +36,3 @@ void report(const Result *result);
 
 /* The exit status: 1 if anything failed, or if there is a GPU and nothing ran on it. */
 int end_report(void);
-
-#endif

@@ -5,8 +5,7 @@
  *   CUBINET_SIM_GPUS     the devices, each CAPABILITY[/SMS[/SHARED_KB]], such as 90,86/4/64,
  *                        or none
  *   CUBINET_SIM_VERSION  the CUDA version that the driver serves, such as 12080 */
-#ifndef CUBINET_SIM_CONTROL_H
-#define CUBINET_SIM_CONTROL_H
+#pragma once
 
 #define SIM_CONTROL_SYMBOL "cubinet_sim_control"
 
@@ -28,5 +27,3 @@ typedef struct SimControl {
   /* The function that the latest fail_call struck, or null if it has not yet. */
   const char *(*failed_function)(void);
 } SimControl;
-
-#endif

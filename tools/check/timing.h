@@ -1,6 +1,5 @@
 /* Times calls on the GPU, and the floor that any kernel reading the same bytes is up against. */
-#ifndef CUBINET_CHECK_TIMING_H
-#define CUBINET_CHECK_TIMING_H
+#pragma once
 
 #include "check/buffer.h"
 #include "check/report.h"
@@ -25,5 +24,3 @@ typedef struct Copies {
 
 /* Sorts the values. */
 double median(double *values, size_t count);
-
-#endif

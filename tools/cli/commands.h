@@ -1,6 +1,5 @@
 /* The commands of `cubinet`. Each returns the exit status. */
-#ifndef CUBINET_CLI_COMMANDS_H
-#define CUBINET_CLI_COMMANDS_H
+#pragma once
 
 #include "cli/json.h"
 #include "cli/operator.h"
@@ -26,5 +25,3 @@ static inline json_t *version_json(int version) {
 
 /* One row of the table, the same in every command. */
 json_t *kernel_json(const cubinet_kernel *kernel);
-
-#endif

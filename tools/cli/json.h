@@ -1,6 +1,5 @@
 /* JSON output for the command-line programs. */
-#ifndef CUBINET_CLI_JSON_H
-#define CUBINET_CLI_JSON_H
+#pragma once
 
 #include <jansson.h>
 #include <stdio.h>
@@ -28,5 +27,3 @@ static inline void print_json(json_t *value) {
   putchar('\n');
   json_decref(value);
 }
-
-#endif

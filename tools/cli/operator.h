@@ -1,6 +1,5 @@
 /* What an operator gives to `cubinet`: its flags, and the request that they describe. */
-#ifndef CUBINET_CLI_OPERATOR_H
-#define CUBINET_CLI_OPERATOR_H
+#pragma once
 
 #include "cli/options.h"
 #include "cli/rows.h"
@@ -34,5 +33,3 @@ static inline bool serves(const cubinet_kernel *kernel, const Flag *flag, int va
 static inline bool passes_filter(const cubinet_kernel *kernel, const Flag *flag) {
   return serves(kernel, flag, value_or(flag, ANY_DTYPE));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The command line of `cubinet`. */
-#ifndef CUBINET_CLI_OPTIONS_H
-#define CUBINET_CLI_OPTIONS_H
+#pragma once
 
 #include "cli/spellings.h"
 
@@ -50,5 +49,3 @@ int value_or(const Flag *flag, int usual);
 static inline bool has(const Flag *flag) {
   return text_of(flag) != NULL;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernel table as the command-line programs read it, through the public interface. */
-#ifndef CUBINET_CLI_ROWS_H
-#define CUBINET_CLI_ROWS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -37,5 +36,3 @@ static inline bool property_accepts(const cubinet_property *property, int value)
   return value >= property->min && value <= property->max &&
          (property->multiple == 0 || value % property->multiple == 0);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The ways in which people write numbers, capabilities and formats. Case never matters, nor does
  * the choice between - and _. */
-#ifndef CUBINET_CLI_SPELLINGS_H
-#define CUBINET_CLI_SPELLINGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -22,5 +21,3 @@ extern const Spelling dtypes, cache_dtypes, output_dtypes, scale_modes, activati
 enum { ANY_DTYPE = -1 };
 
 bool parse_value(const Spelling *spelling, const char *text, int *value);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reads what a cubin, an ELF file, says about its one kernel. */
-#ifndef CUBINET_TOOLS_CUBIN_H
-#define CUBINET_TOOLS_CUBIN_H
+#pragma once
 
 #include "common/traits.h"
 #include "support.h"
@@ -20,5 +19,3 @@ bool read_cubin(Bytes image, const char *name, CubinFacts *facts);
 /* Whether the code, for sm_90 or later, has an asynchronous copy that ptxas is known to miscompile:
  * one with a cache policy and a uniform register in its target address. */
 bool has_miscompiled_copy(Bytes image, const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* NVRTC, opened when something must be compiled: a tree whose cubins are current needs none. */
-#ifndef CUBINET_TOOLS_NVRTC_H
-#define CUBINET_TOOLS_NVRTC_H
+#pragma once
 
 #include "sources.h"
 #include "support.h"
@@ -16,5 +15,3 @@ bool open_nvrtc(void);
 
 /* Ends the process on an error or a warning, after printing the compiler's log. */
 Compiled compile_with_nvrtc(const Sources *sources, const char *const *options, int option_count);
-
-#endif

@@ -1,7 +1,6 @@
 /* A kernel's source and everything it includes, in memory. The compiler sees only these texts,
  * under names relative to the source folder, so no path of the build machine reaches a cubin. */
-#ifndef CUBINET_TOOLS_SOURCES_H
-#define CUBINET_TOOLS_SOURCES_H
+#pragma once
 
 enum { MAX_SOURCES = 64 };
 
@@ -15,5 +14,3 @@ typedef struct Sources {
 /* Adds `name` and, whatever conditions surround them, the files that it includes in quotes.
  * Public headers come from include/ in the working directory. */
 void collect_sources(Sources *sources, const char *folder, const char *name);
-
-#endif

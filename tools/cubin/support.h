@@ -1,6 +1,5 @@
 /* Errors, memory and files for the build tools. Any failure ends the process with a message. */
-#ifndef CUBINET_TOOLS_SUPPORT_H
-#define CUBINET_TOOLS_SUPPORT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -24,5 +23,3 @@ Bytes read_file(const char *path);
 
 /* An interrupted build leaves the old file or the new one, never a part. */
 void replace_file(const char *path, Bytes contents);
-
-#endif

@@ -1,7 +1,6 @@
 /* A batch of requests over a KV cache, as attention and the cache write take it. Valid as C11 and
  * under NVRTC. Strides are in bytes unless they say otherwise. */
-#ifndef CUBINET_KV_PARAMS_H
-#define CUBINET_KV_PARAMS_H
+#pragma once
 
 #include "common/rows.h"
 #include "common/traits.h"
@@ -142,5 +141,3 @@ typedef struct AttentionParams {
 } AttentionParams;
 
 KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 608, "host and device must agree on the layout");
-
-#endif

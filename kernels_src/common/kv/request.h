@@ -1,8 +1,7 @@
 /* Which queries a request has, which keys they see, and where its page ids are. The kernels and the
  * validation call share this, so it is valid as C11 and under NVRTC. The includer defines
  * READ_ITEM, to read from one of the arrays in AttentionParams. */
-#ifndef CUBINET_KV_REQUEST_H
-#define CUBINET_KV_REQUEST_H
+#pragma once
 
 #include "common/kv/params.h"
 
@@ -130,5 +129,3 @@ SHARED_FUNCTION Request describe_request(const AttentionParams *params, int inde
   request.keys = visible_keys(params, &request, 0, request.queries - 1);
   return request;
 }
-
-#endif

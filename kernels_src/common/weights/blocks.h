@@ -1,6 +1,5 @@
 /* The sizes of quantised matrices. Valid as C11 and under NVRTC. */
-#ifndef CUBINET_WEIGHTS_BLOCKS_H
-#define CUBINET_WEIGHTS_BLOCKS_H
+#pragma once
 
 #include "cubinet/enums.h"
 
@@ -8,5 +7,3 @@
 enum { NVFP4_BLOCK = 16, MXFP4_BLOCK = 32, FP8_BLOCK = 128 };
 
 enum { GEMM_MOST_M = 1 << 24, GEMM_MOST_N = (1 << 24) - 1, GEMM_MOST_K = 1 << 24 };
-
-#endif

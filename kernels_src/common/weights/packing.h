@@ -8,8 +8,7 @@
  * plane for 4-bit codes and two for 8. Then come its scales and then its zeros, if it has them, as
  * [groups][4 strips][8] entries, each for rows r and r + 8 of the strip. common/weights/codes.cuh
  * says what the bits mean. */
-#ifndef CUBINET_GEMM_PACKING_H
-#define CUBINET_GEMM_PACKING_H
+#pragma once
 
 #include "common/traits.h"
 
@@ -53,5 +52,3 @@ typedef struct PackedParams {
   int scaling;
   int unused;
 } PackedParams;
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of the attention operator; attention.c puts them together. */
-#ifndef CUBINET_OPS_ATTENTION_H
-#define CUBINET_OPS_ATTENTION_H
+#pragma once
 
 #include "attention/params.h"
 #include "operator.h"
@@ -44,5 +43,3 @@ cubinet_status plan_attention_launches(const cubinet_attention_args *args, Atten
 
 /* validate.c: names the first request that the kernels would give NaN. */
 cubinet_status validate_requests(const Plan *plan);
-
-#endif

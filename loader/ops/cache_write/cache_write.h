@@ -1,6 +1,5 @@
 /* The parts of the cache write; cache_write.c puts them together. */
-#ifndef CUBINET_OPS_CACHE_WRITE_H
-#define CUBINET_OPS_CACHE_WRITE_H
+#pragma once
 
 #include "cubinet/cache_write.h"
 #include "ops/shared/layer.h"
@@ -24,5 +23,3 @@ cubinet_status check_write_memory(const void *args);
 
 /* Comes after matching, so that a head dim without a kernel is not blamed on its strides. */
 cubinet_status resolve_write_strides(cubinet_cache_write_args *args, cubinet_attention_args *layer);
-
-#endif

@@ -1,7 +1,6 @@
 /* The parts of the GEMM; gemm.c puts them together. A kernel and its layout over the GPU are chosen
  * by the time that model.c gives each. */
-#ifndef CUBINET_OPS_GEMM_H
-#define CUBINET_OPS_GEMM_H
+#pragma once
 
 #include "gemm/params.h"
 #include "operator.h"
@@ -75,5 +74,3 @@ cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream);
 /* plan.c */
 cubinet_status plan_gemm(void *args, Plan *plan);
 size_t most_gemm_workspace(const void *args, const cubinet_device *device);
-
-#endif

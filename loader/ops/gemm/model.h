@@ -1,6 +1,5 @@
 /* The time that a GEMM takes with a given kernel and layout. Times are in ns. */
-#ifndef CUBINET_GEMM_MODEL_H
-#define CUBINET_GEMM_MODEL_H
+#pragma once
 
 #include "ops/gemm/gemm.h"
 
@@ -48,5 +47,3 @@ typedef struct Estimate {
 } Estimate;
 
 Estimate estimate_time(const GemmProblem *problem, const GemmLayout *layout, const Pace *pace);
-
-#endif

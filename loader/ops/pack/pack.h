@@ -1,6 +1,5 @@
 /* The checks of weight packing; pack.c has the rest. */
-#ifndef CUBINET_OPS_PACK_H
-#define CUBINET_OPS_PACK_H
+#pragma once
 
 #include "cubinet/pack.h"
 #include "ops/shared/matrix.h"
@@ -14,5 +13,3 @@ Packing choose_packing(const cubinet_pack_args *args);
 
 /* Reads it back, with the context current. Every group must have all its columns. */
 cubinet_status check_group_index(const int32_t *group_index, int k, int group_size, void *stream);
-
-#endif

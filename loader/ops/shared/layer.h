@@ -1,7 +1,6 @@
 /* What attention and the cache write have in common: the shape, the requests' queries, and the KV
  * cache. */
-#ifndef CUBINET_OPS_LAYER_H
-#define CUBINET_OPS_LAYER_H
+#pragma once
 
 #include "common/kv/params.h"
 #include "cubinet/attention.h"
@@ -42,5 +41,3 @@ cubinet_status resolve_cache_strides(cubinet_attention_args *args);
 /* layer_params.c: the requests, their masks and the cache; and then their addresses. */
 void fill_layer_params(const cubinet_attention_args *args, AttentionParams *params);
 void bind_layer(const cubinet_attention_args *args, AttentionParams *params);
-
-#endif

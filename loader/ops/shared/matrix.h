@@ -1,6 +1,5 @@
 /* Checks that the GEMM, packing and quantising share. */
-#ifndef CUBINET_OPS_MATRIX_H
-#define CUBINET_OPS_MATRIX_H
+#pragma once
 
 #include "common/integers.h"
 #include "common/weights/blocks.h"
@@ -45,5 +44,3 @@ static inline cubinet_status check_scale_strides(const char *row_name, const cha
 static inline bool has_scales(const cubinet_block_scales *scales) {
   return scales->data != NULL || scales->row_stride != 0 || scales->k_stride != 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What a packed buffer holds, and the 64-bit tag that says so to callers and in its header. */
-#ifndef CUBINET_PACKING_H
-#define CUBINET_PACKING_H
+#pragma once
 
 #include "common/weights/packing.h"
 #include "status.h"
@@ -26,5 +25,3 @@ PackedParams packed_params(uint64_t tag, const void *buffer);
 
 /* Such as "int4 weights of 4096 x 512 for bf16". */
 Phrase describe_packing(const Packing *packing);
-
-#endif

@@ -1,6 +1,5 @@
 /* Tensors with a row for each token and head. */
-#ifndef CUBINET_OPS_ROWS_H
-#define CUBINET_OPS_ROWS_H
+#pragma once
 
 #include "common/rows.h"
 #include "operands.h"
@@ -42,5 +41,3 @@ static inline RowParams row_strides(int64_t token_stride, int64_t head_stride,
 static inline int lane_shift_for(int chunks) {
   return chunks > 16 ? 5 : chunks > 1 ? 32 - __builtin_clz((unsigned)chunks - 1) : 0;
 }
-
-#endif

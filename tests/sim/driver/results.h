@@ -1,6 +1,5 @@
 /* The driver's results that the loader has no name for. */
-#ifndef CUBINET_SIM_RESULTS_H
-#define CUBINET_SIM_RESULTS_H
+#pragma once
 
 #include "driver_abi.h"
 
@@ -17,5 +16,3 @@
   X(ERROR_STREAM_CAPTURE_INVALIDATED, 901)                                                         \
   X(ERROR_UNKNOWN, 999)
 enum { SIM_RESULTS(DRIVER_ENUMERATOR) };
-
-#endif

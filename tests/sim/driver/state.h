@@ -1,6 +1,5 @@
 /* What the parts of the simulated driver share. One lock guards all of it. */
-#ifndef CUBINET_SIM_STATE_H
-#define CUBINET_SIM_STATE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -114,5 +113,3 @@ DriverResult submit(DriverStream stream, const Context *owner, const Grid *grid)
 
 /* For calls that allocate or synchronise: fails, and ruins the capture, if one is under way. */
 DriverResult forbid_during_capture(void);
-
-#endif

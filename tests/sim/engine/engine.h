@@ -1,6 +1,5 @@
 /* Runs a kernel's own source on the host. One grid at a time, in the whole process. */
-#ifndef CUBINET_SIM_ENGINE_H
-#define CUBINET_SIM_ENGINE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -48,6 +47,4 @@ const char *run_grid(const Grid *grid);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

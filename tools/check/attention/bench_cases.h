@@ -1,7 +1,6 @@
 /* The benchmark cases. A name is a case's whole description; docs/performance.md has the grammar.
  */
-#ifndef CUBINET_CHECK_ATTENTION_BENCH_CASES_H
-#define CUBINET_CHECK_ATTENTION_BENCH_CASES_H
+#pragma once
 
 #include "check/attention/case.h"
 
@@ -26,5 +25,3 @@ size_t token_bytes(const AttentionSpec *spec);
 
 size_t query_count(const AttentionSpec *spec);
 size_t query_bytes(const AttentionSpec *spec);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * Pages are shuffled. Outputs start as NaN, and so does all input memory that the call has no
  * right to use: keys that are not visible, the rest of a page, spare pages, gaps between rows. */
-#ifndef CUBINET_CHECK_ATTENTION_CASE_H
-#define CUBINET_CHECK_ATTENTION_CASE_H
+#pragma once
 
 #include "check/attention/reference.h"
 #include "check/buffer.h"
@@ -142,5 +141,3 @@ void await_attention_case(const AttentionCase *test);
 
 /* Compares with the reference every row, or a few of `samples` KV heads if that is not 0. */
 bool verify_attention_case(const AttentionCase *test, int samples, Verdict *verdict);
-
-#endif

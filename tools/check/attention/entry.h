@@ -1,6 +1,5 @@
 /* Runs cases on one attention entry, and has those that decode and append entries share. */
-#ifndef CUBINET_CHECK_ATTENTION_ENTRY_H
-#define CUBINET_CHECK_ATTENTION_ENTRY_H
+#pragma once
 
 #include "check/attention/case.h"
 #include "check/operator.h"
@@ -49,5 +48,3 @@ void check_long_contexts(const Entry *entry);
 /* A helper cannot be forced, so it runs with the first and the last kernel of `role`. */
 void check_helper(int index, const char *role, void (*cases)(const Entry *), Random *random,
                   Verdict *verdict);
-
-#endif

@@ -1,6 +1,5 @@
 /* Attention for one query row, in fp64. Shares no code with the kernels. */
-#ifndef CUBINET_REFERENCE_ATTENTION_H
-#define CUBINET_REFERENCE_ATTENTION_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -39,5 +38,3 @@ bool reference_sees(const ReferenceMask *mask, long key);
 
 /* Writes head_dim_v values to `out`, and returns the natural log-sum-exp. */
 double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out);
-
-#endif

@@ -1,7 +1,6 @@
 /* One cache write with random inputs on the GPU, and the check of what it wrote. Its targets are
  * the queries and the cache of an attention case, whose queries stand for the new tokens. */
-#ifndef CUBINET_CHECK_CACHE_WRITE_CASE_H
-#define CUBINET_CHECK_CACHE_WRITE_CASE_H
+#pragma once
 
 #include "check/attention/case.h"
 
@@ -56,5 +55,3 @@ int norm_channels(const WriteCase *test);
 /* write_verify.c. Checks the new tokens, or a few if the case is timed, and that nothing else has
  * changed. The layer's host copies are then those of the device. */
 bool verify_write_case(WriteCase *test, Verdict *verdict);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the cache write does to one head, short of storing it, in fp64. Shares no code with the
  * kernels. */
-#ifndef CUBINET_REFERENCE_CACHE_WRITE_H
-#define CUBINET_REFERENCE_CACHE_WRITE_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -11,5 +10,3 @@ double reference_angle(long position, int pair, int rope_dim, double theta, doub
 
 /* `angles` has one for each pair. */
 void reference_rotate(double *x, int rope_dim, bool neox, const double *angles);
-
-#endif

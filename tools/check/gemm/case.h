@@ -1,6 +1,5 @@
 /* One GEMM with random operands, from a checkpoint's tensors to the checked result. */
-#ifndef CUBINET_CHECK_GEMM_CASE_H
-#define CUBINET_CHECK_GEMM_CASE_H
+#pragma once
 
 #include "check/buffer.h"
 #include "check/gemm/reference.h"
@@ -61,5 +60,3 @@ void verify_gemm_case(const GemmCase *test, Verdict *verdict);
 
 /* All of those. It also launches a second time, over another workspace, for the same bits. */
 void run_gemm_case(const GemmSpec *spec, Random *random, Verdict *verdict);
-
-#endif

@@ -45,10 +45,10 @@ static void draw_options(GemmSpec *spec, Random *random) {
     spec->x_dtype = CUBINET_NVFP4;
 }
 
-/* Below, at and above the edges of a tile and of a unit. The last shapes make blocks and warps go
- * round their rings and take several tiles, which would be too slow to simulate. */
+/* Below, at and above the edges of a tile and of a K block; then several tiles for each of a few
+ * blocks, which may be paired. The shapes after that would be too slow to simulate. */
 void check_gemm(int index, Random *random, Verdict *verdict) {
-  enum { SIMULATED = 10 };
+  enum { PERSISTENT = 10, SIMULATED };
   const cubinet_kernel kernel = kernel_at(index);
   const int tokens = find_property(&kernel, "tile_m")->max,
             channels = find_property(&kernel, "tile_n")->max;
@@ -66,6 +66,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                 {5, 13, 1088},
                 {tokens / 2 + 1, 80, 384},
                 {1, 2200, 64},
+                {3 * tokens + 4, 4 * wide - 8, 656},
                 {1, 64, 10944},
                 {tokens, 4104, 4224},
                 {2 * tokens + 3, 1000, 2080},
@@ -85,7 +86,11 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
     draw_options(&spec, random);
     if (!property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))
       spec.group_size = 128;
-    if (i >= COUNT(shapes)) {
+    if (turn == PERSISTENT) {
+      spec.sm_budget = 4;
+      spec.x_scales = OF_BLOCKS_TRANSPOSED; /* which TMA loads */
+    }
+    if (i >= COUNT(shapes) || turn == PERSISTENT) {
       spec.k_parts = 1;
       spec.y_gap &= 8;
     }

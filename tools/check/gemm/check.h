@@ -1,6 +1,5 @@
 /* What the checks and benchmarks of the GEMM and of packing share. */
-#ifndef CUBINET_CHECK_GEMM_CHECK_H
-#define CUBINET_CHECK_GEMM_CHECK_H
+#pragma once
 
 #include "check/gemm/case.h"
 #include "check/operator.h"
@@ -29,5 +28,3 @@ bool parse_gemm_case(const char *name, bool of_packing, GemmBench *result);
 static inline size_t checkpoint_bytes(const GemmCase *test) {
   return test->codes.bytes + test->scales.bytes + test->zeros.bytes;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Quantised matrices, from the definitions of their layouts. Shares no code with the kernels. */
-#ifndef CUBINET_REFERENCE_WEIGHTS_H
-#define CUBINET_REFERENCE_WEIGHTS_H
+#pragma once
 
 #include "cubinet/pack.h"
 
@@ -31,5 +30,3 @@ size_t scale_place(int layout, size_t row, size_t column, size_t columns);
 
 /* Padding included. */
 size_t scale_count(int layout, size_t rows, size_t columns);
-
-#endif

@@ -1,6 +1,5 @@
 /* One call of a quantiser, with random activations. */
-#ifndef CUBINET_CHECK_QUANTIZE_CASE_H
-#define CUBINET_CHECK_QUANTIZE_CASE_H
+#pragma once
 
 #include "check/buffer.h"
 #include "check/report.h"
@@ -19,5 +18,3 @@ void launch_quantize_case(const QuantizeCase *test, Verdict *verdict);
 
 /* Waits for the stream, and checks every `step`-th row. */
 void verify_quantize_case(const QuantizeCase *test, int step, Verdict *verdict);
-
-#endif

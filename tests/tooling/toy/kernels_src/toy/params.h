@@ -1,6 +1,5 @@
 /* The contract between loader/ops/toy.c and the kernel. */
-#ifndef CUBINET_TOY_PARAMS_H
-#define CUBINET_TOY_PARAMS_H
+#pragma once
 
 #include "common/traits.h"
 
@@ -12,5 +11,3 @@ typedef struct ToyParams {
   int count;
   float factor;
 } ToyParams;
-
-#endif

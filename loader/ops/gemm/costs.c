@@ -1,5 +1,5 @@
 /* The numbers of the GEMM's cost model, in the order of their struct. `tools/benchmark fit`
- * rewrites them from the timings in tools/bench/gemm_timings.jsonl. */
+ * holds them to the timings in tools/bench/gemm_timings.jsonl. */
 #include "ops/gemm/model.h"
 
 /* clang-format off */

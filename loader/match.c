@@ -17,7 +17,7 @@ static bool is_allowed(const KernelRow *row, const KernelQuery *query) {
 }
 
 static int requested(const KernelQuery *query, int property) {
-  return ((const int *)query->request)[property];
+  return query->request != NULL ? ((const int *)query->request)[property] : 0;
 }
 
 static bool accepts(const KernelProperty *property, int value) {
@@ -185,7 +185,8 @@ cubinet_status match_kernel(const KernelQuery *query, const cubinet_device *devi
 }
 
 static float distance_from(const KernelRow *row, const void *main) {
-  return strcmp(row->group->target.name, ((const KernelRow *)main)->group->target.name) != 0;
+  return strcmp(row->group->target.name, ((const KernelRow *)main)->group->target.name) != 0 ? 1
+                                                                                             : 0;
 }
 
 cubinet_status find_helper(const KernelRow *main, const char *role, const cubinet_device *device,

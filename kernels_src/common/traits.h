@@ -40,12 +40,14 @@ typedef struct KernelProperty {
 #ifdef __cplusplus
 #include "ptx/types.cuh"
 #define KERNEL_STATIC_ASSERT static_assert
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares a member. */
 #define ROLE_PROPERTY(name, kind)                                                                  \
   struct name##_values : KernelProperty {                                                          \
     DEVICE constexpr name##_values(int least, int most, int step = 0) noexcept                     \
         : KernelProperty{#name, CUBINET_PROPERTY_##kind, least, most, step} {}                     \
     DEVICE constexpr name##_values(int only) noexcept : name##_values(only, only) {}               \
   } name;
+/* NOLINTEND(bugprone-macro-parentheses) */
 #define DECLARE_ROLE(Name, LIST)                                                                   \
   struct Name##Properties {                                                                        \
     LIST(ROLE_PROPERTY)                                                                            \

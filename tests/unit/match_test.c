@@ -296,7 +296,7 @@ TEST(refusals_name_the_field_and_what_is_accepted) {
 }
 
 static float cost_of_others(const KernelRow *row, const void *favourite) {
-  return row != favourite;
+  return row != favourite ? 1 : 0;
 }
 
 TEST(the_cheapest_row_wins_whatever_its_target) {

@@ -86,11 +86,12 @@ struct BlockStorage {
       kSpareBytes / int(sizeof(typename Stage::Tiles) + sizeof(typename Stage::Rest) + 16);
   static constexpr int kStages = kFit < kMostStages ? kFit : kMostStages;
 
+  struct Buffers {
+    typename Stage::Tiles tiles[kStages]; // a multiple of 1024 bytes, as the swizzle needs
+    char outputs[kGroups][kOutputBytes];
+  };
   union {
-    struct {
-      typename Stage::Tiles tiles[kStages]; // a multiple of 1024 bytes, as the swizzle needs
-      char outputs[kGroups][kOutputBytes];
-    } ring;
+    Buffers ring;
     float parts[kGroups][kGroupTokens][kGroupChannels + 4];
   };
   typename Stage::Rest rests[kStages];

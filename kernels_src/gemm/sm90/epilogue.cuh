@@ -69,9 +69,10 @@ private:
       for (int first = 0; first < kFragments; first += 2) {
         u32 pairs[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          pairs[i] = Format::pack(y[slab][first + i / 2][i % 2 * 2],
-                                  y[slab][first + i / 2][i % 2 * 2 + 1]);
+        for (int i = 0; i < 4; ++i) {
+          const int even = i % 2 * 2;
+          pairs[i] = Format::pack(y[slab][first + i / 2][even], y[slab][first + i / 2][even + 1]);
+        }
         const int token = slab * kSlabRows + 16 * warp_ + place.row,
                   chunk = first % 8 + place.chunk;
         ptx::stmatrix(row_address(first / 8, token) + (chunk ^ lane_index() % 8) * 16, pairs);

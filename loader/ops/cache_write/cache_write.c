@@ -158,8 +158,10 @@ static void describe(const void *resolved, const Plan *plan, Explanation *said) 
   phrase_add(&said->reason, "the fewest channels for each lane");
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument names a member. */
 #define STEP_OPERANDS(input)                                                                       \
   OPTIONAL(input.scales, 16), OPTIONAL(input.bias, 16), OPTIONAL(input.norm_weights, 16)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 const Operator cache_write_operator = {
     .name = "cache_write",

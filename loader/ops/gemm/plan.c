@@ -13,11 +13,11 @@ enum { MOST_SPLIT_BLOCKS = 4 };
 static const float preparing_nanoseconds = 1000;
 
 static const GemmBackend *backend_of(const KernelRow *row) {
-  static const GemmBackend *const backends[] = {&gemm_sm90, &gemm_sm80};
-  const GemmBackend *const *backend = backends;
-  while ((*backend)->sm != row->backend && (*backend)->sm != PORTABLE_BACKEND)
-    ++backend;
-  return *backend;
+  static const GemmBackend *const generations[] = {&gemm_sm90};
+  for (size_t i = 0; i < sizeof generations / sizeof(GemmBackend *); ++i)
+    if (generations[i]->sm == row->backend)
+      return generations[i];
+  return &gemm_sm80;
 }
 
 static bool needs_preparing(const cubinet_gemm_args *args, bool scales_inputs_itself) {

@@ -6,9 +6,11 @@
 #include "cubinet/attention.h"
 #include "ops/shared/rows.h"
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument names a member. */
 #define CACHE_OPERANDS(cache)                                                                      \
   OPTIONAL(cache.data, 16), OPTIONAL(cache.page_table, 4), OPTIONAL(cache.scales, 4),              \
       OPTIONAL(cache.zero_points, 16)
+/* NOLINTEND(bugprone-macro-parentheses) */
 #define LAYER_OPERANDS                                                                             \
   CACHE_OPERANDS(k), CACHE_OPERANDS(v), OPTIONAL(kv_lens, 4), OPTIONAL(q_offsets, 4),              \
       OPTIONAL(page_table_rows, 4), OPTIONAL(page_table_offsets, 4), OPTIONAL(kv_offsets, 4)

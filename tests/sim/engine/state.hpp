@@ -27,8 +27,8 @@ struct Block;
 struct Thread {
   Fiber fiber;
   Block *block;
-  unsigned number; // in the cluster
   ProxyOrder order;
+  unsigned number; // in the cluster
   bool has_awaited_previous_kernel;
   Thread *next_waiter;
 };

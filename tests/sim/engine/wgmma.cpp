@@ -95,7 +95,7 @@ struct Operand {
 
 // Each lane's operand is the number of groups that may stay pending.
 void finish_mmas(void *const (&operands)[kLanes]) {
-  Queue *const warp = &queues[running->number / kLanes * kLanes];
+  Queue *const warp = &queues[running->number - running->number % kLanes];
   for (unsigned lane = 0; lane < kLanes; ++lane)
     if (warp[lane].started != warp->started)
       fault("the lanes of a warp have started different MMAs");
@@ -127,7 +127,7 @@ void start_mma(const Mma &mma) {
   Queue &queue = queues[running->number];
   if (!queue.is_fenced)
     fault("a wgmma has no wgmma.fence since the last wait");
-  if (queue.started - queues[running->number / kLanes * kLanes].finished == kMostMmas)
+  if (queue.started - queues[running->number - running->number % kLanes].finished == kMostMmas)
     fault("more than %u MMAs have not been waited for", kMostMmas);
   Mma &own = queue.mmas[queue.started++ % kMostMmas] = mma;
   own.group = queue.open_group;

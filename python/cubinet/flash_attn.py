@@ -106,7 +106,7 @@ def flash_attn_varlen_func(
 
 
 def _rotation(cos: Tensor, sin: Tensor, starts: Tensor, count: int, step: int) -> dict[str, Tensor]:
-    """For `count` tokens of each request. 16-bit tables are widened only where they are read."""
+    """For `count` tokens of each request. 16-bit tables are upcast only where they are read."""
     positions = (starts[:, None] + step * torch.arange(count, device=starts.device)).flatten()
     if cos.dtype == sin.dtype == torch.float32:
         return {"rope_cos": cos, "rope_sin": sin, "positions": positions}

@@ -177,6 +177,7 @@ def test_a_cliff_is_what_the_work_does_not_explain(power, expected):
     SM != 90 or not (BUILD / "lib/libcubinet-model.so").exists(), reason="needs the model for sm_90"
 )
 def test_the_fit_keeps_the_committed_numbers_and_mends_spoilt_ones(tmp_path):
+    pytest.importorskip("scipy")
     committed, costs = (ROOT / "loader/ops/gemm/costs.c").read_text(), tmp_path / "costs.c"
     costs.write_text(committed)
     assert "The numbers stand" in benchmark("fit", "--costs", costs)

@@ -54,7 +54,7 @@ def _results(x: Tensor, format: str, scale_layout: str) -> dict[str, tuple[Any, 
     *leading, k = x.shape
     m = math.prod(leading)
     if format == "e4m3":
-        # Hopper's kernels load the scales of neighbouring rows together.
+        # The Hopper kernels load the scales of neighbouring rows together.
         scales = (m, ceil_div(k, 128)), torch.float32, (1, m)
         return {"out": (x.shape, torch.float8_e4m3fn), "scales": scales}
     count = fp4_scale_count(choose("scale_layout", scale_layout, SCALE_LAYOUTS), m, k // 16)

@@ -106,8 +106,9 @@ static bool is_row_right(const QuantizeCase *test, size_t row, double *x) {
       largest = fmax(largest, fabs(x[i]));
     const double scale = read_scale(test, scale_index(args, row, start / size), largest, slack);
     for (size_t i = start; i < end && right; ++i) {
-      const unsigned code = is_nvfp4(args) ? test->out.host[(first + i) / 2] >> i % 2 * 4 & 15
-                                           : test->out.host[first + i];
+      const unsigned code = is_nvfp4(args)
+                                ? (unsigned)test->out.host[(first + i) / 2] >> i % 2 * 4 & 15
+                                : test->out.host[first + i];
       right = !isnan(scale) &&
               (scale == 0 ? code == 0 : is_nearest(args->out_dtype, code, x[i] / scale, slack));
     }

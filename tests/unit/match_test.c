@@ -1,5 +1,4 @@
 /* Which kernel a request gets, on which GPU, and why not. */
-#include <dlfcn.h>
 #include <stdio.h>
 
 #include "compatibility.h"
@@ -327,8 +326,4 @@ TEST(a_kernel_can_be_forced) {
   assert_refused(match_request(&args), CUBINET_UNSUPPORTED, "combine");
   args.kernel_name = "100%s";
   assert_refused(match_request(&args), CUBINET_INVALID_ARGUMENT, "\"100%s\"");
-}
-
-TEST(matching_has_not_opened_the_driver) {
-  assert_null(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD));
 }

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import cliffs, compare, series
-from programs import BUILD, ROOT, SM, run, simulated, simulates
+from programs import BUILD, ROOT, SM, edit, run, simulated, simulates
 
 PAGE = ROOT / "docs/performance.md"
 
@@ -28,6 +28,7 @@ for case in (value for flag, value in flags if flag == "--filter"):
     status = "passed" if us and kernel != os.environ.get("WRONG") else "failed"
     result = dict(case=case, status=status, reason="as asked")
     results.append(dict(result, us=us, floor_us=2, kernel=kernel) if us else result)
+results = results[: int(os.environ.get("LIMIT", len(results)))]
 print(json.dumps(dict(device=os.environ.get("DEVICE", "H1"), results=results)))
 """
 
@@ -132,10 +133,16 @@ def test_each_cell_gets_its_own_case(tables):
 
 
 @simulates
-def test_a_refusal_leaves_the_page(tables):
+def test_a_refusal_leaves_the_page(tables, tmp_path):
     assert "failed with usual: as asked" in tables(status=1, WRONG="usual")
     assert "of an H1, but this is an H2" in tables(status=1, DEVICE="H2")
     assert "has no speed" in tables(BUILD / "bin/cubinet-check", status=1, **simulated())
+    (tmp_path / "results").write_text("[]")
+    assert "holds no results" in tables(status=1)
+    edit(tmp_path / "page", "| Case | Time", "| Other | Time")
+    assert "0 tables headed Case" in benchmark(
+        "tables", "none", "--page", tmp_path / "page", status=1
+    )
 
 
 @pytest.fixture
@@ -149,16 +156,21 @@ def sweep(stand_in):
     }
     times = json.dumps({name: dict(zip(cases, us, strict=True)) for name, us in times.items()})
     words = "sweep", "--rivals", "--check", stand_in, "--filter", cases[0]
-    return lambda **options: benchmark(*words, TIMES=times, **options)
+    return lambda *more, **options: benchmark(*words, *more, TIMES=times, **options)
 
 
-def test_the_sweep_shows_cliffs_wrong_choices_and_idle_variants(sweep):
-    sections = sweep().replace(" ", "").split("##")[2:]
+def test_the_sweep_shows_cliffs_wrong_choices_and_idle_variants(sweep, tmp_path):
+    sections = sweep("--json", tmp_path / "all").replace(" ", "").split("##")[2:]
     assert [section.strip().splitlines()[4:] for section in sections] == [
         ["|1.29|fp8/4096x1792/m12|9.0|usual|fp8/4096x2048/m12|7.0|usual|"],
         ["|1.50|fp8/4096x1792/m12|9.0|usual|6.0|quick|"],
         ["|1.00|idle|fp8/4096x512/m12|"],
     ]
+    assert '"quick": 6' in (tmp_path / "all").read_text()
+
+
+def test_the_sweep_notices_a_case_that_the_harness_leaves_out(sweep):
+    assert "does not know the case" in sweep("--filter=fp8/*", status=1, LIMIT=6)
 
 
 @pytest.mark.parametrize("kernel", ["usual", "idle"])

@@ -24,6 +24,8 @@ def test_the_table_has_every_row():
     *lines, count = cubinet("list-kernels").splitlines()[1:]
     assert [line.split()[0] for line in lines] == names("")
     assert count == f"{len(lines)} of {len(lines)} kernels"
+    keys = {"name", "op", "sm", "threads", "shared_bytes", "cubin_bytes", "sha256"}
+    assert all(keys <= row.keys() and isinstance(row["sm"], str) for row in rows())
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,8 @@ def test_extract_writes_the_image(tmp_path):
 @simulates
 def test_doctor_tells_served_gpus_from_others():
     driver = simulated() | {"CUBINET_SIM_GPUS": f"{SM},75"}
-    first, second = cubinet("doctor", **driver).split("GPU 0")[1].split("GPU 1")
+    targets, first, second = re.split("GPU [01]", cubinet("doctor", **driver))
+    assert all("only compiled" in line for line in targets.splitlines() if "sm_1" in line)
     checked = "this kind of GPU" if SM == 90 else "proxy" if SM in (80, 86, 89) else "only compiled"
     assert checked in first and "not served" in second
     assert "Update the driver" in cubinet(

@@ -1,5 +1,6 @@
 """Makefile.cubin, on a small family of kernels made for the purpose."""
 
+import re
 import shutil
 
 import pytest
@@ -76,17 +77,21 @@ def tree(tmp_path, tools):
     return Tree(tmp_path / "first", tools)
 
 
+def compiled(said):
+    return sorted(re.findall(r"compiled (\w+)_sm", said))
+
+
 def test_only_what_changed_is_compiled(tree):
     assert "toy: 2 cubins" in tree.build()
     written = (tree.root / "work/table.c").stat().st_mtime_ns
     (tree.toy / "toy.cu").touch()
     assert tree.build() == "" and (tree.root / "work/table.c").stat().st_mtime_ns == written
     tree.add("variant,toy_three", 3)
-    assert "toy: 1 cubins" in tree.build() and "toy_three_sm90a_image" in tree.output()[1]
+    assert compiled(tree.build()) == ["toy_three"] and "toy_three_sm90a_image" in tree.output()[1]
     tree.set_words(2)
     assert "toy: 3 cubins" in tree.build()
     (tree.root / "cubins/sm_90/toy_one_sm90a.cubin").write_text("damaged")
-    assert "toy: 1 cubins" in tree.build()
+    assert compiled(tree.build()) == ["toy_one"]
 
 
 def test_the_same_inputs_give_the_same_bytes(tree, tmp_path, tools):
@@ -137,7 +142,7 @@ def test_a_variant_may_be_for_several_targets(tree):
 
 def test_a_filter_chooses_variants(tree):
     tree.add("variant,toy_three", 3)
-    assert "toy: 2 cubins" in tree.build("VARIANTS=*_one,toy_t?o")
+    assert compiled(tree.build("VARIANTS=*_one,toy_t?o")) == ["toy_one", "toy_two"]
     assert "toy_three" not in tree.output()[0]
     assert '"it\'s", which matches no variant' in tree.refusal("VARIANTS=toy_one it's")
 

@@ -27,6 +27,11 @@ typedef struct Plan {
 
 void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope);
 
+/* The SMs that a call plans for. A budget of 0 stands for all. */
+static inline int usable_sms(const Plan *plan, int sm_budget) {
+  return sm_budget != 0 && sm_budget < plan->device->sm_count ? sm_budget : plan->device->sm_count;
+}
+
 /* Zeroed room for parameters, and for whatever binding them needs. The first starts the storage.
  * An operator asserts that all of its own fit. */
 void *store(Plan *plan, size_t bytes);
@@ -35,7 +40,7 @@ void *store(Plan *plan, size_t bytes);
 size_t reserve(Plan *plan, size_t bytes);
 
 /* Several launches may share their `params`. */
-Launch *add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z);
+void add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z);
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 

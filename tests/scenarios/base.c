@@ -34,7 +34,7 @@ void on_each_kernel(void (*body)(AttentionSpec)) {
     cubinet_plan plan = {.size = sizeof plan};
     args.flags = portable ? CUBINET_ATTENTION_PORTABLE : 0;
     EXPECT(cubinet_attention_match(&args, &gpu.device, &plan) == CUBINET_OK);
-    spec.kernel_name = kernel_at(plan.launches[plan.main_launch].kernel).name;
+    spec.kernel_name = main_kernel(&plan).name;
     body(spec);
   }
 }

@@ -258,7 +258,7 @@ TEST(hopper_widens_a_wide_layer_once_for_up_to_256_tokens) {
     cubinet_plan plan = {.size = sizeof plan};
     if (cubinet_gemm_match(&args, &device, &plan) != CUBINET_OK)
       skip();
-    const cubinet_kernel kernel = kernel_at(plan.launches[plan.main_launch].kernel);
+    const cubinet_kernel kernel = main_kernel(&plan);
     if (kernel_capability(&kernel) != 90)
       skip();
     assert_in_range(find_property(&kernel, "tile_m")->max, m, m + 63);

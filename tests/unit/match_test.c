@@ -14,7 +14,7 @@ static cubinet_plan plan_for(const cubinet_attention_args *args) {
 
 static int chosen(const cubinet_attention_args *args, const char *property) {
   const cubinet_plan plan = plan_for(args);
-  const cubinet_kernel kernel = kernel_at(plan.launches[plan.main_launch].kernel);
+  const cubinet_kernel kernel = main_kernel(&plan);
   return find_property(&kernel, property)->max;
 }
 
@@ -154,13 +154,13 @@ TEST(scales_of_tokens_keep_a_prompt_on_a_portable_kernel) {
   cubinet_plan plan;
   if (match_on(&args, model_of(90), &plan) != CUBINET_OK)
     skip();
-  const cubinet_kernel usual = kernel_at(plan.launches[plan.main_launch].kernel);
+  const cubinet_kernel usual = main_kernel(&plan);
   if (kernel_capability(&usual) != 90)
     skip();
   assert_false(usual.features & CUBINET_KERNEL_PORTABLE);
   args.v.scale_mode = CUBINET_SCALE_PER_TOKEN;
   assert_ok(match_on(&args, model_of(90), &plan));
-  assert_true(kernel_at(plan.launches[plan.main_launch].kernel).features & CUBINET_KERNEL_PORTABLE);
+  assert_true(main_kernel(&plan).features & CUBINET_KERNEL_PORTABLE);
   args.kernel_name = usual.name;
   assert_refused(match_on(&args, model_of(90), &plan), CUBINET_UNSUPPORTED, "scale_mode");
 }

@@ -18,6 +18,7 @@ import torch
 
 import cubinet
 from bench.programs import GEMM_TIMINGS, Row
+from bench.timing import noise
 from cubinet import capi
 
 WEIGHTS = [("int4", 128), ("e4m3", 0), ("int8", 0), ("nvfp4", 0), ("e4m3", 0), ("int4", 32)]
@@ -36,10 +37,6 @@ def random_shapes(count: int) -> Iterator[Row]:
         shape = {"m": spread(1, min(4096, 2**36 // (n * k))), "n": n, "k": k}
         x = "e4m3" if weight == "e4m3" and i % 18 != 1 else "bf16"
         yield {"weight": weight, "group_size": group_size, "x": x, **shape}
-
-
-def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(dtype)
 
 
 def make_weights(shape: Row) -> torch.Tensor:

@@ -109,11 +109,9 @@ def run(options: argparse.Namespace) -> None:
         sys.exit(f"cannot read the timings or the model ({error})")
     numbers = np.array(NUMBER.findall(source), dtype=np.float64)
     now, refitted = model.regrets(numbers), np.zeros(len(model.shapes))
+    folds = np.random.default_rng(0).permutation(model.shapes.max() + 1)[model.shapes] % FOLDS
     for fold in range(FOLDS):
-        unseen = (
-            np.random.default_rng(0).permutation(model.shapes.max() + 1)[model.shapes] % FOLDS
-            == fold
-        )
+        unseen = folds == fold
         refitted[unseen] = model.regrets(model.fit(numbers, ~unseen))[unseen]
     print(f"{len(model.us)} timings of {len(now) // 2} shapes on an {model.card['device']}")
     for name, regrets in (("now", now), ("refitted", refitted)):

@@ -14,12 +14,9 @@ import transformers
 
 import cubinet
 import cubinet.transformers
+from bench.timing import noise
 
 STEPS = 12
-
-
-def noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def host_microseconds(call: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: running the built programs, requests and tables."""
+"""What the benchmark scripts share: running the built programs, and printing a table."""
 
 import json
 import subprocess

@@ -19,6 +19,10 @@ REPLAYS = 9
 Call = Callable[[], torch.Tensor]
 
 
+def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(dtype)
+
+
 def copies_for(size: int) -> int:
     """How many sets of buffers to rotate over, so that none is still in L2 when its turn comes."""
     return min(max(math.ceil(ROTATION_BYTES / size), 2), MOST_COPIES)

@@ -242,14 +242,13 @@ static cubinet_status plan_decode(Planner *planner) {
 
 cubinet_status plan_attention_launches(const cubinet_attention_args *args, AttentionChoice choice,
                                        AttentionCall *call, Plan *plan) {
-  const int sm_count = plan->device->sm_count;
   Planner planner = {
       .args = args,
       .choice = choice,
       .params = &call->params,
       .plan = plan,
       .q_per_kv = args->q_heads / args->kv_heads,
-      .sms = args->sm_budget != 0 ? (int)smaller(args->sm_budget, sm_count) : sm_count,
+      .sms = usable_sms(plan, args->sm_budget),
       .invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0,
   };
   if (choice.append != NULL)

@@ -55,6 +55,10 @@ static inline const GemmProperties *properties_of(const KernelRow *row) {
   return PROPERTIES(Gemm, row);
 }
 
+static inline bool is_fp8(const KernelRow *row) {
+  return properties_of(row)->weight.max == CUBINET_E4M3;
+}
+
 static inline bool is_narrow(const KernelRow *row) {
   return properties_of(row)->method.max <= METHOD_NARROW;
 }

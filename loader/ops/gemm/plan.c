@@ -173,14 +173,13 @@ static size_t part_size(const cubinet_gemm_args *args) {
 
 cubinet_status plan_gemm(void *resolved, Plan *plan) {
   const cubinet_gemm_args *args = resolved;
-  const int sm_count = plan->device->sm_count;
   GemmProblem problem = {
       .args = args,
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
       .has_aligned_y =
           ((uintptr_t)args->y | (uintptr_t)(2 * (args->y_stride | args->n))) % TENSOR_ALIGNMENT ==
           0,
-      .sm_count = args->sm_budget != 0 ? (int)smaller(args->sm_budget, sm_count) : sm_count,
+      .sm_count = usable_sms(plan, args->sm_budget),
       .most_cluster = MOST_CLUSTER_BLOCKS};
   Launch main = {0};
   GemmLayout layout;

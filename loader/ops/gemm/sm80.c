@@ -3,11 +3,11 @@
 #include "ops/gemm/model.h"
 
 static const KernelCosts *costs_of(const KernelRow *row) {
-  const bool is_fp8 = properties_of(row)->weight.max == CUBINET_E4M3;
   const int method = properties_of(row)->method.max;
-  return method == METHOD_GEMV     ? &gemm_costs.gemv
-         : method == METHOD_NARROW ? (is_fp8 ? &gemm_costs.narrow_fp8 : &gemm_costs.narrow_packed)
-                                   : (is_fp8 ? &gemm_costs.tiled_fp8 : &gemm_costs.tiled_packed);
+  return method == METHOD_GEMV ? &gemm_costs.gemv
+         : method == METHOD_NARROW
+             ? (is_fp8(row) ? &gemm_costs.narrow_fp8 : &gemm_costs.narrow_packed)
+             : (is_fp8(row) ? &gemm_costs.tiled_fp8 : &gemm_costs.tiled_packed);
 }
 
 static float time_of(const GemmProblem *problem, const GemmLayout *layout) {

@@ -1,10 +1,6 @@
 /* The Hopper GEMM kernels, which load with TMA and multiply with wgmma. */
 #include "ops/gemm/model.h"
 
-static bool is_fp8(const KernelRow *row) {
-  return properties_of(row)->weight.max == CUBINET_E4M3;
-}
-
 /* A pipeline should hide memory's latency and no more: further loads only delay the first, and
  * leave more to multiply after the last. On an H100, that is 50 KB of different e4m3 weights for
  * each SM. Packed weights take longer to dequantise than to load. */

@@ -11,12 +11,10 @@ from typing import Any
 
 import torch
 
-from bench.timing import Call, copies_for, measure
+from bench.timing import Call, copies_for, measure, noise
 
 BLOCK = 128
 SAMPLED = 128  # rows and channels
-
-noise = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
 class Peer:

@@ -41,6 +41,7 @@ typedef struct Axis {
   int64_t extent;
   int64_t row_elements;
   int64_t multiple; /* of elements; a power of two */
+  bool may_repeat;  /* with a stride of 0 */
 } Axis;
 
 static inline cubinet_status check_stride(const char *name, Axis axis) {
@@ -50,7 +51,7 @@ static inline cubinet_status check_stride(const char *name, Axis axis) {
     return FAIL(CUBINET_INVALID_ARGUMENT,
                 "%s is %" PRId64 "; it must not be negative, nor span 2^58 elements", name,
                 axis.stride);
-  if (axis.extent <= 1)
+  if (axis.extent <= 1 || (axis.may_repeat && axis.stride == 0))
     return CUBINET_OK;
   if (axis.stride < axis.row_elements)
     return FAIL(CUBINET_INVALID_ARGUMENT,
@@ -81,6 +82,16 @@ static inline cubinet_status check_16_bits(cubinet_dtype dtype) {
     return CUBINET_OK;
   return FAIL(CUBINET_INVALID_ARGUMENT, "dtype is %d (%s); it must be fp16 or bf16", dtype,
               cubinet_dtype_name(dtype));
+}
+
+/* Of a table that kernels read item by item. 0 becomes fp32. */
+static inline cubinet_status resolve_float_dtype(const char *name, cubinet_dtype *dtype) {
+  if (*dtype == 0)
+    *dtype = CUBINET_FP32;
+  if (*dtype == CUBINET_FP32 || *dtype == CUBINET_FP16 || *dtype == CUBINET_BF16)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %d (%s); it must be fp32, fp16 or bf16", name,
+              *dtype, cubinet_dtype_name(*dtype));
 }
 
 /* Refuses a field that the rest of the call leaves without a meaning. */

@@ -28,7 +28,8 @@ foreach(part cubins packages simulator)
 endforeach()
 set_tests_properties(tooling/packages PROPERTIES COST 200)
 
-suite(sim/python no-gpu torch build/wheel/*.whl ${first} -- tests/python_test)
+suite(sim/python no-gpu torch build/wheel/*.whl build/sim/libcuda.so.1 -- env CUBINET_SIM_GPUS=${first}
+      CUBINET_SIMULATOR=build/sim tests/python_test)
 suite(gpu/python gpu torch build/wheel/*.whl -- tests/python_test)
 set_tests_properties(sim/python gpu/python PROPERTIES DEPENDS tooling/packages COST 100)
 

@@ -12,15 +12,25 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_ATTENTION_CAUSAL = 1,    /* no key after the query; a window or a chunk implies it */
-  CUBINET_ATTENTION_LSE_BASE2 = 2, /* lse is a base-2 logarithm */
-  CUBINET_ATTENTION_PORTABLE = 4,  /* choose among portable kernels only */
+  CUBINET_ATTENTION_CAUSAL = 1,          /* no key after the query; see also window and lookahead */
+  CUBINET_ATTENTION_LSE_BASE2 = 2,       /* lse is a base-2 logarithm */
+  CUBINET_ATTENTION_PORTABLE = 4,        /* choose among portable kernels only */
   CUBINET_ATTENTION_BATCH_INVARIANT = 8, /* a request's bits depend on it alone */
   /* MLA: one KV head, whose V is the first head_dim_v channels of K; see docs/latent.md */
   CUBINET_ATTENTION_LATENT = 16,
   /* With q_offsets, the rows before the first request and after the last get zeros, and an lse of
    * minus infinity. A batch of 0 still does nothing. */
-  CUBINET_ATTENTION_CLEAR_PADDING = 32
+  CUBINET_ATTENTION_CLEAR_PADDING = 32,
+  CUBINET_ATTENTION_SYMMETRIC_ALIBI = 64, /* ALiBi adds -slope * |key - position| */
+  CUBINET_ATTENTION_INT64_KV_LENS = 128,  /* kv_lens points to int64_t */
+  CUBINET_ATTENTION_INT64_ROWS = 256,     /* page_table_rows does */
+  /* A stride of 0 in q, k or v repeats the data along that axis, even if all strides are 0. */
+  CUBINET_ATTENTION_BROADCAST = 512,
+  CUBINET_ATTENTION_OUT_SCALES_DIVIDE = 1024, /* instead of multiplying */
+  /* Batch invariance, and a query's bits also do not depend on how its request is cut into calls:
+   * decode agrees with prefill. There is no split-KV, so decode is slower. */
+  CUBINET_ATTENTION_CHUNK_INVARIANT = 2048,
+  CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY = 4096 /* they count from first_keys, not from key 0 */
 };
 
 /* K or V. Channel d of head h of token t of request r lies at
@@ -43,6 +53,13 @@ typedef struct cubinet_cache {
   int64_t scale_head_stride;
   int64_t scale_mode; /* CUBINET_SCALE_... */
 } cubinet_cache;
+
+/* A factor for each request and KV head. Here a stride of 0 always repeats it along that axis. */
+typedef struct cubinet_head_scales {
+  const float *data; /* null for 1 */
+  int64_t request_stride;
+  int64_t head_stride;
+} cubinet_head_scales;
 
 /* The start and the strides of q, out, k.data, v.data and workspace must be multiples of 16 bytes.
  * So must the start of each table with an item for every channel. An 8-bit out needs strides of 8
@@ -106,8 +123,8 @@ typedef struct cubinet_attention_args {
   const int32_t *first_keys; /* [batch]: the first visible key, for left padding */
   const float *alibi_slopes; /* [q_heads]: adds slope * (key - position) */
   const float *sinks;        /* [q_heads]: one more score, unscaled, which has no value */
-  int32_t window;            /* only the `window` keys that end at the query's position */
-  int32_t chunk;             /* only the query's own chunk of this many keys */
+  int32_t window;            /* the `window` keys that end at the query's position; causal */
+  int32_t chunk;             /* the query's own chunk of this many keys; causal */
   float soft_cap;            /* score = soft_cap * tanh(score / soft_cap), before ALiBi */
 
   /* out = clamp((out + out_shift) * out_smooth * out_scale, out_min, out_max), in any out_dtype. */
@@ -132,6 +149,30 @@ typedef struct cubinet_attention_args {
    * (where K's and V's tables interleave, for one's part of it), for what the offsets give, or in a
    * contiguous cache for max_kv_len. Set it if the table is a slice of a wider array. */
   int64_t kv_capacity;
+
+  /* A query also sees this many keys after its position, and no more: the right side of a window.
+   * It is below 2^30, and ends with the query's chunk. Not with a tree. */
+  int32_t lookahead;
+
+  /* Spans of positions that attend both ways in a causal request, such as images or a prefix-LM's
+   * prompt: a query inside a span also sees all its keys. Spans may overlap. Not with a tree. */
+  int32_t span_count;
+  const int32_t *spans;        /* [span_count][2]: the first position, and the one after the last */
+  const int32_t *span_offsets; /* [batch + 1]: where a request's spans start; NaN if outside */
+  int32_t span_window;         /* a window for the keys that spans add; 0 for none */
+  int32_t span_lookahead;      /* their limit to the right; 0 for none */
+
+  int32_t alibi_stride;     /* from one request's slopes to the next; 0 if all share them */
+  cubinet_dtype sink_dtype; /* of what `sinks` points to: fp32, fp16 or bf16; 0 for fp32 */
+
+  cubinet_head_scales q_scales;   /* multiply the scores, as softmax_scale does */
+  cubinet_head_scales out_scales; /* multiply the output, as out_scale does */
+
+  /* MLA with head dims 576 and 512: [queries][q_heads][64], the last channels of the queries, of
+   * which q then has only the first 512. It is aligned as q is. Null if q has them all. */
+  const void *q_rope;
+  int64_t q_rope_token_stride;
+  int64_t q_rope_head_stride;
 } cubinet_attention_args;
 
 /* Says what the call would launch; see core.h. */

@@ -21,7 +21,9 @@ enum {
    * what follows the head_dim_v channels of new_v; a norm's weights are then those of new_v. */
   CUBINET_CACHE_WRITE_LATENT = 8,
   /* With q_offsets, the rows of q that no request has get zeros. */
-  CUBINET_CACHE_WRITE_CLEAR_PADDING = 16
+  CUBINET_CACHE_WRITE_CLEAR_PADDING = 16,
+  CUBINET_CACHE_WRITE_INT64_KV_LENS = 32, /* kv_lens points to int64_t */
+  CUBINET_CACHE_WRITE_INT64_ROWS = 64     /* page_table_rows does */
 };
 
 /* The new Q, K or V. For a fused buffer, give three pointers into it and its token stride. */
@@ -90,6 +92,9 @@ typedef struct cubinet_cache_write_args {
   float norm_epsilon; /* 0 for 1e-6 */
   const char *kernel_name;
   int64_t kv_capacity;
+
+  int32_t slot_count;       /* if not 0, `slots` has only so many, and later tokens are skipped */
+  cubinet_dtype rope_dtype; /* of what rope_cos and rope_sin point to: also fp16 or bf16 */
 } cubinet_cache_write_args;
 
 /* Says what the call would launch; see core.h. There is no workspace. */

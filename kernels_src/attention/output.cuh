@@ -8,18 +8,46 @@
 struct ResultRow {
   int token;
   int head;
-  int lag; // the query's position less that of the key from which its ALiBi distances were taken
+  int request;
+  int lag; // for ALiBi: how far the query stands from its anchor
 };
+
+DEVICE bool has_alibi(const AttentionParams &params) {
+  return params.has_options && params.alibi_slopes != nullptr;
+}
+
+// In base 2.
+DEVICE float slope_of(const AttentionParams &params, int request, int head) {
+  return kLog2E *
+         ptx::load_constant(params.alibi_slopes + i64(request) * params.alibi_stride + head);
+}
+
+// The visible key that ALiBi favours most. Distances are taken from there, where they are exact.
+DEVICE int alibi_anchor(const AttentionParams &params, const Request &request, int query) {
+  const Span keys = visible_keys(&params, &request, query, query);
+  return params.alibi_is_symmetric ? clamped(request.position + query, keys.begin, keys.end - 1)
+                                   : keys.end - 1;
+}
+
+DEVICE ResultRow result_row(const AttentionParams &params, const Request &request, int query,
+                            int head) {
+  ResultRow row = {request.first_query + query, head, request.index};
+  if (has_alibi(params)) {
+    const int lag = request.position + query - alibi_anchor(params, request, query);
+    row.lag = params.alibi_is_symmetric ? max(lag, -lag) : lag;
+  }
+  return row;
+}
 
 // Adds what belongs to a whole row: the part of ALiBi that all keys share, and the sink. Returns
 // the factor from the row's sums to its result.
 DEVICE float finish_row(const AttentionParams &params, const ResultRow &row, float base, float sum,
                         bool writes_lse) {
   Partial total = {base, sum, {1, 0, 0, 0}};
-  if (params.has_options && params.alibi_slopes != nullptr && sum != 0)
-    total.base -= ptx::load_constant(params.alibi_slopes + row.head) * kLog2E * float(row.lag);
+  if (has_alibi(params) && sum != 0)
+    total.base -= slope_of(params, row.request, row.head) * float(row.lag);
   if (params.has_options && params.sinks != nullptr) {
-    const float sink = ptx::load_constant(params.sinks + row.head) * kLog2E;
+    const float sink = load_float(params.sinks, params.sink_dtype, row.head) * kLog2E;
     const float top = fmaxf(total.base, sink);
     // exp2 flushes subnormals, which a large sum would bring back into bf16's range.
     const float root = ptx::exp2(0.5f * (total.base - top)), share = root * root;
@@ -36,7 +64,18 @@ DEVICE bool shapes_output(const AttentionParams &params) {
   return params.has_options && params.shaping.scale != 0;
 }
 
-DEVICE float4 shape_channels(const AttentionParams &params, int head, int channel, float4 y) {
+// The factor that a shaped row gets last.
+DEVICE float output_scale(const AttentionParams &params, const ResultRow &row) {
+  const ShapingParams &shaping = params.shaping;
+  if (!shapes_output(params) || shaping.scales.data == nullptr)
+    return shaping.scale;
+  const int kv_head = int(divide(u32(row.head), params.queries.q_per_kv));
+  const float own = head_scale(shaping.scales, row.request, kv_head);
+  return shaping.scale * (shaping.divides ? ptx::reciprocal(own) : own);
+}
+
+DEVICE float4 shape_channels(const AttentionParams &params, int head, float scale, int channel,
+                             float4 y) {
   const ShapingParams &shaping = params.shaping;
   const u32 at = u32(head * params.head_dim_v + channel);
   if (shaping.shift != nullptr)
@@ -44,17 +83,17 @@ DEVICE float4 shape_channels(const AttentionParams &params, int head, int channe
   if (shaping.smooth != nullptr)
     y = times(y, load_four(shaping.smooth + at));
   const auto limit = [&](float value) {
-    const float scaled = value * shaping.scale;
+    const float scaled = value * scale;
     return scaled < shaping.min ? shaping.min : scaled > shaping.max ? shaping.max : scaled;
   };
   return {limit(y.x), limit(y.y), limit(y.z), limit(y.w)};
 }
 
-// Four channels of the output row at `target`.
-DEVICE void store_channels(const AttentionParams &params, char *target, int head, int channel,
-                           float4 y) {
+// Four channels of the output row at `target`, whose output_scale() is `scale`.
+DEVICE void store_channels(const AttentionParams &params, char *target, int head, float scale,
+                           int channel, float4 y) {
   if (shapes_output(params))
-    y = shape_channels(params, head, channel, y);
+    y = shape_channels(params, head, scale, channel, y);
   if (!params.has_options || params.out_dtype <= CUBINET_BF16) {
     reinterpret_cast<uint2 *>(target)[u32(channel) / 4] =
         params.out_dtype == CUBINET_FP16
@@ -75,7 +114,8 @@ public:
 
   DEVICE void store(const Partial &keys) const {
     const float factor = finish_row(params_, row_, keys.base, keys.sum, channel_ == 0);
-    store_channels(params_, target_, row_.head, channel_, times(keys.values, factor));
+    store_channels(params_, target_, row_.head, output_scale(params_, row_), channel_,
+                   times(keys.values, factor));
   }
 
 private:

@@ -2,7 +2,7 @@
 // each head.
 #pragma once
 
-#include "common/kv/scales.cuh"
+#include "attention/append/items.cuh"
 
 // The factor from the products of a lane's two rows to their scores. Queries of bf16 meet an 8-bit
 // cache in fp16 (scales.cuh), so every fragment is first measured, and after settle() converted.
@@ -18,12 +18,14 @@ public:
       largest_[i % 2] = max(largest_[i % 2], max(fragment[i] << 1, fragment[i] << 17));
   }
 
-  DEVICE void settle(const AttentionParams &params, int kv_head) {
+  DEVICE void settle(const AttentionParams &params, const Item &item) {
+    const int kv_head = item.kv_head;
+    const float scale = score_scale_of(params, item.request.index, kv_head);
     const float unit =
         Cache::kBits < 16 ? head_scale(params.k_scales, kv_head) * Cache::upcast_unit() : 1;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      scale_[side] = params.score_scale * unit;
+      scale_[side] = scale * unit;
       if (kConverts) {
         const Narrowing narrowing(max_over_lanes(__uint_as_float(largest_[side] >> 1), 1, 4));
         factor_[side] = narrowing.factor;

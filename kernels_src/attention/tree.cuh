@@ -53,12 +53,15 @@ private:
 
 // The range of keys that one query sees, of which a tree may hide some more.
 DEVICE Span keys_of_query(const AttentionParams &params, const Request &request, int query) {
-  int first = look_back(&params, request.position + query);
-  if (params.queries.tree_mask != nullptr && first > 0) {
+  Span keys = visible_keys(&params, &request, query, query);
+  if (params.queries.tree_mask != nullptr &&
+      look_back(&params, &request, request.position + query) > 0) {
     const TreeRow tree(params, request, query);
-    first = tree.key_at(look_back(&params, request.position + query - tree.hidden_before_query()));
+    const int position = request.position + query - tree.hidden_before_query();
+    keys.begin =
+        clamped(request.first_key, tree.key_at(look_back(&params, &request, position)), keys.end);
   }
-  return keys_from(&params, &request, first, query);
+  return keys;
 }
 
 // For ALiBi: what a tree adds to a key's position less the query's, for 32 keys.

@@ -1,7 +1,8 @@
 # The attention kernels, one line each. Makefile.cubin defines `variant` and `variant_for`.
 
 $(call variant,attention_combine,attention/decode/combine.cu,HAS_OPTIONS=0)
-$(call variant,attention_options_combine,attention/decode/combine.cu,HAS_OPTIONS=1)
+$(call variant,attention_options_combine,attention/decode/combine.cu,\
+  HAS_OPTIONS=1 ALLOWED_STACK_BYTES=32)
 $(call variant,attention_append_schedule,attention/append/schedule.cu)
 $(call variant,attention_append_combine,attention/append/combine.cu)
 $(call variant,attention_latent_combine,attention/latent/combine.cu)

@@ -36,15 +36,17 @@ typedef struct SectionParams {
 
 typedef struct RopeParams {
   const long long *positions; /* null for each token's place in its request */
-  const float *cosines;       /* null to compute the angles */
-  const float *sines;
-  long long table_stride; /* in floats */
+  const void *cosines;        /* null to compute the angles */
+  const void *sines;
+  long long table_stride; /* in items */
   double log2_step;       /* from one pair's frequency to the next */
   double first_turns;     /* the first pair's frequency, in turns for each position */
   int table_rows;
   int channels; /* 0 for no rotation */
   int first_channel;
   int neox;
+  int table_dtype;
+  int unused;
 } RopeParams;
 
 typedef struct WriteParams {
@@ -58,8 +60,9 @@ typedef struct WriteParams {
   int joined_channels;    /* of a latent K, the first so many come from V's input */
   int has_options;        /* int32 input, scales, a bias, a norm, or not PLAIN_LANE_SHIFT */
   const long long *slots; /* or null */
+  long long slot_count;
   RopeParams rope;
   AttentionParams layer; /* only what describe_request and look_up_token read */
 } WriteParams;
 
-KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1240, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1392, "host and device must agree on the layout");

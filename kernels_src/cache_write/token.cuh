@@ -3,7 +3,7 @@
 
 #include "cache_write/params.h"
 #include "common/kv/request.cuh"
-#include "common/softmax.cuh"
+#include "common/kv/scales.cuh"
 
 struct Token {
   bool exists; // false for a row of the input that no request owns
@@ -33,8 +33,9 @@ DEVICE Token locate_token(const WriteParams &params, int row) {
   const AttentionParams &layer = params.layer;
   Token token = {true};
   if (params.slots != nullptr) {
-    const u64 slot = u64(ptx::load_constant(params.slots + row)),
-              page = slot / layer.page_size.value;
+    const u64 slot =
+        row < params.slot_count ? u64(ptx::load_constant(params.slots + row)) : ~u64(0);
+    const u64 page = slot / layer.page_size.value;
     token.in_keys = {page < layer.page_count ? u32(page) : ~0U,
                      u32(slot - page * layer.page_size.value)};
     token.in_values = token.in_keys;
@@ -64,7 +65,8 @@ DEVICE float2 find_angle(const RopeParams &rope, i64 position, int pair) {
     if (u64(position) >= u64(rope.table_rows))
       return {not_a_number(), not_a_number()};
     const i64 at = position * rope.table_stride + pair;
-    return {ptx::load_constant(rope.cosines + at), ptx::load_constant(rope.sines + at)};
+    return {load_float(rope.cosines, rope.table_dtype, at),
+            load_float(rope.sines, rope.table_dtype, at)};
   }
   const double turns = double(position) * rope.first_turns * exp2(rope.log2_step * pair);
   const float angle = float(turns - rint(turns)) * 6.28318531f;

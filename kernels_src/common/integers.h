@@ -4,8 +4,10 @@
 #ifdef __cplusplus
 #include "ptx/types.cuh"
 #define SHARED_FUNCTION DEVICE
+#define NOT_UNROLLED _Pragma("unroll 1")
 #else
 #define SHARED_FUNCTION static inline
+#define NOT_UNROLLED
 #endif
 
 SHARED_FUNCTION int clamped(int value, int low, int high) {

@@ -51,8 +51,10 @@ class PackedLinear(_Linear):
         self._keep("packed", weights.data)
         self._description = tuple(weights[1:])
 
-    def forward(self, x: Tensor) -> Tensor:
-        return gemm(x.contiguous(), PackedWeights(self.packed, *self._description), self.bias)
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A bias given here stands for the layer's own."""
+        weights = PackedWeights(self.packed, *self._description)
+        return gemm(x.contiguous(), weights, self.bias if bias is None else bias)
 
 
 def _dtype_of(scales: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -211,10 +213,12 @@ class FP8Linear(_Linear):
         self._keep("codes", weight.detach().view(torch.uint8))
         self._keep("scale_bits", _fp8_scales(weight_scale_inv).view(torch.int32))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A bias given here stands for the layer's own."""
+        bias = self.bias if bias is None else bias
         codes, x_scales = (
             quantize(x.contiguous()) if self.quantize_input else (x.contiguous(), None)
         )
         w, w_scales = self.codes.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
-        y = gemm(codes, w, self.bias, w_scales=w_scales, x_scales=x_scales, dtype=x.dtype)
+        y = gemm(codes, w, bias, w_scales=w_scales, x_scales=x_scales, dtype=x.dtype)
         return forward_only(y, x)

@@ -3,8 +3,6 @@ import os
 import pytest
 import torch
 
-import support  # noqa: F401 (without a GPU, it starts the simulated driver)
-
 os.environ["CUBINET_LOG"] = "1"
 
 

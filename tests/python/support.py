@@ -1,33 +1,17 @@
 """Random operands, and references in fp64.
 
-Without a GPU, CPU tensors stand for device memory on the simulated driver.
+With CUBINET_SIMULATOR, CPU tensors stand for device memory.
 """
-
-import contextlib
-import ctypes
-import os
 
 import pytest
 import torch
 
-ON_GPU = torch.cuda.is_available()
+from cubinet import simulator
+
+ON_GPU = not simulator.ENABLED
 DEVICE = "cuda" if ON_GPU else "cpu"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 E4M3 = torch.float8_e4m3fn
-
-if not ON_GPU:
-    os.environ["CUBINET_SIM_HOST_MEMORY"] = "1"
-    from cubinet.ops import _gpu
-
-    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
-    assert driver.cuCtxSetCurrent(context) == 0
-    _gpu.DEVICE_TYPE = "cpu"
-    _gpu.current_device = lambda: 0
-    _gpu.current_stream = lambda index: 0
-    _gpu.is_capturing = lambda: False
-    _gpu.start_context = lambda: None
-    _gpu.on_device = contextlib.nullcontext
 
 
 def normal(*shape, dtype=torch.float16):
@@ -57,20 +41,37 @@ def assert_close(found, wanted, roundings=1):
 
 
 def attend(
-    q, k, v, causal=False, window=0, first=0, scale=None, cap=0, slopes=None, sinks=None, tree=None
+    q,
+    k,
+    v,
+    causal=False,
+    window=0,
+    first=0,
+    scale=None,
+    cap=0,
+    slopes=None,
+    sinks=None,
+    tree=None,
+    sees=None,
 ):
-    """One request, as [tokens, heads, channels]. Returns its output and lse."""
+    """One request, as [tokens, heads, channels]. Returns its output and lse.
+
+    sees(position, key) is any further mask. ALiBi goes by the distance.
+    """
     k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[-1] ** -0.5)
     if cap:
         scores = cap * (scores / cap).tanh()
     keys = torch.arange(len(k), device=DEVICE)
-    ahead = keys - (torch.arange(len(q), device=DEVICE) + len(k) - len(q))[:, None, None]
+    positions = (torch.arange(len(q), device=DEVICE) + len(k) - len(q))[:, None, None]
+    ahead = keys - positions
     if slopes is not None:
-        scores = scores + slopes[:, None] * ahead
+        scores = scores - slopes[:, None] * ahead.abs()
     hidden = (
         (keys < first) | (ahead > 0) & bool(causal or window) | (ahead <= -window) & bool(window)
     )
+    if sees is not None:
+        hidden |= ~sees(positions, keys)
     if tree is not None:
         hidden[:, 0, -len(q) :] |= ~tree
     scores = scores.masked_fill(hidden, -torch.inf)

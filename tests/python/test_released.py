@@ -34,7 +34,14 @@ def broken(was, now):
         }
 
     old, new = describe(was), describe(now)
-    required = [name for name, p in now.items() if name not in was and p.default is p.empty]
+    required = [
+        name
+        for name, p in now.items()
+        if name not in was and p.default is p.empty and p.kind != p.VAR_KEYWORD
+    ]
+    for name, (kind, default, place) in old.items():
+        if default is inspect.Parameter.empty and name in new:  # it may gain a default
+            old[name] = kind, new[name][1], place
     return [name for name in old if old[name] != new.get(name)] + required
 
 
@@ -42,6 +49,8 @@ def broken(was, now):
     ("now", "expected"),
     [
         ("a, b=1, e=0, *, d=2, c=3", []),
+        ("a=0, b=1, *, c=3, **more", []),
+        ("a, b, *, c=3", ["b"]),
         ("a, e=0, b=1, *, c=3", ["b"]),
         ("a, b=2, *, c=3", ["b"]),
         ("a, *, b=1, c=3", ["b"]),

@@ -41,7 +41,7 @@ TEST(a_write_needs_a_shape_and_its_memory) {
   cubinet_cache_write_args args = usual_write();
   assert_ok(match_write(&args));
   assert_changed(match_write, size, 16, INVALID_ARGUMENT);
-  assert_changed(match_write, flags, 32, UNSUPPORTED);
+  assert_changed(match_write, flags, 1U << 30, UNSUPPORTED);
   assert_changed(match_write, kv_dtype, CUBINET_FP16, UNSUPPORTED);
   assert_changed(match_write, head_dim, 100, UNSUPPORTED);
   assert_changed(match_write, head_dim_v, 584, UNSUPPORTED);

@@ -4,6 +4,7 @@ The model has the shape of Llama 3.2 3B, with random weights and a cache of rand
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -37,13 +38,34 @@ def time_calls() -> None:
     table = torch.arange(512, device="cuda").int().view(8, 64)
     cache = k, v, torch.full_like(table[:, 0], 16), table
     w = cubinet.pack(noise(4096, 1024).view(torch.uint8), noise(32, 4096))
+    ends = torch.arange(9, device="cuda").int()
+    steps = itertools.cycle(
+        [(q[:n], k, v, cache[2][:n], table[:n], ends[: n + 1], out[:n]) for n in range(2, 9)]
+    )
+    bounds = itertools.count(16)
+
+    def mixed_step() -> None:
+        *tensors, offsets, result = next(steps)
+        bound = next(bounds) % 1000 + 1
+        cubinet.attention(
+            *tensors,
+            q_offsets=offsets,
+            max_q_len=bound % 4 + 1,
+            max_kv_len=bound,
+            out=result,
+            causal=True,
+        )
+
+    rows = itertools.cycle([many[:m] for m in range(17, 64)])
     calls: dict[str, Callable[[], object]] = {
         "attention, two launches": lambda: cubinet.attention(q, *cache),
         "the same, with out": lambda: cubinet.attention(q, *cache, out=out),
         "attention, one launch": lambda: cubinet.attention(q, *cache, max_kv_len=16),
+        "attention, a new shape": mixed_step,
         "cache_write": lambda: cubinet.cache_write(q, new_k, new_v, *cache, rope_theta=1e4),
         "gemm, 1 token": lambda: cubinet.gemm(x, w),
         "gemm, 64 tokens": lambda: cubinet.gemm(many, w),
+        "gemm, a new shape": lambda: cubinet.gemm(next(rows), w),
         "quantize": lambda: cubinet.quantize(x),
         "torch.add, for scale": lambda: torch.add(x, x),
     }

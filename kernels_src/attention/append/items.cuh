@@ -33,6 +33,7 @@ DEVICE Item describe_tile(const AttentionParams &params, const Request &request,
   const int first = query_of_row(params, item.first_row);
   const int last = query_of_row(params, item.first_row + item.rows - 1);
   item.keys = visible_keys(&params, &request, first, last);
+  item.keys.begin &= ~params.append.step_mask;
   item.unmasked = unmasked_keys(params, request, first, last);
   item.steps = count_units(item.keys.end - item.keys.begin, params.append.step_shift);
   return item;
@@ -121,15 +122,16 @@ private:
   int entry_ = 0;
 };
 
+// In these three, spare rows stand for the last.
 DEVICE int query_in_item(const AttentionParams &params, const Item &item, int row) {
   return query_of_row(params, item.first_row + min(row, item.rows - 1));
 }
 
-// Spare rows stand for the last. ALiBi distances are taken from the row's last visible key.
+DEVICE int head_in_item(const AttentionParams &params, const Item &item, int row) {
+  return head_of_row(params, item.kv_head, item.first_row + min(row, item.rows - 1));
+}
+
 DEVICE ResultRow locate_result(const AttentionParams &params, const Item &item, int row) {
-  const int query = query_in_item(params, item, row);
-  const int last_key = visible_keys(&params, &item.request, query, query).end - 1;
-  return {item.request.first_query + query,
-          head_of_row(params, item.kv_head, item.first_row + min(row, item.rows - 1)),
-          item.request.position + query - last_key};
+  return result_row(params, item.request, query_in_item(params, item, row),
+                    head_in_item(params, item, row));
 }

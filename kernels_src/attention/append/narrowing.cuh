@@ -16,9 +16,10 @@ class NarrowedQueries {
 public:
   // Converts the warp's rows in place, each lane the chunks that it copied. A block barrier must
   // follow.
-  DEVICE void narrow(const AttentionParams &params, char *tile, int kv_head, int warp) {
-    const float scale =
-        params.score_scale * head_scale(params.k_scales, kv_head) * Cache::upcast_unit();
+  DEVICE void narrow(const AttentionParams &params, char *tile, const Item &item, int warp) {
+    const int kv_head = item.kv_head;
+    const float scale = score_scale_of(params, item.request.index, kv_head) *
+                        head_scale(params.k_scales, kv_head) * Cache::upcast_unit();
 #pragma unroll 1
     for (int round = 0; round < Tile::kRounds; ++round) {
       float x[8], others[8], largest = 0, offset = 0;

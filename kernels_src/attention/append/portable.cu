@@ -61,7 +61,6 @@ struct Accumulator {
 };
 
 using Carries = RowCarry<kPassChannels / 8, false>[kSlabs];
-constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 
 template <bool kRefines>
 DEVICE void multiply_keys(Scores &scores, const SharedStorage &shared, int first_row) {
@@ -101,25 +100,27 @@ DEVICE void change_scores(Scores &scores, Change change) {
 
 DEVICE void scale_scores(Scores &scores, const AttentionParams &params, const SharedStorage &shared,
                          int first_row, bool token_scales) {
-  if (kQuantised)
+  if (kQuantised) {
     change_scores(scores, [&](float score, int slab, int side, int) {
       return shared.narrowed.score_of(score, row_of_side(first_row + 16 * slab, side));
     });
-  else if (shapes_scores(params))
-    change_scores(scores, [&](float score, int, int, int) { return score * params.score_scale; });
+  } else if (params.append.shapes_scores) {
+    const float scale = score_scale_of(params, shared.item.request.index, shared.item.kv_head);
+    change_scores(scores, [&](float score, int, int, int) { return score * scale; });
+  }
   if (token_scales)
     change_scores(scores,
                   [&](float score, int, int, int key) { return score * shared.key_scales[key]; });
 }
 
 DEVICE float score_unit(const AttentionParams &params) {
-  return kQuantised || shapes_scores(params) ? 1.0f : params.score_scale;
+  return kQuantised || params.append.shapes_scores ? 1.0f : params.score_scale;
 }
 
 DEVICE void weigh_scores(Scores &scores, Accumulator &sums, const AttentionParams &params,
                          const SharedStorage &shared, int first_row, int key, bool token_scales) {
   const Item &item = shared.item;
-  if (shapes_scores(params))
+  if (params.append.shapes_scores)
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
       shape_scores(scores[slab], params, item, first_row + 16 * slab, key);
@@ -181,7 +182,7 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
   keys.begin(key_codes, 0, params.head_dim);
   if (kQuantised && first_channel == 0) {
     ptx::cp_async_wait<0>();
-    shared.narrowed.narrow(params, shared.queries, item.kv_head, warp);
+    shared.narrowed.narrow(params, shared.queries, item, warp);
   }
   if (Cache::kBits == 4 && threadIdx.x < HEAD_DIM_V / 8)
     shared.value_offsets[threadIdx.x] = value_offsets(params, item.kv_head, int(threadIdx.x));
@@ -191,11 +192,12 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     keys.finish(key_codes, shared.key_scales);
-    if (step % kStretchSteps == 0 && step > 0)
+    const int key = item.keys.begin + step * kStepTokens;
+    if (opens_stretch<kStepTokens>(key) && step > 0)
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab)
         carries[slab].set_aside(sums.softmax[slab], sums.values[slab], score_unit(params),
-                                step == kStretchSteps);
+                                stretches_before(item, key) == 1);
     ptx::sync_block();
     ValueLoader::InFlight value_codes;
     values.begin(value_codes, first_channel, params.head_dim_v);
@@ -212,12 +214,11 @@ DEVICE void attend_pass(const AttentionParams &params, SharedStorage &shared, in
     if (step + 1 < steps)
       keys.begin(key_codes, 0, params.head_dim);
     if (has_rows) {
-      weigh_scores(scores, sums, params, shared, first_row, item.keys.begin + step * kStepTokens,
-                   values.has_token_scales());
+      weigh_scores(scores, sums, params, shared, first_row, key, values.has_token_scales());
       multiply_values(sums, scores, shared);
     }
   }
-  if (steps > kStretchSteps)
+  if (stretches_before(item, item.keys.begin + (steps - 1) * kStepTokens) != 0)
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
       carries[slab].add_to(sums.softmax[slab], sums.values[slab], score_unit(params));

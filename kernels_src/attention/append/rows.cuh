@@ -17,14 +17,15 @@ DEVICE int column_of(int fragment, int i) {
   return 8 * fragment + 2 * lane_in_quad() + i % 2;
 }
 
-// Otherwise the scale is positive, and can wait for the softmax's own multiplication.
-DEVICE bool shapes_scores(const AttentionParams &params) {
-  return params.soft_cap != 0 || params.alibi_slopes != nullptr ||
-         !(params.score_scale > 0x1p-100f);
+// The stretches (carry.cuh) that an item has finished before the step from `key` on. They end at
+// fixed keys, so that a row's sums do not depend on its tile.
+DEVICE u32 stretches_before(const Item &item, int key) {
+  return u32(key) / kStretchKeys - u32(item.keys.begin) / kStretchKeys;
 }
 
-DEVICE float slope_of(const AttentionParams &params, const ResultRow &row) {
-  return kLog2E * ptx::load_constant(params.alibi_slopes + row.head);
+template <int kStepTokens>
+DEVICE bool opens_stretch(int key) {
+  return u32(key) % kStretchKeys < kStepTokens;
 }
 
 // The soft cap and ALiBi, on scaled scores whose first key is `key`.
@@ -40,15 +41,14 @@ DEVICE void shape_scores(float (&scores)[kFragments][4], const AttentionParams &
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = row_of_side(first_row, side);
-    const ResultRow result = locate_result(params, item, row);
-    const int last_key = item.request.position + query_in_item(params, item, row) - result.lag;
-    const float slope = slope_of(params, result);
-    const float distance = float(key + column_of(0, 0) - last_key);
+    const int anchor = alibi_anchor(params, item.request, query_in_item(params, item, row));
+    const float slope = slope_of(params, item.request.index, head_in_item(params, item, row));
+    const float distance = float(key + column_of(0, 0) - anchor);
 #pragma unroll
     for (int i = 0; i < 2 * kFragments; ++i) {
       float &score = scores[i / 2][2 * side + i % 2];
       const int further = i / 2 * 8 + i % 2;
-      score = fmaf(slope, distance + float(further), score);
+      score = fmaf(-slope, fabsf(distance + float(further)), score);
     }
   }
 }
@@ -94,7 +94,7 @@ DEVICE void apply_tree(float (&scores)[kFragments][4], const AttentionParams &pa
     }
     if (params.alibi_slopes == nullptr)
       continue;
-    const float slope = slope_of(params, locate_result(params, item, row));
+    const float slope = slope_of(params, item.request.index, head_in_item(params, item, row));
     TreeShift shift = tree_shift(tree, key + column_of(0, 0));
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
@@ -137,11 +137,16 @@ struct RowSoftmax {
       offset[side] = fmaf(-found, unit, kLift);
     }
     // One instruction scales and shifts a score, unless the shift is too large to be exact enough.
+    // Each row decides for itself, so that its bits do not depend on the others.
     if (ptx::ballot(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 512) != 0) {
-      offset[0] = offset[1] = kLift;
 #pragma unroll
-      for (int i = 0; i < 4 * kFragments; ++i)
-        scores[i / 4][i % 4] -= base[i % 4 / 2];
+      for (int side = 0; side < 2; ++side) {
+        const bool is_large = fabsf(offset[side]) > 512;
+        offset[side] = is_large ? kLift : offset[side];
+#pragma unroll
+        for (int i = 0; i < 2 * kFragments; ++i)
+          scores[i / 2][2 * side + i % 2] -= is_large ? base[side] : 0;
+      }
     }
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
@@ -234,9 +239,10 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
     const ResultRow result = locate_result(params, item, row);
     const float factor = scale * finish_row(params, result, base, sum, leads);
     char *target = row_address(params.out, result.token, result.head);
+    const float last_scale = output_scale(params, result);
     if (kInterleaved || fine || shapes_output(params))
       for_each_cell<kInterleaved>(values, side, channels - own, [&](int further, float4 cell) {
-        store_channels(params, target, result.head, channel + further,
+        store_channels(params, target, result.head, last_scale, channel + further,
                        times(in_values(further, cell), factor));
       });
     else

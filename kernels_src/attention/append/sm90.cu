@@ -46,7 +46,6 @@ constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 // channels they would leave too few for the rest.
 constexpr bool kHoldsQueries = HEAD_DIM <= 64;
 
-constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 constexpr int kItemStages = 2;
 constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
 
@@ -152,9 +151,9 @@ public:
       run_stretch(steps, takes_turns);
       if (steps == 0)
         break;
-      carry.set_aside(softmax_, sums_, unit(), item_.steps - steps <= kStretchSteps);
+      carry.set_aside(softmax_, sums_, unit(), stretches_before(item_, key_) == 1);
     }
-    if (item_.steps > kStretchSteps)
+    if (stretches_before(item_, key_ - kStepTokens) != 0)
       carry.add_to(softmax_, sums_, unit());
     store_rows<Query, Cache>(params_, item_, first_row(), softmax_, unit(), sums_, first_channel());
   }
@@ -162,7 +161,7 @@ public:
 private:
   using Scale = QueryScale<Query, Cache>;
 
-  // Counts `steps` down to a multiple of kStretchSteps.
+  // Counts `steps` down, as far as the stretch goes.
   DEVICE void run_stretch(int &steps, bool takes_turns) {
     pipelines_.keys.await_data();
     ptx::fence_proxy_async();
@@ -170,7 +169,7 @@ private:
     finish_scores<0>();
     pack_weights<Operand>(weights_, scores_);
 #pragma unroll 1
-    while (u32(--steps) % kStretchSteps != 0) {
+    while (--steps != 0 && !opens_stretch<kStepTokens>(key_)) {
       pipelines_.keys.await_data();
       pipelines_.values.await_data();
       ptx::fence_proxy_async();
@@ -210,7 +209,7 @@ private:
   }
 
   DEVICE float unit() const {
-    return kQuantised || shapes_scores(params_) ? 1.0f : params_.score_scale;
+    return kQuantised || params_.append.shapes_scores ? 1.0f : params_.score_scale;
   }
 
   DEVICE SharedAddress query_rows(int first) const {
@@ -234,14 +233,14 @@ private:
     else if constexpr (Scale::kConverts)
       narrow_query_tile();
     else if constexpr (kQuantised)
-      scale_.settle(params_, item_.kv_head);
+      scale_.settle(params_, item_);
   }
 
   DEVICE void narrow_held_queries() {
 #pragma unroll
     for (const auto &fragment : queries_)
       scale_.measure(fragment);
-    scale_.settle(params_, item_.kv_head);
+    scale_.settle(params_, item_);
 #pragma unroll
     for (auto &fragment : queries_)
       scale_.convert(fragment);
@@ -255,7 +254,7 @@ private:
       ptx::ldmatrix(fragment, query_fragment(i));
       scale_.measure(fragment);
     }
-    scale_.settle(params_, item_.kv_head);
+    scale_.settle(params_, item_);
     if (kSharesRows)
       sync_rows();
 #pragma unroll
@@ -297,10 +296,11 @@ private:
     pipelines_.keys.release();
     if (kQuantised)
       scale_.apply(scores_, scores_);
-    if (shapes_scores(params_)) {
+    if (params_.append.shapes_scores) {
+      const float scale = score_scale_of(params_, item_.request.index, item_.kv_head);
 #pragma unroll
       for (int i = 0; i < kStepTokens / 2 && !kQuantised; ++i)
-        scores_[i / 4][i % 4] *= params_.score_scale;
+        scores_[i / 4][i % 4] *= scale;
       shape_scores(scores_, params_, item_, first_row(), key_);
     }
     if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end) {
@@ -388,6 +388,20 @@ DEVICE void work_on_items(const AttentionParams &params, const SharedStorage &sh
     await_turn(0);
 }
 
+// The usual head dims have a second copy of the consumers, whose loop holds no rare option.
+DEVICE AttentionParams knowing_plain(const AttentionParams &params) {
+  AttentionParams known = params;
+  known.append.shapes_scores = 0;
+  known.alibi_slopes = nullptr;
+  known.q_scales = {};
+  known.queries.tree_mask = nullptr;
+  known.ranges.spans = {};
+  known.ranges.chunk = {};
+  known.ranges.chunks_from_first_key = 0;
+  known.shaping = {};
+  return known;
+}
+
 } // namespace
 
 KERNEL_TRAITS(.op = "attention", .role = "append", .backend = 90,
@@ -414,6 +428,9 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
     load_items(params, shared, warp);
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    work_on_items(params, shared, warp - 4);
+    if (HEAD_DIM_V <= 128 && params.append.is_plain)
+      work_on_items(knowing_plain(params), shared, warp - 4);
+    else
+      work_on_items(params, shared, warp - 4);
   }
 }

@@ -46,7 +46,9 @@ struct PanelTile {
     return from_lane(own_source, 4 * round + lane_index() / 8);
   }
 
-  // Rows whose source is 0 become zeros, and so do the channels from `channels` on.
+  // Rows whose source is 0 become zeros, and so do the channels from `channels` on. A source
+  // starts with the first of the panels.
+  template <int kFirstPanel = 0, int kEndPanel = kPanels>
   static DEVICE void copy(SharedAddress tile, int warp, u64 own_source, int channels) {
     u64 sources[kRounds];
 #pragma unroll
@@ -55,9 +57,10 @@ struct PanelTile {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
+      for (int panel = kFirstPanel; panel < kEndPanel; ++panel)
         ptx::cp_async(tile + offset(warp, round, panel),
-                      sources[round] + u64(u32(filled_channel(0))) * 2 + u64(panel) * 128,
+                      sources[round] + u64(u32(filled_channel(0))) * 2 +
+                          u64(panel - kFirstPanel) * 128,
                       sources[round] != 0 && filled_channel(panel) < channels);
   }
 
@@ -79,11 +82,19 @@ struct PanelTile {
 template <class Tile>
 DEVICE void copy_queries(const AttentionParams &params, const Item &item, SharedAddress tile,
                          int warp) {
+  constexpr int kTailPanel = LATENT_HEAD_DIM_V / kPanelChannels;
   const int row = Tile::source_row(warp);
-  const char *source =
-      row_address(params.q, item.request.first_query + query_in_item(params, item, row),
-                  head_of_row(params, item.kv_head, item.first_row + row));
-  Tile::copy(tile, warp, row < item.rows ? u64(source) : 0, params.head_dim);
+  const int token = item.request.first_query + query_in_item(params, item, row);
+  const int head = head_of_row(params, item.kv_head, item.first_row + row);
+  const auto source = [&](const RowParams &rows) {
+    return row < item.rows ? u64(row_address(rows, token, head)) : 0;
+  };
+  if constexpr (Tile::kPanels > kTailPanel) {
+    Tile::template copy<0, kTailPanel>(tile, warp, source(params.q), params.head_dim);
+    Tile::template copy<kTailPanel>(tile, warp, source(params.q_tail), params.head_dim);
+  } else {
+    Tile::copy(tile, warp, source(params.q), params.head_dim);
+  }
 }
 
 // Follows one lane's token of K or V from step to step, with its page id read a step early.
@@ -97,16 +108,16 @@ public:
 
   DEVICE void advance() {
     token_ += kStepTokens;
-    place_ = look_up_token(params_, cache_.page_table, item_.request.first_entry, token_,
-                           token_ < item_.keys.end);
+    place_ =
+        look_up_token(params_, cache_.page_table, item_.request.first_entry, token_, is_wanted());
   }
 
-  // Both are 0 past the last key, and for a page outside the pool. Such a page spoils the item, in
-  // shared memory: whatever publishes the row's tile publishes that too.
+  // Both are 0 outside the visible keys, and for a page outside the pool. Such a page spoils the
+  // item, in shared memory: whatever publishes the row's tile publishes that too.
   DEVICE u64 row() const {
     if (place_.page < params_.page_count)
       return address(cache_.data, cache_);
-    if (token_ < item_.keys.end) {
+    if (is_wanted()) {
       item_.request.lost_keys = 1;
       ptx::fence_block();
     }
@@ -117,6 +128,11 @@ public:
   }
 
 private:
+  // An aligned step may start before the keys that the request sees.
+  DEVICE bool is_wanted() const {
+    return token_ < item_.keys.end && token_ >= item_.request.keys.begin;
+  }
+
   template <class Strides>
   DEVICE u64 address(const char *data, const Strides &strides) const {
     return place_.page < params_.page_count ? u64(data) + place_.offset(strides, item_.kv_head) : 0;

@@ -8,7 +8,7 @@
 // Shared memory holds a ring of kStages tiles for each warp, then each warp's softmax statistics. A
 // ring is private, so the main loop has no block barrier, and it runs on into the next request.
 // Each lane waits for its own copies, and a warp barrier then publishes the tile; another, after
-// the products, frees it. They also order the ring's row addresses, the slopes and int4's offsets.
+// the products, frees it. They also order the ring's row addresses, ALiBi and int4's offsets.
 // At the end of a split every warp lays its sums in the tile that it has just used up. One block
 // barrier publishes them, and a second keeps the ring from refilling that tile while it is read.
 // Where queries are refined (scales.cuh), the first warp stores their rests, and a third publishes
@@ -61,11 +61,17 @@ constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kStepTokens = kWarps * kTileTokens;
 constexpr u32 kStretchSteps = kStretchKeys / kTileTokens;
 
+// Of one row.
+struct Alibi {
+  float slope;
+  int anchor;
+};
+
 struct SharedStorage {
   Ring<kRowBytes, kStages> rings[kWarps];
   float4 sums[kWarps][kNibbles ? kColumnRows * kHeadDim / 4 : 1]; // they outgrow a tile of int4
   float2 stats[kWarps][kColumnRows];                              // base score, sum of weights
-  float slopes[kWarps][TILE_ROWS];                                // of ALiBi, in base 2
+  Alibi alibi[kWarps][TILE_ROWS];
   ValueOffsets<kNibbles ? kHeadDim : 64> offsets[kNibbles ? kWarps : 1];
   uint2 query_rests[kQuantised ? kColumns * kFragments * kWarpLanes : 1];
 };
@@ -177,10 +183,6 @@ DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Q
           queries.scale[column][i % 2];
 }
 
-DEVICE bool has_alibi(const AttentionParams &params) {
-  return params.has_options && params.alibi_slopes != nullptr;
-}
-
 DEVICE bool has_token_scales(const AttentionParams &params, const FineScaleParams &scales) {
   return Cache::kBits == 8 && params.has_options && scales.of_tokens != nullptr;
 }
@@ -195,23 +197,32 @@ DEVICE int query_of_lane(const AttentionParams &params, const Request &request) 
   return query_of_row(params, row_or_last(find_rows(params, request.queries), lane_index()));
 }
 
+// Lane r works it out for row r.
+DEVICE void prepare_alibi(Alibi *rows, const AttentionParams &params, const Request &request) {
+  const int row = row_or_last(find_rows(params, request.queries), lane_index());
+  if (lane_index() < TILE_ROWS)
+    rows[lane_index()] = {
+        slope_of(params, request.index, head_of_row(params, int(blockIdx.y), row)),
+        alibi_anchor(params, request, query_of_row(params, row))};
+}
+
 // Lane r works out what a tree does to the positions of row r's keys.
 DEVICE void shift_by_tree(float (&scores)[kColumns][4], const AttentionParams &params,
-                          const Request &request, const float *slopes, int keys_left) {
+                          const Request &request, const Alibi *alibi, int keys_left) {
   const TreeShift own = tree_shift(TreeRow(params, request, query_of_lane(params, request)),
                                    request.keys.end - keys_left);
 #pragma unroll
   for (int i = 0; i < 4 * kColumns; ++i) {
     const int row = i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2;
     const TreeShift shift = {from_lane(own.of_first, row), ptx::shuffle(own.hidden, row)};
-    scores[i / 4][i % 4] =
-        fmaf(slopes[row], float(shift.of_key(quad_index() + i % 4 / 2 * 8)), scores[i / 4][i % 4]);
+    scores[i / 4][i % 4] = fmaf(alibi[row].slope, float(shift.of_key(quad_index() + i % 4 / 2 * 8)),
+                                scores[i / 4][i % 4]);
   }
 }
 
 // Token scales, the soft cap and ALiBi. `keys_left` counts from the tile's first key.
 DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &params,
-                         const Request &request, const TokenScales &scales, const float *slopes,
+                         const Request &request, const TokenScales &scales, const Alibi *alibi,
                          int keys_left) {
   if (scales.present)
 #pragma unroll
@@ -224,12 +235,12 @@ DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &pa
   if (!has_alibi(params))
     return;
   if (params.queries.tree_mask != nullptr)
-    shift_by_tree(scores, params, request, slopes, keys_left);
+    shift_by_tree(scores, params, request, alibi, keys_left);
 #pragma unroll
   for (int i = 0; i < 4 * kColumns; ++i) {
-    const float slope = slopes[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2];
-    const int distance = quad_index() + i % 4 / 2 * 8 + 1 - keys_left;
-    scores[i / 4][i % 4] = fmaf(slope, float(distance), scores[i / 4][i % 4]);
+    const Alibi row = alibi[i / 4 * kColumnRows + 2 * lane_in_quad() + i % 2];
+    const int key = request.keys.end - keys_left + quad_index() + i % 4 / 2 * 8;
+    scores[i / 4][i % 4] = fmaf(-row.slope, fabsf(float(key - row.anchor)), scores[i / 4][i % 4]);
   }
 }
 
@@ -371,18 +382,15 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
     stream.fetch(free_stage);
     ptx::sync_warp();
   }
-  if (has_alibi(params) && lane_index() < TILE_ROWS) {
-    const int row = row_or_last(find_rows(params, params.queries.decode_limit), lane_index());
-    shared.slopes[warp][lane_index()] =
-        kLog2E * ptx::load_constant(params.alibi_slopes + head_of_row(params, kv_head, row));
-  }
   auto &offsets = shared.offsets[kNibbles ? warp : 0];
   if (kNibbles)
     offsets.fill(params, kv_head);
 
   for (SplitWalker splits(params, share); !splits.done();) {
     const Split split = splits.next(params);
-    const float score_scale = params.score_scale * key_scale *
+    if (has_alibi(params))
+      prepare_alibi(shared.alibi[warp], params, split.request);
+    const float score_scale = score_scale_of(params, split.request.index, kv_head) * key_scale *
                               (kNibbles ? 1 / format::int4::kSubnormal : Cache::upcast_unit());
     if (refines)
       prepare_queries<kQuantised>(queries, shared, params, score_scale);
@@ -408,7 +416,7 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
         if (params.has_options)
           shape_scores(scores, params, split.request,
                        read_scales(has_token_scales(params, params.k_fine), scales),
-                       shared.slopes[warp], keys_left);
+                       shared.alibi[warp], keys_left);
         if (keys_left < unmasked.begin || (params.has_options && keys_left > unmasked.end))
           mask_scores(scores, params, split.request, keys_left);
         accumulate_tile(sums, tile, offsets, scores,

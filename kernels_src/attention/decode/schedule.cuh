@@ -31,6 +31,9 @@ DEVICE AttentionParams knowing_common_options(const AttentionParams &params) {
   known.cut = params.cut == CUT_BY_LENGTH ? CUT_AT_SHARES : params.cut;
   known.ranges.positions = known.ranges.first_keys = nullptr;
   known.ranges.chunk = {};
+  known.ranges.chunks_from_first_key = 0;
+  known.ranges.spans = {};
+  known.q_scales = {};
   known.k_fine = known.v_fine = {};
   known.soft_cap = 0;
   known.alibi_slopes = nullptr;
@@ -56,12 +59,10 @@ DEVICE RowGroup find_rows(const AttentionParams &params, int queries) {
                        params.rows_per_block);
 }
 
-// ALiBi distances are taken from the last visible key, where they are exact.
 DEVICE ResultRow locate_result(const AttentionParams &params, const Request &request,
                                const RowGroup &rows, int row) {
-  const int query = query_of_row(params, rows.first + row);
-  return {request.first_query + query, head_of_row(params, rows.kv_head, rows.first + row),
-          request.position + query - (request.keys.end - 1)};
+  return result_row(params, request, query_of_row(params, rows.first + row),
+                    head_of_row(params, rows.kv_head, rows.first + row));
 }
 
 // A request that has no query, or that belongs to the append kernel, has no rows and no keys here.
@@ -79,7 +80,7 @@ DEVICE Request own_request(const AttentionParams &params, int index, int length)
 }
 
 DEVICE int own_length(const AttentionParams &params, int index) {
-  return stored_length(params, index >> params.lap_shift);
+  return stored_length(&params, index >> params.lap_shift);
 }
 
 DEVICE Request own_request(const AttentionParams &params, int index) {
@@ -131,7 +132,7 @@ DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
     return sum;
   }
   const auto steps = [&](int request) {
-    return steps_for(params, clamped(stored_length(params, request), 0, params.kv_room));
+    return steps_for(params, clamped(stored_length(&params, request), 0, params.kv_room));
   };
   if (end - begin <= 1)
     return begin < end ? steps(begin) : 0;

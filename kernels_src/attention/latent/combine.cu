@@ -98,7 +98,8 @@ DEVICE void combine_units(const AttentionParams &params, const Task &task, int w
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice)
       store_channels(params, row_address(params.out, result.token, result.head), result.head,
-                     channel + slice * kSliceChannels, times(totals[slice].values, factor));
+                     output_scale(params, result), channel + slice * kSliceChannels,
+                     times(totals[slice].values, factor));
   }
 }
 

@@ -116,13 +116,14 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, const 
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const ResultRow row = locate_result(params, item, row_of_side(warp / 4 * 16, side));
-    const char *own =
-        row_address(params.q, row.token, row.head) + u32(lane_in_quad() * (kQuantised ? 8 : 4));
+    const u32 own = u32(lane_in_quad() * (kQuantised ? 8 : 4));
+    const char *start = row_address(params.q, row.token, row.head) + own;
+    const char *tail = row_address(params.q_tail, row.token, row.head) + own;
 #pragma unroll
     for (u64 f = 0; f < kQueryFragments; ++f) {
       const char *fragment = f + 1 < kQueryFragments
-                                 ? own + u32(warp % 4 * 2 * kWarpValues) + 32 * f
-                                 : own + u32(2 * kValueChannels + warp % 4 * 32);
+                                 ? start + u32(warp % 4 * 2 * kWarpValues) + 32 * f
+                                 : tail + u32(warp % 4 * 32);
       const auto *pairs = reinterpret_cast<const u32 *>(fragment);
       const uint2 both = kQuantised
                              ? ptx::load_constant(reinterpret_cast<const uint2 *>(pairs))
@@ -133,11 +134,11 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, const 
   }
 }
 
-DEVICE void prepare_queries(Queries &queries, const AttentionParams &params) {
+DEVICE void prepare_queries(Queries &queries, const AttentionParams &params, const Item &item) {
 #pragma unroll
   for (const auto &fragment : queries.fragments)
     queries.scale.measure(fragment);
-  queries.scale.settle(params, 0);
+  queries.scale.settle(params, item);
 #pragma unroll
   for (auto &fragment : queries.fragments)
     queries.scale.convert(fragment);
@@ -279,7 +280,7 @@ DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
       shared.item = item;
     if (first)
       ring.fill();
-    prepare_queries(queries, params);
+    prepare_queries(queries, params, item);
     attend_item(params, shared, ring, item, queries, carry, warp);
     ptx::sync_block();
   }

@@ -25,7 +25,8 @@ class RingLoader {
 public:
   DEVICE RingLoader(const AttentionParams &params, const Share &share, RingTiles &tiles,
                     const PipelineBarriers<kRingStages> &barriers)
-      : stream_(params, share), tiles_(tiles), fetched_(barriers), upcast_(barriers) {}
+      : params_(params), stream_(params, share), tiles_(tiles), fetched_(barriers),
+        upcast_(barriers) {}
 
   DEVICE void run() {
     if constexpr (Cache::kBits == 16) {
@@ -71,20 +72,25 @@ private:
     return rows[0].kind;
   }
 
-  static DEVICE void copy_row(SharedAddress tile, int offset, const RowSource &row) {
-    const auto copy = [&](SharedAddress target, int bytes) {
-      ptx::cp_async<true>(target + offset,
-                          row.address + u32(16 * Stream::lane_in_row()) + u32(bytes),
+  DEVICE void copy_row(SharedAddress tile, int offset, const RowSource &row) const {
+    const auto copy = [&](SharedAddress target, u64 source, int bytes) {
+      ptx::cp_async<true>(target + offset, source + u32(16 * Stream::lane_in_row()) + u32(bytes),
                           row.address != 0, ptx::evict_first_policy());
     };
-    if (Cache::kBits == 8 && row.kind == TileKind::kKeys) {
+    const bool has_keys = row.kind == TileKind::kKeys;
+    if (Cache::kBits == 8 && has_keys) {
 #pragma unroll
       for (int panel = 0; panel < RingTile::kPanels; ++panel)
-        copy(place_of_codes(tile, panel, 0), kPanelChannels * panel);
-    } else {
+        copy(place_of_codes(tile, panel, 0), row.address, kPanelChannels * panel);
+      return;
+    }
+    constexpr int kTailChunk = kValueChannels / 8;
+    u64 source = has_keys ? row.address : find_query(params_.q, row.address);
 #pragma unroll
-      for (int chunk = 0; chunk < kKeyChannels / 8; chunk += kLanes)
-        copy(place_of(tile, Stream::lane_in_row(), chunk), 16 * chunk);
+    for (int chunk = 0; chunk < kKeyChannels / 8; chunk += kLanes) {
+      if (chunk == kTailChunk && !has_keys)
+        source = find_query(params_.q_tail, row.address) - u64(16) * kTailChunk;
+      copy(place_of(tile, Stream::lane_in_row(), chunk), source, 16 * chunk);
     }
   }
 
@@ -118,6 +124,7 @@ private:
     upcast_.advance();
   }
 
+  const AttentionParams &params_;
   Stream stream_;
   RingTiles &tiles_;
   Pipeline<kRingStages> fetched_, upcast_;

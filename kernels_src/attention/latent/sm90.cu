@@ -94,7 +94,7 @@ public:
                 int warp)
       : params_(params), shared_(shared), pipelines_(pipelines), warp_(warp) {}
 
-  DEVICE void take_queries() {
+  DEVICE void take_queries(const Item &item) {
     SharedAddress rows = 0;
 #pragma unroll
     for (int i = 0; i < kStepTiles; ++i, pipelines_.tiles.advance()) {
@@ -107,7 +107,7 @@ public:
       ptx::ldmatrix(passing, RingTile::slab(rows, 0, channel, true));
       scale_.measure(passing);
     }
-    scale_.settle(params_, 0);
+    scale_.settle(params_, item);
     ptx::bar_sync<kWarpgroupThreads>(1); // no MMA reads the old tail any more
 #pragma unroll 4
     for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16) {
@@ -229,7 +229,7 @@ DEVICE void score_items(const AttentionParams &params, const Share &share, Share
     if (found.steps == 0)
       return pipelines.items.publish();
     Scorer scorer(params, shared, pipelines, warp);
-    scorer.take_queries();
+    scorer.take_queries(found);
     pipelines.items.publish();
     pipelines.items.await_data();
     scorer.run(item, found);

@@ -12,8 +12,17 @@ enum class TileKind : u32 { kNone, kQueries, kKeys };
 
 struct RowSource {
   TileKind kind; // the same for the whole tile
-  u64 address;   // 0 past the last row
+  u64 address;   // 0 past the last row; of queries, what find_query takes
 };
+
+// Queries may lie in two tensors, so a stream names them by token and head.
+DEVICE u64 name_query(TokenPlace place) {
+  return place.page != ~0U ? u64(place.page + 1) << 32 | place.token : 0;
+}
+
+DEVICE u64 find_query(const RowParams &rows, u64 name) {
+  return u64(row_address(rows, int(name >> 32) - 1, int(u32(name))));
+}
 
 template <int kThreads, int kTileTokens, bool kWithQueries>
 class RowStream {
@@ -71,8 +80,7 @@ private:
 
   DEVICE u64 address_ahead() const {
     if (kWithQueries && ahead_kind_ == TileKind::kQueries)
-      return ahead_.page != ~0U ? u64(row_address(params_.q, int(ahead_.page), int(ahead_.token)))
-                                : 0;
+      return name_query(ahead_);
     const bool in_pool = ahead_.page < params_.page_count;
     const u64 address = in_pool ? u64(params_.k.data) + ahead_.offset(params_.k, 0) : 0;
     // A key on a page outside the pool must not pass for zeros.

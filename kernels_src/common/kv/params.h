@@ -42,6 +42,23 @@ typedef struct FineScaleParams {
   long long head_stride;
 } FineScaleParams;
 
+/* A factor for each request and KV head. */
+typedef struct HeadScaleParams {
+  const float *data;  /* null for 1 */
+  int request_stride; /* both in floats */
+  int head_stride;
+} HeadScaleParams;
+
+/* Spans of positions whose queries see all their keys, within so many to either side. */
+typedef struct SpanParams {
+  const int *offsets; /* one more item than requests; null if there are no spans */
+  const int *ends;    /* [count][2] */
+  int count;
+  int behind;
+  int ahead;
+  int unused;
+} SpanParams;
+
 /* The options that decide which keys a request sees, and where its page ids are; see request.h.
  * Each array has an item for each request, or is null. */
 typedef struct RangeParams {
@@ -54,7 +71,12 @@ typedef struct RangeParams {
   int causal;
   int window; /* 0 for none */
   Divisor chunk;
+  int chunks_from_first_key;
+  int lookahead;
+  int wide_lengths; /* kv_lens has 64 bits an item */
+  int wide_rows;    /* table_rows has */
   int unused;
+  SpanParams spans;
 } RangeParams;
 
 /* Where each request's queries are, and which new keys they see. */
@@ -70,14 +92,15 @@ typedef struct QueryParams {
   int clears_padding; /* the rows that no request has */
 } QueryParams;
 
-/* y = clamp((out + shift) * smooth * scale, min, max), unless scale is 0. */
+/* y = clamp((out + shift) * smooth * scale * scales, min, max), unless scale is 0. */
 typedef struct ShapingParams {
   const float *shift; /* [q_heads][head_dim_v], or null */
   const float *smooth;
   float scale;
   float min;
   float max;
-  int unused;
+  int divides; /* by `scales` */
+  HeadScaleParams scales;
 } ShapingParams;
 
 typedef struct AppendParams {
@@ -88,6 +111,10 @@ typedef struct AppendParams {
   int blocks;
   int slots;         /* that the workspace has, each for one tile */
   int request_items; /* if not 0 there is no schedule, and each request has so many numbers */
+  int shapes_scores; /* otherwise their one scale is positive, and the softmax applies it */
+  int is_plain;      /* nor is there a tree, a span, a chunk or a shaped output */
+  int step_mask;     /* clears these bits of an item's first key, to align its steps */
+  int unused;
 } AppendParams;
 
 /* Fields are in the order in which a decode block needs them, since each new 64 bytes is a cache
@@ -127,9 +154,9 @@ typedef struct AttentionParams {
   int lap_shift;         /* log2 of the laps that a request may have */
 
   RowParams out;
-  RowParams lse;      /* data may be null */
-  const float *sinks; /* or null */
-  float lse_scale;    /* from base 2 to the caller's base */
+  RowParams lse;     /* data may be null */
+  const void *sinks; /* or null */
+  float lse_scale;   /* from base 2 to the caller's base */
   int out_dtype;
 
   RangeParams ranges;
@@ -138,6 +165,13 @@ typedef struct AttentionParams {
   FineScaleParams v_fine;
   ShapingParams shaping;
   AppendParams append;
+
+  RowParams q_tail; /* the queries' channels from LATENT_HEAD_DIM_V on */
+  HeadScaleParams q_scales;
+  int alibi_stride; /* in floats, from one request to the next */
+  int alibi_is_symmetric;
+  int sink_dtype;
+  int unused;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 608, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 744, "host and device must agree on the layout");

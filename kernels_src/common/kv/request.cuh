@@ -9,12 +9,8 @@
 #define READ_ITEM(array, index) ptx::load_constant((array) + (index))
 #include "common/kv/request.h"
 
-DEVICE int stored_length(const AttentionParams &params, int index) {
-  return ptx::load_constant(params.kv_lens + index);
-}
-
 DEVICE Request read_request(const AttentionParams &params, int index) {
-  return describe_request(&params, index, stored_length(params, index));
+  return describe_request(&params, index, stored_length(&params, index));
 }
 
 DEVICE int query_of_row(const AttentionParams &params, int row) {
@@ -35,7 +31,8 @@ DEVICE int rows_of(const AttentionParams &params, int queries) {
 // ALiBi, a tree bears on every key.
 DEVICE Span unmasked_keys(const AttentionParams &params, const Request &request, int first,
                           int last) {
-  Span keys = keys_from(&params, &request, look_back(&params, request.position + last), first);
+  const int lowest = look_back(&params, &request, request.position + last);
+  Span keys = keys_among(&params, &request, positions_from(&params, &request, lowest, first));
   if (params.queries.tree_mask != nullptr)
     keys.end = params.alibi_slopes != nullptr ? 0 : min(keys.end, request.length - request.queries);
   return keys;

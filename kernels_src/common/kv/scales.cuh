@@ -10,6 +10,26 @@ DEVICE float head_scale(const ScaleParams &scales, int kv_head) {
   return scales.data ? ptx::load_constant(scales.data + kv_head * scales.head_stride) : 1.0f;
 }
 
+DEVICE float head_scale(const HeadScaleParams &scales, int request, int kv_head) {
+  return scales.data ? ptx::load_constant(scales.data + i64(request) * scales.request_stride +
+                                          i64(kv_head) * scales.head_stride)
+                     : 1.0f;
+}
+
+// From a product of a query and a key to a score in base 2, short of the scales of the cache.
+DEVICE float score_scale_of(const AttentionParams &params, int request, int kv_head) {
+  return params.has_options ? params.score_scale * head_scale(params.q_scales, request, kv_head)
+                            : params.score_scale;
+}
+
+// An item of a table of fp32, fp16 or bf16.
+DEVICE float load_float(const void *table, int dtype, i64 index) {
+  if (dtype == CUBINET_FP32)
+    return ptx::load_constant(static_cast<const float *>(table) + index);
+  const u32 bits = ptx::load_constant(static_cast<const unsigned short *>(table) + index);
+  return dtype == CUBINET_FP16 ? format::fp16::first(bits) : format::bf16::first(bits);
+}
+
 DEVICE float4 load_four(const float *values) {
   return ptx::load_constant(reinterpret_cast<const float4 *>(values));
 }

@@ -166,8 +166,9 @@ static cubinet_status choose_forced(const Chooser *chooser) {
   const KernelRow *forced = row_named(chooser->args->kernel_name);
   const char *role = forced != NULL ? forced->group->role : "";
   chooser->choice->is_latent = strcmp(role, "latent") == 0;
-  return (strcmp(role, "append") == 0 ? choose_append : choose_decode)(chooser,
-                                                                       chooser->args->max_q_len);
+  const bool appends =
+      strcmp(role, "append") == 0 || (chooser->args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT);
+  return (appends ? choose_append : choose_decode)(chooser, chooser->args->max_q_len);
 }
 
 cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
@@ -176,6 +177,8 @@ cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
   *choice = (AttentionChoice){0};
   if (args->kernel_name != NULL)
     return choose_forced(&chooser);
+  if (args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT)
+    return choose_append(&chooser, ATTENTION_MAX_INDEX);
   const bool invariant = (args->flags & CUBINET_ATTENTION_BATCH_INVARIANT) != 0;
   const AttentionRequest request = request_of(&chooser, 1);
   choice->is_latent = find_kernel(&(KernelQuery){"attention", "latent", &request}, device) != NULL;

@@ -45,10 +45,11 @@ static void need_partial_rows(Planner *planner, int64_t rows) {
 /* The most steps over the keys that so many adjacent queries see, of a request that has `keys`. */
 static int most_steps(const cubinet_attention_args *args, const KernelRow *row, int queries,
                       int64_t keys) {
-  if (args->window != 0)
-    keys = smaller(keys, (int64_t)args->window + queries - 1);
-  if (args->chunk != 0)
-    keys = smaller(keys, (int64_t)args->chunk + queries - 1);
+  if (args->window != 0 && args->span_offsets == NULL)
+    keys = smaller(keys, (int64_t)args->window + args->lookahead + queries - 1);
+  if (args->chunk != 0 && args->span_offsets == NULL)
+    keys =
+        smaller(keys, (int64_t)args->chunk + smaller(args->lookahead, args->chunk) + queries - 1);
   return divide_up(keys, step_tokens(row));
 }
 
@@ -80,9 +81,14 @@ static cubinet_status plan_append(Planner *planner) {
   const int64_t fewest_tiles = args->q_offsets != NULL ? args->kv_heads : request_tiles;
   need_partial_rows(planner, room);
   AppendParams *append = &planner->params->append;
+  append->shapes_scores = args->soft_cap != 0 || args->alibi_slopes || args->q_scales.data ||
+                          !(planner->params->score_scale > 0x1p-100F);
+  append->is_plain = !append->shapes_scores && !args->tree_mask && !args->span_offsets &&
+                     args->chunk == 0 && planner->params->shaping.scale == 0;
   append->kv_heads = args->kv_heads;
   append->tile_shift = __builtin_ctz((unsigned)tile_rows(row));
   append->step_shift = __builtin_ctz((unsigned)step_tokens(row));
+  append->step_mask = args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT ? step_tokens(row) - 1 : 0;
   append->slots = steps > WHOLE_REQUEST_STEPS && 2 * fewest_tiles <= slots ? (int)slots : 0;
   append->blocks = (int)smaller((int64_t)planner->sms * resident_blocks(row, plan->device),
                                 args->batch * request_tiles * (append->slots > 0 ? steps : 1));
@@ -139,13 +145,14 @@ static int options_of(const Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   const bool several_queries =
       planner->choice.append != NULL || args->max_q_len > 1 || args->q_offsets;
-  const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets;
+  const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
+                      planner->params->ranges.wide_lengths;
   /* The int4 kernels always expect them. */
   const bool fine_scales =
       args->kv_dtype != CUBINET_INT4 && finest_scales(args) > CUBINET_SCALE_PER_HEAD;
   if (args->first_positions || args->first_keys || args->chunk || fine_scales ||
-      args->alibi_slopes || args->soft_cap != 0 || planner->params->shaping.scale != 0 ||
-      planner->params->cut == CUT_BY_LENGTH)
+      args->span_offsets || args->q_scales.data || args->alibi_slopes || args->soft_cap != 0 ||
+      planner->params->shaping.scale != 0 || planner->params->cut == CUT_BY_LENGTH)
     return ANY_OPTIONS;
   if (several_queries || tables || args->window || args->tree_mask || args->sinks)
     return dtype_bits(args->kv_dtype) == 8 ? COMMON_OPTIONS : ANY_OPTIONS;

@@ -11,19 +11,34 @@ static cubinet_status read_back(int *target, const int *source, size_t count) {
   return DRIVER_CALL(cuMemcpyDtoH_v2, target, (uintptr_t)source, count * sizeof(int));
 }
 
-/* Points each of the per-request arrays at a copy in `memory`. */
-static cubinet_status bring_to_host(AttentionParams *params, int *memory) {
+/* Points each array that describes requests at a copy in `*memory`, which the caller frees. */
+static cubinet_status bring_to_host(AttentionParams *params, int **memory) {
   RangeParams *ranges = &params->ranges;
-  const int **const arrays[] = {&params->kv_lens,   &ranges->table_rows, &ranges->table_offsets,
-                                &ranges->positions, &ranges->first_keys, &params->queries.offsets};
-  for (size_t i = 0; i < sizeof arrays / sizeof *arrays; ++i) {
-    if (*arrays[i] == NULL)
-      continue;
-    const size_t count = (size_t)params->batch + (arrays[i] == &ranges->table_offsets ||
-                                                  arrays[i] == &params->queries.offsets);
-    TRY(read_back(memory, *arrays[i], count));
-    *arrays[i] = memory;
-    memory += count;
+  const size_t batch = (size_t)params->batch;
+  const struct {
+    const int **items;
+    size_t count; /* of 32 bits */
+  } arrays[] = {{&params->kv_lens, batch << ranges->wide_lengths},
+                {&ranges->table_rows, batch << ranges->wide_rows},
+                {&ranges->table_offsets, batch + 1},
+                {&ranges->positions, batch},
+                {&ranges->first_keys, batch},
+                {&ranges->spans.offsets, batch + 1},
+                {&ranges->spans.ends, 2 * (size_t)ranges->spans.count},
+                {&params->queries.offsets, batch + 1}};
+  enum { ARRAYS = sizeof arrays / sizeof *arrays };
+  size_t total = 0;
+  for (int i = 0; i < ARRAYS; ++i)
+    total += arrays[i].count + 1;
+  int *next = *memory = calloc(total, sizeof **memory);
+  if (next == NULL)
+    return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory for the lengths of %zu requests", batch);
+  for (int i = 0; i < ARRAYS; ++i) {
+    if (*arrays[i].items != NULL && arrays[i].count != 0) {
+      TRY(read_back(next, *arrays[i].items, arrays[i].count));
+      *arrays[i].items = next;
+    }
+    next += arrays[i].count + arrays[i].count % 2; /* so that items of 64 bits are aligned */
   }
   return CUBINET_OK;
 }
@@ -46,9 +61,9 @@ static cubinet_status check_offsets(const AttentionParams *params, int index, co
   if (ranges->lengths_from_offsets)
     return check_item(index, "its length in kv_offsets", end - first, 0, params->kv_room);
   const int64_t capacity = (int64_t)(end - first) * params->page_size.value;
-  if (params->kv_lens[index] > capacity)
+  if (stored_length(params, index) > capacity)
     return FAIL(CUBINET_INVALID_ARGUMENT, "request %d: kv_lens is %d, but %s gives it %lld tokens",
-                index, params->kv_lens[index], name, (long long)capacity);
+                index, stored_length(params, index), name, (long long)capacity);
   return CUBINET_OK;
 }
 
@@ -62,7 +77,7 @@ static cubinet_status check_queries(const QueryParams *queries, int index) {
 /* Only the pages of visible keys: those left of a window may be gone. */
 static cubinet_status check_pages(const AttentionParams *params, int index, const char *name,
                                   const int *table) {
-  const Request request = describe_request(params, index, params->kv_lens[index]);
+  const Request request = describe_request(params, index, stored_length(params, index));
   if (table == NULL || request.queries == 0 || request.keys.begin == request.keys.end)
     return CUBINET_OK;
   const unsigned end = divide((unsigned)request.keys.end - 1, params->page_size) + 1;
@@ -85,9 +100,11 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
   if (params->queries.offsets != NULL)
     TRY(check_queries(&params->queries, index));
   if (!ranges->lengths_from_offsets)
-    TRY(check_item(index, "kv_lens", params->kv_lens[index], 0, params->kv_room));
-  if (ranges->table_rows != NULL && params->kv_lens[index] != 0)
-    TRY(check_item(index, "page_table_rows", ranges->table_rows[index], 0, ranges->table_size - 1));
+    TRY(check_item(index, "kv_lens", stored_length(params, index), 0, params->kv_room));
+  if (ranges->table_rows != NULL && stored_length(params, index) != 0)
+    TRY(check_item(index, "page_table_rows",
+                   read_integer(ranges->table_rows, index, ranges->wide_rows), 0,
+                   ranges->table_size - 1));
   if (ranges->table_offsets != NULL)
     TRY(check_offsets(params, index, params->k.page_table ? "page_table_offsets" : "kv_offsets"));
   if (ranges->positions != NULL)
@@ -95,6 +112,11 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
                    ATTENTION_MAX_INDEX - (rows.end - rows.begin)));
   if (ranges->first_keys != NULL)
     TRY(check_item(index, "first_keys", ranges->first_keys[index], 0, INT32_MAX));
+  if (ranges->spans.offsets != NULL) {
+    const Span items = stated_spans(params, index);
+    TRY(check_item(index, "its start in span_offsets", items.begin, 0, ranges->spans.count));
+    TRY(check_item(index, "its end in span_offsets", items.end, items.begin, ranges->spans.count));
+  }
   TRY(check_pages(params, index, "k.page_table", params->k.page_table));
   if (params->v.page_table != params->k.page_table)
     TRY(check_pages(params, index, "v.page_table", params->v.page_table));
@@ -103,11 +125,8 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
 
 cubinet_status validate_requests(const Plan *plan) {
   AttentionParams params = ((const AttentionCall *)plan->storage)->params;
-  int *memory = calloc(6 * ((size_t)params.batch + 1), sizeof *memory);
-  if (memory == NULL)
-    return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory for the lengths of %d requests",
-                params.batch);
-  cubinet_status status = bring_to_host(&params, memory);
+  int *memory = NULL;
+  cubinet_status status = bring_to_host(&params, &memory);
   for (int index = 0; index < params.batch && status == CUBINET_OK; ++index)
     status = check_request(&params, index);
   free(memory);

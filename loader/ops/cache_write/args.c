@@ -1,10 +1,14 @@
 /* Checks a cache write, and makes its defaults explicit. */
 #include "ops/cache_write/cache_write.h"
 
+enum { WIDE_FLAGS = CUBINET_CACHE_WRITE_INT64_KV_LENS | CUBINET_CACHE_WRITE_INT64_ROWS };
+
 static cubinet_status check_slots(const cubinet_cache_write_args *args) {
   static const char reason[] = "slots say where the tokens go";
   TRY(check_range("q_count", args->q_count, 0, ATTENTION_MAX_INDEX));
   TRY(check_unset("slots", args->page_size == 0, "page_size is 0; give a row as one page"));
+  TRY(check_range("slot_count", args->slot_count, 0, args->q_count));
+  TRY(check_unset("a flag for int64 lengths or rows", (args->flags & WIDE_FLAGS) != 0, reason));
   TRY(CHECK_UNSET(args, kv_lens, reason));
   TRY(CHECK_UNSET(args, q_offsets, reason));
   TRY(CHECK_UNSET(args, page_table_rows, reason));
@@ -22,6 +26,8 @@ cubinet_attention_args describe_layer(const cubinet_cache_write_args *args) {
   return (cubinet_attention_args){
       .flags =
           (is_latent(args) ? CUBINET_ATTENTION_LATENT : 0U) |
+          (args->flags & CUBINET_CACHE_WRITE_INT64_KV_LENS ? CUBINET_ATTENTION_INT64_KV_LENS : 0U) |
+          (args->flags & CUBINET_CACHE_WRITE_INT64_ROWS ? CUBINET_ATTENTION_INT64_ROWS : 0U) |
           (args->flags & CUBINET_CACHE_WRITE_CLEAR_PADDING ? CUBINET_ATTENTION_CLEAR_PADDING : 0U),
       .dtype = args->dtype,
       .kv_dtype = args->kv_dtype,
@@ -81,6 +87,7 @@ static cubinet_status resolve_positive(const char *name, float *value, float usu
 static cubinet_status check_no_tables(const cubinet_cache_write_args *args, const char *reason) {
   TRY(CHECK_UNSET(args, rope_cos, reason));
   TRY(CHECK_UNSET(args, rope_sin, reason));
+  TRY(CHECK_UNSET(args, rope_dtype, reason));
   TRY(CHECK_UNSET(args, rope_table_stride, reason));
   return CHECK_UNSET(args, rope_table_rows, reason);
 }
@@ -106,6 +113,7 @@ static cubinet_status resolve_rope(cubinet_cache_write_args *args) {
     return resolve_positive("rope_scale", &args->rope_scale, 1);
   }
   TRY(check_no_theta(args, "rope_cos and rope_sin give the angles"));
+  TRY(resolve_float_dtype("rope_dtype", &args->rope_dtype));
   TRY(check_range("rope_table_rows", args->rope_table_rows, 1, INT32_MAX));
   if (args->rope_table_stride == 0)
     args->rope_table_stride = args->rope_dim / 2;
@@ -131,9 +139,9 @@ cubinet_status resolve_write(void *given, bool *is_empty) {
   cubinet_attention_args layer;
   TRY(check_flags(args->flags, CUBINET_CACHE_WRITE_INT32_INPUT | CUBINET_CACHE_WRITE_NEOX |
                                    CUBINET_CACHE_WRITE_NORM_AFTER_ROPE |
-                                   CUBINET_CACHE_WRITE_LATENT | CUBINET_CACHE_WRITE_CLEAR_PADDING));
-  if (args->slots != NULL)
-    TRY(check_slots(args));
+                                   CUBINET_CACHE_WRITE_LATENT | CUBINET_CACHE_WRITE_CLEAR_PADDING |
+                                   WIDE_FLAGS));
+  TRY(args->slots != NULL ? check_slots(args) : CHECK_UNSET(args, slot_count, "slots is null"));
   TRY(resolve_layer_of(args, &layer));
   *is_empty = layer.batch == 0;
   args->kv_capacity = layer.kv_capacity;
@@ -165,8 +173,9 @@ cubinet_status check_write_memory(const void *resolved) {
   TRY(resolve_layer_of(args, &layer));
   TRY(check_cache_memory(&layer));
   if (args->rope_table_rows != 0) {
-    TRY(check_required("rope_cos", args->rope_cos, 1));
-    TRY(check_required("rope_sin", args->rope_sin, 1));
+    const uintptr_t item_bytes = (uintptr_t)dtype_bits(args->rope_dtype) / 8;
+    TRY(check_required("rope_cos", args->rope_cos, item_bytes));
+    TRY(check_required("rope_sin", args->rope_sin, item_bytes));
   }
   if (args->slots == NULL)
     return check_request_memory(&layer);

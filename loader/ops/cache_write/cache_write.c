@@ -58,6 +58,7 @@ static double binary_logarithm(double value) {
 static RopeParams rope_params(const Args *args) {
   RopeParams rope = {.table_stride = args->rope_table_stride,
                      .table_rows = args->rope_table_rows,
+                     .table_dtype = args->rope_dtype,
                      .channels = args->rope_dim,
                      .first_channel = is_latent(args) ? args->head_dim - args->rope_dim : 0,
                      .neox = (args->flags & CUBINET_CACHE_WRITE_NEOX) != 0};
@@ -111,6 +112,7 @@ static cubinet_status plan_write(void *resolved, Plan *plan) {
   params->norm_epsilon = args->norm_epsilon;
   params->norm_channels = is_latent(args) ? args->head_dim_v : INT32_MAX;
   params->joined_channels = joins_inputs(args) ? args->head_dim_v : 0;
+  params->slot_count = args->slot_count != 0 ? args->slot_count : args->q_count;
   params->rope = rope_params(args);
   fill_layer_params(&layer, &params->layer);
   if (args->q_offsets != NULL) /* each token has a block, so a request may have any number */
@@ -176,8 +178,8 @@ const Operator cache_write_operator = {
                                   LAYER_OPERANDS,
                                   OPTIONAL(slots, 8),
                                   OPTIONAL(positions, 8),
-                                  OPTIONAL(rope_cos, 4),
-                                  OPTIONAL(rope_sin, 4),
+                                  OPTIONAL(rope_cos, 2),
+                                  OPTIONAL(rope_sin, 2),
                                   {0}},
     .resolve = resolve_write,
     .plan = plan_write,

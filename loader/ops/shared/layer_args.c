@@ -201,6 +201,10 @@ cubinet_status check_request_memory(const cubinet_attention_args *args) {
   static const char contiguous[] = "page_size is 0, which means a contiguous cache";
   if (args->kv_offsets == NULL)
     TRY(check_required("kv_lens", args->kv_lens, 1));
+  if (args->flags & CUBINET_ATTENTION_INT64_KV_LENS)
+    TRY(check_required("kv_lens", args->kv_lens, sizeof(int64_t)));
+  if (args->flags & CUBINET_ATTENTION_INT64_ROWS)
+    TRY(check_required("page_table_rows", args->page_table_rows, sizeof(int64_t)));
   if (args->page_size != 0)
     return check_required("k.page_table", args->k.page_table, 1);
   TRY(CHECK_UNSET(args, k.page_table, contiguous));
@@ -218,13 +222,14 @@ static cubinet_status resolve_paged(const cubinet_attention_args *args, const ch
                              : args->page_size != 0 ? args->page_size
                                                     : declared_tokens(args),
                              args->kv_heads};
-  if (*strides[0] == 0 && *strides[1] == 0 && *strides[2] == 0) {
+  const bool may_repeat = (args->flags & CUBINET_ATTENTION_BROADCAST) != 0;
+  if (!may_repeat && *strides[0] == 0 && *strides[1] == 0 && *strides[2] == 0) {
     *strides[2] = width;
     *strides[1] = width * extents[2];
     *strides[0] = *strides[1] * extents[1];
   }
   for (int i = 0; i < 3; ++i)
-    TRY(check_stride(names[i], (Axis){*strides[i], extents[i], width, multiple}));
+    TRY(check_stride(names[i], (Axis){*strides[i], extents[i], width, multiple, may_repeat}));
   return CUBINET_OK;
 }
 

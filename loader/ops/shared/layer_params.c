@@ -18,14 +18,28 @@ static FineScaleParams fine_params(const cubinet_cache *cache, bool packed) {
   };
 }
 
+static SpanParams span_params(const cubinet_attention_args *args) {
+  return (SpanParams){
+      .count = args->span_count,
+      .behind = args->span_window != 0 ? args->span_window - 1 : ATTENTION_MAX_INDEX,
+      .ahead = args->span_lookahead != 0 ? args->span_lookahead : ATTENTION_MAX_INDEX - 1,
+  };
+}
+
 static RangeParams range_params(const cubinet_attention_args *args) {
   return (RangeParams){
       .table_size = args->page_size != 0 ? (int)args->page_table_size : args->page_count,
       .lengths_from_offsets = args->kv_lens == NULL,
-      .causal = (args->flags & CUBINET_ATTENTION_CAUSAL) || args->window != 0 || args->chunk != 0,
+      .causal = (args->flags & CUBINET_ATTENTION_CAUSAL) || args->window != 0 || args->chunk != 0 ||
+                args->lookahead != 0,
       /* Positions stay within 2^30, so a longer window hides nothing more. */
       .window = args->window <= ATTENTION_MAX_INDEX ? args->window : 0,
       .chunk = divisor(args->chunk),
+      .chunks_from_first_key = (args->flags & CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY) != 0,
+      .lookahead = args->lookahead,
+      .wide_lengths = (args->flags & CUBINET_ATTENTION_INT64_KV_LENS) != 0,
+      .wide_rows = (args->flags & CUBINET_ATTENTION_INT64_ROWS) != 0,
+      .spans = span_params(args),
   };
 }
 
@@ -82,6 +96,8 @@ void bind_layer(const cubinet_attention_args *args, AttentionParams *params) {
       args->kv_offsets != NULL ? args->kv_offsets : args->page_table_offsets;
   params->ranges.positions = args->first_positions;
   params->ranges.first_keys = args->first_keys;
+  params->ranges.spans.offsets = args->span_offsets;
+  params->ranges.spans.ends = args->spans;
   params->queries.offsets = args->q_offsets;
   params->queries.tree_mask = args->tree_mask;
 }

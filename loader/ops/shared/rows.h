@@ -12,18 +12,21 @@ typedef struct RowShape {
   int64_t heads;
   int64_t width;
   int64_t multiple;
+  bool may_repeat; /* then strides of 0 are meant */
 } RowShape;
 
 /* Strides that are both zero become those of a packed tensor. */
 static inline cubinet_status resolve_rows(const char *token_name, int64_t *token_stride,
                                           const char *head_name, int64_t *head_stride,
                                           RowShape shape) {
-  if (*token_stride == 0 && *head_stride == 0) {
+  if (!shape.may_repeat && *token_stride == 0 && *head_stride == 0) {
     *head_stride = shape.width;
     *token_stride = shape.width * shape.heads;
   }
-  TRY(check_stride(token_name, (Axis){*token_stride, shape.tokens, shape.width, shape.multiple}));
-  return check_stride(head_name, (Axis){*head_stride, shape.heads, shape.width, shape.multiple});
+  TRY(check_stride(token_name, (Axis){*token_stride, shape.tokens, shape.width, shape.multiple,
+                                      shape.may_repeat}));
+  return check_stride(
+      head_name, (Axis){*head_stride, shape.heads, shape.width, shape.multiple, shape.may_repeat});
 }
 
 /* For the members `prefix`token_stride and `prefix`head_stride of `owner`. */

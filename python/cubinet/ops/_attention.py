@@ -6,71 +6,166 @@ from torch import Tensor
 
 from cubinet import capi
 from cubinet.ops._backward import forward_only
-from cubinet.ops._description import EIGHT_BITS, SIXTEEN_BITS, Description, ceil_div, nonzero
+from cubinet.ops._description import (
+    EIGHT_BITS,
+    FLOATS,
+    SIXTEEN_BITS,
+    Description,
+    ceil_div,
+    nonzero,
+)
 from cubinet.ops._layer import (
+    TABLES,
     channels_of,
     check_width,
+    count_pages,
+    count_requests,
     describe_caches,
     describe_requests,
     format_name,
 )
-from cubinet.ops._operator import NEW, Operator, Options, parameters_of
+from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
+
+# In the library, a lookahead stays below 2^30.
+UNLIMITED = (1 << 30) - 1
+
+_BY_TOKEN = ("out", "q_rope")
+_BY_REQUEST = ("first_positions", "first_keys")
+_RARE = {
+    "lse",
+    "tree_mask",
+    "spans",
+    "span_offsets",
+    "alibi_slopes",
+    "q_scales",
+    "out_scales",
+    *_BY_REQUEST,
+}
+
+
+def takes_split_queries(head_dim: int, head_dim_v: int) -> bool:
+    """Whether an MLA cache of these head dims may meet q and q_rope."""
+    return (head_dim, head_dim_v) == (576, 512)
 
 
 def _describe_queries(call: Description) -> None:
     args = call.args
     args.dtype = call.dtype("q", SIXTEEN_BITS)
-    check_width(call, "q", args.head_dim)
+    width = args.head_dim_v if call.has("q_rope") else args.head_dim
+    check_width(call, "q", width)
     axes = 3 if call.require("q").dim() == 4 else 2
-    q = call.check("q", shape=(*[None] * axes, args.head_dim))
-    call.set(args, q_heads=q.shape[-2], q_count=math.prod(q.shape[:-2]))
-    call.rows("q", args, "q")
-    call.is_empty = args.q_count == 0
+    q = call.check("q", shape=(*[None] * axes, width))
+    call.set(args, q_heads=q.shape[-2])
+    call.rows("q", args, "q", may_repeat=True)
+    if call.has("q_rope"):
+        call.check("q_rope", q.dtype, shape=(*q.shape[:-1], args.head_dim - width))
+        call.rows("q_rope", args, "q_rope", may_repeat=True)
 
     args.out_dtype = call.dtype("out", {q.dtype: args.dtype, **EIGHT_BITS})
     call.check("out", shape=(*q.shape[:-1], args.head_dim_v))
     call.rows("out", args, "out")
     if call.has("lse"):
-        call.check("lse", torch.float32, shape=q.shape[:-1])
-        call.rows("lse", args, "lse", dense=False)
+        call.check("lse", torch.float32)
+        call.point("lse", args, "lse")
+
+
+def _describe_masks(call: Description, options: Options) -> None:
+    args = call.args
+    for name in ("window", "chunk", "lookahead", "span_window", "span_lookahead"):
+        call.set(args, **{name: getattr(options, name)})
+    for name in (*_BY_REQUEST, "span_offsets"):
+        call.packed(name, torch.int32, (None,))
+    if call.has("spans") != call.has("span_offsets"):
+        raise TypeError("spans and span_offsets go together")
+    call.packed("spans", torch.int32, (None, 2))
+    call.packed("tree_mask", torch.int32, (None, None))
+
+
+def _describe_scores(call: Description, options: Options) -> None:
+    args = call.args
+    call.set(args, soft_cap=options.soft_cap)
+    call.set(args, softmax_scale=nonzero("softmax_scale", options.softmax_scale))
+    if call.has("alibi_slopes"):
+        call.check("alibi_slopes", torch.float32)
+        call.point("alibi_slopes", args, "alibi_slopes")
+    if call.has("sinks"):
+        args.sink_dtype = call.dtype("sinks", FLOATS)
+        call.packed("sinks", call.require("sinks").dtype, (args.q_heads,))
+    for name in ("q_scales", "out_scales"):
+        if call.has(name):
+            call.check(name, torch.float32)
+            call.point(name, getattr(args, name), "data")
 
 
 def _describe(call: Description, options: Options) -> None:
     args = call.args
     args.flags = (
-        bool(options.causal) * capi.ATTENTION_CAUSAL
+        capi.ATTENTION_BROADCAST
+        | bool(options.causal) * capi.ATTENTION_CAUSAL
         | bool(options.batch_invariant) * capi.ATTENTION_BATCH_INVARIANT
+        | bool(options.chunk_invariant) * capi.ATTENTION_CHUNK_INVARIANT
+        | bool(options.chunks_from_first_key) * capi.ATTENTION_CHUNKS_FROM_FIRST_KEY
+        | bool(options.symmetric_alibi) * capi.ATTENTION_SYMMETRIC_ALIBI
+        | bool(options.out_scale_divides) * capi.ATTENTION_OUT_SCALES_DIVIDE
         | bool(options.lse_base2) * capi.ATTENTION_LSE_BASE2
         | options.clears_padding * capi.ATTENTION_CLEAR_PADDING
         | (not call.has("v")) * capi.ATTENTION_LATENT
     )
-    describe_caches(call, options.head_dim_v, options.kv_dtype)
+    describe_caches(call, options.head_dim_v, options.kv_dtype, may_repeat=True)
     _describe_queries(call)
-    describe_requests(call, "q", options.max_q_len, options.max_kv_len)
-    if args.batch == 0 and options.clears_padding:
-        call.is_empty, call.blanks = True, {"out": 0, "lse": -math.inf}
+    describe_requests(call, (capi.ATTENTION_INT64_KV_LENS, capi.ATTENTION_INT64_ROWS))
+    _describe_masks(call, options)
+    _describe_scores(call, options)
     call.set(
         args,
-        window=options.window,
-        chunk=options.chunk,
         sm_budget=options.sm_budget,
-        soft_cap=options.soft_cap,
-    )
-    call.set(args, softmax_scale=nonzero("softmax_scale", options.softmax_scale))
-    call.set(
-        args,
         out_scale=nonzero("out_scale", options.out_scale),
         out_min=options.out_min,
         out_max=options.out_max,
     )
-    for name in ("first_positions", "first_keys"):
-        call.packed(name, torch.int32, (args.batch,))
-    for name in ("alibi_slopes", "sinks"):
-        call.packed(name, torch.float32, (args.q_heads,))
     for name in ("out_shift", "out_smooth"):
         call.packed(name, torch.float32, (args.q_heads, args.head_dim_v))
-    words = ceil_div(args.max_q_len or args.q_count, 32)
-    call.packed("tree_mask", torch.int32, (args.q_count, words))
+
+
+def _count_head_scales(call: Description, name: str, batch: int) -> None:
+    scales, target = call.require(name), getattr(call.args, name)
+    if scales.numel() != 1:
+        call.check(name, shape=(batch, call.args.kv_heads)[-min(scales.dim(), 2) :])
+        target.request_stride, target.head_stride = (0, *scales.stride())[-2:]
+
+
+def _count_options(call: Description, batch: int) -> None:
+    args = call.args
+    call.count(_BY_REQUEST, batch)
+    if call.has("lse"):
+        call.check("lse", shape=call.require("q").shape[:-1])
+        args.lse_token_stride, args.lse_head_stride = call.strides("lse", 2, dense=False)
+    if call.has("tree_mask"):
+        call.check("tree_mask", shape=(args.q_count, ceil_div(args.max_q_len or args.q_count, 32)))
+    if call.has("spans"):
+        call.count(("span_offsets",), batch + 1)
+        call.set(args, span_count=len(call.require("spans")))
+    if call.has("alibi_slopes"):
+        by_request = call.require("alibi_slopes").dim() == 2
+        call.check("alibi_slopes", shape=(batch,) * by_request + (args.q_heads,))
+        (stride,) = call.strides("alibi_slopes", 1, may_repeat=True)
+        call.set(args, alibi_stride=stride * by_request)
+    for name in ("q_scales", "out_scales"):
+        if call.has(name):
+            _count_head_scales(call, name, batch)
+
+
+def _count(call: Description, max_q_len: int, max_kv_len: int) -> None:
+    args, shape = call.args, call.tensors["q"].shape
+    tokens = args.q_count = shape[0] * shape[1] if len(shape) == 4 else shape[0]
+    call.count(_BY_TOKEN, shape[0])
+    count_pages(call)
+    batch = count_requests(call, shape, max_q_len, max_kv_len)
+    if not _RARE.isdisjoint(call.tensors):
+        _count_options(call, batch)
+    call.is_empty = tokens == 0
+    if batch == 0 and args.flags & capi.ATTENTION_CLEAR_PADDING:
+        call.is_empty, call.blanks = True, {"out": 0, "lse": -math.inf}
 
 
 def _holds_nothing(tensor: object) -> bool:
@@ -79,6 +174,14 @@ def _holds_nothing(tensor: object) -> bool:
 
 def _one_token(cache: Tensor | None) -> Tensor | None:
     return None if cache is None else cache.new_empty((1, 1, *cache.shape[-2:]))
+
+
+def _upcast(
+    q: Tensor, q_rope: Tensor | None, *models: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    dtypes = (t.dtype for t in models if t is not None and t.dtype in SIXTEEN_BITS)
+    dtype = next(dtypes, torch.bfloat16)
+    return q.to(dtype), None if q_rope is None else q_rope.to(dtype)
 
 
 def attention(
@@ -113,7 +216,7 @@ def attention(
     out: Tensor | None = None,
     out_shift: Tensor | None = None,
     out_smooth: Tensor | None = None,
-    out_scale: float | None = None,
+    out_scale: float | Tensor | None = None,
     out_min: float = 0.0,
     out_max: float = 0.0,
     return_lse: bool = False,
@@ -121,16 +224,29 @@ def attention(
     batch_invariant: bool = False,
     sm_budget: int = 0,
     kv_dtype: str | torch.dtype | None = None,
+    q_rope: Tensor | None = None,
+    q_scales: Tensor | None = None,
+    lookahead: int = 0,
+    chunks_from_first_key: bool = False,
+    spans: Tensor | None = None,
+    span_offsets: Tensor | None = None,
+    span_window: int = 0,
+    span_lookahead: int = 0,
+    symmetric_alibi: bool = False,
+    out_scale_divides: bool = False,
+    lse: Tensor | None = None,
+    chunk_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a KV cache, for decode, prefill, speculative decoding or any mix of them.
 
     Args:
-        q: fp16 or bf16 queries, `[tokens, heads, D]` or `[batch, tokens, heads, D]`.
+        q: fp16 or bf16 queries, `[tokens, heads, D]` or `[batch, tokens, heads, D]`. Those of e4m3
+            are first upcast, which is exact, to the type of `out` or of the cache, or else to bf16.
         k: The keys: `[pages, page_size, kv_heads, D]` with a page table, `[batch, tokens,
             kv_heads, D]` without one, or `[tokens, kv_heads, D]` with `kv_offsets`. Pass an HND
             cache as a transposed view.
         v: The values, laid out like `k`. None means MLA, where V is the start of each key.
-        kv_lens: int32 `[batch]`, the tokens of each request, the new ones included.
+        kv_lens: int32 or int64 `[batch]`, the tokens of each request, the new ones included.
         page_table: int32 `[batch, pages]`, the block table. None for a contiguous KV cache.
         causal: A query sees only the keys up to its own position.
         q_offsets: int32 `[batch + 1]`, the varlen offsets (`cu_seqlens_q`). Without them, every
@@ -138,8 +254,8 @@ def attention(
         max_q_len: The most queries of any request. A tight bound selects better kernels.
         max_kv_len: The same for keys; by default, what the page table has room for.
         v_page_table: A page table for V, if it has other pages than K.
-        page_table_rows: int32 `[batch]`, each request's row of the page table or of a contiguous
-            KV cache.
+        page_table_rows: int32 or int64 `[batch]`, each request's row of the page table or of a
+            contiguous KV cache.
         page_table_offsets: int32 `[batch + 1]`, offsets into a flat page table (`kv_indptr`).
         kv_offsets: int32 `[batch + 1]`, the varlen offsets of packed keys (`cu_seqlens_k`).
         head_dim_v: For MLA, how many channels of a key are its value.
@@ -155,14 +271,15 @@ def attention(
         first_positions: int32 `[batch]`, the position of each request's first query. By default
             the queries are its last tokens.
         first_keys: int32 `[batch]`; the keys before these are hidden, as left padding is.
-        alibi_slopes: fp32 `[heads]`.
-        sinks: fp32 `[heads]`, attention sinks: logits that take weight and give no value.
+        alibi_slopes: fp32 `[heads]` or `[batch, heads]`.
+        sinks: Floats, `[heads]`: attention sinks, logits that take weight and give no value.
         tree_mask: int32 `[tokens, ceil(max_q_len / 32)]`, with a bit for each draft token that a
             query sees.
         out: Where to write the result. One of int8 or e4m3 gets quantised values.
         out_shift: fp32 `[heads, D]`, added to the result.
         out_smooth: fp32 `[heads, D]`, which multiplies it after that.
-        out_scale: Multiplies it last, as quantising it needs.
+        out_scale: Multiplies it last, as quantising it needs. A number, or a tensor like
+            `q_scales`.
         out_min: Clamps the result; with `out_max` also 0, to the range of its type.
         out_max: The upper end of that clamp.
         return_lse: Also returns the log-sum-exp of each row's scores.
@@ -170,6 +287,21 @@ def attention(
         batch_invariant: A request gets the same bits whatever else is in the batch.
         sm_budget: The most SMs to plan for; 0 for all.
         kv_dtype: The format in a cache of uint8: "int4", the default, "e4m3" or "int8".
+        q_rope: For MLA with head dims 576 and 512, the last 64 channels of the queries. `q` then
+            has the first 512.
+        q_scales: fp32 factors of the scores: one value, `[kv_heads]` or `[batch, kv_heads]`.
+        lookahead: A query also sees this many keys after its own: the right side of a window.
+        chunks_from_first_key: Chunks count from `first_keys`, not from key 0.
+        spans: int32 `[spans, 2]`, ranges of positions that attend both ways in a causal request,
+            each from its first position to the one after its last.
+        span_offsets: int32 `[batch + 1]`, where each request's spans start.
+        span_window: A sliding window for the keys that spans add; 0 for none.
+        span_lookahead: Their limit to the right; 0 for none.
+        symmetric_alibi: ALiBi goes by the distance, for keys after the query too.
+        out_scale_divides: A tensor in `out_scale` divides.
+        lse: Where to write the lse: fp32, shaped like `q` without its last axis, in any layout.
+        chunk_invariant: As `batch_invariant`, and the same bits however a request is cut into
+            prefill chunks and decode steps. Decode is slower.
 
     Returns:
         The result, shaped like `q` with V's head dim; with `return_lse`, also the fp32 lse. Rows
@@ -183,9 +315,15 @@ def attention(
             k, v, page_table = _one_token(k), _one_token(v), kv_lens.new_full((len(kv_lens), 1), -1)
             v_page_table = page_table_rows = page_table_offsets = kv_offsets = None
             k_scales = v_scales = None
-    lse = NEW if return_lse else None
-    if return_lse and out is not None and q_offsets is not None:
-        lse = q.new_full(q.shape[:-1], -math.inf, dtype=torch.float32)
+    if getattr(q, "dtype", None) is torch.float8_e4m3fn:
+        q, q_rope = _upcast(q, q_rope, out, k)
+    if return_lse and lse is None:
+        lse = NEW
+        if out is not None and q_offsets is not None:
+            lse = q.new_full(q.shape[:-1], -math.inf, dtype=torch.float32)
+    out_scales = None
+    if out_scale is not None and isinstance(out_scale, Tensor):
+        out_scale, out_scales = None, out_scale
 
     def results() -> dict[str, tuple[Any, ...]]:
         width = head_dim_v if v is None else channels_of(v, kv_dtype)
@@ -195,20 +333,29 @@ def attention(
     new = _OPERATOR.run(
         (q, k, v, kv_lens, page_table, q_offsets, v_page_table, page_table_rows, page_table_offsets,
          kv_offsets, k_scales, v_scales, k_zero_points, v_zero_points, first_positions, first_keys,
-         alibi_slopes, sinks, tree_mask, result, out_shift, out_smooth, lse),
-        (causal, max_q_len, max_kv_len, head_dim_v, softmax_scale, soft_cap, window, chunk,
-         out_scale, out_min, out_max, return_lse, lse_base2, batch_invariant, sm_budget, kv_dtype,
-         clears_padding),
+         alibi_slopes, sinks, tree_mask, result, out_shift, out_smooth, q_rope, q_scales, spans,
+         span_offsets, lse, out_scales),
+        (causal, head_dim_v, softmax_scale, soft_cap, window, chunk, out_scale, out_min, out_max,
+         return_lse, lse_base2, batch_invariant, sm_budget, kv_dtype, lookahead,
+         chunks_from_first_key, span_window, span_lookahead, symmetric_alibi, out_scale_divides,
+         chunk_invariant, clears_padding),
         results,
+        (max_q_len, max_kv_len),
     )  # fmt: skip
-    out = forward_only(new[0] if out is None else out, q, k, v)
+    out = forward_only(new[0] if out is None else out, q, k, v, q_rope)
     return (out, new[-1] if lse is NEW else lse) if return_lse else out
 
 
 _OPERATOR = Operator(
     "attention",
     capi.AttentionArgs,
-    parameters_of(attention) | {"lse": Tensor, "clears_padding": bool},
+    parameters_of(attention) | {"out_scales": Tensor | None, "clears_padding": bool},
     "out lse",
     _describe,
+    Counts(
+        rows=" ".join(("q k v spans span_offsets", TABLES, *_BY_TOKEN, *_BY_REQUEST, "tree_mask")),
+        loose="lse alibi_slopes q_scales out_scales",
+        bounds="max_q_len max_kv_len",
+        fill=_count,
+    ),
 )

@@ -1,13 +1,19 @@
-import math
-
 import torch
 from torch import Tensor
 
 from cubinet import capi
 from cubinet.ops._backward import forward_only
-from cubinet.ops._description import SIXTEEN_BITS, Description, choose, nonzero
-from cubinet.ops._layer import TABLES, check_width, describe_caches, describe_requests, format_name
-from cubinet.ops._operator import NEW, Operator, Options, parameters_of
+from cubinet.ops._description import FLOATS, SIXTEEN_BITS, Description, choose, nonzero
+from cubinet.ops._layer import (
+    TABLES,
+    check_width,
+    count_pages,
+    count_requests,
+    describe_caches,
+    describe_requests,
+    format_name,
+)
+from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
 
 _STEPS = {"input_scales": "scales", "bias": "bias", "norm_weights": "norm_weights"}
 
@@ -30,8 +36,6 @@ def _describe_inputs(call: Description, dtype: torch.dtype | None) -> None:
     args = call.args
     new_k = call.check("new_k", *SIXTEEN_BITS, torch.int32)
     call.check("new_k", shape=(None,) * (4 if new_k.dim() == 4 else 3))
-    call.set(args, q_count=math.prod(new_k.shape[:-2]))
-    call.is_empty = args.q_count == 0
     if new_k.dtype == torch.int32:
         args.flags |= capi.CACHE_WRITE_INT32_INPUT
     elif dtype not in (None, new_k.dtype):
@@ -55,8 +59,9 @@ def _describe_inputs(call: Description, dtype: torch.dtype | None) -> None:
 
 def _describe_rope_tables(call: Description) -> None:
     args = call.args
-    cos = call.check("rope_cos", torch.float32, shape=(None, args.rope_dim // 2 or None))
-    call.check("rope_sin", torch.float32, shape=cos.shape)
+    args.rope_dtype = call.dtype("rope_cos", FLOATS)
+    cos = call.check("rope_cos", shape=(None, args.rope_dim // 2 or None))
+    call.check("rope_sin", cos.dtype, shape=cos.shape)
     (stride,) = call.strides("rope_cos", 1)
     if call.strides("rope_sin", 1) != [stride]:
         raise ValueError("rope_sin must have the strides of rope_cos")
@@ -79,11 +84,9 @@ def _describe(call: Description, options: Options) -> None:
         call.forbid(TABLES, "so is slots")
         call.set(args, page_size=call.require("k").shape[1])
     else:
-        describe_requests(call, "new_k", options.max_q_len, 0)
-        if args.batch == 0 and options.clears_padding:
-            call.is_empty, call.blanks = True, {"q": 0}
+        describe_requests(call, (capi.CACHE_WRITE_INT64_KV_LENS, capi.CACHE_WRITE_INT64_ROWS))
     for name in ("slots", "positions"):
-        call.packed(name, torch.int64, call.require("new_k").shape[:-2])
+        call.packed(name, torch.int64, (None, *call.require("new_k").shape[1:-2]))
     call.set(
         args,
         rope_dim=options.rope_dim or (args.head_dim if options.rope_theta else 0),
@@ -93,6 +96,28 @@ def _describe(call: Description, options: Options) -> None:
     args.norm_epsilon = nonzero("norm_epsilon", options.norm_epsilon)
     if call.has("rope_cos") or call.has("rope_sin"):
         _describe_rope_tables(call)
+
+
+def _count(call: Description, max_q_len: int) -> None:
+    args, tensors = call.args, call.tensors
+    shape = tensors["new_k"].shape
+    per_row = shape[1] if len(shape) == 4 else 1
+    tokens = args.q_count = shape[0] * per_row
+    call.count(("new_q", "new_v", "q", "positions"), shape[0])
+    count_pages(call)
+    call.is_empty = tokens == 0
+    if "slots" in tensors:
+        rows = tensors["slots"].shape[0]
+        if rows > shape[0] or rows == 0 and "q" in tensors:
+            call.count(("slots",), shape[0])
+        args.slot_count = rows * per_row
+        if "q" not in tensors:
+            args.q_count, call.is_empty = rows * per_row, rows * per_row == 0
+    elif (
+        count_requests(call, shape, max_q_len, 0) == 0
+        and args.flags & capi.CACHE_WRITE_CLEAR_PADDING
+    ):
+        call.is_empty, call.blanks = True, {"q": 0}
 
 
 def cache_write(
@@ -147,10 +172,10 @@ def cache_write(
             if `new_k` has both.
         k: The KV cache's keys, laid out as for `attention`.
         v: Its values, or None for MLA.
-        kv_lens: int32 `[batch]`, the tokens of each request, the new ones included.
+        kv_lens: int32 or int64 `[batch]`, the tokens of each request, the new ones included.
         page_table: int32 `[batch, pages]`, the block table. None for a contiguous KV cache.
         slots: int64 `[tokens]`, the slot mapping, in place of lengths and tables. A negative slot
-            is skipped.
+            is skipped, and so are the last tokens if there are fewer slots.
         q_offsets: As for `attention`.
         max_q_len: As for `attention`.
         v_page_table: As for `attention`.
@@ -163,7 +188,7 @@ def cache_write(
         k_zero_points: As for `attention`.
         v_zero_points: As for `attention`.
         positions: int64 `[tokens]` for RoPE; by default each token's place in its request.
-        rope_cos: fp32 `[positions, rope_dim / 2]`, in place of `rope_theta`.
+        rope_cos: Floats, `[positions, rope_dim / 2]`, in place of `rope_theta`.
         rope_sin: Its counterpart.
         rope_dim: How many channels rotate; by default all, or as many as the tables have.
         rope_theta: The base of RoPE's frequencies; 0 for no RoPE, or for tables.
@@ -195,9 +220,10 @@ def cache_write(
          v_zero_points, positions, rope_cos, rope_sin, q_input_scales, k_input_scales,
          v_input_scales, q_bias, k_bias, v_bias, q_norm_weights, k_norm_weights, v_norm_weights,
          result),
-        (max_q_len, head_dim_v, rope_dim, rope_theta, rope_scale, neox, norm_epsilon,
-         norm_after_rope, dtype, format_name(kv_dtype), q is None),
+        (head_dim_v, rope_dim, rope_theta, rope_scale, neox, norm_epsilon, norm_after_rope,
+         dtype, format_name(kv_dtype), q is None),
         lambda: {} if new_q is None else {"q": (new_q.shape, dtype or new_k.dtype)},
+        (max_q_len,),
     )  # fmt: skip
     return None if new_q is None else forward_only(new[0] if q is None else q, new_q)
 
@@ -208,4 +234,7 @@ _OPERATOR = Operator(
     parameters_of(cache_write) | {"clears_padding": bool},
     "q k v k_scales v_scales",
     _describe,
+    Counts(
+        rows=f"new_q new_k new_v q k v slots positions {TABLES}", bounds="max_q_len", fill=_count
+    ),
 )

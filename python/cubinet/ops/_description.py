@@ -13,6 +13,7 @@ from cubinet import capi
 from cubinet.ops import _gpu
 
 SIXTEEN_BITS = {torch.float16: capi.FP16, torch.bfloat16: capi.BF16}
+FLOATS = {**SIXTEEN_BITS, torch.float32: capi.FP32}
 EIGHT_BITS = {torch.int8: capi.INT8, torch.float8_e4m3fn: capi.E4M3}
 SCALE_LAYOUTS = {
     "linear": capi.SCALE_LAYOUT_LINEAR,
@@ -48,24 +49,29 @@ def fp4_scale_count(layout: int, rows: int, columns: int) -> int:
     return ceil_div(rows, tile) * tile * ceil_div(columns, 4) * 4
 
 
+def common_device(tensors: dict[str, Tensor]) -> torch.device:
+    first = next(iter(tensors))
+    device = tensors[first].device
+    for name, tensor in tensors.items():
+        if tensor.device.type != _gpu.DEVICE_TYPE:
+            raise ValueError(f"{name} is on {tensor.device}; it must be on a CUDA device")
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first} on {device}")
+    return device
+
+
 class Description:
     """Everything about a call but its addresses. Errors name the argument."""
 
-    def __init__(self, struct: Any, tensors: dict[str, Tensor]) -> None:
-        self.args = capi.sized(struct)
+    is_empty = False
+
+    def __init__(self, args: Any, tensors: dict[str, Tensor]) -> None:
+        self.args = args
         self.tensors = tensors
         self.words: dict[str, int] = {}  # where each address goes, in units of 8 bytes
-        self.is_empty = False
         self.blanks: dict[str, float] = {}  # what an empty call fills these tensors with
-        first = next(iter(tensors))
-        self.device = tensors[first].device
-        for name, tensor in tensors.items():
-            if tensor.device.type != _gpu.DEVICE_TYPE:
-                raise ValueError(f"{name} is on {tensor.device}; it must be on a CUDA device")
-            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor")
-            if tensor.device != self.device:
-                raise ValueError(f"{name} is on {tensor.device}, but {first} on {self.device}")
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -96,6 +102,13 @@ class Description:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{wanted}]")
         return tensor
 
+    def count(self, names: Sequence[str], rows: int) -> None:
+        """Those of these tensors that are given must have so many rows."""
+        tensors = self.tensors
+        for name in names:
+            if name in tensors and tensors[name].shape[0] != rows:
+                self.check(name, shape=(rows, *tensors[name].shape[1:]))
+
     def set(self, owner: Any, **fields: float) -> None:
         """ctypes would wrap an integer that does not fit."""
         for field, value in fields.items():
@@ -115,28 +128,36 @@ class Description:
         """An optional tensor that must be contiguous. By default it has a field of its own name."""
         if name not in self.tensors:
             return
-        if not self.check(name, dtype, shape=shape).is_contiguous():
-            raise self._bad_strides(name, "it must be contiguous")
+        self.check(name, dtype)
+        self.contiguous(name, shape)
         self.point(name, self.args if owner is None else owner, field or name)
+
+    def contiguous(self, name: str, shape: Shape) -> None:
+        if not self.check(name, shape=shape).is_contiguous():
+            raise self._bad_strides(name, "it must be contiguous")
 
     def scalar(self, name: str) -> None:
         """An optional fp32 number."""
         if name in self.tensors:
             self.packed(name, torch.float32, (1,) * self.tensors[name].dim())
 
-    def fp4_scales(self, name: str, layout: int, field: str) -> None:
+    def fp4_scales(self, name: str, field: str) -> None:
         """Those of NVFP4 activations."""
-        scales = self.check(name, torch.float8_e4m3fn, torch.uint8)
+        self.check(name, torch.float8_e4m3fn, torch.uint8)
+        self.point(name, self.args, field)
+
+    def count_fp4_scales(self, name: str, layout: int) -> None:
         shape = (self.args.m, self.args.k // 16)
         flat = (fp4_scale_count(layout, *shape),)
-        self.packed(
-            name, scales.dtype, shape if layout == capi.SCALE_LAYOUT_LINEAR else flat, field=field
-        )
+        self.contiguous(name, shape if layout == capi.SCALE_LAYOUT_LINEAR else flat)
 
-    def strides(self, name: str, axes: int, dense: bool = True) -> list[int]:
+    def strides(
+        self, name: str, axes: int, dense: bool = True, may_repeat: bool = False
+    ) -> list[int]:
         """Those of the tensor as `axes` axes, the first of which stands for all leading ones.
 
-        With `dense`, they are followed by a last axis of adjacent elements.
+        With `dense`, they are followed by a last axis of adjacent elements. With `may_repeat`,
+        strides of 0 are allowed.
         """
         tensor = self.tensors[name]
         dims = list(zip(tensor.shape, tensor.stride(), strict=True))
@@ -145,7 +166,10 @@ class Description:
             return [0] * axes
         if width > 1 and step != 1:
             raise self._bad_strides(name, "its last axis must have a stride of 1")
-        if any(extent > 1 and stride < width for extent, stride in dims):
+        if any(
+            extent > 1 and stride < width and not (may_repeat and stride == 0)
+            for extent, stride in dims
+        ):
             raise self._bad_strides(name, "its rows must not overlap")
         split = len(dims) - axes + 1
         leading = [dim for dim in dims[:split] if dim[0] > 1]
@@ -154,10 +178,12 @@ class Description:
         kept = [leading[-1] if leading else (1, width), *dims[split:]]
         return [stride if extent > 1 else width for extent, stride in kept]
 
-    def rows(self, name: str, owner: Any, field: str, dense: bool = True) -> None:
+    def rows(
+        self, name: str, owner: Any, field: str, dense: bool = True, may_repeat: bool = False
+    ) -> None:
         """A tensor with a row for each token and head, whose strides' names start with `field`."""
         prefix = "" if field == "data" else field + "_"
-        token, head = self.strides(name, 2, dense)
+        token, head = self.strides(name, 2, dense, may_repeat)
         self.set(owner, **{prefix + "token_stride": token, prefix + "head_stride": head})
         self.point(name, owner, field)
 

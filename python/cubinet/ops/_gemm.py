@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     nonzero,
 )
-from cubinet.ops._operator import NEW, Operator, Options, parameters_of
+from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
 from cubinet.ops._pack import FORMATS, PackedWeights
 
 _ACTIVATIONS = {
@@ -23,10 +23,14 @@ _ACTIVATIONS = {
 }
 
 
+def _point_to_scales(call: Description, name: str) -> None:
+    call.check(name, torch.float32)
+    call.point(name, getattr(call.args, name), "data")
+
+
 def _describe_block_scales(call: Description, name: str, rows: int, block_rows: int) -> bool:
     """Returns whether there is one for each row."""
-    scales, target = call.check(name, torch.float32), getattr(call.args, name)
-    call.point(name, target, "data")
+    scales, target = call.tensors[name], getattr(call.args, name)
     if scales.numel() == 1:
         return False
     if tuple(scales.shape) in ((rows,), (rows, 1)):
@@ -48,6 +52,7 @@ def _describe_weights(call: Description, format: str, packing: int, n: int, k: i
     call.check("w", torch.float8_e4m3fn, shape=(n, k))
     args.w_dtype, args.w_stride = capi.E4M3, call.strides("w", 1)[0]
     call.point("w", args, "w")
+    _point_to_scales(call, "w_scales")
     args.flags |= (
         _describe_block_scales(call, "w_scales", n, ceil_div(n, 128)) * capi.GEMM_ROW_SCALES
     )
@@ -61,13 +66,13 @@ def _describe_activations(call: Description, dtype: torch.dtype) -> None:
     leading = call.require("x").shape[:-1]
     call.check("x", shape=(*leading, args.k // per_item))
     call.check("out", dtype, shape=(*leading, args.n))
-    call.set(args, m=math.prod(leading), x_stride=per_item * call.strides("x", 1)[0])
+    call.set(args, x_stride=per_item * call.strides("x", 1)[0])
     call.point("x", args, "x")
     call.scalar("x_global_scale")
     if args.x_dtype == capi.E4M3:
-        _describe_block_scales(call, "x_scales", args.m, args.m)
+        _point_to_scales(call, "x_scales")
     elif args.x_dtype == capi.NVFP4:
-        call.fp4_scales("x_scales", args.x_scale_layout, "x_nvfp4_scales")
+        call.fp4_scales("x_scales", "x_nvfp4_scales")
     else:
         call.forbid("x_scales", "x is not quantised")
 
@@ -86,6 +91,20 @@ def _describe(call: Description, options: Options) -> None:
     call.point("out", args, "y")
     call.packed("bias", options.dtype, (options.n,))
     call.packed("input_scales", options.dtype, (options.k,))
+
+
+def _count(call: Description) -> None:
+    args, shape = call.args, call.tensors["x"].shape
+    call.set(args, m=math.prod(shape[:-1]))
+    if len(shape) > 1:
+        call.count(("out",), shape[0])
+    else:  # its only axis is k
+        call.count(("x",), args.k // (2 if args.x_dtype == capi.NVFP4 else 1))
+        call.count(("out",), args.n)
+    if args.x_dtype == capi.E4M3:
+        _describe_block_scales(call, "x_scales", args.m, args.m)
+    elif args.x_dtype == capi.NVFP4:
+        call.count_fp4_scales("x_scales", args.x_scale_layout)
 
 
 def gemm(
@@ -150,4 +169,5 @@ _OPERATOR = Operator(
     parameters_of(gemm) | {"format": str, "packing": int, "n": int, "k": int},
     "out",
     _describe,
+    Counts(rows="x out", loose="x_scales", fill=_count),
 )

@@ -4,11 +4,15 @@ The public forms take microseconds each. So the private ones that torch.compile'
 used where this version of torch has them.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from cubinet import simulator
 
 DEVICE_TYPE = "cuda"
 
@@ -41,21 +45,25 @@ def is_intercepted() -> bool:
     return bool(_dispatch_modes() or _has_function_mode() and _is_included(_PRE_DISPATCH))
 
 
-def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """Call the result only while that tensor's device is current."""
-    shape, strides = tuple(like.shape), like.stride()
-    if like.is_cuda and (empty := getattr(_guards, "_empty_strided_cuda", None)):
-        return partial(empty, shape, strides, like.dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=like.dtype, device=like.device)
+def allocator(
+    shape: Sequence[int], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Call the result only while that device is current."""
+    if DEVICE_TYPE == "cuda" and (empty := getattr(_guards, "_empty_strided_cuda", None)):
+        return partial(empty, tuple(shape), strides, dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
-def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Its result is true only of tensors with these shapes, strides, dtypes and devices."""
+def recogniser(
+    tensors: Sequence[Tensor], layouts: Sequence[tuple[Any, Any]]
+) -> Callable[..., bool]:
+    """Its result is true only of tensors with their dtypes and devices, and with these shapes and
+    strides, in which None stands for any."""
     try:
         guards = _guards.TensorGuards(  # type: ignore[union-attr]
             *tensors,
-            dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-            dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+            dynamic_dims_sizes=[shape for shape, _ in layouts],
+            dynamic_dims_strides=[strides for _, strides in layouts],
         )
     except (AttributeError, TypeError):
         return lambda *others: False
@@ -65,4 +73,13 @@ def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def start_context() -> None:
     """Makes the current device's context current in this thread, which torch may not have done."""
-    torch.cuda.current_stream().query()
+    if not simulator.ENABLED:
+        torch.cuda.current_stream().query()
+
+
+if simulator.ENABLED:
+    DEVICE_TYPE = "cpu"
+    on_device = contextlib.nullcontext
+    current_device = lambda: 0  # noqa: E731
+    current_stream = simulator.stream
+    is_capturing = lambda: False  # noqa: E731

@@ -17,6 +17,10 @@ _CACHE_FORMATS = {
 
 TABLES = "kv_lens q_offsets page_table v_page_table page_table_rows page_table_offsets kv_offsets"
 
+_INDICES = ("kv_lens", "page_table_rows")
+_OFFSETS = ("q_offsets", "page_table_offsets", "kv_offsets")
+_MOST_INDEX = 1 << 30
+
 
 def format_name(kv_dtype: str | torch.dtype | None) -> str | None:
     return None if kv_dtype is None else str(kv_dtype).lower().removeprefix("torch.")
@@ -57,7 +61,7 @@ def _describe_scales(call: Description, name: str, width: int) -> None:
         return
     scales = call.require(key)
     if scales.dim() == 3:
-        call.check(key, torch.float32, shape=(1, *data.shape[:-1])[-3:])
+        call.check(key, torch.float32, shape=(None, *data.shape[-3:-1]))
         page, token, head = call.strides(key, 3, dense=False)
         call.set(cache, scale_page_stride=page, scale_token_stride=token, scale_head_stride=head)
         call.point(key, cache, "scales")
@@ -69,26 +73,28 @@ def _describe_scales(call: Description, name: str, width: int) -> None:
         cache.scale_mode = capi.SCALE_PER_HEAD if scales.dim() == 1 else capi.SCALE_PER_CHANNEL
 
 
-def _describe_cache(call: Description, name: str) -> int:
+def _describe_cache(call: Description, name: str, may_repeat: bool) -> int:
     """Returns its head dim."""
     k, cache = call.require("k"), getattr(call.args, name)
-    data = call.check(name, k.dtype, shape=(*k.shape[:-1], None))
+    data = call.check(name, k.dtype, shape=(None, *k.shape[1:-1], None))
     per_item = 2 if call.args.kv_dtype == capi.INT4 else 1
-    page, token, head = (per_item * stride for stride in call.strides(name, 3))
+    page, token, head = (per_item * stride for stride in call.strides(name, 3, True, may_repeat))
     call.set(cache, page_stride=page, token_stride=token, head_stride=head)
     call.point(name, cache, "data")
     _describe_scales(call, name, per_item * data.shape[-1])
     return int(per_item * data.shape[-1])
 
 
-def describe_caches(call: Description, head_dim_v: int, kv_dtype: str | None) -> None:
+def describe_caches(
+    call: Description, head_dim_v: int, kv_dtype: str | None, may_repeat: bool = False
+) -> None:
     """Without v, the cache is latent, and head_dim_v says how much of k is V."""
     args = call.args
     _describe_format(call, kv_dtype)
     k = call.check("k", shape=(None,) * (3 if call.has("kv_offsets") else 4))
-    call.set(args, kv_heads=k.shape[-2], page_count=k.shape[0], head_dim=_describe_cache(call, "k"))
+    call.set(args, kv_heads=k.shape[-2], head_dim=_describe_cache(call, "k", may_repeat))
     if call.has("v"):
-        args.head_dim_v = _describe_cache(call, "v")
+        args.head_dim_v = _describe_cache(call, "v", may_repeat)
         if head_dim_v not in (0, args.head_dim_v):
             raise ValueError(f"head_dim_v is {head_dim_v}, but v has {args.head_dim_v} channels")
     elif head_dim_v == 0:
@@ -98,16 +104,10 @@ def describe_caches(call: Description, head_dim_v: int, kv_dtype: str | None) ->
         call.set(args, head_dim_v=head_dim_v)
 
 
-def _describe_page_table(call: Description) -> int:
-    """Returns the tokens that it has room for in a request."""
+def _describe_page_table(call: Description) -> None:
     args = call.args
-    if call.has("page_table_offsets"):
-        table = call.check("page_table", shape=(None,))
-        args.page_table_size = len(table)
-    else:
-        by_row = call.has("page_table_rows")
-        table = call.check("page_table", shape=(None if by_row else args.batch, None))
-        args.page_table_size = len(table) * by_row
+    table = call.check("page_table", shape=(None,) * (1 if call.has("page_table_offsets") else 2))
+    if table.dim() == 2:
         args.page_table_stride = call.strides("page_table", 1)[0]
     for name, cache in (("page_table", args.k), ("v_page_table", args.v)):
         if call.has(name):
@@ -116,36 +116,82 @@ def _describe_page_table(call: Description) -> int:
                 raise ValueError(f"{name} must have the strides of page_table")
             call.point(name, cache, "page_table")
     call.set(args, page_size=call.require("k").shape[1])
-    return int(table.shape[-1] * args.page_size)
 
 
-def describe_requests(call: Description, source: str, max_q_len: int, max_kv_len: int) -> None:
-    """`source` has the new tokens, whose count is set already."""
-    args, k = call.args, call.require("k")
-    if call.has("kv_offsets"):
-        batch = len(call.check("kv_offsets", shape=(None,))) - 1
-    else:
-        batch = len(call.check("kv_lens", shape=(None,)))
-    call.set(args, batch=batch)
-    for name in ("kv_lens", "page_table_rows"):
-        call.packed(name, torch.int32, (batch,))
-    for name in ("q_offsets", "page_table_offsets", "kv_offsets"):
-        call.packed(name, torch.int32, (batch + 1,))
-
-    if not call.has("q_offsets"):
-        tokens = call.require(source)
-        max_q_len = max_q_len or args.q_count // max(batch, 1)
-        if batch * max_q_len != args.q_count or (tokens.dim() == 4 and len(tokens) != batch):
-            raise ValueError(
-                f"{source} has shape {list(tokens.shape)}, which is not as many tokens for each of "
-                f"{batch} requests; give q_offsets"
-            )
+def describe_requests(call: Description, int64_flags: tuple[int, int]) -> None:
+    """Takes the operator's flags for lengths and for rows of 64 bits."""
+    if not call.has("kv_offsets"):
+        call.require("kv_lens")
+    for name, flag in zip(_INDICES, int64_flags, strict=True):
+        if call.has(name):
+            dtype = call.check(name, torch.int32, torch.int64).dtype
+            call.packed(name, dtype, (None,))
+            call.args.flags |= flag * (dtype == torch.int64)
+    for name in _OFFSETS:
+        call.packed(name, torch.int32, (None,))
     if call.has("page_table"):
-        room = _describe_page_table(call)
+        _describe_page_table(call)
     else:
         call.forbid("v_page_table", "page_table is None")
-        room = k.shape[-3]
-        if not call.has("kv_offsets") and not call.has("page_table_rows") and len(k) < batch:
-            raise ValueError(f"k has {len(k)} rows for {batch} requests, and page_table is None")
-    room = min(room, 1 << 30)
-    call.set(args, max_q_len=max_q_len, max_kv_len=min(max_kv_len or room, room), kv_capacity=room)
+
+
+def count_pages(call: Description) -> None:
+    tensors = call.tensors
+    shape = tensors["k"].shape
+    if shape[0] >> 31:
+        raise ValueError(f"page_count is {shape[0]}, which is out of range")
+    call.args.page_count = shape[0]
+    call.count(("v",), shape[0])
+    for name in ("k_scales", "v_scales"):
+        if name in tensors and tensors[name].dim() == 3:
+            call.check(name, shape=(1, *shape[:-1])[-3:])
+
+
+def _count_room(call: Description, batch: int) -> int:
+    """The tokens that the page table or the cache has room for in a request."""
+    args, tensors = call.args, call.tensors
+    if "page_table" not in tensors:
+        k = tensors["k"].shape
+        if k[0] < batch and "kv_offsets" not in tensors and "page_table_rows" not in tensors:
+            raise ValueError(f"k has {k[0]} rows for {batch} requests, and page_table is None")
+        return int(k[-3])
+    shape = tensors["page_table"].shape
+    if "page_table_rows" in tensors or "page_table_offsets" in tensors:
+        rows = args.page_table_size = shape[0]
+    else:
+        rows = batch
+    if shape[0] != rows or "v_page_table" in tensors:
+        call.count(("page_table", "v_page_table"), rows)
+    return int(shape[-1] * args.page_size)
+
+
+def count_requests(call: Description, shape: torch.Size, max_q_len: int, max_kv_len: int) -> int:
+    """`shape` is that of the new tokens, whose count is set already. Returns the batch."""
+    args, tensors = call.args, call.tensors
+    batch: int = (
+        tensors["kv_offsets"].shape[0] - 1
+        if "kv_offsets" in tensors
+        else tensors["kv_lens"].shape[0]
+    )
+    call.count(_INDICES, batch)
+    call.count(_OFFSETS, batch + 1)
+    if "q_offsets" not in tensors:
+        max_q_len = max_q_len or args.q_count // max(batch, 1)
+        if batch * max_q_len != args.q_count or (len(shape) == 4 and shape[0] != batch):
+            raise ValueError(
+                f"{'new_k' if 'new_k' in tensors else 'q'} has shape {list(shape)}, which is not "
+                f"as many tokens for each of {batch} requests; give q_offsets"
+            )
+    room = args.kv_capacity = min(_count_room(call, batch), _MOST_INDEX)
+    if type(max_q_len) is type(max_kv_len) is int and not (batch | max_q_len | max_kv_len) >> 31:
+        args.batch, args.max_q_len, args.max_kv_len = (
+            batch,
+            max_q_len,
+            min(max_kv_len or room, room),
+        )
+    else:
+        for name, bound in (("max_q_len", max_q_len), ("max_kv_len", max_kv_len)):
+            if isinstance(bound, Tensor):
+                raise TypeError(f"{name} is a tensor; it must be a plain value")
+        call.set(args, batch=batch, max_q_len=max_q_len, max_kv_len=min(max_kv_len or room, room))
+    return batch

@@ -50,12 +50,16 @@ _OPERATOR = Operator(
     | {"out": Tensor, "lse": Tensor, "lse_base2": bool},
     "out lse",
     _describe,
-    _merge,
+    function=_merge,
 )
 
 
 def merge(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], *, lse_base2: bool = False
+    outs: Sequence[Tensor],
+    lses: Sequence[Tensor],
+    *,
+    lse_base2: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Merges the results of attention over disjoint keys, as cascade attention needs.
 
@@ -63,6 +67,7 @@ def merge(
         outs: Up to 16 results, each `[tokens, heads, D]` or `[batch, tokens, heads, D]`.
         lses: The fp32 log-sum-exp of each.
         lse_base2: These, and the one returned, are in base 2.
+        out: Where to write the result. It may be one of `outs`.
 
     Returns:
         The result and the lse over all the keys.
@@ -70,9 +75,9 @@ def merge(
     if not 1 <= len(outs) == len(lses) <= len(_PARTS):
         raise ValueError(f"outs and lses must have as many items each, from 1 to {len(_PARTS)}")
     absent = (None,) * (len(_PARTS) - len(outs))
-    out, lse = _OPERATOR.run(
-        (*outs, *absent, *lses, *absent, NEW, NEW),
+    new = _OPERATOR.run(
+        (*outs, *absent, *lses, *absent, NEW if out is None else out, NEW),
         (lse_base2,),
         lambda: {"out": (outs[0].shape, outs[0].dtype), "lse": (outs[0].shape[:-1], torch.float32)},
     )
-    return forward_only(out, *outs), lse
+    return forward_only(new[0] if out is None else out, *outs), new[-1]

@@ -1,14 +1,17 @@
 """The way from tensors to a launch, for every operator.
 
-Shapes, strides and options repeat from call to call. So each combination is checked and turned
-into a struct once; a warm call copies that, and writes the addresses into it.
+Layouts and options repeat from call to call. So each combination is checked and turned into a
+struct once, as a template. A serving step changes only counts, of tokens and requests, which are
+filled in for the step's first call. A warm call copies the result, and writes the addresses into it.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from ctypes import byref
+from dataclasses import dataclass
 from functools import cache, partial
 from inspect import signature
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple, get_args
 
@@ -17,10 +20,11 @@ from torch import Tensor
 
 from cubinet import capi
 from cubinet.ops import _gpu
-from cubinet.ops._description import Description
+from cubinet.ops._description import Description, common_device
 from cubinet.ops._workspace import find_workspace
 
 _MOST_TEMPLATES = 512
+_PLAN_BYTES = ctypes.sizeof(capi.Plan)
 
 _LIBRARY = torch.library.Library("cubinet", "DEF")
 _TAGS = tuple(getattr(torch.Tag, tag) for tag in ("needs_fixed_stride_order", "pt2_compliant_tag"))
@@ -44,17 +48,41 @@ NEW = ...
 Results = Callable[[], dict[str, tuple[Any, ...]]]
 
 
-class _Template(NamedTuple):
+class Counts(NamedTuple):
+    """What may change without a new template. fill(description, *bounds) checks and sets it."""
+
+    rows: str = ""  # the tensors whose first axis may
+    loose: str = ""  # those whose whole shape and strides may
+    bounds: str = ""  # options
+    fill: Callable[..., None] = lambda call: None
+
+
+class _Call(NamedTuple):
+    sizes: object  # what it was counted for
+    allocators: list[Callable[[], Tensor]]
+    copy_struct: Callable[[], Any] | None  # None if there is no work
+    workspace_bytes: int
+    blanks: list[tuple[int, float]]  # among the given and the new tensors
+
+
+@dataclass(slots=True)
+class _Template:
     pick_given: Callable[[Any], tuple[Tensor, ...]]
     pick_others: Callable[[Any], tuple[object, ...]]
     others: tuple[object, ...]  # each None or NEW
     recognises: Callable[..., bool]
-    allocators: list[Callable[[], Tensor]]
-    copy_struct: Callable[[], Any] | None  # None if there is no work
-    words: list[int]  # for the addresses of the given tensors, the new ones and the workspace
+    pick_counted: Callable[[Any], tuple[Tensor, ...]]
+    pick_loose: Callable[[Any], tuple[Tensor, ...]]
+    names: list[str]  # of the given tensors, and then the new ones
+    new_strides: dict[str, tuple[int, ...]]
+    args: Any
+    words: list[int]  # for the addresses of those tensors, and the workspace
+    device: torch.device
     ordinal: int
-    workspace_bytes: int
-    blanks: list[tuple[int, float]]  # among the given and the new tensors
+    latest: _Call = _Call(None, [], None, 0, [])
+
+
+_shape_of = attrgetter("shape")
 
 
 def _picker(places: list[int]) -> Callable[[Any], Any]:
@@ -64,12 +92,11 @@ def _picker(places: list[int]) -> Callable[[Any], Any]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _workspace_bytes(name: str, description: Description, ordinal: int) -> int:
-    device, plan = capi.sized(capi.Device), capi.sized(capi.Plan)
-    capi.check(capi.library.cubinet_device_query(ordinal, ctypes.byref(device)))
-    match = getattr(capi.library, f"cubinet_{name}_match")
-    capi.check(match(ctypes.byref(description.args), ctypes.byref(device), ctypes.byref(plan)))
-    return int(plan.workspace_bytes)
+@cache
+def device_facts(ordinal: int) -> Any:
+    device = capi.sized(capi.Device)
+    capi.check(capi.library.cubinet_device_query(ordinal, byref(device)))
+    return device
 
 
 def _schema_type(annotation: Any) -> str:
@@ -87,7 +114,7 @@ class Operator:
     """Defines torch.ops.cubinet.NAME, which returns nothing: its results are among its arguments.
 
     `parameters` has the type of each by its name; the op takes the tensors first. `written` names
-    those that it writes. describe(description, options) fills the struct.
+    those that it writes. describe(description, options) fills the struct, but for its `counts`.
     """
 
     def __init__(
@@ -97,20 +124,27 @@ class Operator:
         parameters: dict[str, Any],
         written: str,
         describe: Callable[[Description, Options], None],
+        counts: Counts = Counts(),  # noqa: B008, since it is immutable
         function: Callable[[Any, int], int] | None = None,
     ) -> None:
-        self._name, self._struct, self._describe = name, struct, describe
+        self._struct, self._describe, self._fill = struct, describe, counts.fill
+        self._rows, self._loose = counts.rows.split(), counts.loose.split()
+        self._words = ctypes.c_uint64 * (ctypes.sizeof(struct) // 8)
+        self._match = (
+            getattr(capi.library, f"cubinet_{name}_match") if hasattr(struct, "workspace") else None
+        )
         self._function = function or getattr(capi.library, f"cubinet_{name}")
         types = {name: _schema_type(annotation) for name, annotation in parameters.items()}
         self._names = [name for name in types if types[name].startswith("Tensor")]
-        self._option_names = [name for name in types if name not in self._names]
+        bounds = counts.bounds.split()
+        self._option_names = [name for name in types if name not in self._names + bounds]
         self._first_required = [types[name] for name in self._names].index("Tensor")
         self._templates: dict[object, _Template] = {}
         self._latest: dict[object, _Template] = {}
         schema = [
             f"Tensor(a{i}!)? {name}" if name in written.split() else f"Tensor? {name}"
             for i, name in enumerate(self._names)
-        ] + [f"{types[name]} {name}" for name in self._option_names]
+        ] + [f"{types[name]} {name}" for name in self._option_names + bounds]
         _LIBRARY.define(f"{name}({', '.join(schema)}) -> ()", tags=_TAGS)
         _LIBRARY.impl(name, self._run_op, "CompositeExplicitAutograd")
         torch.library.register_fake(f"cubinet::{name}", lambda *arguments: None, lib=_LIBRARY)
@@ -121,15 +155,15 @@ class Operator:
         tensors: tuple[Any, ...],
         options: tuple[object, ...],
         results: Results,
+        bounds: tuple[int, ...] = (),
         from_op: bool = False,
     ) -> list[Tensor]:
-        """Takes both in the order of `parameters`, and returns the tensors that were NEW."""
+        """Takes each in the order of `parameters`, and returns the tensors that were NEW."""
         if not from_op and (torch.compiler.is_compiling() or _gpu.is_intercepted()):
             new = self._allocate(tensors, results)
             inputs = [new.get(name, t) for name, t in zip(self._names, tensors, strict=True)]
-            self._op(
-                *[t.detach() if t is not None and t.requires_grad else t for t in inputs], *options
-            )
+            detached = [t.detach() if t is not None and t.requires_grad else t for t in inputs]
+            self._op(*detached, *options, *bounds)
             return list(new.values())
 
         template = self._latest.get(options)
@@ -140,11 +174,21 @@ class Operator:
         ):
             template = self._latest[options] = self._find(tensors, options, results)
             given = template.pick_given(tensors)
-        _, _, _, _, allocators, copy_struct, words, ordinal, workspace_bytes, blanks = template
+        ordinal, words = template.ordinal, template.words
         if ordinal != _gpu.current_device():
             with _gpu.on_device(ordinal):
-                return self.run(tensors, options, results, from_op)
-        made = [allocate() for allocate in allocators]
+                return self.run(tensors, options, results, bounds, from_op)
+        sizes = (
+            bounds,
+            *map(_shape_of, template.pick_counted(tensors)),
+            *map(Tensor.stride, template.pick_loose(tensors)),
+        )
+        call = template.latest
+        if call.sizes == sizes:
+            made = [allocate() for allocate in call.allocators]
+        else:
+            call, made = self._count(template, sizes, given, results, bounds)
+        _, _, copy_struct, workspace_bytes, blanks = call
         if copy_struct is None:
             for place, value in blanks:
                 (*given, *made)[place].fill_(value)
@@ -162,7 +206,46 @@ class Operator:
         return made
 
     def _run_op(self, *arguments: Any) -> None:
-        self.run(arguments[: len(self._names)], arguments[len(self._names) :], dict, True)
+        tensors = len(self._names)
+        options = tensors + len(self._option_names)
+        self.run(arguments[:tensors], arguments[tensors:options], dict, arguments[options:], True)
+
+    def _count(
+        self,
+        template: _Template,
+        sizes: object,
+        given: tuple[Tensor, ...],
+        results: Results,
+        bounds: tuple[int, ...],
+    ) -> tuple[_Call, list[Tensor]]:
+        """Also returns the new tensors of this first call."""
+        allocators, made, names = [], [], template.names
+        if template.new_strides:
+            wanted = results()
+            for name, usual in template.new_strides.items():
+                shape, dtype, *strides = wanted[name]
+                steps = strides[0] if strides else usual
+                allocators.append(_gpu.allocator(shape, steps, dtype, template.device))
+            made = [allocate() for allocate in allocators]
+        args = self._struct.from_buffer_copy(template.args)
+        call = Description(args, dict(zip(names, (*given, *made))))  # noqa: B905
+        self._fill(call, *bounds)
+        if call.is_empty:
+            blanks = [(i, call.blanks[name]) for i, name in enumerate(names) if name in call.blanks]
+            counted = _Call(sizes, allocators, None, 0, blanks)
+        else:
+            workspace_bytes = 0
+            if self._match is not None:
+                plan = capi.Plan(_PLAN_BYTES)
+                if status := self._match(
+                    byref(args), byref(device_facts(template.ordinal)), byref(plan)
+                ):
+                    capi.check(status)
+                workspace_bytes = args.workspace_bytes = plan.workspace_bytes
+            copy = partial(self._words.from_buffer_copy, args)
+            counted = _Call(sizes, allocators, copy, workspace_bytes, [])
+        template.latest = counted
+        return counted, made
 
     def _allocate(self, tensors: tuple[Any, ...], results: Results) -> dict[str, Tensor]:
         new = {}
@@ -181,28 +264,38 @@ class Operator:
             if not (tensor is None or tensor is NEW or isinstance(tensor, Tensor)):
                 raise TypeError(f"{name} is of type {type(tensor).__name__}; it must be a tensor")
 
+    def _layout_of(self, name: str, tensor: Tensor) -> tuple[list[int | None], list[int | None]]:
+        """Its shape and strides, with None for what may change.
+
+        The stride of a single row means nothing, so a template made from one serves only its like.
+        """
+        shape, strides = [*tensor.shape], [*tensor.stride()]
+        if name in self._loose:
+            return [None] * len(shape), [None] * len(shape)
+        if name in self._rows and shape and shape[0] > 1:
+            shape[0] = None
+        return shape, strides
+
     def _find(
         self, tensors: tuple[Any, ...], options: tuple[object, ...], results: Results
     ) -> _Template:
+        key: list[object] = [options]
         try:
-            key = (
-                options,
-                *[
-                    t
-                    if t is None or t is NEW
-                    else (type(t), t.shape, t.stride(), t.dtype, t.device)
-                    for t in tensors
-                ],
-            )
+            for name, t in zip(self._names, tensors, strict=True):
+                if t is None or t is NEW:
+                    key.append(t)
+                else:
+                    shape, strides = self._layout_of(name, t)
+                    key.append((type(t), t.dtype, t.device, *shape, *strides))
         except AttributeError:
             self._check_types(tensors)
             raise
-        template = self._templates.get(key)
+        template = self._templates.get(tuple(key))
         if template is None:
             if len(self._templates) >= _MOST_TEMPLATES:
                 self._templates.clear()
                 self._latest.clear()
-            template = self._templates[key] = self._prepare(tensors, options, results)
+            template = self._templates[tuple(key)] = self._prepare(tensors, options, results)
         return template
 
     def _prepare(
@@ -217,28 +310,34 @@ class Operator:
             name: t for name, t in zip(self._names, tensors, strict=True) if isinstance(t, Tensor)
         }
         new = self._allocate(tensors, results)
-        call = Description(self._struct, given | new)
+        device = common_device(given | new)
+        call = Description(capi.sized(self._struct), given | new)
         self._describe(call, Options(**named))
-        args, ordinal = call.args, call.device.index or 0
         if not _gpu.is_capturing():
-            _preload_once(ordinal)
-        words, workspace_bytes = [call.words[name] for name in call.tensors], 0
-        if hasattr(args, "workspace") and not call.is_empty:
-            workspace_bytes = args.workspace_bytes = _workspace_bytes(self._name, call, ordinal)
+            _preload_once(device.index or 0)
+        words = [call.words[name] for name in call.tensors]
+        if self._match is not None:
             words.append(self._struct.workspace.offset // 8)
-        copy = partial((ctypes.c_uint64 * (ctypes.sizeof(args) // 8)).from_buffer_copy, bytes(args))
+
+        def picker(names: Container[str]) -> Callable[[Any], Any]:
+            return _picker([self._names.index(name) for name in given if name in names])
+
         pick_others = _picker([i for i, name in enumerate(self._names) if name not in given])
         return _Template(
-            _picker([self._names.index(name) for name in given]),
-            pick_others,
-            pick_others(tensors),
-            _gpu.recogniser(list(given.values())),
-            [_gpu.allocator(tensor) for tensor in new.values()],
-            None if call.is_empty else copy,
-            words,
-            ordinal,
-            workspace_bytes,
-            [(i, call.blanks[name]) for i, name in enumerate(call.tensors) if name in call.blanks],
+            pick_given=picker(given),
+            pick_others=pick_others,
+            others=pick_others(tensors),
+            recognises=_gpu.recogniser(
+                list(given.values()), [self._layout_of(*item) for item in given.items()]
+            ),
+            pick_counted=picker(self._rows + self._loose),
+            pick_loose=picker(self._loose),
+            names=list(call.tensors),
+            new_strides={name: tensor.stride() for name, tensor in new.items()},
+            args=call.args,
+            words=words,
+            device=device,
+            ordinal=device.index or 0,
         )
 
 

@@ -13,7 +13,7 @@ from cubinet.ops._description import (
     choose,
     fp4_scale_count,
 )
-from cubinet.ops._operator import NEW, Operator, Options, parameters_of
+from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
 
 
 def _describe(call: Description, options: Options) -> None:
@@ -25,29 +25,32 @@ def _describe(call: Description, options: Options) -> None:
     args.dtype = call.dtype("x", SIXTEEN_BITS)
     args.out_dtype = choose("format", options.format, {"e4m3": capi.E4M3, "nvfp4": capi.NVFP4})
     args.scale_layout = choose("scale_layout", options.scale_layout, SCALE_LAYOUTS)
-    *leading, k = call.require("x").shape
     per_item = 2 if args.out_dtype == capi.NVFP4 else 1
-    call.check(
-        "out",
-        torch.uint8 if per_item == 2 else torch.float8_e4m3fn,
-        shape=(*leading, k // per_item),
-    )
+    call.check("out", torch.uint8 if per_item == 2 else torch.float8_e4m3fn)
     call.set(
-        args,
-        m=math.prod(leading),
-        k=k,
-        x_stride=call.strides("x", 1)[0],
-        out_stride=per_item * call.strides("out", 1)[0],
+        args, x_stride=call.strides("x", 1)[0], out_stride=per_item * call.strides("out", 1)[0]
     )
     call.point("x", args, "x")
     call.point("out", args, "out")
     call.scalar("global_scale")
     if args.out_dtype == capi.NVFP4:
-        call.fp4_scales("scales", args.scale_layout, "nvfp4_scales")
+        call.fp4_scales("scales", "nvfp4_scales")
     else:
-        scales = call.check("scales", torch.float32, shape=(args.m, ceil_div(k, 128)))
-        args.scales.row_stride, args.scales.k_stride = scales.stride()
+        call.check("scales", torch.float32)
         call.point("scales", args.scales, "data")
+
+
+def _count(call: Description) -> None:
+    args = call.args
+    *leading, k = call.tensors["x"].shape
+    is_fp4 = args.out_dtype == capi.NVFP4
+    call.check("out", shape=(*leading, k // 2 if is_fp4 else k))
+    call.set(args, m=math.prod(leading), k=k)
+    if is_fp4:
+        call.count_fp4_scales("scales", args.scale_layout)
+    else:
+        scales = call.check("scales", shape=(args.m, ceil_div(k, 128)))
+        args.scales.row_stride, args.scales.k_stride = scales.stride()
 
 
 def _results(x: Tensor, format: str, scale_layout: str) -> dict[str, tuple[Any, ...]]:
@@ -99,4 +102,5 @@ _OPERATOR = Operator(
     parameters_of(quantize) | {"out": Tensor, "scales": Tensor},
     "out scales",
     _describe,
+    Counts(rows="x out", loose="scales", fill=_count),
 )

@@ -49,13 +49,24 @@ static void exceed_queries(AttentionCase *test) {
   test->spoilt = 1;
 }
 
+/* Its low half alone would be a sound length. */
+static void overflow_length(AttentionCase *test) {
+  set_item(&test->wide_lengths, 3, 1);
+  test->spoilt = 1;
+}
+
+static void leave_spans(AttentionCase *test) {
+  set_item(&test->span_offsets, 0, -1);
+  test->spoilt = 0;
+}
+
 static void clear_padding(AttentionCase *test) {
   test->args.flags |= CUBINET_ATTENTION_CLEAR_PADDING;
 }
 
 void check_bounds(const Entry *entry) {
   const int step = entry->tile_tokens, lengths[] = {step + 3, 10 * step, 5, 2 * step};
-  const int queries[] = {1, 3, 2, 0};
+  const int queries[] = {1, 3, 2, 0}, spans[COUNT(lengths) * 2 * REQUEST_SPANS] = {0};
   const struct {
     const char *name;
     Change *change;
@@ -75,6 +86,8 @@ void check_bounds(const Entry *entry) {
       {"a last page outside the pool", lose_last_page, {.page_size = 16, .sm_budget = 1}},
       {"a split with a lost page", lose_last_page, {.page_size = 4, .queries = queries}},
       {"more queries than the bound", exceed_queries, {.page_size = 16, .queries = queries}},
+      {"a length beyond 32 bits", overflow_length, {.page_size = 16, .wide = true}},
+      {"spans outside their table", leave_spans, {.causal = true, .spans = spans}},
       {"cleared padding", clear_padding, {.page_size = 16, .queries = queries, .padded = true}},
   };
   for (int i = 0; i < COUNT(cases); ++i) {

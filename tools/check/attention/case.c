@@ -15,6 +15,14 @@ int first_query_of(const AttentionCase *test, int request) {
                                     : request * queries_of(&test->spec, 0);
 }
 
+static const int *spans_of(const AttentionSpec *spec, int request) {
+  return spec->spans + (ptrdiff_t)request * 2 * REQUEST_SPANS;
+}
+
+static int span_count_of(int request) {
+  return REQUEST_SPANS - request % 2;
+}
+
 static ReferenceMask mask_without_tree(const AttentionSpec *spec, int request, long query) {
   const int first_new_key = spec->lengths[request] - queries_of(spec, request);
   return (ReferenceMask){
@@ -25,6 +33,12 @@ static ReferenceMask mask_without_tree(const AttentionSpec *spec, int request, l
       .chunk = spec->chunk,
       .first_new_key = first_new_key,
       .query = query,
+      .chunk_origin = spec->chunks_from_first_key ? spec->first_keys[request] : 0,
+      .lookahead = spec->lookahead,
+      .spans = spec->spans != NULL ? spans_of(spec, request) : NULL,
+      .span_count = span_count_of(request),
+      .span_window = spec->span_window,
+      .span_lookahead = spec->span_lookahead,
   };
 }
 
@@ -77,6 +91,8 @@ static void describe_shape(AttentionCase *test) {
                (spec->causal ? CUBINET_ATTENTION_CAUSAL : 0U) |
                (spec->latent ? CUBINET_ATTENTION_LATENT : 0U) |
                (spec->portable ? CUBINET_ATTENTION_PORTABLE : 0U) |
+               (spec->chunks_from_first_key ? CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY : 0U) |
+               (spec->chunk_invariant ? CUBINET_ATTENTION_CHUNK_INVARIANT : 0U) |
                (spec->invariant ? CUBINET_ATTENTION_BATCH_INVARIANT : 0U),
       .dtype = spec->dtype,
       .kv_dtype = spec->kv_dtype,
@@ -91,6 +107,7 @@ static void describe_shape(AttentionCase *test) {
       .sm_budget = spec->sm_budget,
       .window = spec->window,
       .chunk = spec->chunk,
+      .lookahead = spec->lookahead,
       .soft_cap = spec->soft_cap,
       .softmax_scale = spec->softmax_scale,
       .out_dtype = spec->out_dtype,
@@ -115,15 +132,88 @@ static const int *per_request(const AttentionCase *test, Buffer *buffer, const i
   return device_pointer(buffer, 0);
 }
 
-/* Slopes from 1/2 down to 1/1024, or sinks that take anything from no weight to nearly all. */
-static const float *per_head(const AttentionCase *test, Buffer *buffer, bool slopes,
-                             Random *random) {
-  *buffer = create_input(sizeof(float) * (size_t)test->laid.q_heads);
-  for (int head = 0; head < test->laid.q_heads; ++head)
-    ((float *)buffer->host)[head] =
-        (float)(slopes ? exp2(-1 - 9 * random_fraction(random)) : 8 * random_fraction(random) - 4);
-  upload(buffer);
-  return device_pointer(buffer, 0);
+/* From 1/2 down to 1/1024. */
+static void make_slopes(AttentionCase *test, Random *random) {
+  cubinet_attention_args *args = &test->laid;
+  if (test->spec.two_sided) {
+    args->flags |= CUBINET_ATTENTION_SYMMETRIC_ALIBI;
+    args->alibi_stride = args->q_heads;
+  }
+  const int count = (args->batch - 1) * args->alibi_stride + args->q_heads;
+  test->slopes = create_input(sizeof(float) * (size_t)count);
+  for (int i = 0; i < count; ++i)
+    ((float *)test->slopes.host)[i] = (float)exp2(-1 - 9 * random_fraction(random));
+  upload(&test->slopes);
+  args->alibi_slopes = device_pointer(&test->slopes, 0);
+}
+
+/* They take anything from no weight to nearly all. */
+static void make_sinks(AttentionCase *test, Random *random) {
+  cubinet_attention_args *args = &test->laid;
+  args->sink_dtype = test->spec.sink_dtype;
+  test->sinks = create_input((args->sink_dtype != 0 ? 2 : sizeof(float)) * (size_t)args->q_heads);
+  for (int head = 0; head < args->q_heads; ++head) {
+    const double sink = 8 * random_fraction(random) - 4;
+    if (args->sink_dtype != 0)
+      set_values(&test->sinks, args->sink_dtype, (size_t)head, 1, sink);
+    else
+      ((float *)test->sinks.host)[head] = (float)sink;
+  }
+  upload(&test->sinks);
+  args->sinks = device_pointer(&test->sinks, 0);
+}
+
+/* Spans are laid end to end, after one that no request has. */
+static void make_spans(AttentionCase *test) {
+  const AttentionSpec *spec = &test->spec;
+  cubinet_attention_args *args = &test->laid;
+  test->span_offsets = create_input(sizeof(int) * ((size_t)spec->batch + 1));
+  test->spans = create_input(sizeof(int[2]) * ((size_t)spec->batch * REQUEST_SPANS + 1));
+  int *offsets = (int *)test->span_offsets.host, (*spans)[2] = (int(*)[2])test->spans.host;
+  offsets[0] = 1;
+  spans[0][1] = INT32_MAX;
+  for (int i = 0; i < spec->batch; ++i) {
+    offsets[i + 1] = offsets[i] + span_count_of(i);
+    memcpy(spans + offsets[i], spans_of(spec, i), sizeof *spans * (size_t)span_count_of(i));
+  }
+  upload(&test->span_offsets);
+  upload(&test->spans);
+  args->span_offsets = device_pointer(&test->span_offsets, 0);
+  args->spans = device_pointer(&test->spans, 0);
+  args->span_count = offsets[spec->batch];
+  args->span_window = spec->span_window;
+  args->span_lookahead = spec->span_lookahead;
+}
+
+/* The same items in 64 bits. */
+static const int32_t *widened(const AttentionCase *test, Buffer *wide, const Buffer *narrow) {
+  *wide = create_input(sizeof(int64_t) * (size_t)test->spec.batch);
+  for (int i = 0; i < test->spec.batch; ++i)
+    ((int64_t *)wide->host)[i] = ((const int *)narrow->host)[i];
+  upload(wide);
+  return device_pointer(wide, 0);
+}
+
+static void widen_indices(AttentionCase *test) {
+  cubinet_attention_args *args = &test->laid;
+  if (args->kv_lens != NULL) {
+    args->kv_lens = widened(test, &test->wide_lengths, &test->lengths);
+    args->flags |= CUBINET_ATTENTION_INT64_KV_LENS;
+  }
+  if (args->page_table_rows != NULL) {
+    args->page_table_rows = widened(test, &test->wide_rows, &test->places);
+    args->flags |= CUBINET_ATTENTION_INT64_ROWS;
+  }
+}
+
+/* Those of queries and outputs interleave. In a padded case, the outputs' divide. */
+static void make_head_scales(AttentionCase *test, Random *random) {
+  cubinet_attention_args *args = &test->laid;
+  test->head_scales = create_floats(2 * (size_t)(args->batch * args->kv_heads), 0.6, 1.4, random);
+  args->q_scales = args->out_scales =
+      (cubinet_head_scales){device_pointer(&test->head_scales, 0), 2 * (int64_t)args->kv_heads, 2};
+  ++args->out_scales.data;
+  args->flags |= test->spec.padded ? CUBINET_ATTENTION_OUT_SCALES_DIVIDE : 0U;
 }
 
 /* Three bits in four are set, whatever they mean, and those past the last query too. */
@@ -163,10 +253,16 @@ static void make_options(AttentionCase *test, Random *random) {
   args->kv_lens = per_request(test, &test->lengths, no_lengths ? NULL : spec->lengths);
   args->first_keys = per_request(test, &test->first_keys, spec->first_keys);
   args->first_positions = per_request(test, &test->positions, spec->positions);
+  if (spec->wide)
+    widen_indices(test);
+  if (spec->spans != NULL)
+    make_spans(test);
   if (spec->alibi)
-    args->alibi_slopes = per_head(test, &test->slopes, true, random);
+    make_slopes(test, random);
   if (spec->sinks)
-    args->sinks = per_head(test, &test->sinks, false, random);
+    make_sinks(test, random);
+  if (spec->head_scales)
+    make_head_scales(test, random);
   if (spec->tree)
     make_tree(test, random);
   make_shaping(test, random);
@@ -190,6 +286,27 @@ static void make_queries(AttentionCase *test, Random *random) {
             (size_t)spec->head_dim, random);
   upload(&test->q);
   args->q = device_pointer(&test->q, 0);
+}
+
+/* Moves the last channels of the queries to a tensor of their own, on the device only. */
+static void split_queries(AttentionCase *test) {
+  cubinet_attention_args *args = &test->laid;
+  const size_t kept = 2 * (size_t)args->head_dim_v, moved = 2 * (size_t)args->head_dim - kept;
+  const size_t rows = (size_t)(args->q_count * args->q_heads);
+  test->q_rope = create_input(rows * moved);
+  for (int pass = 0; pass < 2; ++pass) {
+    for (int64_t row = 0; row < (int64_t)rows; ++row) {
+      unsigned char *tail = test->q.host + kept +
+                            2 * (row / args->q_heads * args->q_token_stride +
+                                 row % args->q_heads * args->q_head_stride);
+      unsigned char *own = test->q_rope.host + (size_t)row * moved;
+      memcpy(pass == 0 ? own : tail, pass == 0 ? tail : own, moved);
+      if (pass == 0)
+        memset(tail, POISON, moved);
+    }
+    upload(pass == 0 ? &test->q : &test->q_rope);
+  }
+  args->q_rope = device_pointer(&test->q_rope, 0);
 }
 
 /* Padded outputs are also transposed, with heads outermost. */
@@ -222,6 +339,10 @@ static void leave_defaults_zero(AttentionCase *test) {
     args->q_token_stride = args->q_head_stride = args->out_token_stride = args->out_head_stride =
         args->lse_token_stride = args->lse_head_stride = args->page_table_stride =
             args->tree_mask_stride = 0;
+  if (args->q_rope != NULL) {
+    args->q_token_stride = test->laid.q_token_stride;
+    args->q_head_stride = test->laid.q_head_stride;
+  }
   if (test->spec.queries == NULL)
     args->q_count = 0;
   if (!test->spec.padded)
@@ -252,17 +373,21 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
   if (!match(test, verdict)) /* the scales may change the plan */
     return false;
   make_queries(test, random);
+  if (spec->split_queries && spec->latent && spec->head_dim == 576 && spec->head_dim_v == 512)
+    split_queries(test);
   make_outputs(test);
   leave_defaults_zero(test);
   return true;
 }
 
 void destroy_attention_case(AttentionCase *test) {
-  Buffer *const buffers[] = {&test->q,      &test->out,        &test->lse,       &test->pool,
-                             &test->tables, &test->lengths,    &test->scales,    &test->workspace,
-                             &test->places, &test->first_keys, &test->positions, &test->slopes,
-                             &test->sinks,  &test->q_offsets,  &test->tree,      &test->zero_points,
-                             &test->shift,  &test->smooth};
+  Buffer *const buffers[] = {
+      &test->q,           &test->out,          &test->lse,       &test->pool,
+      &test->tables,      &test->lengths,      &test->scales,    &test->workspace,
+      &test->places,      &test->first_keys,   &test->positions, &test->slopes,
+      &test->sinks,       &test->q_offsets,    &test->tree,      &test->zero_points,
+      &test->shift,       &test->smooth,       &test->spans,     &test->span_offsets,
+      &test->head_scales, &test->wide_lengths, &test->wide_rows, &test->q_rope};
   for (size_t i = 0; i < sizeof buffers / sizeof(Buffer *); ++i)
     destroy_buffer(buffers[i]);
 }

@@ -8,7 +8,7 @@
 #include "check/buffer.h"
 #include "check/report.h"
 
-enum { SPARE_PAGES = 2 };
+enum { SPARE_PAGES = 2, REQUEST_SPANS = 2 };
 
 typedef enum CacheLayout {
   TOKEN_MAJOR, /* [2][pages][P][H][D], the library's default */
@@ -52,6 +52,7 @@ typedef struct AttentionSpec {
   const int *queries; /* of each request, given as q_offsets; null for q_len each */
   const int *first_keys;
   const int *positions;
+  const int *spans; /* REQUEST_SPANS pairs for each request, of which odd requests use one less */
   const int *page_order;   /* every page id, in the order of use; null to shuffle them */
   const Buffer *workspace; /* of another case; null to have its own */
   int max_kv_len;          /* 0 for the longest request */
@@ -59,11 +60,15 @@ typedef struct AttentionSpec {
   int sm_budget;
   int window;
   int chunk;
+  int lookahead;
+  int span_window;
+  int span_lookahead;
   int query_exponent; /* q is scaled by 2 to this power, and softmax_scale by the inverse */
   int repeats;        /* unless 0, the caller makes the keys come so many times; see long_check.c */
   float soft_cap;
   float softmax_scale;
   cubinet_dtype out_dtype;
+  cubinet_dtype sink_dtype;
   CacheLayout layout;
   Addressing addressing;
   Scales scales;
@@ -76,7 +81,13 @@ typedef struct AttentionSpec {
   bool k_per_head; /* K's scales are per head, whatever those of a V of its own */
   bool symmetric;  /* int4 has no zero points */
   bool invariant;
+  bool chunk_invariant;
+  bool chunks_from_first_key;
   bool alibi;
+  bool two_sided;     /* ALiBi is symmetric, and has slopes for each request */
+  bool head_scales;   /* queries and outputs have a scale for each request and KV head */
+  bool wide;          /* kv_lens and any page_table_rows are int64 */
+  bool split_queries; /* they come as q and q_rope, if the cache is MLA's */
   bool sinks;
   bool padded;      /* q, out, lse and the table have gaps between rows */
   bool peaked;      /* a few keys take nearly all the weight, so a wrong K shows */
@@ -95,6 +106,7 @@ typedef struct AttentionCase {
   Buffer q, out, lse, pool, tables, lengths, scales, workspace;
   Buffer places; /* the rows or offsets, if the addressing has any */
   Buffer first_keys, positions, slopes, sinks, q_offsets, tree, zero_points, shift, smooth;
+  Buffer spans, span_offsets, head_scales, wide_lengths, wide_rows, q_rope;
 } AttentionCase;
 
 /* False if the library has no kernel for it. Destroy it either way. */

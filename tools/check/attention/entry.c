@@ -18,7 +18,9 @@ Entry make_entry(int index, Random *random, Verdict *verdict) {
 /* Runs the call once more as a graph, captured while all lengths and offsets were zero, on a
  * workspace with other contents. The bits must not change. */
 static bool replay_matches(AttentionCase *test, Verdict *verdict) {
-  Buffer *lengths = test->lengths.host != NULL ? &test->lengths : &test->places;
+  Buffer *lengths = test->wide_lengths.host != NULL ? &test->wide_lengths
+                    : test->lengths.host != NULL    ? &test->lengths
+                                                    : &test->places;
   fill_device(lengths, 0);
   fill_device(&test->q_offsets, 0);
   begin_capture();
@@ -78,6 +80,7 @@ static void fit_case(const Entry *entry, AttentionSpec *spec) {
   spec->latent = has_role(entry, "latent") || (spec->latent && spec->head_dim_v <= spec->head_dim);
   if (spec->latent)
     spec->kv_heads = 1;
+  spec->chunk_invariant &= has_role(entry, "append");
 }
 
 void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, Change *change,
@@ -140,12 +143,27 @@ static void check_options(const Entry *entry) {
   const int lengths[] = {last * step + 9, 0, step, 18, step + 1};
   const int keys[] = {step + 5, 3, step, 17, 0},
             positions[] = {(last - 1) * step, 5, -1, 17, 9 * step};
+  const int spans[][REQUEST_SPANS][2] = {{{3, lengths[0] - 2}, {lengths[0] - 6, INT32_MAX}},
+                                         {{0, 5}},
+                                         {{step - 5, step - 3}, {-4, step - 7}},
+                                         {{2, 18}},
+                                         {{step, step}, {step + 1, 0}}};
   const struct {
     const char *name;
     AttentionSpec spec;
   } options[] = {
       {"window", {.window = step + 1, .page_size = 16}},
       {"chunk", {.chunk = step + 8, .page_size = 7, .addressing = BY_OFFSET}},
+      {"two-sided window", {.window = 5, .lookahead = 3, .page_size = 16, .peaked = true}},
+      {"lookahead", {.lookahead = step + 1, .positions = positions}},
+      {"whole chunks after padding",
+       {.chunk = 11, .lookahead = 99, .first_keys = keys, .chunks_from_first_key = true}},
+      {"spans", {.spans = spans[0][0], .causal = true, .peaked = true, .page_size = 16}},
+      {"spans beyond a window", {.spans = spans[0][0], .window = 3, .first_keys = keys}},
+      {"spans in a window",
+       {.spans = spans[0][0], .window = 3, .span_window = 7, .span_lookahead = 2, .alibi = true}},
+      {"aligned steps", {.chunk_invariant = true, .window = 21, .page_size = 4}},
+      {"int64 indices", {.wide = true, .page_size = 1, .addressing = BY_ROW}},
       {"first keys", {.first_keys = keys, .addressing = BY_ROW}},
       {"causal positions", {.positions = positions, .causal = true, .addressing = BY_OFFSET_ALONE}},
       {"tree", {.tree = true, .page_size = 16, .peaked = true}},
@@ -155,10 +173,18 @@ static void check_options(const Entry *entry) {
       {"wide soft cap", {.soft_cap = 1e6F, .peaked = true, .addressing = BY_OFFSET}},
       {"negative scale", {.softmax_scale = -0.1F, .causal = true}},
       {"ALiBi", {.alibi = true, .positions = positions, .page_size = 16}},
+      {"two-sided ALiBi", {.alibi = true, .two_sided = true, .positions = positions}},
+      {"scales of requests", {.head_scales = true, .peaked = true, .page_size = 16}},
+      {"sinks of bf16", {.sinks = true, .sink_dtype = CUBINET_BF16}},
       {"sinks", {.sinks = true, .page_size = 16, .layout = ONE_POOL, .addressing = BY_OFFSET}},
       {"int8 output", {.out_dtype = CUBINET_INT8, .peaked = true}},
       {"e4m3 output", {.out_dtype = CUBINET_E4M3, .peaked = true, .shaped = true, .padded = true}},
       {"V in K", {.latent = true, .peaked = true, .page_size = 16}},
+      {"queries in two parts",
+       {.latent = true,
+        .split_queries = true,
+        .head_dim_v = property(entry, "head_dim") == 576 ? 512 : 0,
+        .peaked = true}},
       {"shaped output", {.shaped = true}},
       {"scales of channels", {.scales = PER_CHANNEL, .peaked = true}},
       {"large scores with those", {.scales = PER_CHANNEL, .peaked = true, .softmax_scale = 2}},
@@ -203,11 +229,14 @@ static void check_random(const Entry *entry) {
   static const cubinet_dtype out_dtypes[] = {0, 0, 0, CUBINET_INT8, CUBINET_E4M3};
   Random *random = entry->random;
   int lengths[6], keys[COUNT(lengths)], positions[COUNT(lengths)];
+  int spans[COUNT(lengths)][2 * REQUEST_SPANS];
   for (int i = 0; i < COUNT(lengths); ++i) {
     lengths[i] =
         random_below(random, entry->tile_tokens << random_below(random, entry->rows > 0 ? 4 : 5));
     keys[i] = random_below(random, lengths[i] + 3);
     positions[i] = random_below(random, 2 * lengths[i] + 3) - 2;
+    for (int end = 0; end < 2 * REQUEST_SPANS; ++end)
+      spans[i][end] = random_below(random, lengths[i] + 3) + end % 2 * lengths[i] / 2;
   }
   AttentionSpec spec = {.lengths = lengths};
   spec.batch = 1 + random_below(random, COUNT(lengths));
@@ -233,9 +262,21 @@ static void check_random(const Entry *entry) {
                             &spec.sinks,  &spec.padded,    &spec.peaked};
   for (int i = 0; i < COUNT(switches); ++i)
     *switches[i] = one_in(random, 2);
-  bool *const rare[] = {&spec.tree, &spec.shaped, &spec.k_per_head, &spec.symmetric, &spec.latent};
+  spec.sink_dtype = one_in(random, 2) ? 0 : CUBINET_FP16 + random_below(random, 2);
+  bool *const rare[] = {&spec.wide,          &spec.head_scales, &spec.chunk_invariant,
+                        &spec.split_queries, &spec.tree,        &spec.shaped,
+                        &spec.k_per_head,    &spec.symmetric,   &spec.latent};
   for (int i = 0; i < COUNT(rare); ++i)
     *rare[i] = one_in(random, 4);
+  spec.chunks_from_first_key = spec.chunk != 0 && spec.first_keys != NULL && one_in(random, 2);
+  spec.two_sided = !spec.tree && one_in(random, 2);
+  if (!spec.tree && one_in(random, 3))
+    spec.lookahead = 1 + random_below(random, 2 * entry->tile_tokens);
+  if (!spec.tree && one_in(random, 3)) {
+    spec.spans = spans[0];
+    spec.span_window = random_below(random, 2) * random_below(random, entry->tile_tokens);
+    spec.span_lookahead = random_below(random, 2) * random_below(random, entry->tile_tokens);
+  }
   /* V's raw codes would put an error of a bf16 weight beyond one int8 code. */
   if (spec.out_dtype == CUBINET_INT8 && spec.scales == NO_SCALES)
     spec.scales = PER_HEAD;

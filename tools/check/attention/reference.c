@@ -24,17 +24,35 @@ static long query_position(const ReferenceMask *mask) {
   return mask->position - hidden_before(mask, mask->first_new_key + mask->query);
 }
 
+static bool shares_span(const ReferenceMask *mask, long key) {
+  if ((mask->span_window != 0 && key <= mask->position - mask->span_window) ||
+      (mask->span_lookahead != 0 && key > mask->position + mask->span_lookahead))
+    return false;
+  for (const int *span = mask->spans; span < mask->spans + 2 * mask->span_count; span += 2)
+    if (span[0] <= key && key < span[1] && span[0] <= mask->position && mask->position < span[1])
+      return true;
+  return false;
+}
+
 bool reference_sees(const ReferenceMask *mask, long key) {
   if (key < mask->first_key)
     return false;
-  if ((mask->causal || mask->window != 0 || mask->chunk != 0) && key > mask->position)
+  if (mask->spans != NULL && shares_span(mask, key))
+    return true;
+  if ((mask->causal || mask->window != 0 || mask->chunk != 0 || mask->lookahead != 0) &&
+      key > mask->position + mask->lookahead)
     return false;
   if (tree_hides(mask, key))
     return false;
   if (mask->window != 0 && key_position(mask, key) <= query_position(mask) - mask->window)
     return false;
-  return mask->chunk == 0 ||
-         key_position(mask, key) >= query_position(mask) / mask->chunk * mask->chunk;
+  if (mask->chunk == 0)
+    return true;
+  const long own = query_position(mask) - mask->chunk_origin;
+  const long other = key_position(mask, key) - mask->chunk_origin;
+  if (mask->lookahead != 0 && (own < 0 || other / mask->chunk > own / mask->chunk))
+    return false;
+  return own <= 0 || other >= own / mask->chunk * mask->chunk;
 }
 
 static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long key) {
@@ -46,8 +64,8 @@ static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long
     product = query->soft_cap * tanh(product / query->soft_cap);
   if (query->slope == 0)
     return product;
-  return product +
-         query->slope * (double)(key_position(&query->mask, key) - query_position(&query->mask));
+  const double ahead = (double)(key_position(&query->mask, key) - query_position(&query->mask));
+  return product + query->slope * (query->is_symmetric ? -fabs(ahead) : ahead);
 }
 
 double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out) {

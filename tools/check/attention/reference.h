@@ -23,6 +23,12 @@ typedef struct ReferenceMask {
   const uint32_t *tree; /* a bit for each key from first_new_key on */
   long first_new_key;
   long query; /* its index among the new keys */
+  long chunk_origin;
+  long lookahead;
+  const int *spans; /* [span_count][2] */
+  long span_count;
+  long span_window;
+  long span_lookahead;
 } ReferenceMask;
 
 typedef struct ReferenceQuery {
@@ -31,6 +37,7 @@ typedef struct ReferenceQuery {
   ReferenceMask mask;
   double soft_cap;
   double slope;
+  bool is_symmetric;  /* its ALiBi */
   const double *sink; /* or null */
 } ReferenceQuery;
 

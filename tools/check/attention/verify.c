@@ -59,13 +59,13 @@ static cubinet_dtype output_type(const AttentionSpec *spec) {
 /* Compares a channel of the output with the attention behind it. An int8 code must be within one
  * of the right one. Near zero e4m3 is finer than the row's accuracy, so there what lies beyond one
  * code counts as the row's error. */
-static void add_channel(const AttentionCase *test, size_t channel, double attention, double actual,
-                        Pool *pool) {
+static void add_channel(const AttentionCase *test, size_t channel, double scale, double attention,
+                        double actual, Pool *pool) {
   const cubinet_attention_args *args = &test->laid;
   const cubinet_dtype type = output_type(&test->spec);
   const double shifted = attention + float_at(&test->shift, channel, 0);
   const double factor =
-      float_at(&test->smooth, channel, 1) * (args->out_scale != 0 ? args->out_scale : 1);
+      scale * float_at(&test->smooth, channel, 1) * (args->out_scale != 0 ? args->out_scale : 1);
   double expected = shifted * factor;
   if (test->spec.shaped)
     expected = fmin(fmax(expected, args->out_min), args->out_max);
@@ -120,21 +120,31 @@ static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, Row
   read_values(&test->out, output_type(&test->spec),
               (size_t)(token * args->out_token_stride + head * args->out_head_stride),
               keys->head_dim_v, actual);
-  const double sink = float_at(&test->sinks, (size_t)head, 0);
-  const ReferenceQuery query = {.q = q,
-                                .scale = args->softmax_scale != 0 ? args->softmax_scale
-                                                                  : 1 / sqrt(args->head_dim),
-                                .mask = query_mask(test, row.request, row.query),
-                                .soft_cap = args->soft_cap,
-                                .slope = float_at(&test->slopes, (size_t)head, 0),
-                                .sink = test->spec.sinks ? &sink : NULL};
+  double sink = 0;
+  if (args->sink_dtype != 0)
+    read_values(&test->sinks, args->sink_dtype, (size_t)head, 1, &sink);
+  else
+    sink = float_at(&test->sinks, (size_t)head, 0);
+  const size_t scales = 2 * (size_t)(row.request * args->kv_heads + head / test->spec.q_per_kv);
+  const double out_scale = pow(float_at(&test->head_scales, scales + 1, 1),
+                               args->flags & CUBINET_ATTENTION_OUT_SCALES_DIVIDE ? -1 : 1);
+  const ReferenceQuery query = {
+      .q = q,
+      .scale = float_at(&test->head_scales, scales, 1) *
+               (args->softmax_scale != 0 ? args->softmax_scale : 1 / sqrt(args->head_dim)),
+      .mask = query_mask(test, row.request, row.query),
+      .soft_cap = args->soft_cap,
+      .slope = float_at(&test->slopes,
+                        (size_t)row.request * (size_t)args->alibi_stride + (size_t)head, 0),
+      .is_symmetric = test->spec.two_sided,
+      .sink = test->spec.sinks ? &sink : NULL};
   const double unit = test->spec.lse == BASE2_LSE ? M_LN2 : 1;
   const double expected_lse =
       (reference_attention(&query, keys, expected) + lse_of_repeats(&test->spec, query.slope)) /
       unit;
 
   for (size_t d = 0; d < keys->head_dim_v; ++d)
-    add_channel(test, (size_t)head * keys->head_dim_v + d, expected[d], actual[d], pool);
+    add_channel(test, (size_t)head * keys->head_dim_v + d, out_scale, expected[d], actual[d], pool);
   if (pool->values >= POOLED_VALUES || keys->head_dim_v >= POOLED_VALUES) {
     if (!judge(test, pool, row, verdict))
       return false;

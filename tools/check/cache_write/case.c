@@ -89,6 +89,11 @@ static void make_places(WriteCase *test) {
     }
   upload(&test->slots);
   upload(&test->positions);
+  /* The device keeps the slots beyond the count, which the reference does not see. */
+  if (test->spec.by_slot && test->spec.few_slots && test->args.q_count > 3) {
+    test->args.slot_count = (int)test->args.q_count - 3;
+    memset((int64_t *)test->slots.host + test->args.slot_count, POISON, sizeof(int64_t[3]));
+  }
   if (test->spec.by_slot || test->spec.first_position != 0)
     test->args.positions = device_pointer(&test->positions, 0);
 }
@@ -105,17 +110,21 @@ static void make_rope(WriteCase *test) {
   const int pairs = args->rope_dim / 2;
   args->rope_table_rows = test->spec.first_position + test->layer.laid.max_kv_len;
   args->rope_table_stride = args->rope_dim;
-  test->angles =
-      create_input(sizeof(float) * (size_t)args->rope_table_rows * (size_t)args->rope_dim);
+  args->rope_dtype = test->spec.narrow_tables ? args->dtype : 0;
+  const size_t item_bytes = args->rope_dtype != 0 ? 2 : sizeof(float);
+  test->angles = create_input(item_bytes * (size_t)args->rope_table_rows * (size_t)args->rope_dim);
   for (int position = 0; position < args->rope_table_rows; ++position)
-    for (int pair = 0; pair < pairs; ++pair) {
-      float *row = (float *)test->angles.host + position * args->rope_table_stride;
-      row[pair] = (float)cos(position * 0.37 + pair);
-      row[pairs + pair] = (float)sin(position * 0.37 + pair);
+    for (int i = 0; i < args->rope_dim; ++i) {
+      const size_t at = (size_t)(position * args->rope_table_stride + i);
+      const double value = (i < pairs ? cos : sin)(position * 0.37 + i % pairs);
+      if (args->rope_dtype != 0)
+        set_values(&test->angles, args->rope_dtype, at, 1, value);
+      else
+        ((float *)test->angles.host)[at] = (float)value;
     }
   upload(&test->angles);
   args->rope_cos = device_pointer(&test->angles, 0);
-  args->rope_sin = args->rope_cos + pairs;
+  args->rope_sin = device_pointer(&test->angles, item_bytes * (size_t)pairs);
 }
 
 static void clear_scales(const Buffer *scales) {
@@ -155,6 +164,9 @@ static void describe_targets(WriteCase *test) {
     args->slots = device_pointer(&test->slots, 0);
     return;
   }
+  args->flags |=
+      (layer->flags & CUBINET_ATTENTION_INT64_KV_LENS ? CUBINET_CACHE_WRITE_INT64_KV_LENS : 0U) |
+      (layer->flags & CUBINET_ATTENTION_INT64_ROWS ? CUBINET_CACHE_WRITE_INT64_ROWS : 0U);
   args->kv_lens = layer->kv_lens;
   args->q_offsets = layer->q_offsets;
   args->page_table_rows = layer->page_table_rows;

@@ -13,7 +13,9 @@ typedef struct WriteSpec {
   int rope_dim;
   int first_position; /* unless 0, positions are given, and start here */
   bool neox;
-  bool tables; /* of angles */
+  bool tables;        /* of angles */
+  bool narrow_tables; /* they have 16 bits */
+  bool few_slots;     /* the last three tokens have none */
   bool fused;
   bool int32;
   bool bias;

@@ -70,6 +70,13 @@ static void check_steps(const Entry *entry) {
        {{.head_dim = 128}, .rope_dim = 128, .neox = true, .first_position = 1000000}},
       {"partial NeoX by table",
        {{.head_dim = 80, .head_dim_v = 8}, .rope_dim = 20, .neox = true, .tables = true}},
+      {"tables of 16 bits",
+       {{.wide = true, .addressing = BY_ROW},
+        .rope_dim = 64,
+        .tables = true,
+        .narrow_tables = true}},
+      {"fewer slots than tokens",
+       {{.page_size = 16, .q_len = 2}, .by_slot = true, .few_slots = true}},
       {"a norm after RoPE",
        {{.page_size = 16}, .rope_dim = 64, .norm = true, .norm_after_rope = true}},
       {"int8 by channel",
@@ -151,7 +158,8 @@ static void check_random(const Entry *entry) {
   spec.first_position = one_in(random, 2) ? 0 : 100;
   bool *const switches[] = {&layer->padded, &layer->k_per_head,    &layer->symmetric, &spec.neox,
                             &spec.tables,   &spec.fused,           &spec.int32,       &spec.bias,
-                            &spec.norm,     &spec.norm_after_rope, &spec.by_slot,     &spec.no_q};
+                            &spec.norm,     &spec.norm_after_rope, &spec.by_slot,     &spec.no_q,
+                            &layer->wide,   &spec.narrow_tables,   &spec.few_slots};
   for (int i = 0; i < COUNT(switches); ++i)
     *switches[i] = one_in(random, 2);
   layer->latent = entry->serves_latent && layer->head_dim_v <= layer->head_dim && one_in(random, 2);

@@ -14,11 +14,12 @@ double reference_angle(long position, int pair, int rope_dim, double theta, doub
   return (double)position * pow(theta, -2.0 * pair / rope_dim) / rope_scale;
 }
 
-void reference_rotate(double *x, int rope_dim, bool neox, const double *angles) {
+void reference_rotate(double *x, int rope_dim, bool neox, const double *cosines,
+                      const double *sines) {
   for (int pair = 0; pair < rope_dim / 2; ++pair) {
     const int first = neox ? pair : 2 * pair, second = neox ? pair + rope_dim / 2 : first + 1;
     const double a = x[first], b = x[second];
-    x[first] = a * cos(angles[pair]) - b * sin(angles[pair]);
-    x[second] = b * cos(angles[pair]) + a * sin(angles[pair]);
+    x[first] = a * cosines[pair] - b * sines[pair];
+    x[second] = b * cosines[pair] + a * sines[pair];
   }
 }

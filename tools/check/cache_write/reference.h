@@ -8,5 +8,6 @@ void reference_norm(double *x, int channels, const float *weights, double epsilo
 
 double reference_angle(long position, int pair, int rope_dim, double theta, double rope_scale);
 
-/* `angles` has one for each pair. */
-void reference_rotate(double *x, int rope_dim, bool neox, const double *angles);
+/* Each pair has a cosine and a sine. */
+void reference_rotate(double *x, int rope_dim, bool neox, const double *cosines,
+                      const double *sines);

@@ -27,16 +27,19 @@ typedef struct Expected {
 static void rotate(const WriteCase *test, int row, double *x) {
   const cubinet_cache_write_args *args = &test->args;
   const long position = ((const int64_t *)test->positions.host)[row];
-  double angles[LARGEST_HEAD_DIM / 2];
-  for (int pair = 0; pair < args->rope_dim / 2; ++pair) {
-    const size_t at = (size_t)((position < 0 ? 0 : position) * args->rope_dim + pair);
-    angles[pair] =
-        test->spec.tables
-            ? atan2(float_at(&test->angles, at + (size_t)args->rope_dim / 2, 0),
-                    float_at(&test->angles, at, 1))
-            : reference_angle(position, pair, args->rope_dim, args->rope_theta, args->rope_scale);
+  const int pairs = args->rope_dim / 2;
+  const size_t first = (size_t)((position < 0 ? 0 : position) * args->rope_dim);
+  double turns[LARGEST_HEAD_DIM]; /* the cosines, and then the sines */
+  for (int i = 0; i < args->rope_dim; ++i) {
+    if (args->rope_dtype != 0)
+      read_values(&test->angles, args->rope_dtype, first + (size_t)i, 1, &turns[i]);
+    else if (test->spec.tables)
+      turns[i] = float_at(&test->angles, first + (size_t)i, 0);
+    else
+      turns[i] = (i < pairs ? cos : sin)(
+          reference_angle(position, i % pairs, args->rope_dim, args->rope_theta, args->rope_scale));
   }
-  reference_rotate(x, args->rope_dim, test->spec.neox, angles);
+  reference_rotate(x, args->rope_dim, test->spec.neox, turns, turns + pairs);
 }
 
 static void read_input(const WriteCase *test, Head at, double *x) {

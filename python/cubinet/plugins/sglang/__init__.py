@@ -1,0 +1,49 @@
+"""The plug-in for SGLang: what it registers in each process."""
+
+from typing import Any
+
+from cubinet.plugins.support import refuse
+
+NAME = "cubinet"
+
+
+def _choose_backend(arguments: Any) -> None:
+    """Before SGLang fills in its defaults."""
+    for phase in ("", "prefill_", "decode_"):
+        if (backend := getattr(arguments, f"{phase}attention_backend")) not in (None, NAME):
+            raise refuse("attention", f"the arguments ask for {backend}", "linear")
+    if arguments.attention_backend is None:  # a second call finds the arguments sealed
+        arguments.attention_backend = NAME
+
+
+def _is_invariant() -> bool:
+    from sglang.srt.runtime_context import get_exec
+
+    return bool(get_exec().deterministic.enable_deterministic_inference)
+
+
+def _create_backend(runner: Any) -> Any:
+    from cubinet.plugins.sglang.attention import Backend
+
+    return Backend(runner, _is_invariant())
+
+
+def register(parts: list[str]) -> None:
+    from sglang.srt.arg_groups import choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.linear import LinearBase
+    from sglang.srt.layers.quantization.base_config import LinearMethodBase
+    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from cubinet.plugins.linear import serve_linear_layers
+
+    if "attention" in parts:
+        register_attention_backend(NAME)(_create_backend)
+        choices.add_attention_backend_choices([NAME])
+        choices.add_deterministic_attention_backend_choices([NAME])
+        choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
+        target = "sglang.srt.server_args.ServerArgs.resolve_once"
+        HookRegistry.register(target, _choose_backend, HookType.BEFORE)
+    if "linear" in parts:
+        serve_linear_layers(LinearBase, LinearMethodBase, UnquantizedLinearMethod, _is_invariant)

@@ -1,0 +1,38 @@
+"""The plug-in for vLLM: what it registers in each process. platform.py makes vLLM choose it."""
+
+from typing import Any
+
+DENSE_BACKEND = "cubinet.plugins.vllm.attention.Backend"
+MLA_BACKEND = "cubinet.plugins.vllm.mla.Backend"
+_MLA_PREFILL = "cubinet.plugins.vllm.mla.PrefillBackend"
+
+
+def _check_attention_layer(parent: Any, name: str, layer: Any) -> None:
+    """Some models name a back end themselves, and never ask the platform."""
+    backend: Any = getattr(layer, "__dict__", {}).get("attn_backend")
+    if hasattr(backend, "get_impl_cls") and not hasattr(backend, "is_cubinet"):
+        from cubinet.plugins.support import refuse
+
+        raise refuse(name, f"the model insists on {backend.get_name()}", "linear")
+
+
+def register(parts: list[str]) -> None:
+    import torch
+    from vllm import envs
+    from vllm.model_executor.layers import linear
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    from cubinet.plugins.linear import serve_linear_layers
+
+    if "attention" in parts:
+        register_backend(AttentionBackendEnum.CUSTOM, DENSE_BACKEND)
+        prefill.register_mla_prefill_backend(prefill.MLAPrefillBackendEnum.CUSTOM, _MLA_PREFILL)
+        torch.nn.modules.module.register_module_module_registration_hook(_check_attention_layer)
+    if "linear" in parts:
+        serve_linear_layers(
+            linear.LinearBase,
+            linear.LinearMethodBase,
+            linear.UnquantizedLinearMethod,
+            lambda: envs.VLLM_BATCH_INVARIANT,
+        )

@@ -1,0 +1,162 @@
+"""Tiny checkpoints with random weights, and what transformers makes of them in fp32."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from formats import FORMATS, round_input
+from safetensors.torch import load_file, save_file
+
+from support import E4M3
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 5
+
+_SIZES = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+}
+_SHARED = {
+    "vocab_size": 256,
+    "initializer_range": 0.08,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_CONFIGS = {
+    "llama": ("llama", _SIZES),
+    "biases": ("qwen2", _SIZES | {"num_hidden_layers": 1}),
+    "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
+    "window-and-cap": (
+        "gemma2",
+        _SIZES
+        | {
+            "sliding_window": 12,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": None,
+            "query_pre_attn_scalar": 64,
+            "tie_word_embeddings": True,
+            "hidden_act": "gelu_pytorch_tanh",
+        },
+    ),
+    "alibi": ("bloom", {"hidden_size": 256, "n_layer": 2, "n_head": 4}),
+    "mla": (
+        "deepseek_v3",
+        _SIZES
+        | {
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "q_lora_rank": 128,
+            "moe_layer_freq": 1,
+            "first_k_dense_replace": 2,
+            "num_nextn_predict_layers": 0,
+        },
+    ),
+    "encoder": (
+        "modernbert",
+        {
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "local_attention": 12,
+            "max_position_embeddings": 512,
+            "cls_token_id": 1,
+            "sep_token_id": 2,
+        },
+    ),
+}
+
+
+class RoundingCache(transformers.DynamicCache):
+    def update(self, keys, values, *others, **named):
+        return super().update(keys.to(E4M3).float(), values.to(E4M3).float(), *others, **named)
+
+
+@dataclass
+class Checkpoint:
+    folder: str
+    reference: torch.nn.Module
+    has_fp8_cache: bool = False
+
+    def check(self, prompt, tokens, logprobs, tolerance):
+        """Each token is transformers' greedy one, or ties with it given the tolerance of both."""
+        assert len(tokens) == len(logprobs) == NEW_TOKENS
+        with torch.no_grad():
+            cache = RoundingCache() if self.has_fp8_cache else None
+            logits = self.reference(
+                torch.tensor([[*prompt, *tokens[:-1]]]), past_key_values=cache
+            ).logits
+        wanted = logits[0, len(prompt) - 1 :].log_softmax(-1)
+        chosen = wanted[range(NEW_TOKENS), list(tokens)]
+        assert (wanted.amax(-1) - chosen).max() <= 2 * tolerance, (tokens, wanted.argmax(-1))
+        assert (torch.tensor(logprobs) - chosen).abs().max() <= tolerance, (logprobs, chosen)
+
+
+def prompts(*lengths):
+    """They share their first 20 tokens, for the prefix cache."""
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randint(3, 256, (20,), generator=generator).tolist()
+    return [
+        (start + torch.randint(3, 256, (n,), generator=generator).tolist())[:n] for n in lengths
+    ]
+
+
+def _quantise(folder, model, name):
+    """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
+    config, quantise = FORMATS[name]
+    tensors = load_file(folder / "model.safetensors")
+    for path, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and path != "lm_head":
+            stored, layer.weight.data = quantise(layer.weight.data)
+            if "fp8" in name:
+                layer.register_forward_pre_hook(round_input)
+            del tensors[f"{path}.weight"]
+            tensors |= {f"{path}.{key}": value.contiguous() for key, value in stored.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+
+
+def make_checkpoint(folder: Path, name, weights=None, cache="auto", **changes):
+    kind, sizes = _CONFIGS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_SHARED | sizes | changes)
+    maker = transformers.AutoModel if name == "encoder" else transformers.AutoModelForCausalLM
+    model = maker.from_config(config, attn_implementation="eager").eval()
+    for path, parameter in model.named_parameters():
+        if path.endswith("bias"):
+            parameter.data.normal_(0, 0.1)
+        if kind == "gemma2" and "post_" in path:
+            parameter.data += 4  # or else its tied head would just repeat the last token
+        parameter.data = parameter.data.half()
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(256)}, "w0")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words)
+    ).save_pretrained(folder)
+    model.float()
+    if weights is not None:
+        _quantise(folder, model, weights)
+    return Checkpoint(str(folder), model, cache != "auto")
+
+
+def real_checkpoint():
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{REAL_MODEL} cannot be had: {error}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    text = transformers.AutoTokenizer.from_pretrained(folder)("The capital of France is")
+    return Checkpoint(folder, model.eval()), text["input_ids"]

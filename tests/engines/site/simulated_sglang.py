@@ -1,0 +1,22 @@
+"""A platform on which SGLang runs on CPU tensors, with Triton's interpreter."""
+
+from sglang.srt.platforms.cpu import CpuSRTPlatform
+from sglang.srt.platforms.device_mixin import DeviceCapability, PlatformEnum
+
+
+class Simulated(CpuSRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def get_device_capability(self, device_id=0):
+        return DeviceCapability(9, 0)
+
+
+def stand_in_for_a_gpu():
+    """Layers ask for the capability when they are made, though cubinet then takes over."""
+    import torch
+    from sglang.srt.layers.quantization import marlin_utils
+    from sglang.srt.layers.rotary_embedding import factory
+
+    marlin_utils._check_marlin_supported = lambda *any, **named: (True, None)
+    torch.cuda.get_device_capability = lambda *any: (9, 0)
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])

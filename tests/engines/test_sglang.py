@@ -1,0 +1,92 @@
+"""SGLang from end to end, against transformers."""
+
+import contextlib
+import multiprocessing
+import re
+from unittest import mock
+
+import pytest
+
+sglang = pytest.importorskip("sglang")
+
+from formats import FORMATS, tolerance_of  # noqa: E402
+from models import NEW_TOKENS, make_checkpoint, prompts  # noqa: E402
+
+from support import DEVICE, ON_GPU  # noqa: E402
+
+if not ON_GPU:
+    from simulated_sglang import stand_in_for_a_gpu
+
+    stand_in_for_a_gpu()
+
+
+def fail(*signal):
+    raise RuntimeError("a process of SGLang failed; its output has the reason")
+
+
+@contextlib.contextmanager
+def engine(checkpoint, **options):
+    """Without a GPU its processes are forked, which saves importing it in each."""
+    multiprocessing.set_start_method("spawn" if ON_GPU else "fork", force=True)
+    with mock.patch("multiprocessing.set_start_method"):
+        started = sglang.Engine(
+            model_path=checkpoint.folder,
+            skip_tokenizer_init=True,
+            device=DEVICE,
+            disable_cuda_graph=not ON_GPU,
+            max_total_tokens=1024,
+            max_running_requests=4,
+            chunked_prefill_size=24,
+            custom_sigquit_handler=fail,
+            **options,
+        )
+    try:
+        yield started
+    finally:
+        started.shutdown()
+
+
+def check(started, checkpoint, batch, tolerance):
+    greedy = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+    results = started.generate(input_ids=batch, sampling_params=greedy, return_logprob=True)
+    for prompt, result in zip(batch, results, strict=True):
+        logprobs = [step[0] for step in result["meta_info"]["output_token_logprobs"]]
+        checkpoint.check(prompt, result["output_ids"], logprobs, tolerance)
+    return results
+
+
+@pytest.fixture
+def operators(capfd, monkeypatch):
+    """SGLang only logs a plug-in that fails. This tells which of the library's operators ran."""
+    monkeypatch.setenv("CUBINET_LOG", "1")
+    return lambda: set(re.findall(r"cubinet: (\w+),", capfd.readouterr().err))
+
+
+@pytest.mark.parametrize(
+    "name, cache",
+    [("llama", "auto"), ("llama", "fp8_e4m3"), ("window-and-cap", "auto"), ("mla", "auto")],
+)
+def test_models_with_chunks_and_the_radix_cache(tmp_path, operators, name, cache):
+    checkpoint, (prompt,) = make_checkpoint(tmp_path, name, cache=cache), prompts(45)
+    with engine(checkpoint, kv_cache_dtype=cache) as started:
+        check(started, checkpoint, [prompt[:3], prompt[:37]], tolerance_of(cache))
+        (result,) = check(started, checkpoint, [prompt], tolerance_of(cache))
+    assert result["meta_info"]["cached_tokens"] >= 16
+    assert operators() == {"attention", "cache_write"}
+
+
+@pytest.mark.parametrize("weights", FORMATS)
+def test_quantised_checkpoints(tmp_path, operators, weights):
+    checkpoint = make_checkpoint(tmp_path, "biases", weights)
+    with engine(checkpoint) as started:
+        check(started, checkpoint, prompts(9), tolerance_of(weights))
+    assert "gemm" in operators()
+
+
+def test_another_back_end_is_refused(tmp_path):
+    checkpoint = make_checkpoint(tmp_path, "llama")
+    with (
+        pytest.raises(ValueError, match="ask for triton"),
+        engine(checkpoint, attention_backend="triton"),
+    ):
+        pass

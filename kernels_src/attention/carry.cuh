@@ -17,7 +17,7 @@ template <int kFragments, bool kAlternates>
 class Carry {
 public:
   // The sums are of weights 2^((score - base) * unit), with a base for each side that never falls.
-  DEVICE void set_aside(float (&sums)[kFragments][4], const float (&base)[2], float unit,
+  DEVICE void set_aside(float (&sums)[kFragments][4], const float (&base)[2], Units unit,
                         bool is_first) {
     float4 *cells = cells_ + ptx::unknown_zero();
     if (is_first) {
@@ -37,7 +37,7 @@ public:
   }
 
   // Only after set_aside.
-  DEVICE void add_to(float (&sums)[kFragments][4], const float (&base)[2], float unit) const {
+  DEVICE void add_to(float (&sums)[kFragments][4], const float (&base)[2], Units unit) const {
     const float4 *cells = cells_ + ptx::unknown_zero();
     const float4 factors = shrink(cells, base, unit);
 #pragma unroll
@@ -51,9 +51,9 @@ public:
   }
 
 private:
-  static DEVICE float4 shrink(const float4 *cells, const float (&base)[2], float unit) {
-    const float first = ptx::exp2((cells[kFragments].x - base[0]) * unit);
-    const float second = ptx::exp2((cells[kFragments].y - base[1]) * unit);
+  static DEVICE float4 shrink(const float4 *cells, const float (&base)[2], Units unit) {
+    const float first = ptx::exp2((cells[kFragments].x - base[0]) * unit.of[0]);
+    const float second = ptx::exp2((cells[kFragments].y - base[1]) * unit.of[1]);
     return {first, kAlternates ? second : first, kAlternates ? first : second, second};
   }
 
@@ -70,7 +70,7 @@ template <int kFragments, bool kAlternates>
 class RowCarry {
 public:
   template <class Softmax>
-  DEVICE void set_aside(Softmax &softmax, float (&values)[kFragments][4], float unit,
+  DEVICE void set_aside(Softmax &softmax, float (&values)[kFragments][4], Units unit,
                         bool is_first) {
     float sums[1][4] = {{softmax.sum[0], softmax.sum[1]}};
     weights_.set_aside(sums, softmax.base, unit, is_first);
@@ -79,7 +79,7 @@ public:
   }
 
   template <class Softmax>
-  DEVICE void add_to(Softmax &softmax, float (&values)[kFragments][4], float unit) const {
+  DEVICE void add_to(Softmax &softmax, float (&values)[kFragments][4], Units unit) const {
     float sums[1][4] = {{softmax.sum[0], softmax.sum[1]}};
     weights_.add_to(sums, softmax.base, unit);
     values_.add_to(values, softmax.base, unit);

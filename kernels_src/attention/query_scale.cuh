@@ -45,11 +45,25 @@ public:
   DEVICE void apply(float (&scores)[kFragments][4], const float (&products)[kFragments][4]) const {
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      scores[i / 4][i % 4] = products[i / 4][i % 4] * scale_[i % 4 / 2];
+      scores[i / 4][i % 4] = products[i / 4][i % 4] * (defers_[i % 4 / 2] ? 1 : scale_[i % 4 / 2]);
   }
+
+  // Leaves to the softmax's own multiplication each scale that it can take. apply() has the rest,
+  // and is needed only if is_applied() says so.
+  DEVICE void defer(bool may_defer) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side)
+      defers_[side] = may_defer && scale_[side] > 0x1p-100f;
+    is_applied_ = ptx::ballot(!defers_[0] || !defers_[1]) != 0;
+  }
+
+  DEVICE bool is_applied() const { return is_applied_; }
+  DEVICE Units units() const { return {defers_[0] ? scale_[0] : 1, defers_[1] ? scale_[1] : 1}; }
 
 private:
   u32 largest_[2] = {};
   float factor_[2];
   float scale_[2];
+  bool defers_[2] = {};
+  bool is_applied_ = true;
 };

@@ -29,6 +29,14 @@ DEVICE float4 times(float4 a, float b) {
   return times(a, {b, b, b, b});
 }
 
+// What takes the scores of a lane's two rows to base 2. Each is positive.
+struct Units {
+  float of[2];
+
+  DEVICE Units(float both) : of{both, both} {}
+  DEVICE Units(float first, float second) : of{first, second} {}
+};
+
 // Four channels of one row's attention over some of its keys, not yet divided by `sum`.
 struct Partial {
   float base = kLowestScore;

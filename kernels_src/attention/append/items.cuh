@@ -39,18 +39,25 @@ DEVICE Item describe_tile(const AttentionParams &params, const Request &request,
   return item;
 }
 
-// Late tiles see the most keys, and come first so that the blocks end together. Items that run at
-// the same time should share their keys in L2, so a request goes through a few heads at a time.
+// Items that run at the same time should share their keys in L2, so a request goes through as many
+// heads at a time as fit there. Without a schedule, the items' lengths must only fall.
+DEVICE u32 heads_at_once(const AttentionParams &params, const Request &request) {
+  const u32 keys = u32(max(request.keys.end - request.keys.begin, 1));
+  const int fitting = clamped(int(u32(params.append.cached_keys) / keys), 1, APPEND_HEADS_AT_ONCE);
+  return params.append.request_items != 0 ? APPEND_HEADS_AT_ONCE : u32(fitting);
+}
+
+// Late tiles see the most keys, and come first so that the blocks end together.
 DEVICE Item describe_item(const AttentionParams &params, const ScheduleEntry &entry, int own) {
-  constexpr u32 kHeadsAtOnce = APPEND_HEADS_AT_ONCE;
   const Request request = read_request(params, entry.request);
   const u32 tiles = u32(tiles_per_head(params, request)), splits = u32(entry.splits);
   if (request.queries <= params.queries.decode_limit ||
       u32(own) >= tiles * splits * u32(params.append.kv_heads))
     return {};
   const u32 whole = splits == 1 ? u32(own) : u32(own) / splits, split = u32(own) - whole * splits;
-  const u32 first_head = whole / kHeadsAtOnce / tiles * kHeadsAtOnce;
-  const u32 heads = min(kHeadsAtOnce, u32(params.append.kv_heads) - first_head);
+  const u32 together = heads_at_once(params, request);
+  const u32 first_head = whole / (together * tiles) * together;
+  const u32 heads = min(together, u32(params.append.kv_heads) - first_head);
   const u32 rest = whole - first_head * tiles;
 
   Item item = describe_tile(params, request, int(tiles - 1 - rest / heads));

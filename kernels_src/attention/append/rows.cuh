@@ -122,7 +122,7 @@ struct RowSoftmax {
 
   // Turns scores into weights.
   template <int kFragments>
-  DEVICE void weigh(float (&scores)[kFragments][4], float unit) {
+  DEVICE void weigh(float (&scores)[kFragments][4], Units unit) {
     float offset[2];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -131,10 +131,10 @@ struct RowSoftmax {
       for (int i = 0; i < 2 * kFragments; ++i)
         own[i % 2] = fmaxf(own[i % 2], scores[i / 2][2 * side + i % 2]);
       const float found = max_over_lanes(fmaxf(own[0], own[1]), 1, 4);
-      shrink[side] = ptx::exp2((base[side] - found) * unit);
+      shrink[side] = ptx::exp2((base[side] - found) * unit.of[side]);
       sum[side] *= shrink[side];
       base[side] = found;
-      offset[side] = fmaf(-found, unit, kLift);
+      offset[side] = fmaf(-found, unit.of[side], kLift);
     }
     // One instruction scales and shifts a score, unless the shift is too large to be exact enough.
     // Each row decides for itself, so that its bits do not depend on the others.
@@ -150,7 +150,7 @@ struct RowSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      scores[i / 4][i % 4] = ptx::exp2(fmaf(scores[i / 4][i % 4], unit, offset[i % 4 / 2]));
+      scores[i / 4][i % 4] = ptx::exp2(fmaf(scores[i / 4][i % 4], unit.of[i % 4 / 2], offset[i % 4 / 2]));
   }
 
   template <int kFragments>
@@ -159,6 +159,9 @@ struct RowSoftmax {
     for (int i = 0; i < 4 * kFragments; ++i)
       sum[i % 4 / 2] += weights[i / 4][i % 4];
   }
+
+  // In a long context, most steps raise no row's largest score.
+  DEVICE bool has_moved() const { return ptx::ballot(shrink[0] != 1 || shrink[1] != 1) != 0; }
 
   template <int kFragments>
   DEVICE void rescale(float (&values)[kFragments][4]) const {
@@ -205,7 +208,7 @@ DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int ch
 // Writes the rows' channels from `first_channel` on to the output or, for a split, the workspace.
 template <class Query, class Cache, bool kInterleaved = false, int kFragments>
 DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
-                       const RowSoftmax<typename Cache::Operand> &softmax, float unit,
+                       const RowSoftmax<typename Cache::Operand> &softmax, Units unit,
                        const float (&values)[kFragments][4], int first_channel) {
   constexpr bool kQuantised = Cache::kBits < 16;
   constexpr float kUnlift = RowSoftmax<typename Cache::Operand>::kUnlift;
@@ -217,7 +220,7 @@ DEVICE void store_rows(const AttentionParams &params, const Item &item, int firs
   for (int side = 0; side < 2; ++side) {
     const int row = row_of_side(first_row, side);
     const int channels = row < item.rows ? params.head_dim_v - first_channel : 0;
-    const float base = fmaxf(softmax.base[side] * unit, kLowestScore);
+    const float base = fmaxf(softmax.base[side] * unit.of[side], kLowestScore);
     const float lifted_sum = sum_over_lanes(softmax.sum[side], 1, 4);
     const float sum = item.request.lost_keys != 0 ? not_a_number() : lifted_sum * kUnlift;
     const bool leads = channels > 0 && first_channel == 0 && lane_in_quad() == 0;

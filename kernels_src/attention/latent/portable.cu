@@ -163,13 +163,22 @@ DEVICE SharedAddress last_slab(SharedAddress tile, int first_token, int warp) {
 
 template <class Codes = Cache>
 DEVICE void multiply_keys(Scores &scores, SharedAddress tile, const Queries &queries, int warp) {
+  u32 codes[2][kKeyFragments / 2][4]; // each slab is loaded while the one before is multiplied
+  const auto load = [&](int slab) {
+#pragma unroll
+    for (int keys = 0; keys < kKeyFragments; keys += 2)
+      ptx::ldmatrix(codes[slab % 2][keys / 2], slab < kWarpBytes / 32
+                                                   ? own_slab(tile, 8 * keys, slab, warp, false)
+                                                   : last_slab(tile, 8 * keys, warp));
+  };
+  load(0);
 #pragma unroll
   for (int slab = 0; slab <= kWarpBytes / 32; ++slab)
 #pragma unroll
     for (int keys = 0; keys < kKeyFragments; keys += 2) {
-      u32 m[4];
-      ptx::ldmatrix(m, slab < kWarpBytes / 32 ? own_slab(tile, 8 * keys, slab, warp, false)
-                                              : last_slab(tile, 8 * keys, warp));
+      if (keys == 0 && slab < kWarpBytes / 32)
+        load(slab + 1);
+      const u32(&m)[4] = codes[slab % 2][keys / 2];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (Codes::kBits == 8) {

@@ -15,6 +15,10 @@ enum { UNSCHEDULED_WAVES = 8 };
 /* With more for each request, combining them takes longer than a few more steps. */
 enum { MANY_SPLITS = 48 };
 
+/* Of K and V, what blocks all over the GPU can share in L2. An H100 has 50 MB, in two halves that
+ * each keep a copy. */
+enum { CACHED_BYTES = 20 << 20 };
+
 enum { MOST_BLOCKS_Z = 65535 };
 
 /* Rows of partial results for each SM. Decode has at most 32 rows on one and a latent kernel 64,
@@ -86,6 +90,7 @@ static cubinet_status plan_append(Planner *planner) {
   append->is_plain = !append->shapes_scores && !args->tree_mask && !args->span_offsets &&
                      args->chunk == 0 && planner->params->shaping.scale == 0;
   append->kv_heads = args->kv_heads;
+  append->cached_keys = CACHED_BYTES / ((args->head_dim + args->head_dim_v) * dtype_bits(args->kv_dtype) / 8);
   append->tile_shift = __builtin_ctz((unsigned)tile_rows(row));
   append->step_shift = __builtin_ctz((unsigned)step_tokens(row));
   append->step_mask = args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT ? step_tokens(row) - 1 : 0;

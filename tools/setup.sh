@@ -77,6 +77,13 @@ install_python_tools() {
   cp tools/requirements.txt .deps/tools
 }
 
+# install_environment NAME REQUIREMENT...: in .deps/NAME/. uv shares the large wheels among them.
+install_environment() {
+  local uv=(.deps/tools/bin/uv --quiet --system-certs --cache-dir .deps/uv-cache)
+  "${uv[@]}" venv --allow-existing --seed --python .deps/tools/bin/python ".deps/$1"
+  UV_HTTP_TIMEOUT=300 "${uv[@]}" pip install --python ".deps/$1" "${@:2}"
+}
+
 has_nvrtc() { make --silent -f Makefile.cubin have-nvrtc 2>/dev/null; }
 
 # Cubins from CUDA 13 need driver 580, so an older driver gets CUDA 12.9.

@@ -57,8 +57,12 @@ public:
     is_applied_ = ptx::ballot(!defers_[0] || !defers_[1]) != 0;
   }
 
-  DEVICE bool is_applied() const { return is_applied_; }
-  DEVICE Units units() const { return {defers_[0] ? scale_[0] : 1, defers_[1] ? scale_[1] : 1}; }
+  DEVICE bool is_applied() const {
+    return is_applied_;
+  }
+  DEVICE Units units() const {
+    return {defers_[0] ? scale_[0] : 1, defers_[1] ? scale_[1] : 1};
+  }
 
 private:
   u32 largest_[2] = {};

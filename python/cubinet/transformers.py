@@ -192,7 +192,7 @@ def _attend(
         first_positions=positions,
         softmax_scale=scaling,
         soft_cap=softcap or 0.0,
-        sinks=None if s_aux is None else s_aux.float(),
+        sinks=s_aux,
     )
     assert isinstance(out, Tensor)
     return out.unflatten(0, (batch, tokens)), None

@@ -11,6 +11,7 @@ vllm = pytest.importorskip("vllm")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
 from models import NEW_TOKENS, make_checkpoint, prompts, real_checkpoint  # noqa: E402
+from vllm.compilation import monitor  # noqa: E402
 
 from support import ON_GPU, assert_close, attend, ints, needs_gpu, normal, paged  # noqa: E402
 
@@ -33,7 +34,10 @@ def engine(checkpoint, **options):
     }
     try:
         # vLLM would import each architecture in a process of its own first, which takes seconds.
-        with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()):
+        with (
+            mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda f: f()),
+            mock.patch.dict(vllm.config.model._FLOAT16_NOT_SUPPORTED_MODELS, clear=True),  # Gemma 2
+        ):
             llm = vllm.LLM(checkpoint.folder, **usual | options)
         try:
             yield llm
@@ -43,6 +47,8 @@ def engine(checkpoint, **options):
         vllm.distributed.destroy_model_parallel()
         vllm.distributed.destroy_distributed_environment()
         torch._dynamo.reset()
+        type(vllm.platforms.current_platform)._global_graph_pool = None
+        monitor.set_cudagraph_capturing_enabled(True)
         gc.collect()
 
 

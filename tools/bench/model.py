@@ -42,11 +42,10 @@ def time_calls() -> None:
     steps = itertools.cycle(
         [(q[:n], k, v, cache[2][:n], table[:n], ends[: n + 1], out[:n]) for n in range(2, 9)]
     )
-    bounds = itertools.count(16)
+    bounds, one_step = itertools.cycle(range(1, 1001)), next(steps)
 
-    def mixed_step() -> None:
-        *tensors, offsets, result = next(steps)
-        bound = next(bounds) % 1000 + 1
+    def mixed_step(step: Any, bound: int) -> None:
+        *tensors, offsets, result = step
         cubinet.attention(
             *tensors,
             q_offsets=offsets,
@@ -61,7 +60,8 @@ def time_calls() -> None:
         "attention, two launches": lambda: cubinet.attention(q, *cache),
         "the same, with out": lambda: cubinet.attention(q, *cache, out=out),
         "attention, one launch": lambda: cubinet.attention(q, *cache, max_kv_len=16),
-        "attention, a new shape": mixed_step,
+        "attention, a mixed step": lambda: mixed_step(one_step, 503),
+        "the same, a new shape": lambda: mixed_step(next(steps), next(bounds)),
         "cache_write": lambda: cubinet.cache_write(q, new_k, new_v, *cache, rope_theta=1e4),
         "gemm, 1 token": lambda: cubinet.gemm(x, w),
         "gemm, 64 tokens": lambda: cubinet.gemm(many, w),

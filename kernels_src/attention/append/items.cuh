@@ -44,7 +44,7 @@ DEVICE Item describe_tile(const AttentionParams &params, const Request &request,
 DEVICE u32 heads_at_once(const AttentionParams &params, const Request &request) {
   const u32 keys = u32(max(request.keys.end - request.keys.begin, 1));
   const int fitting = clamped(int(u32(params.append.cached_keys) / keys), 1, APPEND_HEADS_AT_ONCE);
-  return params.append.request_items != 0 ? APPEND_HEADS_AT_ONCE : u32(fitting);
+  return params.append.request_items != 0 ? u32(APPEND_HEADS_AT_ONCE) : u32(fitting);
 }
 
 // Late tiles see the most keys, and come first so that the blocks end together.

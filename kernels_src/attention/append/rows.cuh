@@ -150,7 +150,8 @@ struct RowSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
-      scores[i / 4][i % 4] = ptx::exp2(fmaf(scores[i / 4][i % 4], unit.of[i % 4 / 2], offset[i % 4 / 2]));
+      scores[i / 4][i % 4] =
+          ptx::exp2(fmaf(scores[i / 4][i % 4], unit.of[i % 4 / 2], offset[i % 4 / 2]));
   }
 
   template <int kFragments>
@@ -161,7 +162,9 @@ struct RowSoftmax {
   }
 
   // In a long context, most steps raise no row's largest score.
-  DEVICE bool has_moved() const { return ptx::ballot(shrink[0] != 1 || shrink[1] != 1) != 0; }
+  DEVICE bool has_moved() const {
+    return ptx::ballot(shrink[0] != 1 || shrink[1] != 1) != 0;
+  }
 
   template <int kFragments>
   DEVICE void rescale(float (&values)[kFragments][4]) const {

@@ -114,7 +114,7 @@ typedef struct AppendParams {
   int shapes_scores; /* otherwise their one scale is positive, and the softmax applies it */
   int is_plain;      /* nor is there a tree, a span, a chunk or a shaped output */
   int step_mask;     /* clears these bits of an item's first key, to align its steps */
-  int cached_keys; /* of one head, as many as stay in L2 */
+  int cached_keys;   /* of one head, as many as stay in L2 */
 } AppendParams;
 
 /* Fields are in the order in which a decode block needs them, since each new 64 bytes is a cache

@@ -90,7 +90,8 @@ static cubinet_status plan_append(Planner *planner) {
   append->is_plain = !append->shapes_scores && !args->tree_mask && !args->span_offsets &&
                      args->chunk == 0 && planner->params->shaping.scale == 0;
   append->kv_heads = args->kv_heads;
-  append->cached_keys = CACHED_BYTES / ((args->head_dim + args->head_dim_v) * dtype_bits(args->kv_dtype) / 8);
+  append->cached_keys =
+      CACHED_BYTES / ((args->head_dim + args->head_dim_v) * dtype_bits(args->kv_dtype) / 8);
   append->tile_shift = __builtin_ctz((unsigned)tile_rows(row));
   append->step_shift = __builtin_ctz((unsigned)step_tokens(row));
   append->step_mask = args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT ? step_tokens(row) - 1 : 0;

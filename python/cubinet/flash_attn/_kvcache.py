@@ -138,7 +138,7 @@ def flash_attn_with_kvcache(
             together = step == 1 and offsets is cu_seqlens_q and k.shape[:-2] == q.shape[:-2]
             queries = _new_rows(q, multiple)
             turned: Any = cache_write(
-                queries if together else None, *new, **requests, q_offsets=offsets, **rotation
+                queries if together else None, *new, q_offsets=offsets, **requests | rotation
             )
             if turned is None:
                 rotation["positions"] = _positions(q, cu_seqlens_q, first, step)

@@ -2,7 +2,7 @@
 
 Layouts and options repeat from call to call. So each combination is checked and turned into a
 struct once, as a template. A serving step changes only counts, of tokens and requests, which are
-filled in for the step's first call. A warm call copies the result, and writes the addresses into it.
+filled in for the step's first call. A warm call copies the result and writes the addresses into it.
 """
 
 import ctypes

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from triton.runtime.interpreter import InterpretedFunction
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
 from vllm.platforms import current_platform
@@ -50,6 +51,7 @@ def _offer_marlin():
 
 
 _offer_marlin()
+InterpretedFunction.constexprs = ()  # only a compiled kernel's launcher uses them
 _custom_ops.gather_and_maybe_dequant_cache = _gather
 _custom_ops.cp_gather_cache = _gather_as_stored
 buffer_utils.is_uva_available = lambda: True

@@ -141,9 +141,9 @@ def make_checkpoint(folder: Path, name, weights=None, cache="auto", **changes):
         parameter.data = parameter.data.half()
     model.save_pretrained(folder)
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(256)}, "w0")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words)
-    ).save_pretrained(folder)
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     model.float()
     if weights is not None:
         _quantise(folder, model, weights)

@@ -6,6 +6,7 @@ import re
 from unittest import mock
 
 import pytest
+import torch
 
 sglang = pytest.importorskip("sglang")
 
@@ -28,17 +29,16 @@ def fail(*signal):
 def engine(checkpoint, **options):
     """Without a GPU its processes are forked, which saves importing it in each."""
     multiprocessing.set_start_method("spawn" if ON_GPU else "fork", force=True)
+    usual = {"skip_tokenizer_init": True, "chunked_prefill_size": 24}
     with mock.patch("multiprocessing.set_start_method"):
         started = sglang.Engine(
             model_path=checkpoint.folder,
-            skip_tokenizer_init=True,
             device=DEVICE,
             disable_cuda_graph=not ON_GPU,
             max_total_tokens=1024,
             max_running_requests=4,
-            chunked_prefill_size=24,
             custom_sigquit_handler=fail,
-            **options,
+            **usual | options,
         )
     try:
         yield started
@@ -81,6 +81,16 @@ def test_quantised_checkpoints(tmp_path, operators, weights):
     with engine(checkpoint) as started:
         check(started, checkpoint, prompts(9), tolerance_of(weights))
     assert "gemm" in operators()
+
+
+def test_an_encoder(tmp_path, operators):
+    checkpoint, (prompt,) = make_checkpoint(tmp_path, "encoder"), prompts(37)
+    whole = {"chunked_prefill_size": -1, "disable_radix_cache": True, "skip_tokenizer_init": False}
+    with engine(checkpoint, is_embedding=True, **whole) as started:
+        result = started.encode(" ".join(f"w{token}" for token in prompt))
+    wanted = checkpoint.reference(torch.tensor([prompt])).last_hidden_state[0, -1]
+    assert (torch.tensor(result["embedding"]) - wanted / wanted.norm()).norm() < 5e-3
+    assert "attention" in operators()
 
 
 def test_another_back_end_is_refused(tmp_path):

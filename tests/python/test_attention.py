@@ -41,6 +41,21 @@ def test_every_way_to_find_keys(dtype, q_len):
         assert_close(cubinet.attention(q, *cache, causal=True, **options), wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("score", [2, 4.5, 9, 100, 1000])
+def test_a_key_that_stands_out_after_many_that_do_not(dtype, score):
+    """Only one row's score does. The kernel has stopped looking for larger ones by then."""
+    q, k, v = (normal(1, n, 1, 64, dtype=dtype) for n in (70, 1100, 1100))
+    q *= 0.125
+    q[..., 0] = k[..., 0] = 0
+    q[0, 21, 0, 0], k[0, 777, 0, 0] = 8, score
+    lengths = ints([1100])
+    out, lse = cubinet.attention(q, k, v, lengths, return_lse=True, batch_invariant=True)
+    wanted, wanted_lse = expected(q, k, v, lengths)
+    assert_close(out, wanted)
+    assert (lse - wanted_lse).abs().max() < 1e-3
+
+
 def test_options():
     q, k, v, lengths = layer(3)
     slopes, sinks = uniform(6) / 8, uniform(6) * 3

@@ -121,7 +121,56 @@ TEST(there_is_one_way_to_find_keys) {
   assert_field_refused(launch, args, page_count, 0, CUBINET_INVALID_ARGUMENT);
 }
 
+#define assert_flag_invalid(flag, text)                                                            \
+  do {                                                                                             \
+    cubinet_attention_args flagged = usual_request();                                              \
+    flagged.flags |= CUBINET_ATTENTION_##flag;                                                     \
+    assert_refused(launch(&flagged), CUBINET_INVALID_ARGUMENT, text);                              \
+  } while (0)
+
+TEST(a_setting_needs_its_option) {
+  assert_invalid(launch, spans, aligned);
+  assert_invalid(launch, span_count, 1);
+  assert_invalid(launch, span_window, 8);
+  assert_invalid(launch, span_lookahead, 8);
+  assert_invalid(launch, alibi_stride, 32);
+  assert_invalid(launch, sink_dtype, CUBINET_BF16);
+  assert_invalid(launch, q_scales.head_stride, 1);
+  assert_invalid(launch, out_scales.request_stride, 8);
+  assert_invalid(launch, q_rope_head_stride, 64);
+  assert_flag_invalid(SYMMETRIC_ALIBI, "alibi_slopes");
+  assert_flag_invalid(OUT_SCALES_DIVIDE, "out_scales");
+  assert_flag_invalid(CHUNKS_FROM_FIRST_KEY, "chunk is 0");
+  assert_flag_invalid(INT64_ROWS, "page_table_rows");
+}
+
+TEST(masks_that_look_ahead_are_checked) {
+  assert_invalid(launch, lookahead, -1);
+  assert_invalid(launch, lookahead, 1 << 30);
+  cubinet_attention_args args = usual_request();
+  args.span_offsets = args.spans = aligned;
+  args.span_count = 2;
+  assert_ok(match_request(&args));
+  assert_field_refused(launch, args, spans, NULL, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, span_count, -1, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, tree_mask, aligned, CUBINET_UNSUPPORTED);
+  args = usual_request();
+  args.tree_mask = aligned;
+  assert_field_refused(launch, args, lookahead, 1, CUBINET_UNSUPPORTED);
+}
+
+TEST(other_item_types_bring_their_alignment) {
+  cubinet_attention_args args = usual_request();
+  args.flags |= CUBINET_ATTENTION_INT64_KV_LENS;
+  args.sinks = aligned;
+  assert_field_refused(launch, args, kv_lens, (void *)0x1004, CUBINET_INVALID_ARGUMENT);
+  assert_field_refused(launch, args, sink_dtype, CUBINET_E4M3, CUBINET_INVALID_ARGUMENT);
+  args.sink_dtype = CUBINET_BF16;
+  assert_field_refused(launch, args, sinks, (void *)0x1001, CUBINET_INVALID_ARGUMENT);
+}
+
 TEST(unserved_options_are_refused_by_name) {
+  assert_unsupported(q_rope, aligned);
   assert_unsupported(out_dtype, CUBINET_FP16);
   assert_unsupported(out_dtype, CUBINET_INT4);
   assert_unsupported(flags, 1U << 20);

@@ -63,6 +63,8 @@ TEST(a_write_has_one_way_to_place_and_to_turn) {
   assert_changed(match_write, kv_lens, aligned, INVALID_ARGUMENT);
   assert_changed(match_write, v.page_table, aligned, INVALID_ARGUMENT);
   assert_changed(match_write, page_size, 0, INVALID_ARGUMENT);
+  assert_changed(match_write, slot_count, -1, INVALID_ARGUMENT);
+  assert_changed(match_write, slot_count, (int32_t)args.q_count + 1, INVALID_ARGUMENT);
   assert_changed(launch_write, positions, NULL, INVALID_ARGUMENT);
   assert_changed(match_write, rope_dim, 63, INVALID_ARGUMENT);
   assert_changed(match_write, rope_dim, 130, INVALID_ARGUMENT);
@@ -75,6 +77,7 @@ TEST(a_write_has_one_way_to_place_and_to_turn) {
   args.rope_table_rows = 10;
   assert_changed(match_write, rope_table_rows, 0, INVALID_ARGUMENT);
   assert_changed(match_write, rope_table_stride, 31, INVALID_ARGUMENT);
+  assert_changed(match_write, rope_dtype, CUBINET_INT8, INVALID_ARGUMENT);
   assert_changed(launch_write, rope_sin, NULL, INVALID_ARGUMENT);
   args.flags = CUBINET_CACHE_WRITE_INT32_INPUT;
   assert_refused(launch_write(&args), CUBINET_INVALID_ARGUMENT, "in place");

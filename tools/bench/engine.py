@@ -44,7 +44,15 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 WEIGHTS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    "int4": {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "desc_act": False,
+        # Without this list or a checkpoint's files, vLLM quantises no layer.
+        "modules_in_block_to_quantize": ["_proj"],
+    },
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }
 CASES = ["decode/1x256", "decode/32x2000", "decode/128x400", "prefill/1x30000"]

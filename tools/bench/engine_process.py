@@ -1,5 +1,6 @@
 """One vLLM engine, which engine.py drives with a line of JSON for each request."""
 
+import gc
 import itertools
 import json
 import os
@@ -63,6 +64,7 @@ class Runner:
             "device": torch.cuda.get_device_name(),
             "version": vllm.__version__,
         }
+        gc.freeze()  # as vLLM's server does
 
     def _add(self, batch: int, context: int, new_tokens: int) -> list[str]:
         greedy = vllm.SamplingParams(

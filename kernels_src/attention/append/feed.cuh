@@ -33,13 +33,17 @@ struct Feed {
     if (u32(step + kAhead) < u32(steps)) {
       const u64 source = cursor.row();
       cursor.advance();
-      fetch(ptx::shared_address(own), source, channels);
+      if (ptx::ballot(source == 0) == 0)
+        fetch<true>(ptx::shared_address(own), source, channels);
+      else
+        fetch<false>(ptx::shared_address(own), source, channels);
     }
     ptx::cp_async_commit();
   }
 
 private:
   // As PanelTile::copy.
+  template <bool kHasAllRows>
   static DEVICE void fetch(SharedAddress own, u64 own_source, int channels) {
     const int channel = 16 * lane_in_quad();
     u64 sources[kRounds];
@@ -50,8 +54,9 @@ private:
     for (int i = 0; i < kChunks; ++i) {
       const u64 source = sources[i / Tile::kPanels];
       const int panel = i % Tile::kPanels * kPanelChannels;
-      ptx::cp_async(u32(own + i * sizeof(codes[0][0])), source + u32(channel) + u32(panel),
-                    source != 0 && panel + channel < channels);
+      ptx::cp_async(u32(own + i * sizeof(codes[0][0])),
+                    u64(reinterpret_cast<const char *>(source) + u32(channel) + panel),
+                    (kHasAllRows || source != 0) && panel + channel < channels);
     }
   }
 
@@ -92,8 +97,11 @@ struct Feed<Cache, kTokens, kChannels, 0> {
     const u64 source = cursor.row();
     cursor.advance();
     pipeline.await_space();
-    Tile::copy(ptx::shared_address(tiles) + pipeline.stage() * Tile::kBytes, warp, source,
-               channels);
+    const SharedAddress tile = ptx::shared_address(tiles) + pipeline.stage() * Tile::kBytes;
+    if (ptx::ballot(source == 0) == 0)
+      Tile::copy_all_rows(tile, warp, source, channels);
+    else
+      Tile::copy(tile, warp, source, channels);
     pipeline.publish_copies();
   }
 };

@@ -109,21 +109,21 @@ DEVICE void apply_tree(float (&scores)[kFragments][4], const AttentionParams &pa
 }
 
 // The running softmax. A score times `unit`, which is positive and never changes, is in base 2.
-template <class Operand>
+template <class Operand, int kFp16Lift = 14>
 struct RowSoftmax {
-  // The largest weight is exactly 2^kLift: high in fp16's range, lest the long tail behind a
+  // The base's weight is exactly 2^kLift: high in fp16's range, lest the long tail behind a
   // dominant key sink into the subnormals.
-  static constexpr float kLift = Operand::kDtype == CUBINET_FP16 ? 14 : 0;
-  static constexpr float kUnlift = Operand::kDtype == CUBINET_FP16 ? 0x1p-14f : 1;
+  static constexpr float kLift = Operand::kDtype == CUBINET_FP16 ? kFp16Lift : 0;
+  static constexpr float kUnlift = Operand::kDtype == CUBINET_FP16 ? 1.0f / (1 << kFp16Lift) : 1;
 
   float base[2] = {kLowestScore, kLowestScore}; // the largest score
   float sum[2] = {};                            // of this lane's columns
-  float shrink[2] = {}; // for what was gathered before the last call of weigh
+  float shrink[2] = {}; // for what was gathered before the last call of raise_bases
 
-  // Turns scores into weights.
+  // Sets `offset` so that a score's weight is 2^(score * unit + offset). Where that would not be
+  // exact enough, it shifts the scores themselves, and returns true.
   template <int kFragments>
-  DEVICE void weigh(float (&scores)[kFragments][4], Units unit) {
-    float offset[2];
+  DEVICE bool raise_bases(float (&offset)[2], float (&scores)[kFragments][4], Units unit) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       float own[2] = {base[side], kLowestScore};
@@ -136,18 +136,25 @@ struct RowSoftmax {
       base[side] = found;
       offset[side] = fmaf(-found, unit.of[side], kLift);
     }
-    // One instruction scales and shifts a score, unless the shift is too large to be exact enough.
-    // Each row decides for itself, so that its bits do not depend on the others.
-    if (ptx::ballot(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 512) != 0) {
+    if (ptx::ballot(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 512) == 0)
+      return false;
+      // Each row decides for itself, so that its bits do not depend on the others.
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const bool is_large = fabsf(offset[side]) > 512;
-        offset[side] = is_large ? kLift : offset[side];
+    for (int side = 0; side < 2; ++side) {
+      const bool is_large = fabsf(offset[side]) > 512;
+      offset[side] = is_large ? kLift : offset[side];
 #pragma unroll
-        for (int i = 0; i < 2 * kFragments; ++i)
-          scores[i / 2][2 * side + i % 2] -= is_large ? base[side] : 0;
-      }
+      for (int i = 0; i < 2 * kFragments; ++i)
+        scores[i / 2][2 * side + i % 2] -= is_large ? base[side] : 0;
     }
+    return true;
+  }
+
+  // Turns scores into weights.
+  template <int kFragments>
+  DEVICE void weigh(float (&scores)[kFragments][4], Units unit) {
+    float offset[2];
+    raise_bases(offset, scores, unit);
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
       scores[i / 4][i % 4] =
@@ -159,11 +166,6 @@ struct RowSoftmax {
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i)
       sum[i % 4 / 2] += weights[i / 4][i % 4];
-  }
-
-  // In a long context, most steps raise no row's largest score.
-  DEVICE bool has_moved() const {
-    return ptx::ballot(shrink[0] != 1 || shrink[1] != 1) != 0;
   }
 
   template <int kFragments>
@@ -209,12 +211,12 @@ DEVICE void for_each_cell(const float (&values)[kFragments][4], int side, int ch
 }
 
 // Writes the rows' channels from `first_channel` on to the output or, for a split, the workspace.
-template <class Query, class Cache, bool kInterleaved = false, int kFragments>
+template <class Query, class Cache, bool kInterleaved = false, class Softmax, int kFragments>
 DEVICE void store_rows(const AttentionParams &params, const Item &item, int first_row,
-                       const RowSoftmax<typename Cache::Operand> &softmax, Units unit,
-                       const float (&values)[kFragments][4], int first_channel) {
+                       const Softmax &softmax, Units unit, const float (&values)[kFragments][4],
+                       int first_channel) {
   constexpr bool kQuantised = Cache::kBits < 16;
-  constexpr float kUnlift = RowSoftmax<typename Cache::Operand>::kUnlift;
+  constexpr float kUnlift = Softmax::kUnlift;
   const float scale =
       kUnlift * (kQuantised ? head_scale(params.v_scales, item.kv_head) * Cache::upcast_unit() : 1);
   const bool fine = expects_channel_scales<Cache>(params) &&

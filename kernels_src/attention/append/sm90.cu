@@ -6,7 +6,7 @@
 // nothing past a request's end is touched. It upcasts 8-bit codes on their way.
 //
 // The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with O += P
-// V for the step before, and does its softmax while the second runs. They start their MMAs in turns
+// V for the step before, and then does its softmax (optimistic.cuh). They start their MMAs in turns
 // (ping-pong), so the tensor cores work for one while the other is at its softmax.
 //
 // Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
@@ -22,7 +22,7 @@
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
 #include "attention/append/feed.cuh"
-#include "attention/append/rows.cuh"
+#include "attention/append/optimistic.cuh"
 #include "attention/query_scale.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
@@ -43,8 +43,8 @@ constexpr int kGroupChannels = kSharesRows ? HEAD_DIM_V / 2 : HEAD_DIM_V;
 constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 
 // Queries in registers spare shared memory some traffic and free their tile at once. With 128
-// channels they would leave too few for the rest.
-constexpr bool kHoldsQueries = HEAD_DIM <= 64;
+// channels that causes spills outside the loop, and pays only where upcasting adds to the traffic.
+constexpr bool kHoldsQueries = HEAD_DIM <= (kQuantised ? 128 : 64);
 
 constexpr int kItemStages = 2;
 constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
@@ -167,7 +167,8 @@ private:
     ptx::fence_proxy_async();
     start_scores();
     finish_scores<0>();
-    pack_weights<Operand>(weights_, scores_);
+    softmax_.prepare(scores_, unit());
+    softmax_.make_weights(weights_, scores_, unit(), true);
 #pragma unroll 1
     while (--steps != 0 && !opens_stretch<kStepTokens>(key_)) {
       pipelines_.keys.await_data();
@@ -179,11 +180,7 @@ private:
       start_sums();
       if (takes_turns)
         end_turn(warp_ / 4);
-      finish_scores<1>();
-      finish_sums();
-      if (softmax_.has_moved())
-        softmax_.rescale(sums_);
-      pack_weights<Operand>(weights_, scores_);
+      weigh_step(finish_scores<1>());
     }
     if (!kHoldsQueries && steps == 0)
       pipelines_.queries.release();
@@ -191,6 +188,21 @@ private:
     ptx::fence_proxy_async();
     start_sums();
     finish_sums();
+  }
+
+  // The weights wait for the MMAs that read the last ones; making them earlier, in other registers,
+  // is slower. In a chunk-invariant call a row's bits must not depend on the rest of its warp, so
+  // no step is optimistic.
+  DEVICE void weigh_step(bool is_masked) {
+    bool is_prepared = is_masked || !softmax_.is_calm() || params_.append.step_mask != 0;
+    if (is_prepared)
+      softmax_.prepare(scores_, unit());
+    finish_sums();
+#pragma unroll 1
+    for (; !softmax_.make_weights(weights_, scores_, unit(), is_prepared); is_prepared = true)
+      softmax_.prepare(scores_, unit());
+    if (is_prepared && softmax_.has_moved())
+      softmax_.rescale(sums_);
   }
 
   DEVICE int first_row() const {
@@ -294,9 +306,9 @@ private:
     ptx::wgmma_commit();
   }
 
-  // Leaves the step's weights in scores_.
+  // Returns whether a mask was applied.
   template <int kPending>
-  DEVICE void finish_scores() {
+  DEVICE bool finish_scores() {
     ptx::wgmma_wait<kPending>(scores_);
     pipelines_.keys.release();
     if (kQuantised && scale_.is_applied())
@@ -308,15 +320,14 @@ private:
         scores_[i / 4][i % 4] *= scale;
       shape_scores(scores_, params_, item_, first_row(), key_);
     }
-    if (key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end) {
+    const bool is_masked = key_ < unmasked_.begin || key_ + kStepTokens > unmasked_.end;
+    if (is_masked) {
       mask_scores(scores_, params_, item_, first_row(), key_);
       if (params_.queries.tree_mask != nullptr)
         apply_tree(scores_, params_, item_, first_row(), key_);
     }
     key_ += kStepTokens;
-    softmax_.weigh(scores_, unit());
-    softmax_.add(scores_);
-    ptx::pin(scores_);
+    return is_masked;
   }
 
   DEVICE void start_sums() {
@@ -350,7 +361,7 @@ private:
   float scores_[kStepTokens / 8][4];
   u32 weights_[kStepTokens / 16][4];
   float sums_[kGroupChannels / 8][4] = {};
-  RowSoftmax<Operand> softmax_;
+  OptimisticSoftmax<Operand> softmax_;
 };
 
 template <int kDepth>

@@ -64,6 +64,19 @@ struct PanelTile {
                       sources[round] != 0 && filled_channel(panel) < channels);
   }
 
+  // The same in half the instructions, where no source is 0.
+  static DEVICE void copy_all_rows(SharedAddress tile, int warp, u64 own_source, int channels) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const char *source = reinterpret_cast<const char *>(filled_source(own_source, round));
+      const char *own = source + u32(filled_channel(0)) * 2;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        ptx::cp_async(tile + offset(warp, round, panel), u64(own + panel * 128),
+                      filled_channel(panel) < channels);
+    }
+  }
+
   // This lane's address for a matrix load of 16 rows by 16 channels. `tile` may be moved on by a
   // multiple of eight rows.
   static DEVICE SharedAddress slab(SharedAddress tile, int row, int channel, bool by_column) {

@@ -41,6 +41,15 @@ static void check_edges(const Entry *entry) {
                            .max_kv_len = 131072, .scales = NO_SCALES, .causal = true});
 }
 
+/* One item of many steps, in which the largest scores rise less and less often. */
+static void check_many_steps(const Entry *entry) {
+  const int lengths[] = {9 * entry->tile_tokens + 3};
+  for (int peaked = 0; peaked < 2; ++peaked)
+    run_case(entry, "many steps",
+             (AttentionSpec){LENGTHS(lengths), .q_len = 9, .kv_heads = 1, .q_per_kv = 2,
+                             .page_size = 16, .causal = true, .invariant = true, .peaked = peaked});
+}
+
 /* So few items that the blocks find them without a schedule: in one wave, and in several. */
 static void check_unscheduled(const Entry *entry) {
   const int rows = entry->tile_rows, lengths[] = {2 * entry->tile_tokens, 5, 20};
@@ -109,6 +118,7 @@ static void check_at_scale(const Entry *entry) {
 void check_append(int index, Random *random, Verdict *verdict) {
   Entry entry = make_entry(index, random, verdict);
   check_edges(&entry);
+  check_many_steps(&entry);
   check_unscheduled(&entry);
   check_splits(&entry);
   check_at_scale(&entry);

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -11,7 +12,6 @@ vllm = pytest.importorskip("vllm")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
 from models import NEW_TOKENS, make_checkpoint, prompts, real_checkpoint  # noqa: E402
-from vllm.compilation import monitor  # noqa: E402
 
 from support import ON_GPU, assert_close, attend, ints, needs_gpu, normal, paged  # noqa: E402
 
@@ -48,7 +48,8 @@ def engine(checkpoint, **options):
         vllm.distributed.destroy_distributed_environment()
         torch._dynamo.reset()
         type(vllm.platforms.current_platform)._global_graph_pool = None
-        monitor.set_cudagraph_capturing_enabled(True)
+        if IS_OLDEST:
+            import_module("vllm.compilation.monitor").set_cudagraph_capturing_enabled(True)
         gc.collect()
 
 

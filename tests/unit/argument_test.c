@@ -157,6 +157,9 @@ TEST(masks_that_look_ahead_are_checked) {
   args = usual_request();
   args.tree_mask = aligned;
   assert_field_refused(launch, args, lookahead, 1, CUBINET_UNSUPPORTED);
+  args.chunk = 64;
+  args.flags |= CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY;
+  assert_refused(launch(&args), CUBINET_UNSUPPORTED, "tree_mask");
 }
 
 TEST(other_item_types_bring_their_alignment) {

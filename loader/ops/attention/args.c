@@ -27,8 +27,11 @@ static cubinet_status check_masks(const cubinet_attention_args *args) {
   TRY(check_range("window", args->window, 0, INT32_MAX));
   TRY(check_range("chunk", args->chunk, 0, INT32_MAX));
   TRY(check_range("lookahead", args->lookahead, 0, ATTENTION_MAX_INDEX - 1));
-  if (args->flags & CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY)
-    TRY(check_unset("CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY", args->chunk == 0, "chunk is 0"));
+  if (args->flags & CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY) {
+    static const char name[] = "CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY";
+    TRY(check_unset(name, args->chunk == 0, "chunk is 0"));
+    TRY(check_no_tree(args, name, true));
+  }
   TRY(check_no_tree(args, "lookahead", args->lookahead != 0));
   TRY(check_no_tree(args, "span_offsets", args->span_offsets != NULL));
   TRY(check_no_tree(args, "CUBINET_ATTENTION_SYMMETRIC_ALIBI",

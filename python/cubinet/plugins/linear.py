@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubinet import capi, nn, pack
+from cubinet import capi, nn
+from cubinet.ops import pack
 from cubinet.ops._operator import device_facts
 from cubinet.plugins.support import refuse
 

@@ -268,7 +268,8 @@ static void check_random(const Entry *entry) {
                         &spec.k_per_head,    &spec.symmetric,   &spec.latent};
   for (int i = 0; i < COUNT(rare); ++i)
     *rare[i] = one_in(random, 4);
-  spec.chunks_from_first_key = spec.chunk != 0 && spec.first_keys != NULL && one_in(random, 2);
+  spec.chunks_from_first_key =
+      !spec.tree && spec.chunk != 0 && spec.first_keys != NULL && one_in(random, 2);
   spec.two_sided = !spec.tree && one_in(random, 2);
   if (!spec.tree && one_in(random, 3))
     spec.lookahead = 1 + random_below(random, 2 * entry->tile_tokens);

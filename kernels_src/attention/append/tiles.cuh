@@ -69,10 +69,10 @@ struct PanelTile {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const char *source = reinterpret_cast<const char *>(filled_source(own_source, round));
-      const char *own = source + u32(filled_channel(0)) * 2;
+      const char *own = source + u64(u32(filled_channel(0))) * 2;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        ptx::cp_async(tile + offset(warp, round, panel), u64(own + panel * 128),
+        ptx::cp_async(tile + offset(warp, round, panel), u64(own + i64(panel) * 128),
                       filled_channel(panel) < channels);
     }
   }

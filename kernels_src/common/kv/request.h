@@ -157,7 +157,8 @@ SHARED_FUNCTION Span add_spans(const AttentionParams *params, int index, Span po
     return positions;
   NOT_UNROLLED
   for (int item = items.begin; item < items.end; ++item) {
-    const int begin = READ_ITEM(spans->ends, 2 * item), end = READ_ITEM(spans->ends, 2 * item + 1);
+    const int pair = 2 * item;
+    const int begin = READ_ITEM(spans->ends, pair), end = READ_ITEM(spans->ends, pair + 1);
     if (begin > high || end <= low)
       continue;
     const int first = clamped(begin, low > spans->behind ? low - spans->behind : 0, 0x7fffffff);

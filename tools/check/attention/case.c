@@ -25,15 +25,16 @@ static int span_count_of(int request) {
 
 static ReferenceMask mask_without_tree(const AttentionSpec *spec, int request, long query) {
   const int first_new_key = spec->lengths[request] - queries_of(spec, request);
+  const int first_key = spec->first_keys != NULL ? spec->first_keys[request] : 0;
   return (ReferenceMask){
       .position = query + (spec->positions != NULL ? spec->positions[request] : first_new_key),
       .causal = spec->causal,
-      .first_key = spec->first_keys != NULL ? spec->first_keys[request] : 0,
+      .first_key = first_key,
       .window = spec->window,
       .chunk = spec->chunk,
       .first_new_key = first_new_key,
       .query = query,
-      .chunk_origin = spec->chunks_from_first_key ? spec->first_keys[request] : 0,
+      .chunk_origin = spec->chunks_from_first_key ? first_key : 0,
       .lookahead = spec->lookahead,
       .spans = spec->spans != NULL ? spans_of(spec, request) : NULL,
       .span_count = span_count_of(request),

@@ -66,6 +66,13 @@ def test_the_table_compares_with_the_fastest_peer():
     assert "- B: absent" in table
 
 
+def test_the_summary_has_the_geometric_mean_and_the_losses():
+    times = {"win": 40, "noise": 9.9, "loss": 5, "alone": None}
+    rows = [dict(case=c, us=10, peers={"A": {"us": t} if t else {}}) for c, t in times.items()]
+    assert compare.summarise(rows).endswith("of 3 cases: 1.256\n- behind on loss: 0.50")
+    assert compare.summarise(rows[3:]) == "No peer ran."
+
+
 @simulates
 @pytest.mark.parametrize(
     ("words", "reason"),

@@ -8,10 +8,12 @@ import argparse
 import json
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 
 from bench.programs import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 
 USUAL_FILTERS = ["decode/*", "append/*", "mla/*", "int[48]/*", "nvfp4/*", "fp8/*"]
+NOISE = 1.02
 
 
 def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
@@ -55,6 +57,17 @@ def format_table(rows: list[Row]) -> str:
     return "\n".join([markdown_table(lines), "", *reasons]).rstrip()
 
 
+def summarise(rows: list[Row]) -> str:
+    """Of the cases that a peer ran: the mean speed-up, and the losses, worst first."""
+    ratios = {row["case"]: us / row["us"] for row in rows if (us := fastest_peer_us(row))}
+    if not ratios:
+        return "No peer ran."
+    losses = sorted((ratio, case) for case, ratio in ratios.items() if ratio * NOISE < 1)
+    mean = geometric_mean(ratios.values())
+    lines = [f"Speed-up over the fastest peer, geometric mean of {len(ratios)} cases: {mean:.3f}"]
+    return "\n".join(lines + [f"- behind on {case}: {ratio:.2f}" for ratio, case in losses])
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--filter", action="append", metavar="GLOB", help="as in cubinet-check")
     parser.add_argument("--peers", default="*", metavar="GLOB", help="only those of these names")
@@ -78,7 +91,7 @@ def run(options: argparse.Namespace) -> None:
     versions = timing.versions()
     print(f"{device}; " + ", ".join(f"{name} {version}" for name, version in versions.items()))
     print("Microseconds for a call, with the largest relative error of a sampled row.\n")
-    print(format_table(rows))
+    print(format_table(rows), summarise(rows), sep="\n\n")
     if options.json:
         report = {"device": device, "versions": versions, "results": rows}
         options.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -6,8 +6,9 @@ import importlib.util
 import math
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatch
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +18,7 @@ FEWEST_CALLS = 12
 REPLAYS = 9
 
 Call = Callable[[], torch.Tensor]
+Peer = TypeVar("Peer")
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -58,6 +60,11 @@ def measure(
         return {"reason": f"{type(failure).__name__}: {failure}".splitlines()[0][:200]}
 
 
+def named(peers: Mapping[str, Peer], wanted: str) -> dict[str, Peer]:
+    """Those whose names match a glob, in any case."""
+    return {name: peer for name, peer in peers.items() if fnmatch(name.lower(), wanted.lower())}
+
+
 def import_flashinfer(module: str) -> Any:
     """Imports one module without the package's __init__, which pulls in unrelated packages."""
     if "flashinfer" not in sys.modules:
@@ -70,6 +77,8 @@ def import_flashinfer(module: str) -> Any:
 
 def versions() -> dict[str, str]:
     found = {"torch": str(torch.__version__), "cuDNN": str(torch.backends.cudnn.version())}
-    for package in importlib.metadata.distributions(name="flashinfer-python"):
-        found["FlashInfer"] = package.version
+    names = {"flashinfer-python": "FlashInfer", "vllm": "vLLM", "humming-kernels": "Humming"}
+    for name, title in names.items():
+        for package in importlib.metadata.distributions(name=name):
+            found[title] = package.version
     return found

@@ -1,19 +1,18 @@
-"""Attention: XQA, the decode and paged prefill of FlashInfer, and cuDNN through PyTorch.
+"""Attention: FlashAttention-3 from vLLM, XQA and FlashInfer, and cuDNN through PyTorch.
 
 As in cubinet's own benchmark, pages are shuffled and token-major, data is random, and one call
-never overlaps the next. FlashInfer's host planning step is not timed.
+never overlaps the next. Planning that a model's layers share is not timed.
 """
 
 import math
-from collections.abc import Sequence
-from fnmatch import fnmatch
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.timing import Call, copies_for, import_flashinfer, measure
+from bench.timing import Call, copies_for, import_flashinfer, measure, named
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn}
 WORKSPACE_BYTES = 256 << 20
@@ -23,30 +22,69 @@ def integers(values: Sequence[int]) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device="cuda")
 
 
-class Batch:
-    """One request's shape, with several copies of its queries and cache behind one page table."""
+class Pages:
+    """The lengths and the shuffled page table of a request that cubinet-check describes."""
 
-    def __init__(self, request: dict[str, Any], copies: int) -> None:
+    def __init__(self, request: dict[str, Any]) -> None:
         self.lengths: list[int] = request["lengths"]
         self.q_heads, self.kv_heads = request["q_heads"], request["kv_heads"]
-        self.head_dim = request["head_dim"]
         self.page_size, self.q_len = request["page_size"], request["q_len"]
         self.dtype, self.kv_dtype = DTYPES[request["dtype"]], DTYPES[request["kv_dtype"]]
         self.page_counts = [math.ceil(length / self.page_size) for length in self.lengths]
-        pages = sum(self.page_counts)
-        self.page_ids = torch.randperm(pages, dtype=torch.int32, device="cuda")
+        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device="cuda")
         self.table = torch.nn.utils.rnn.pad_sequence(
             list(self.page_ids.split(self.page_counts)), batch_first=True
         )
-        pool = (pages, self.page_size, self.kv_heads, self.head_dim)
+        self.q_offsets = integers(range(len(self.lengths) + 1)) * self.q_len
+        self.page_offsets = integers([0, *self.page_counts]).cumsum(0, dtype=torch.int32)
+
+    def noise(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.dtype, device="cuda")
+
+    def flash_attention(self, head_dim: int, head_dim_v: int) -> Callable[..., torch.Tensor]:
+        """FlashAttention-3 on this batch, with its schedule made. It still needs q, k and v."""
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+        lengths = integers(self.lengths)
+        shared = {
+            "max_seqlen_q": self.q_len,
+            "max_seqlen_k": max(self.lengths),
+            "cu_seqlens_q": self.q_offsets,
+            "causal": True,
+        }
+        schedule = get_scheduler_metadata(
+            batch_size=len(self.lengths),
+            num_heads_q=self.q_heads,
+            num_heads_kv=self.kv_heads,
+            headdim=head_dim,
+            headdim_v=head_dim_v,
+            cache_seqlens=lengths,
+            qkv_dtype=self.kv_dtype,
+            page_size=self.page_size,
+            **shared,
+        )
+        return partial(
+            flash_attn_varlen_func,
+            seqused_k=lengths,
+            block_table=self.table,
+            scheduler_metadata=schedule,
+            fa_version=3,
+            **shared,
+        )
+
+
+class Batch(Pages):
+    """Several copies of the queries and the cache, behind one page table."""
+
+    def __init__(self, request: dict[str, Any], copies: int) -> None:
+        super().__init__(request)
+        self.head_dim = request["head_dim"]
+        pool = (len(self.page_ids), self.page_size, self.kv_heads, self.head_dim)
         queries = (len(self.lengths) * self.q_len, self.q_heads, self.head_dim)
         self.copies = [
-            (self.noise(queries), *(self.noise(pool).to(self.kv_dtype) for _ in "kv"))
+            (self.noise(*queries), *(self.noise(*pool).to(self.kv_dtype) for _ in "kv"))
             for _ in range(copies)
         ]
-
-    def noise(self, shape: tuple[int, ...]) -> torch.Tensor:
-        return torch.randn(shape, dtype=self.dtype, device="cuda")
 
     def gather(self, pool: torch.Tensor, request: int) -> torch.Tensor:
         """[kv_heads, tokens, head_dim]"""
@@ -56,7 +94,7 @@ class Batch:
     def plan_arguments(self) -> tuple[Any, ...]:
         """The CSR table and the shape, as FlashInfer's planners take them."""
         return (
-            integers([0, *self.page_counts]).cumsum(0, dtype=torch.int32),
+            self.page_offsets,
             self.page_ids,
             integers([(length - 1) % self.page_size + 1 for length in self.lengths]),
             self.q_heads,
@@ -78,6 +116,15 @@ class Batch:
             difference = out[end].double().reshape(expected.shape) - expected
             errors.append((difference.norm(dim=-1) / expected.norm(dim=-1)).max())
         return float(torch.stack(errors).max())
+
+
+def flash_attention(batch: Batch) -> list[Call]:
+    """Over an e4m3 cache it takes e4m3 queries, whose quantisation is not timed."""
+    call = batch.flash_attention(batch.head_dim, batch.head_dim)
+    return [
+        partial(call, q.to(batch.kv_dtype), k, v, out=torch.empty_like(q))
+        for q, k, v in batch.copies
+    ]
 
 
 def xqa(batch: Batch) -> list[Call]:
@@ -105,8 +152,7 @@ def flashinfer(batch: Batch) -> list[Call]:
         wrapper.plan(*batch.plan_arguments(), **dtypes)
     else:
         wrapper = import_flashinfer("prefill").BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
-        offsets = integers(range(len(batch.lengths) + 1)) * batch.q_len
-        wrapper.plan(offsets, *batch.plan_arguments(), causal=True, **dtypes)
+        wrapper.plan(batch.q_offsets, *batch.plan_arguments(), causal=True, **dtypes)
     return [
         partial(wrapper.run, q, (k, v), out=torch.empty_like(q), enable_pdl=False)
         for q, k, v in batch.copies
@@ -132,12 +178,12 @@ def cudnn(batch: Batch) -> list[Call]:
     return [partial(call, q, contiguous(k), contiguous(v)) for q, k, v in batch.copies]
 
 
-PEERS = {"XQA": xqa, "FlashInfer": flashinfer, "cuDNN (contiguous)": cudnn}
+PEERS = {"FA3": flash_attention, "XQA": xqa, "FlashInfer": flashinfer, "cuDNN (contiguous)": cudnn}
 
 
 def time_peers(request: dict[str, Any], size: int, wanted: str) -> dict[str, dict[str, Any]]:
     """`request` is as cubinet-check describes it, and `size` the bytes of its cache."""
-    peers = {name: peer for name, peer in PEERS.items() if fnmatch(name.lower(), wanted.lower())}
+    peers = named(PEERS, wanted)
     if not request["plain"] or request["kv_dtype"] not in DTYPES or request["page_size"] == 0:
         reason = "only paged caches of fp16, bf16 or e4m3, without options, are compared"
         return {name: {"reason": reason} for name in peers}

@@ -68,8 +68,10 @@ cubinet_status read_call(const Operator *op, const void *theirs, void *args, boo
 /* `scope` is null for a query. */
 static cubinet_status make_plan(const Operator *op, Args *resolved, const cubinet_device *device,
                                 const ContextScope *scope, Plan *plan) {
+  uint32_t flags = 0;
+  memcpy(&flags, resolved->bytes + op->flags, sizeof flags);
   reduce_operands(op, resolved);
-  start_plan(plan, device, scope);
+  start_plan(plan, device, scope, (flags & CUBINET_DEPENDENT_LAUNCH) != 0);
   TRY(op->plan(resolved, plan));
   if (scope == NULL || op->workspace == 0)
     return CUBINET_OK;

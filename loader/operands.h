@@ -71,6 +71,7 @@ static inline int aligned_elements(cubinet_dtype dtype) {
 }
 
 static inline cubinet_status check_flags(uint32_t flags, uint32_t known) {
+  known |= CUBINET_DEPENDENT_LAUNCH;
   if ((flags & ~known) == 0)
     return CUBINET_OK;
   return FAIL(CUBINET_UNSUPPORTED, "flags has the bits 0x%x, which cubinet %s does not know",

@@ -19,7 +19,8 @@ typedef struct Operand {
 #define OPTIONAL(field, alignment)                                                                 \
   { #field, offsetof(Args, field), alignment, false }
 #define OPERATOR_ARGS(type, last_field_of_first_release)                                           \
-  .args = {SIZES_OF(type, last_field_of_first_release)}, .kernel_name = offsetof(type, kernel_name)
+  .args = {SIZES_OF(type, last_field_of_first_release)}, .flags = offsetof(type, flags),           \
+  .kernel_name = offsetof(type, kernel_name)
 
 /* For CUBINET_LOG. */
 typedef struct Explanation {
@@ -30,7 +31,8 @@ typedef struct Explanation {
 typedef struct Operator {
   const char *name;
   SizedType args;
-  uint16_t kernel_name; /* its offset in the arguments */
+  uint16_t flags;       /* their offset in the arguments */
+  uint16_t kernel_name; /* the same */
   uint16_t workspace;   /* the same, or 0 if there is none; workspace_bytes follows it */
 
   /* Up to a null name. Where a thread has no context, the first one's owner is taken. */

@@ -5,7 +5,9 @@
 
 #include "sized.h"
 
-void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope) {
+void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope,
+                bool starts_early) {
+  plan->starts_early = starts_early;
   plan->device = device;
   plan->scope = scope;
   plan->stored_bytes = plan->workspace_bytes = 0;
@@ -68,15 +70,14 @@ cubinet_status largest_cluster(const KernelRow *row, const ContextScope *scope, 
   return DRIVER_CALL(cuOccupancyMaxPotentialClusterSize, blocks, function, &config);
 }
 
-/* Only a call's later kernels start early: overlap with the caller's own is not ours to assume. */
-static cubinet_status start(const Launch *launch, DriverFunction function, bool follows_our_own,
+static cubinet_status start(const Launch *launch, DriverFunction function, bool may_start_early,
                             DriverStream stream) {
   void *params = launch->params;
   const unsigned threads = launch->threads, shared_bytes = shared_bytes_of(launch);
   const uint32_t *grid = launch->grid;
   DriverLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (follows_our_own && launch->row->is_dependent_launch)
+  if (may_start_early && launch->row->is_dependent_launch)
     attributes[count++] =
         (DriverLaunchAttribute){DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   if (launch->cluster != 0)
@@ -101,6 +102,6 @@ cubinet_status run_plan(const Plan *plan) {
     TRY(load_kernel(plan->scope->state, launch->row, &functions[i]));
   }
   for (int i = 0; i < plan->launch_count; ++i)
-    TRY(start(&plan->launches[i], functions[i], i > 0, plan->scope->stream));
+    TRY(start(&plan->launches[i], functions[i], i > 0 || plan->starts_early, plan->scope->stream));
   return CUBINET_OK;
 }

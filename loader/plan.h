@@ -22,10 +22,12 @@ typedef struct Plan {
   Launch launches[CUBINET_MAX_LAUNCHES];
   int launch_count;
   int main_launch;
+  bool starts_early; /* under the caller's previous kernel */
   size_t workspace_bytes;
 } Plan;
 
-void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope);
+void start_plan(Plan *plan, const cubinet_device *device, const ContextScope *scope,
+                bool starts_early);
 
 /* The SMs that a call plans for. A budget of 0 stands for all. */
 static inline int usable_sms(const Plan *plan, int sm_budget) {

@@ -51,6 +51,12 @@ enum {
   CUBINET_OUT_OF_MEMORY = 8
 };
 
+/* Valid in the flags of every operator. From sm_90 on, the call's first kernel may then start while
+ * the stream's previous kernel still runs (programmatic dependent launch), and a GEMM fetches
+ * weights into L2 meanwhile. It uses no operand before that kernel has finished, so any kernel may
+ * come before it, and the results have the same bits. */
+enum { CUBINET_DEPENDENT_LAUNCH = 1 << 24 };
+
 typedef int32_t cubinet_dtype; /* one of CUBINET_DTYPES */
 
 /* The library's own CUBINET_VERSION. */
@@ -102,7 +108,7 @@ typedef struct cubinet_property {
 
 enum {
   CUBINET_KERNEL_PORTABLE = 1,         /* uses only what every GPU from sm_80 on has */
-  CUBINET_KERNEL_DEPENDENT_LAUNCH = 2, /* starts while the call's previous kernel still runs */
+  CUBINET_KERNEL_DEPENDENT_LAUNCH = 2, /* can start while the previous kernel still runs */
   CUBINET_KERNEL_PTX = 4               /* embedded as PTX, in a build for checks by proxy */
 };
 

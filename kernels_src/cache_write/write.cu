@@ -403,12 +403,14 @@ DEVICE WriteParams without_options(const WriteParams &params) {
 
 KERNEL_TRAITS(.op = "cache_write", .role = "write", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(WriteParams), .threads = kThreads,
-              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm)
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(WriteProperties, .dtype = Format::kDtype, .head_dim = {8, HEAD_DIM, 8},
                   .head_dim_v = {8, HEAD_DIM, 8}, .latent = {0, kServesLatent},
                   .lane_channels = 8 * kChunks)
 
 KERNEL_ENTRY(WriteParams, kRegisters) {
+  await_previous_kernel();
   if (kChunks > 1 || params.has_options == 1)
     write_token(params);
   else

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/traits.h"
-#include "ptx/types.cuh"
+#include "ptx/launch.cuh"
 
 #define KERNEL_JOIN_TOKENS(a, b) a##b
 #define KERNEL_JOIN(a, b) KERNEL_JOIN_TOKENS(a, b)
@@ -28,3 +28,11 @@
 #define KERNEL_ENTRY(Params, registers)                                                            \
   extern "C" __global__ void __maxnreg__(registers)                                                \
       KERNEL_NAME(const __grid_constant__ Params params)
+
+// A kernel that can be the first of a call does this in all threads before it touches global
+// memory, since it may have started under any kernel of the caller's (PDL). It lets the next one
+// start only now, so that a combining kernel can read the call's inputs before its own wait.
+DEVICE void await_previous_kernel() {
+  ptx::griddep_wait();
+  ptx::griddep_launch_dependents();
+}

@@ -16,6 +16,7 @@ KERNEL_TRAITS(.op = "gemm", .role = "combine_parts", .backend = PORTABLE_BACKEND
               .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(GemmParams, 64) {
+  ptx::griddep_launch_dependents();
   const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
   const EpilogueInputs inputs[] = {
       {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};

@@ -5,9 +5,6 @@
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
 // matter to an MMA, as long as both sides agree. Nothing passes through shared memory before the
 // end, where one barrier publishes the warps' sums.
-//
-// A thread waits for the preparing kernel before it loads x, and only then lets the combining
-// kernel start, which waits for this whole grid.
 #pragma once
 
 #include "gemm/epilogue.cuh"

@@ -98,8 +98,10 @@ typedef struct GemmParams {
   int k;
   int k_blocks; /* of K_BLOCK columns */
   Divisor parts;
-  int warps;  /* narrow: of a block */
-  int paired; /* sm90: two blocks share their loads of x */
+  int warps;      /* narrow: of a block */
+  int paired;     /* sm90: two blocks share their loads of x */
+  int prefetched; /* K blocks of weights that a block asks for while the previous kernel runs */
+  int unused;
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
@@ -132,5 +134,5 @@ typedef struct Sm90GemmParams {
   TensorMap y;
 } Sm90GemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 360 && sizeof(Sm90GemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 368 && sizeof(Sm90GemmParams) == 768,
                      "host and device must agree on the layout");

@@ -5,9 +5,6 @@
 // thread's wait for its own copies, publishes a stage and frees the one before; the first publishes
 // the channels' factors too. After a last barrier, each warp turns its sums around in a part of the
 // ring that is its own, between warp barriers.
-//
-// A thread waits for the preparing kernel before it loads x, and only then lets the combining
-// kernel start, which waits for this whole grid.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -79,14 +76,12 @@ template <class Storage, class Fetch, class Multiply>
 DEVICE void run_ring(Storage &shared, const GemmParams &params, const Tile &tile, int first,
                      int end, Fetch fetch, Multiply multiply) {
   constexpr int kStages = Storage::kStages;
-  ptx::griddep_wait();
 #pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) {
     if (first + i < end)
       fetch(shared.stages[i], first + i);
     ptx::cp_async_commit();
   }
-  ptx::griddep_launch_dependents();
   shared.epilogue_terms[threadIdx.x] =
       EpilogueInputs(params, tile.channel + int(threadIdx.x)).terms(params);
 #pragma unroll 1

@@ -59,10 +59,11 @@ DEVICE uint4 prepare_chunk(const GemmParams &params, u32 token, u32 chunk) {
 } // namespace
 
 KERNEL_TRAITS(.op = "gemm", .role = "prepare", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8)
+              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(GemmParams, 48) {
-  ptx::griddep_launch_dependents();
+  await_previous_kernel();
   const u32 index = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = divide(index, params.prepare.chunks);
   const u32 chunk = index - token * params.prepare.chunks.value;

@@ -4,7 +4,6 @@
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
 #include "gemm/params.h"
-#include "ptx/launch.cuh"
 
 // The same kernels serve NVFP4 and MXFP4 weights, and either output from e4m3 activations.
 // clang-format off
@@ -45,4 +44,46 @@ DEVICE KBlocks own_k_blocks(const GemmParams &params) {
   const u32 start = params.paired ? 0 : blockIdx.y * u32(params.k_blocks);
   return {int(divide(start, params.parts)),
           int(divide(start + u32(params.k_blocks), params.parts))};
+}
+
+// Of packed weights, the K block of the panel that holds `channel`. Panels beyond the last repeat
+// it.
+DEVICE const char *locate_k_block(const GemmParams &params, int channel, int k_block) {
+  const u64 panel = u32(min(channel, params.n - 1)) / PANEL_CHANNELS;
+  return params.packed.panels +
+         (panel * u32(params.k_blocks) + u32(k_block)) * u32(params.packed.k_block_bytes);
+}
+
+DEVICE int strip_of(int channel) {
+  return int(u32(channel) % PANEL_CHANNELS / STRIP_CHANNELS);
+}
+
+// A thread asks for a row of e4m3 weights. Of packed ones, a strip stands for a quarter of its
+// panel.
+template <bool kPacked>
+DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int channels) {
+  const int own = int(threadIdx.x) * (kPacked ? STRIP_CHANNELS : 1), channel = first_channel + own;
+  if (own >= channels || channel >= params.n)
+    return;
+  const KBlocks k_blocks = own_k_blocks(params);
+  const int count = min(k_blocks.end - k_blocks.first, params.prefetched);
+  if constexpr (kPacked) {
+    const u32 quarter = u32(count * params.packed.k_block_bytes) / 4;
+    ptx::prefetch_l2(locate_k_block(params, channel, k_blocks.first) +
+                         u64(strip_of(channel)) * quarter,
+                     quarter);
+  } else {
+    const int column = k_blocks.first * K_BLOCK,
+              bytes = min(count * K_BLOCK, params.k - column) & -16;
+    if (bytes > 0)
+      ptx::prefetch_l2(params.w.data + ((channel * params.w.stride + column) & -16), u32(bytes));
+  }
+}
+
+// How every main kernel starts. The block's first tile has these channels.
+template <bool kPacked>
+DEVICE void prefetch_and_await(const GemmParams &params, int first_channel, int channels) {
+  if (ptx::kHasDependentLaunch && params.prefetched != 0)
+    prefetch_weights<kPacked>(params, first_channel, channels);
+  await_previous_kernel();
 }

@@ -49,10 +49,12 @@ DEVICE float merge_chunk(const MergeParams &params, int token, int head, int chu
 } // namespace
 
 KERNEL_TRAITS(.op = "merge", .role = "merge", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(MergeParams), .threads = kThreads, .blocks_per_sm = 4)
+              .params_bytes = sizeof(MergeParams), .threads = kThreads, .blocks_per_sm = 4,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(MergeProperties, .dtype = Format::kDtype, .head_dim = {8, 1 << 16, 8})
 
 KERNEL_ENTRY(MergeParams, 48) {
+  await_previous_kernel();
   const int lanes = 1 << params.lane_shift, first_chunk = int(threadIdx.x) & (lanes - 1);
   const u32 row = blockIdx.x * (kThreads >> params.lane_shift) + (threadIdx.x >> params.lane_shift);
   const bool exists = row < u32(params.rows);

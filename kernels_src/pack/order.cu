@@ -6,9 +6,11 @@
 #include "ptx/memory.cuh"
 
 KERNEL_TRAITS(.op = "pack", .role = "order", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(PackParams), .threads = kWarpLanes, .blocks_per_sm = 16)
+              .params_bytes = sizeof(PackParams), .threads = kWarpLanes, .blocks_per_sm = 16,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(PackParams, 32) {
+  await_previous_kernel();
   const int group = int(blockIdx.x);
   int next = group * params.group_size;
 #pragma unroll 4

@@ -160,12 +160,14 @@ private:
 
 KERNEL_TRAITS(.op = "pack", .role = "pack", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(PackParams), .threads = kThreads,
-              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 4)
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 4,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(PackProperties,
                   .weight = {Codes::kDtype, Codes::kHasZeros ? Codes::kDtype : CUBINET_MXFP4},
                   .dtype = Format::kDtype)
 
 KERNEL_ENTRY(PackParams, 64) {
+  await_previous_kernel();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int thread = int(threadIdx.x),
             channel = int(blockIdx.x) * STRIP_CHANNELS + thread % STRIP_CHANNELS;

@@ -1,4 +1,4 @@
-// Programmatic dependent launch. Before sm_90 kernels of a stream never overlap, so both calls
+// Programmatic dependent launch. Before sm_90 kernels of a stream never overlap, so these calls
 // are empty there.
 #pragma once
 
@@ -19,6 +19,14 @@ DEVICE void griddep_launch_dependents() {
 DEVICE void griddep_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts these bytes on their way to L2. That is safe before the wait, whoever writes them, since
+// all writes pass through L2. Address and size are multiples of 16.
+DEVICE void prefetch_l2([[maybe_unused]] const void *address, [[maybe_unused]] u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
 #endif
 }
 

@@ -120,10 +120,12 @@ DEVICE void store_nvfp4(const QuantizeParams &params, const Piece &piece, const 
 constexpr int kTarget = TO_NVFP4 ? CUBINET_NVFP4 : CUBINET_E4M3;
 
 KERNEL_TRAITS(.op = "quantize", .role = "quantize", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(QuantizeParams), .threads = kThreads, .blocks_per_sm = 4)
+              .params_bytes = sizeof(QuantizeParams), .threads = kThreads, .blocks_per_sm = 4,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(QuantizeProperties, .act_dtype = kTarget, .dtype = Format::kDtype)
 
 KERNEL_ENTRY(QuantizeParams, 64) {
+  await_previous_kernel();
   Piece pieces[QUANTIZE_PIECES];
 #pragma unroll
   for (u32 i = 0; i < QUANTIZE_PIECES; ++i)

@@ -54,7 +54,9 @@ class PackedLinear(_Linear):
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """A bias given here stands for the layer's own."""
         weights = PackedWeights(self.packed, *self._description)
-        return gemm(x.contiguous(), weights, self.bias if bias is None else bias)
+        return gemm(
+            x.contiguous(), weights, self.bias if bias is None else bias, dependent_launch=True
+        )
 
 
 def _dtype_of(scales: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -217,8 +219,18 @@ class FP8Linear(_Linear):
         """A bias given here stands for the layer's own."""
         bias = self.bias if bias is None else bias
         codes, x_scales = (
-            quantize(x.contiguous()) if self.quantize_input else (x.contiguous(), None)
+            quantize(x.contiguous(), dependent_launch=True)
+            if self.quantize_input
+            else (x.contiguous(), None)
         )
         w, w_scales = self.codes.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
-        y = gemm(codes, w, bias, w_scales=w_scales, x_scales=x_scales, dtype=x.dtype)
+        y = gemm(
+            codes,
+            w,
+            bias,
+            w_scales=w_scales,
+            x_scales=x_scales,
+            dtype=x.dtype,
+            dependent_launch=True,
+        )
         return forward_only(y, x)

@@ -38,7 +38,7 @@ static cubinet_status predict_one(const Timing *timing, const cubinet_device *de
     TRY(cubinet_pack_query(&weights, &args.w_packing, &(size_t){0}));
   cubinet_gemm_args resolved;
   Plan plan;
-  start_plan(&plan, device, NULL);
+  start_plan(&plan, device, NULL, false);
   TRY(read_call(&gemm_operator, &args, &resolved, false));
   TRY(plan_gemm(&resolved, &plan));
   *time = ((const GemmCall *)plan.storage)->nanoseconds;

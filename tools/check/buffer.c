@@ -10,6 +10,8 @@ enum {
   PERIOD_BYTES = 1024 * 1021, /* whole rows, but a prime number of KB: pages differ */
 };
 
+LiveBuffers live_buffers;
+
 static Buffer create(size_t bytes, size_t period, size_t guard) {
   Buffer buffer = {.bytes = bytes, .period = period, .guard = guard};
   buffer.host = allocate(period + 1, 1);
@@ -18,6 +20,10 @@ static Buffer create(size_t bytes, size_t period, size_t guard) {
   if (guard > 0)
     GPU_CALL(cuMemsetD8_v2, buffer.device, POISON, bytes + 2 * guard);
   buffer.device += guard;
+  if (live_buffers.count == sizeof live_buffers.of / sizeof(Extent))
+    give_up("more buffers exist than can be listed");
+  if (live_buffers.is_on)
+    live_buffers.of[live_buffers.count++] = (Extent){buffer.device, bytes};
   return buffer;
 }
 
@@ -48,6 +54,9 @@ Buffer create_floats(size_t count, double low, double high, Random *random) {
 void destroy_buffer(Buffer *buffer) {
   if (buffer->host == NULL)
     return;
+  for (int i = 0; i < live_buffers.count; ++i)
+    if (live_buffers.of[i].start == buffer->device)
+      live_buffers.of[i] = live_buffers.of[--live_buffers.count];
   GPU_CALL(cuMemFree_v2, buffer->device - buffer->guard);
   free(buffer->host);
   *buffer = (Buffer){0};

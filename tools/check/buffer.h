@@ -32,6 +32,21 @@ static inline double float_at(const Buffer *buffer, size_t index, double absent)
 
 void destroy_buffer(Buffer *buffer);
 
+typedef struct Extent {
+  DriverAddress start;
+  size_t bytes;
+} Extent;
+
+/* While `is_on`, the device memory of the buffers that exist is listed. Only for a single thread.
+ */
+typedef struct LiveBuffers {
+  bool is_on;
+  int count;
+  Extent of[256];
+} LiveBuffers;
+
+extern LiveBuffers live_buffers;
+
 void *device_pointer(const Buffer *buffer, size_t offset);
 void upload(const Buffer *buffer);
 void fill_device(const Buffer *buffer, unsigned char byte);

@@ -3,9 +3,13 @@
 #include <stdio.h>
 
 #include "check/neighbours.h"
+#include "check/producer.h"
 
 /* A round is one run of a neighbour, about 0.15 ms, with so many calls queued beside it. */
 enum { ROUNDS = 2, CALLS = 6, ROUND_CYCLES = 300000 };
+
+/* The places of the calls' flags: those beside neighbours, and then one under the producer. */
+enum { UNDER_PRODUCER = NEIGHBOUR_COUNT * ROUNDS * CALLS };
 
 bool is_busy_mode;
 
@@ -86,6 +90,15 @@ static void report_differences(const Call *call, const Buffer *flags, Verdict *v
   if (used > 0)
     fail(verdict, "%s: of %d calls, these had other bits than on a quiet GPU:%s", call->name,
          ROUNDS * CALLS, list);
+  if (((const int *)flags->host)[UNDER_PRODUCER] == 1)
+    fail(verdict, "%s: a dependent launch did not wait for the previous kernel", call->name);
+}
+
+static void queue_and_compare(const Call *call, Watched *watched, int count, DriverAddress differs,
+                              Verdict *verdict) {
+  call->queue(call->context, verdict);
+  for (Watched *own = watched; own < watched + count; ++own)
+    queue_comparison(own, differs);
 }
 
 bool check_when_busy(const Call *call, Verdict *verdict) {
@@ -93,19 +106,25 @@ bool check_when_busy(const Call *call, Verdict *verdict) {
     return true;
   static Buffer flags; /* one for each call */
   if (flags.host == NULL)
-    flags = create_input(sizeof(int) * NEIGHBOUR_COUNT * ROUNDS * CALLS);
+    flags = create_input(sizeof(int) * (UNDER_PRODUCER + 1));
   fill_device(&flags, 0);
   Watched watched[MOST_OUTPUTS];
   const int count = record_quiet_run(call, watched, verdict);
   for (size_t round = 0; round < (size_t)NEIGHBOUR_COUNT * ROUNDS; ++round) {
     start_neighbour((int)(round / ROUNDS), ROUND_CYCLES);
-    for (size_t i = 0; i < CALLS; ++i) {
-      call->queue(call->context, verdict);
-      for (Watched *own = watched; own < watched + count; ++own)
-        queue_comparison(own, flags.device + sizeof(int) * (round * CALLS + i));
-    }
+    for (size_t i = 0; i < CALLS; ++i)
+      queue_and_compare(call, watched, count, flags.device + sizeof(int) * (round * CALLS + i),
+                        verdict);
     GPU_CALL(cuStreamSynchronize, gpu.stream);
     await_neighbours();
+  }
+  if (gpu.device.sm >= 90) {
+    const uint32_t own_flags = *call->flags;
+    *call->flags |= CUBINET_DEPENDENT_LAUNCH;
+    queue_late_producer(POISON);
+    queue_and_compare(call, watched, count, flags.device + sizeof(int) * UNDER_PRODUCER, verdict);
+    *call->flags = own_flags;
+    GPU_CALL(cuStreamSynchronize, gpu.stream);
   }
   for (const Watched *own = watched; own < watched + count; ++own)
     GPU_CALL(cuMemFree_v2, own->before);

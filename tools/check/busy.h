@@ -10,11 +10,13 @@ typedef struct Call {
   const char *name; /* for a failure's message */
   void (*queue)(const void *context, Verdict *verdict);
   const void *context;
+  uint32_t *flags;                     /* of the arguments in that context */
   const Buffer *outputs[MOST_OUTPUTS]; /* null, or never created, where there are fewer */
 } Call;
 
 extern bool is_busy_mode;
 
-/* In busy mode, runs the call alone and then many times beside each neighbour, and compares the
- * bits. Every run starts from what the outputs hold now, and they hold that again afterwards. */
+/* In busy mode, runs the call alone, then many times beside each neighbour, and then as a dependent
+ * launch under a late producer, and compares the bits. Every run starts from what the outputs hold
+ * now, and they hold that again afterwards. */
 bool check_when_busy(const Call *call, Verdict *verdict);

@@ -76,6 +76,15 @@ DriverFunction load_ptx(const char *ptx, const char *entry) {
   return function;
 }
 
+/* An SM changes its split between L1 and shared memory only while it is idle. So a kernel that
+ * asked for a large L1 would keep the library's off its SM. */
+DriverFunction load_companion(const char *ptx, const char *entry) {
+  enum { PREFERRED_SHARED_MEMORY_CARVEOUT = 9, PERCENT = 100 };
+  DriverFunction function = load_ptx(ptx, entry);
+  GPU_CALL(cuFuncSetAttribute, function, PREFERRED_SHARED_MEMORY_CARVEOUT, PERCENT);
+  return function;
+}
+
 void begin_capture(void) {
   enum { GLOBAL_MODE = 0 }; /* the strictest: any unsafe call ruins the capture */
   GPU_CALL(cuStreamBeginCapture_v2, gpu.stream, GLOBAL_MODE);

@@ -39,6 +39,9 @@ void *allocate(size_t count, size_t size);
 /* The harness's own kernels are PTX, so that they run on any GPU and stay out of the table. */
 DriverFunction load_ptx(const char *ptx, const char *entry);
 
+/* The same, for one that must share its SMs with the library's kernels. */
+DriverFunction load_companion(const char *ptx, const char *entry);
+
 /* What is queued on gpu.stream between these two becomes a graph. */
 void begin_capture(void);
 DriverGraphExec end_capture(void);

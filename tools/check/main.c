@@ -21,7 +21,8 @@ static const char usage[] =
     "  --seed N       repeats a run; by default it is $CUBINET_SEED, or else new. It is printed\n"
     "  --json         prints {\"device\": ..., \"results\": [...]}\n"
     "  --busy         also repeats each case while other streams load the same SMs, L2 and\n"
-    "                 DRAM; it must give the bits that it gave on a quiet GPU\n"
+    "                 DRAM, and under a kernel that writes its operands late. It must give the\n"
+    "                 bits that it gave on a quiet GPU\n"
     "  --bench        times the benchmark cases, each beside a kernel that only reads its bytes.\n"
     "                 A filter may also spell out a case of your own, such as\n"
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
@@ -147,6 +148,7 @@ int main(int argc, char **argv) {
   const char *seed = getenv("CUBINET_SEED");
   options.seed = seed != NULL ? parse_seed(seed) : (uint64_t)time(NULL);
   parse_options(argc, argv, &options);
+  live_buffers.is_on = is_busy_mode;
   const bool has_gpu = open_gpu();
   if (!has_gpu)
     skip(&options.absence, cubinet_last_error());

@@ -66,16 +66,12 @@ static struct {
   DriverAddress arena;
 } state;
 
-/* An SM changes its split between L1 and shared memory only while it is idle. So a neighbour that
- * asked for a large L1 would keep the library's kernels off its SM, and disturb nothing. */
 static void load_neighbours(void) {
-  enum { NON_BLOCKING = 1, PREFERRED_SHARED_MEMORY_CARVEOUT = 9, PERCENT = 100 };
+  enum { NON_BLOCKING = 1 };
   GPU_CALL(cuStreamCreate, &state.stream, NON_BLOCKING);
   GPU_CALL(cuMemAlloc_v2, &state.arena, ARENA_BYTES);
-  for (int i = 0; i < NEIGHBOUR_COUNT; ++i) {
-    state.functions[i] = load_ptx(neighbours[i].ptx, "neighbour");
-    GPU_CALL(cuFuncSetAttribute, state.functions[i], PREFERRED_SHARED_MEMORY_CARVEOUT, PERCENT);
-  }
+  for (int i = 0; i < NEIGHBOUR_COUNT; ++i)
+    state.functions[i] = load_companion(neighbours[i].ptx, "neighbour");
 }
 
 const char *neighbour_name(int neighbour) {

@@ -11,7 +11,8 @@
 
 typedef struct SimCounts {
   long calls;
-  long launches; /* kernels that were run or captured */
+  long launches;           /* kernels that were run or captured */
+  long dependent_launches; /* of those */
   long module_loads;
   int live_modules;
   int primary_retains;

@@ -18,6 +18,7 @@ KERNEL_TRAITS(.op = "attention", .role = "append_combine", .backend = PORTABLE_B
               .blocks_per_sm = 3, .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, 80) {
+  ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   ScheduleReader schedule(params);
   const Schedule totals = schedule.totals();

@@ -19,7 +19,6 @@
 #include "attention/append/rows.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
-#include "ptx/launch.cuh"
 
 namespace {
 
@@ -240,8 +239,7 @@ ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PE
 KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
   if (params.has_options == 0) // never; this tells the compiler so
     return;
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
+  await_previous_kernel();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   if (warp == kWarps - 1 && params.queries.decode_limit == 0)

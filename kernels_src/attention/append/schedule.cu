@@ -8,7 +8,6 @@
 // schedule.
 #include "attention/append/items.cuh"
 #include "common/kernel.cuh"
-#include "ptx/launch.cuh"
 
 namespace {
 
@@ -131,10 +130,11 @@ DEVICE void list_class(const AttentionParams &params, const Work &own, const Rat
 
 KERNEL_TRAITS(.op = "attention", .role = "schedule", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kWarpLanes * kWarps,
-              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 1)
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 1,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, 64) {
-  ptx::griddep_launch_dependents();
+  await_previous_kernel();
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Work own = measure(params, lane_index());

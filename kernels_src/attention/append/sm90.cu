@@ -17,8 +17,7 @@
 // arrives. Tiles are written in the generic proxy and read by wgmma in the async proxy, so each
 // consumer has a proxy fence between its wait for `full` and its MMAs; that covers queries that it
 // has converted in place too. It releases a tile only after waiting for the MMAs that read it. An
-// item's description is free when all three groups are done with it. The producer warpgroup waits
-// for the scheduling kernel, and the consumers follow it.
+// item's description is free when all three groups are done with it.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
 #include "attention/append/feed.cuh"
@@ -26,7 +25,6 @@
 #include "attention/query_scale.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
-#include "ptx/launch.cuh"
 #include "ptx/sm90/wgmma.cuh"
 
 namespace {
@@ -89,7 +87,6 @@ struct Pipelines {
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
   Pipelines pipelines(shared);
   ScheduleReader schedule(params);
-  ptx::griddep_wait();
   const Schedule totals = schedule.totals();
   for (int number = int(blockIdx.x);; pipelines.items.release()) {
     Item &item = shared.items[pipelines.items.stage()];
@@ -430,7 +427,6 @@ ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PE
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so
     return;
-  ptx::griddep_launch_dependents();
   auto &shared = aligned_for_wgmma<SharedStorage>();
   if (threadIdx.x == 0) {
     shared.item_barriers.create(1, 3 * kWarpgroupThreads);
@@ -439,6 +435,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
     shared.value_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
   }
   ptx::sync_block();
+  await_previous_kernel();
   const int warp = find_warp_index();
   if (warp < 4) {
     ptx::setmaxnreg_dec<kProducerRegisters>();

@@ -37,6 +37,7 @@ KERNEL_TRAITS(.op = "attention", .role = ROLE, .backend = PORTABLE_BACKEND,
               .blocks_per_sm = kBlocksPerSm, .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
+  ptx::griddep_launch_dependents();
   combine(knowing_options(params, HAS_OPTIONS));
   end_after_splits();
 }

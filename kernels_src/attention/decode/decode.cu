@@ -24,7 +24,6 @@
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "attention/tree.cuh"
-#include "ptx/launch.cuh"
 
 namespace {
 
@@ -459,11 +458,11 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
 KERNEL_TRAITS(.op = "attention", .role = "decode", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
-              .local_bytes = sizeof(Carries))
+              .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(Carries))
 ATTENTION_PROPERTIES(kHeadDim, kHeadDim, DECODE_MOST_ROWS, CUBINET_SCALE_PER_TOKEN, TILE_ROWS)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  ptx::griddep_launch_dependents();
+  await_previous_kernel();
   Carries carries;
   const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
   // In this form the compiler lays the plain path first, which saves short calls 0.15 us.

@@ -119,6 +119,7 @@ KERNEL_TRAITS(.op = "attention", .role = "latent_combine", .backend = PORTABLE_B
               .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, 128) {
+  ptx::griddep_launch_dependents();
   if (params.has_options == 0)
     combine(knowing_options(params, false));
   else

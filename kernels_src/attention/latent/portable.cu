@@ -15,7 +15,6 @@
 #include "attention/latent/stream.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
-#include "ptx/launch.cuh"
 
 namespace {
 
@@ -300,11 +299,11 @@ DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
 KERNEL_TRAITS(.op = "attention", .role = "latent", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
-              .local_bytes = sizeof(WarpCarry))
+              .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(WarpCarry))
 LATENT_PROPERTIES(TILE_ROWS)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  ptx::griddep_launch_dependents();
+  await_previous_kernel();
   WarpCarry carry;
   if (params.has_options != 0)
     attend_share(knowing_options(params, true, true), carry);

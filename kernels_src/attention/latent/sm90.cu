@@ -22,7 +22,6 @@
 #include "attention/latent/scores.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
-#include "ptx/launch.cuh"
 #include "ptx/sm90/wgmma.cuh"
 
 namespace {
@@ -333,17 +332,17 @@ DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared, G
 KERNEL_TRAITS(.op = "attention", .role = "latent", .backend = 90,
               .params_bytes = sizeof(AttentionParams), .threads = 4 * kWarpgroupThreads,
               .shared_bytes = sizeof(SharedStorage) + kTileAlignment, .blocks_per_sm = 1,
-              .local_bytes = sizeof(GatherCarry))
+              .is_dependent_launch = true, .local_bytes = sizeof(GatherCarry))
 LATENT_PROPERTIES(kTileRows)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
-  ptx::griddep_launch_dependents();
   auto &shared = aligned_for_wgmma<SharedStorage>();
   if (threadIdx.x == 4 * kWarpgroupThreads - 1) {
     shared.tile_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
     shared.item_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
     shared.weight_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
   }
+  await_previous_kernel();
   GatherCarry carry;
   if (params.has_options != 0)
     attend_share(knowing_options(params, true, true), shared, carry);

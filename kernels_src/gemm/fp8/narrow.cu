@@ -117,9 +117,8 @@ KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params);
-  ptx::griddep_wait();
+  prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
   const EpilogueInputs inputs(params, Shared::own_channel());
-  ptx::griddep_launch_dependents();
   Sums sums = {};
 #pragma unroll 1
   for (int first = k_blocks.first + kBatch * warp; first < k_blocks.end;

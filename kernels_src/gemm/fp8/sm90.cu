@@ -199,7 +199,8 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 } // namespace
 
 KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
-              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS)
+              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
+              .is_dependent_launch = true)
 GEMM_PROPERTIES(CUBINET_E4M3, CUBINET_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_WGMMA, kTokens,
                 kChannels, SharedStorage::kStages)
 
@@ -207,7 +208,7 @@ KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   if (threadIdx.x == kConsumerThreads)
     ptx::prefetch_tensormap(&params.w);
-  run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(
+  run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40, false>(
       shared, params, 2 + params.gemm.gathers_scales * kWarpLanes,
       [&](int warp) {
         keep_loading<TileLoader>(shared, params, warp);

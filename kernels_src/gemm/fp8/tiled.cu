@@ -116,6 +116,7 @@ KERNEL_ENTRY(GemmParams, TOKENS > 32 ? 240 : 168) {
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
   const KBlocks k_blocks = own_k_blocks(params);
+  prefetch_and_await<false>(params, tile.channel, kChannels);
   Sums sums = {};
   run_ring(
       shared, params, tile, k_blocks.first, k_blocks.end,

@@ -5,10 +5,6 @@
 #include "gemm/narrow.cuh"
 #include "gemm/packed/slices.cuh"
 
-DEVICE int strip_of(int channel) {
-  return int(u32(channel) % PANEL_CHANNELS / STRIP_CHANNELS);
-}
-
 // Eight columns of x, from `column` on. Those beyond the last become zeros.
 template <class Format>
 DEVICE void scale_inputs(uint4 &x, const GemmParams &params, int column) {

@@ -112,9 +112,8 @@ KERNEL_ENTRY(GemmParams, 128) {
   const KBlocks k_blocks = own_k_blocks(params);
   int first = k_blocks.first + kBatch * warp;
   Batch batch = {};
-  ptx::griddep_wait();
+  prefetch_and_await<true>(params, Shared::first_channel(), Shared::kChannels);
   fetch(batch, params, first, k_blocks.end);
-  ptx::griddep_launch_dependents();
   const EpilogueInputs inputs(params, Shared::own_channel());
 
   Sums sums = {};

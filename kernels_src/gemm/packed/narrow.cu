@@ -183,7 +183,7 @@ KERNEL_ENTRY(GemmParams, 128) {
   k_blocks.first += warp;
   Stream stream(params, Shared::first_channel(), k_blocks.first, k_blocks.end);
   Slice slices[2 * kBlocksAhead] = {};
-  ptx::griddep_wait();
+  prefetch_and_await<true>(params, Shared::first_channel(), Shared::kChannels);
 #pragma unroll
   for (int i = 0; i < 2 * kBlocksAhead; ++i) {
 #pragma unroll
@@ -191,7 +191,6 @@ KERNEL_ENTRY(GemmParams, 128) {
       entries = Codes::absent();
     stream.fetch(slices[i], params.packed, i % 2);
   }
-  ptx::griddep_launch_dependents();
   const EpilogueTerms terms = EpilogueInputs(params, Shared::own_channel()).terms(params);
 
   Sums sums = {};

@@ -3,17 +3,10 @@
 
 #include "common/warp.cuh"
 #include "common/weights/codes.cuh"
-#include "gemm/params.h"
+#include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
 constexpr int kSliceSteps = SLICE_DEPTH / 16;
-
-// The K block of the panel that holds `channel`. Panels beyond the last repeat it.
-DEVICE const char *locate_k_block(const GemmParams &params, int channel, int k_block) {
-  const u64 panel = u32(min(channel, params.n - 1)) / PANEL_CHANNELS;
-  return params.packed.panels +
-         (panel * u32(params.k_blocks) + u32(k_block)) * u32(params.packed.k_block_bytes);
-}
 
 // A lane's share of one strip of a slice.
 template <class Codes>

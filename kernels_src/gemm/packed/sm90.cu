@@ -107,12 +107,8 @@ GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  run_roles<128>(
-      shared, params, 1,
-      [&](int warp) {
-        ptx::griddep_wait();
-        keep_loading<TileLoader>(shared, params, warp);
-      },
+  run_roles<128, true>(
+      shared, params, 1, [&](int warp) { keep_loading<TileLoader>(shared, params, warp); },
       [&](int warp) {
         Ring ring(shared, params.gemm);
         WarpgroupEpilogue<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {

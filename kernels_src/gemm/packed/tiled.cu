@@ -82,6 +82,7 @@ KERNEL_ENTRY(GemmParams, 168) {
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
   const KBlocks k_blocks = own_k_blocks(params);
+  prefetch_and_await<true>(params, tile.channel, kChannels);
   Sums sums = {};
   run_ring(
       shared, params, tile, 2 * k_blocks.first, 2 * k_blocks.end,

@@ -9,8 +9,7 @@
 // gets the next K block's bytes. Only x comes from the other block of a pair. wgmma alone reads
 // that, and has finished before the warp arrives on both blocks' barriers.
 //
-// One barrier, of the block or of the pair, publishes the new mbarriers. Where a preparing kernel
-// writes x, the producers wait for it, and the other groups follow them.
+// One barrier, of the block or of the pair, publishes the new mbarriers.
 //
 // Each consumer warpgroup has SLABS slabs of 64 rows by COLUMNS columns. The rows are channels and
 // the columns tokens, which lets a few tokens fill an MMA; with TOKEN_ROWS it is the reverse.
@@ -234,13 +233,14 @@ private:
 
 // Calls load(warp) in the producer warpgroup and multiply(warp) in the others. `arrivals` fill a
 // stage. kOwnRegisters is what a consumer thread holds besides its sums.
-template <int kOwnRegisters, class Storage, class Load, class Multiply>
+template <int kOwnRegisters, bool kPacked, class Storage, class Load, class Multiply>
 DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, int arrivals, Load load,
                       Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
   const int warp = find_warp_index(), paired = is_paired(params.gemm);
   if (threadIdx.x == kConsumerThreads + kWarpLanes)
     ptx::prefetch_tensormap(&params.x);
+  prefetch_and_await<kPacked>(params.gemm, int(blockIdx.x) * kChannels, kChannels);
   if (warp >= 4 * kGroups) {
     if constexpr (kMovesRegisters)
       ptx::setmaxnreg_dec<kProducerRegisters>();

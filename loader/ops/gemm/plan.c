@@ -162,6 +162,19 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
   }
 }
 
+/* Memory delivers about so many bytes to each SM between a kernel's early start and its first
+ * loads. A pipeline's own loads would queue behind more than fill it. Several tiles of tokens are
+ * bound by their arithmetic. */
+static int prefetched_k_blocks(const GemmProblem *problem, const GemmLayout *layout) {
+  enum { BYTES_PER_SM = 64 << 10 };
+  const cubinet_gemm_args *args = problem->args;
+  const int64_t bytes = (int64_t)args->n * layout->parts * K_BLOCK * dtype_bits(args->w_dtype) / 8;
+  const int k_blocks = (int)((int64_t)problem->sm_count * BYTES_PER_SM / bytes);
+  return layout->token_tiles > 1 ? 0
+         : layout->stages > 0    ? (int)smaller(k_blocks, layout->stages)
+                                 : k_blocks;
+}
+
 static size_t prepared_bytes(const cubinet_gemm_args *args) {
   return 2 * (size_t)args->m * (size_t)args->k;
 }
@@ -195,6 +208,7 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
                      .combines = layout.parts > 1 && main.cluster == 0,
                      .nanoseconds = layout.nanoseconds};
   fill_params(&problem, &layout, call);
+  call->params->prefetched = plan->starts_early ? prefetched_k_blocks(&problem, &layout) : 0;
   const KernelRow *helper = NULL;
   if (call->prepares) {
     TRY(find_helper(main.row, "prepare", plan->device, &helper));

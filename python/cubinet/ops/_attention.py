@@ -236,6 +236,7 @@ def attention(
     out_scale_divides: bool = False,
     lse: Tensor | None = None,
     chunk_invariant: bool = False,
+    dependent_launch: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a KV cache, for decode, prefill, speculative decoding or any mix of them.
 
@@ -302,6 +303,7 @@ def attention(
         lse: Where to write the lse: fp32, shaped like `q` without its last axis, in any layout.
         chunk_invariant: As `batch_invariant`, and the same bits however a request is cut into
             prefill chunks and decode steps. Decode is slower.
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
 
     Returns:
         The result, shaped like `q` with V's head dim; with `return_lse`, also the fp32 lse. Rows
@@ -338,7 +340,7 @@ def attention(
         (causal, head_dim_v, softmax_scale, soft_cap, window, chunk, out_scale, out_min, out_max,
          return_lse, lse_base2, batch_invariant, sm_budget, kv_dtype, lookahead,
          chunks_from_first_key, span_window, span_lookahead, symmetric_alibi, out_scale_divides,
-         chunk_invariant, clears_padding),
+         chunk_invariant, dependent_launch, clears_padding),
         results,
         (max_q_len, max_kv_len),
     )  # fmt: skip

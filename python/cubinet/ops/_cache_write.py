@@ -162,6 +162,7 @@ def cache_write(
     q: Tensor | None = None,
     dtype: torch.dtype | None = None,
     kv_dtype: str | torch.dtype | None = None,
+    dependent_launch: bool = False,
 ) -> Tensor | None:
     """Puts a step's new tokens into the KV cache, after any bias, norm, RoPE and quantisation.
 
@@ -208,6 +209,7 @@ def cache_write(
         q: Where to write the queries.
         dtype: Of the queries; needed only for int32 inputs.
         kv_dtype: As for `attention`.
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
 
     Returns:
         The queries for `attention`, or None without `new_q`. Rows that no request has are zeros
@@ -221,7 +223,7 @@ def cache_write(
          v_input_scales, q_bias, k_bias, v_bias, q_norm_weights, k_norm_weights, v_norm_weights,
          result),
         (head_dim_v, rope_dim, rope_theta, rope_scale, neox, norm_epsilon, norm_after_rope,
-         dtype, format_name(kv_dtype), q is None),
+         dtype, format_name(kv_dtype), dependent_launch, q is None),
         lambda: {} if new_q is None else {"q": (new_q.shape, dtype or new_k.dtype)},
         (max_q_len,),
     )  # fmt: skip

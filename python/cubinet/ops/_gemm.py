@@ -123,6 +123,7 @@ def gemm(
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
     sm_budget: int = 0,
+    dependent_launch: bool = False,
 ) -> Tensor:
     """`activation(alpha * x @ w.T + bias)`, with quantised weights.
 
@@ -142,6 +143,7 @@ def gemm(
         out: Where to write the result.
         dtype: Of the result; by default that of `out`, of the packing or of `x`, or else bf16.
         sm_budget: The most SMs to plan for; 0 for all.
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
 
     Returns:
         The result, `[..., n]`.
@@ -156,7 +158,7 @@ def gemm(
     dtype = dtype or (own_dtype if out is None else out.dtype)
     new = _OPERATOR.run(
         (x, w, bias, w_scales, x_scales, x_global_scale, input_scales, NEW if out is None else out),
-        (global_divides, x_scale_layout, alpha, activation, dtype, sm_budget,
+        (global_divides, x_scale_layout, alpha, activation, dtype, sm_budget, dependent_launch,
          format, packing, n, k),
         lambda: {"out": ((*x.shape[:-1], n), dtype)},
     )  # fmt: skip

@@ -47,7 +47,7 @@ _OPERATOR = Operator(
     "merge",
     _ArgsWithParts,
     {f"{kind}_{i}": Tensor for kind in ("outs", "lses") for i in _PARTS}
-    | {"out": Tensor, "lse": Tensor, "lse_base2": bool},
+    | {"out": Tensor, "lse": Tensor, "lse_base2": bool, "dependent_launch": bool},
     "out lse",
     _describe,
     function=_merge,
@@ -60,6 +60,7 @@ def merge(
     *,
     lse_base2: bool = False,
     out: Tensor | None = None,
+    dependent_launch: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Merges the results of attention over disjoint keys, as cascade attention needs.
 
@@ -68,6 +69,7 @@ def merge(
         lses: The fp32 log-sum-exp of each.
         lse_base2: These, and the one returned, are in base 2.
         out: Where to write the result. It may be one of `outs`.
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
 
     Returns:
         The result and the lse over all the keys.
@@ -77,7 +79,7 @@ def merge(
     absent = (None,) * (len(_PARTS) - len(outs))
     new = _OPERATOR.run(
         (*outs, *absent, *lses, *absent, NEW if out is None else out, NEW),
-        (lse_base2,),
+        (lse_base2, dependent_launch),
         lambda: {"out": (outs[0].shape, outs[0].dtype), "lse": (outs[0].shape[:-1], torch.float32)},
     )
     return forward_only(new[0] if out is None else out, *outs), new[-1]

@@ -313,6 +313,7 @@ class Operator:
         device = common_device(given | new)
         call = Description(capi.sized(self._struct), given | new)
         self._describe(call, Options(**named))
+        call.args.flags |= bool(named["dependent_launch"]) * capi.DEPENDENT_LAUNCH
         if not _gpu.is_capturing():
             _preload_once(device.index or 0)
         words = [call.words[name] for name in call.tensors]

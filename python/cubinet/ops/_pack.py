@@ -162,6 +162,7 @@ def pack(
     global_scale: Tensor | None = None,
     global_divides: bool = False,
     scale_layout: str = "linear",
+    dependent_launch: bool = False,
 ) -> PackedWeights:
     """Turns a checkpoint's tensors into weights for `gemm`.
 
@@ -177,6 +178,7 @@ def pack(
         global_scale: NVFP4's fp32 scale of the whole tensor.
         global_divides: That scale divides, as in compressed-tensors.
         scale_layout: Of FP4 scales: "linear", "8x4" or "128x4".
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
     """
     n, k = _shape(codes, scales, format, layout)
     if group_size is None:
@@ -187,7 +189,7 @@ def pack(
     packing, size = _query(zeros is not None, group_index is not None, *shape)
     (packed,) = _OPERATOR.run(
         (codes, scales, zeros, group_index, global_scale, NEW),
-        (format, layout, dtype, group_size, global_divides, scale_layout),
+        (format, layout, dtype, group_size, global_divides, scale_layout, dependent_launch),
         lambda: {"packed": ((size,), torch.uint8)},
     )
     return PackedWeights(packed, packing, format, dtype, n, k)

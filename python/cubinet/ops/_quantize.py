@@ -73,6 +73,7 @@ def quantize(
     global_scale: Tensor | None = None,
     global_divides: bool = False,
     scale_layout: str = "linear",
+    dependent_launch: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Quantises activations for `gemm`.
 
@@ -83,6 +84,7 @@ def quantize(
         global_scale: NVFP4's fp32 scale of the whole tensor.
         global_divides: That scale divides, as in compressed-tensors.
         scale_layout: Of NVFP4's scales: "linear", "8x4" or "128x4".
+        dependent_launch: The call may start under the stream's previous kernel (PDL).
 
     Returns:
         The values and their scales. For e4m3 the scales are fp32 `[m, k / 128]`. For NVFP4 a byte
@@ -90,7 +92,7 @@ def quantize(
     """
     out, scales = _OPERATOR.run(
         (x, global_scale, NEW, NEW),
-        (format, powers_of_two, global_divides, scale_layout),
+        (format, powers_of_two, global_divides, scale_layout, dependent_launch),
         lambda: _results(x, format, scale_layout),
     )
     return out, scales

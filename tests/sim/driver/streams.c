@@ -73,6 +73,7 @@ DriverResult submit(DriverStream handle, const Context *owner, const Grid *grid)
   if (stream == NULL)
     PASS_ON(forbid_during_capture());
   ++counts.launches;
+  counts.dependent_launches += grid->starts_early;
   if (stream != NULL && stream->state != IDLE) {
     append_node(stream, grid);
     return DRIVER_SUCCESS;

@@ -14,4 +14,11 @@ inline void griddep_wait() {
     sim::griddep_wait();
 }
 
+inline void prefetch_l2(const void *address, u32 bytes) {
+  if (bytes == 0 || bytes % 16 != 0)
+    sim::fault("a prefetch of %u bytes", bytes);
+  sim::check_global(address, 16);
+  sim::check_global(static_cast<const char *>(address) + bytes - 16, 16);
+}
+
 } // namespace ptx

@@ -45,7 +45,8 @@ static bool parse_switch(const char **text, AttentionSpec *spec) {
     bool *value;
   } switches[] = {{"/sinks", &spec->sinks},         {"/alibi", &spec->alibi},
                   {"/invariant", &spec->invariant}, {"/tree", &spec->tree},
-                  {"/latent", &spec->latent},       {"/portable", &spec->portable}};
+                  {"/latent", &spec->latent},       {"/portable", &spec->portable},
+                  {"/overlap", &spec->overlaps}};
   for (int i = 0; i < COUNT(switches); ++i)
     if (take_word(text, switches[i].word))
       return *switches[i].value = true;

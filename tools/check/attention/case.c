@@ -91,6 +91,7 @@ static void describe_shape(AttentionCase *test) {
       .flags = (spec->lse == BASE2_LSE ? CUBINET_ATTENTION_LSE_BASE2 : 0U) |
                (spec->causal ? CUBINET_ATTENTION_CAUSAL : 0U) |
                (spec->latent ? CUBINET_ATTENTION_LATENT : 0U) |
+               (spec->overlaps ? CUBINET_DEPENDENT_LAUNCH : 0U) |
                (spec->portable ? CUBINET_ATTENTION_PORTABLE : 0U) |
                (spec->chunks_from_first_key ? CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY : 0U) |
                (spec->chunk_invariant ? CUBINET_ATTENTION_CHUNK_INVARIANT : 0U) |

@@ -77,6 +77,7 @@ typedef struct AttentionSpec {
   bool causal;
   bool tree;
   bool portable;
+  bool overlaps;   /* with the previous kernel */
   bool shaped;     /* the output has a shift, a smoothing and a clamp */
   bool k_per_head; /* K's scales are per head, whatever those of a V of its own */
   bool symmetric;  /* int4 has no zero points */

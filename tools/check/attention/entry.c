@@ -96,7 +96,9 @@ void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, 
   else
     is_sound =
         is_sound && uses_helper(entry, &test.plan, &verdict) && is_valid(&test, &verdict) &&
-        check_when_busy(&(Call){"attention", queue_case, &test, {&test.out, &test.lse}}, &verdict);
+        check_when_busy(
+            &(Call){"attention", queue_case, &test, &test.args.flags, {&test.out, &test.lse}},
+            &verdict);
   if (is_sound && launch_attention_case(&test, &verdict) &&
       verify_attention_case(&test, samples, &verdict) && change == NULL)
     replay_matches(&test, &verdict);
@@ -258,8 +260,8 @@ static void check_random(const Entry *entry) {
   spec.window = one_in(random, 3) ? 1 + random_below(random, 6 * entry->tile_tokens) : 0;
   spec.chunk = one_in(random, 4) ? 1 + random_below(random, 6 * entry->tile_tokens) : 0;
   spec.soft_cap = one_in(random, 3) ? (float)(1 + random_below(random, 50)) : 0;
-  bool *const switches[] = {&spec.causal, &spec.invariant, &spec.alibi,
-                            &spec.sinks,  &spec.padded,    &spec.peaked};
+  bool *const switches[] = {&spec.causal, &spec.invariant, &spec.alibi,   &spec.sinks,
+                            &spec.padded, &spec.peaked,    &spec.overlaps};
   for (int i = 0; i < COUNT(switches); ++i)
     *switches[i] = one_in(random, 2);
   spec.sink_dtype = one_in(random, 2) ? 0 : CUBINET_FP16 + random_below(random, 2);

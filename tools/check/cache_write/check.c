@@ -43,8 +43,11 @@ static void run_case(const Entry *entry, const char *name, WriteSpec spec) {
   }
   WriteCase test;
   Verdict verdict = {0};
-  const Call call = {
-      "the write", queue_case, &test, {&test.layer.q, &test.layer.pool, &test.layer.scales}};
+  const Call call = {"the write",
+                     queue_case,
+                     &test,
+                     &test.args.flags,
+                     {&test.layer.q, &test.layer.pool, &test.layer.scales}};
   if (!(create_write_case(&test, &spec, entry->random, &verdict) &&
         check_when_busy(&call, &verdict) && launch_write_case(&test, &verdict) &&
         verify_write_case(&test, &verdict)))

@@ -51,11 +51,9 @@ static bool take_option(const char **text, GemmSpec *spec) {
   const struct {
     const char *word;
     bool *flag;
-  } switches[] = {{"/zeros", &spec->zeros},
-                  {"/order", &spec->shuffled},
-                  {"/scaled", &spec->input_scales},
-                  {"/bias", &spec->bias},
-                  {"/portable", &spec->portable}};
+  } switches[] = {{"/zeros", &spec->zeros},         {"/order", &spec->shuffled},
+                  {"/scaled", &spec->input_scales}, {"/bias", &spec->bias},
+                  {"/overlap", &spec->overlaps},    {"/portable", &spec->portable}};
   for (int i = 0; i < COUNT(switches); ++i)
     if (take_word(text, switches[i].word))
       return *switches[i].flag = true;

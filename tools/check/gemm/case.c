@@ -153,7 +153,8 @@ static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *v
   test->args.w = pack->packed = device_pointer(&test->packed, 0);
   pack->packed_bytes = bytes;
   if (spec->pack_kernel_name != NULL)
-    check_when_busy(&(Call){"packing", queue_packing, pack, {&test->packed}}, verdict);
+    check_when_busy(&(Call){"packing", queue_packing, pack, &pack->flags, {&test->packed}},
+                    verdict);
   queue_packing(pack, verdict);
   return verdict->outcome != FAILED;
 }
@@ -209,7 +210,8 @@ static void create_activations(GemmCase *test, Random *random) {
 bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verdict *verdict) {
   *test = (GemmCase){.spec = *spec,
                      .args = {.size = sizeof test->args,
-                              .flags = spec->portable ? CUBINET_GEMM_PORTABLE : 0,
+                              .flags = (spec->portable ? CUBINET_GEMM_PORTABLE : 0U) |
+                                       (spec->overlaps ? CUBINET_DEPENDENT_LAUNCH : 0U),
                               .dtype = spec->dtype,
                               .x_dtype = spec->x_dtype,
                               .w_dtype = spec->w_dtype,
@@ -290,7 +292,7 @@ void run_gemm_case(const GemmSpec *spec, Random *random, Verdict *verdict) {
   if (create_gemm_case(&test, spec, random, verdict)) {
     char name[64];
     snprintf(name, sizeof name, "m %d, n %d, k %d", spec->m, spec->n, spec->k);
-    check_when_busy(&(Call){name, queue_gemm, &test, {&test.y}}, verdict);
+    check_when_busy(&(Call){name, queue_gemm, &test, &test.args.flags, {&test.y}}, verdict);
     launch_gemm_case(&test, verdict);
     verify_gemm_case(&test, verdict);
     if (gpu.sim == NULL || test.args.workspace != NULL)

@@ -37,6 +37,7 @@ typedef struct GemmSpec {
   int k_parts;
   int sm_budget;
   bool portable;
+  bool overlaps; /* with the previous kernel */
   const char *kernel_name;
   const char *pack_kernel_name;
 } GemmSpec;

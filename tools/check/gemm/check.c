@@ -28,6 +28,7 @@ void draw_weights(GemmSpec *spec, int turn, Random *random) {
 static void draw_options(GemmSpec *spec, Random *random) {
   const int units = (spec->k + K_BLOCK - 1) / K_BLOCK;
   spec->bias = one_in(random, 2);
+  spec->overlaps = one_in(random, 2);
   spec->alpha = one_in(random, 2) ? 0 : 0.7F;
   spec->activation = spec->n > 250 ? random_below(random, 3) : 0;
   spec->y_gap = one_in(random, 2) ? 0 : one_in(random, 3) ? 3 : 8;

@@ -76,9 +76,12 @@ static void run_and_verify(MergeCase *test, int result, Verdict *verdict) {
   double *expected = allocate(ROWS * width, sizeof *expected), sums[ROWS], actual[LARGEST_HEAD_DIM];
   for (int row = 0; row < ROWS; ++row)
     sums[row] = reference_merge(test, row, expected + (size_t)row * width);
-  check_when_busy(
-      &(Call){"merge", queue_merge, &test->args, {&test->out[result], &test->lse[result]}},
-      verdict);
+  check_when_busy(&(Call){"merge",
+                          queue_merge,
+                          &test->args,
+                          &test->args.flags,
+                          {&test->out[result], &test->lse[result]}},
+                  verdict);
   queue_merge(&test->args, verdict);
   GPU_CALL(cuStreamSynchronize, gpu.stream);
   if (!download(&test->out[result]) || !download(&test->lse[result]))

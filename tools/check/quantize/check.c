@@ -37,7 +37,9 @@ static void check_quantize(int index, Random *random, Verdict *verdict) {
     args.out_stride = args.k + 16 * random_below(random, 2);
     QuantizeCase test;
     create_quantize_case(&test, &args, global, random);
-    check_when_busy(&(Call){"quantize", queue_case, &test, {&test.out, &test.scales}}, verdict);
+    check_when_busy(
+        &(Call){"quantize", queue_case, &test, &test.args.flags, {&test.out, &test.scales}},
+        verdict);
     launch_quantize_case(&test, verdict);
     verify_quantize_case(&test, 1, verdict);
     destroy_quantize_case(&test);

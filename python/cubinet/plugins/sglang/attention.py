@@ -15,9 +15,9 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from cubinet.masks import window_options
-from cubinet.ops import attention, cache_write
 from cubinet.ops._attention import takes_split_queries
 from cubinet.ops._operator import device_facts
+from cubinet.plugins.operators import attention, cache_write
 from cubinet.plugins.sglang import NAME
 from cubinet.plugins.support import attention_refusal, refuse
 

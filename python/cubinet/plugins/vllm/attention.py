@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.attention.backends import utils
 
 from cubinet.masks import mixed_causal_options, window_options
-from cubinet.ops import attention, cache_write, merge
+from cubinet.plugins.operators import attention, cache_write, merge
 from cubinet.plugins.support import refuse
 from cubinet.plugins.vllm.common import Support, holds_e4m3
 from cubinet.plugins.vllm.steps import Step, StepBuilder

@@ -13,8 +13,8 @@ from vllm.model_executor.layers.attention import mla_attention as base
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
-from cubinet.ops import attention, cache_write
 from cubinet.ops._attention import takes_split_queries
+from cubinet.plugins.operators import attention, cache_write
 from cubinet.plugins.support import refuse
 from cubinet.plugins.vllm.common import Support, holds_e4m3
 

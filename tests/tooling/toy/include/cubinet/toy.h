@@ -10,7 +10,7 @@ typedef struct cubinet_toy_args {
   float *values;
   const char *kernel_name;
   float factor;
-  int32_t unused; /* must be 0 */
+  uint32_t flags;
 } cubinet_toy_args;
 
 CUBINET_EXPORT cubinet_status cubinet_toy_match(const cubinet_toy_args *args,

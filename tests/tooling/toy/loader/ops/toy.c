@@ -11,7 +11,7 @@ typedef cubinet_toy_args Args;
 static cubinet_status resolve(void *given, bool *is_empty) {
   const Args *args = given;
   *is_empty = args->count == 0;
-  TRY(check_range("unused", args->unused, 0, 0));
+  TRY(check_flags(args->flags, 0));
   return check_range("count", args->count, 0, 1 << 30);
 }
 
@@ -38,7 +38,7 @@ static void describe(const void *args, const Plan *plan, Explanation *said) {
 
 const Operator toy_operator = {
     .name = "toy",
-    OPERATOR_ARGS(cubinet_toy_args, unused),
+    OPERATOR_ARGS(cubinet_toy_args, flags),
     .operands = (const Operand[]){REQUIRED(values, 4), {0}},
     .resolve = resolve,
     .plan = plan_toy,

@@ -147,6 +147,9 @@ public:
 
   // Of the cell that many channels further on.
   DEVICE void store_values(int channels, float4 values) const { values_[channels / 4] = values; }
+  DEVICE void store_value(int channels, float value) const {
+    reinterpret_cast<float *>(values_)[channels] = value;
+  }
   DEVICE float4 load_values(int channels) const { return ptx::load_fresh(values_ + channels / 4); }
 
   // The row's base and sum.

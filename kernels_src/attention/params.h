@@ -16,7 +16,8 @@
   X(latent, RANGE)       /* 1 where V is the start of K */                                         \
   X(scale_mode, RANGE)   /* the finer of K's and V's */                                            \
   X(tile_rows, NUMBER)   /* that one block serves; a row is one head of one query */               \
-  X(tile_tokens, NUMBER) /* that one block takes in a step; a power of two */
+  X(tile_tokens, NUMBER) /* that one block takes in a step; a power of two */                      \
+  X(prefix_rows, NUMBER) /* that it serves at once over shared pages; 0 if it shares none */
 DECLARE_ROLE(Attention, ATTENTION_ROLE);
 
 /* Beyond this many rows of one KV head, several queries always go to an append kernel. */
@@ -44,6 +45,15 @@ enum {
 
 /* For CUT_BY_LENGTH, in powers of two: the fewest steps in a split, and the most splits. */
 enum { SPLIT_STEPS_SHIFT = 3, SPLIT_COUNT_SHIFT = 5 };
+
+/* Decode looks for shared prefixes of at least so many tokens, up to that head dim. */
+enum { SHORTEST_PREFIX = 512, PREFIX_LARGEST_HEAD_DIM = 256 };
+
+/* Of a request, in the workspace. Both are 0 if it shares nothing. */
+typedef struct SharedPrefix {
+  int steps;
+  unsigned members; /* a bit for each request of its window that is in the same tile */
+} SharedPrefix;
 
 /* The work of an append call, in the workspace; see append/schedule.cu. */
 typedef struct Schedule {

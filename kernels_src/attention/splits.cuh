@@ -18,7 +18,8 @@ struct Splits {
 
 // Merges splits `first`, `first + stride` and so on, for four channels of one row. A load past the
 // last split repeats it and is then ignored, which leaves no branch behind the wait.
-DEVICE Partial merge_splits(const AttentionParams &params, const Splits &splits, int first,
+template <class List>
+DEVICE Partial merge_splits(const AttentionParams &params, const List &splits, int first,
                             int stride, int row, int channel) {
   Partial total;
 #pragma unroll 1
@@ -41,8 +42,8 @@ DEVICE Partial merge_splits(const AttentionParams &params, const Splits &splits,
 }
 
 // This warp is number `rank` of the `warps` that divide the rows. locate(row) gives a ResultRow.
-template <class Locate>
-DEVICE void combine_rows(const AttentionParams &params, const Splits &splits, int rows, int rank,
+template <class List = Splits, class Locate>
+DEVICE void combine_rows(const AttentionParams &params, const List &splits, int rows, int rank,
                          int warps, Locate locate) {
   // A cell is four channels of one row. As many lanes work on each as the splits need, and as the
   // warps have.

@@ -4,14 +4,14 @@
 #include "attention/params.h"
 #include "common/kernel.cuh"
 
-#define ATTENTION_PROPERTIES(most_dim, most_dim_v, most_queries, finest_scales, rows)              \
+#define ATTENTION_PROPERTIES(most_dim, most_dim_v, most_queries, finest_scales, rows, shared_rows) \
   KERNEL_PROPERTIES(AttentionProperties, .kv_dtype = Cache::kDtype, .dtype = Query::kDtype,        \
                     .head_dim = {128 / Cache::kBits, most_dim, 128 / Cache::kBits},                \
                     .head_dim_v = {128 / Cache::kBits, most_dim_v, 128 / Cache::kBits},            \
                     .q_len = {1, most_queries}, .q_per_kv = {1, 128},                              \
                     .page_size = {0, ATTENTION_MAX_INDEX}, .latent = {0, 1},                       \
                     .scale_mode = {0, finest_scales}, .tile_rows = (rows),                         \
-                    .tile_tokens = kStepTokens)
+                    .tile_tokens = kStepTokens, .prefix_rows = (shared_rows))
 
 #define LATENT_PROPERTIES(rows)                                                                    \
   KERNEL_PROPERTIES(AttentionProperties, .kv_dtype = Cache::kDtype, .dtype = Query::kDtype,        \
@@ -19,4 +19,4 @@
                     .q_len = {1, LATENT_MOST_QUERIES}, .q_per_kv = {1, 128},                       \
                     .page_size = {0, ATTENTION_MAX_INDEX}, .latent = 1,                            \
                     .scale_mode = {0, CUBINET_SCALE_PER_HEAD}, .tile_rows = (rows),                \
-                    .tile_tokens = kStepTokens)
+                    .tile_tokens = kStepTokens, .prefix_rows = 0)

@@ -1,18 +1,18 @@
 # The attention kernels, one line each. Makefile.cubin defines `variant` and `variant_for`.
 
-$(call variant,attention_combine,attention/decode/combine.cu,HAS_OPTIONS=0)
-$(call variant,attention_options_combine,attention/decode/combine.cu,\
-  HAS_OPTIONS=1 ALLOWED_STACK_BYTES=32)
-$(call variant,attention_append_schedule,attention/append/schedule.cu)
-$(call variant,attention_append_combine,attention/append/combine.cu)
-$(call variant,attention_latent_combine,attention/latent/combine.cu)
-
 # Bytes that a variant may spill, on the target where it spills most. The compiler works out the
 # addresses of a tile's output ahead of the main loop, and these kernels have no registers to keep
 # them in.
 TIGHT := ALLOWED_STACK_BYTES=128
 FULL := ALLOWED_STACK_BYTES=256
 CROWDED := ALLOWED_STACK_BYTES=400
+
+# The first two spill only over shared prefixes.
+$(call variant,attention_combine,attention/decode/combine.cu,HAS_OPTIONS=0 $(TIGHT))
+$(call variant,attention_options_combine,attention/decode/combine.cu,HAS_OPTIONS=1 $(FULL))
+$(call variant,attention_append_schedule,attention/append/schedule.cu)
+$(call variant,attention_append_combine,attention/append/combine.cu)
+$(call variant,attention_latent_combine,attention/latent/combine.cu)
 
 # Each of these makes a variant for fp16 queries and one for bf16. A cache of T has their format.
 cache_of = $(patsubst T,$(format),$1)

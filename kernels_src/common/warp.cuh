@@ -41,6 +41,16 @@ DEVICE SlabPlace place_in_slab(bool by_column) {
           by_column ? quarter / 2 : quarter % 2};
 }
 
+// The first of the lanes that have a bit, or 32.
+DEVICE int first_lane_of(u32 lanes) {
+  return __popc(~lanes & (lanes - 1));
+}
+
+// How many of them are lower than this lane.
+DEVICE int rank_among(u32 lanes) {
+  return __popc(lanes & ((1U << lane_index()) - 1));
+}
+
 DEVICE int from_lane(int value, int lane) {
   return int(ptx::shuffle(u32(value), lane));
 }

@@ -20,7 +20,7 @@ KERNEL_ENTRY(PackParams, 32) {
         column < params.k && ptx::load_constant(params.group_index + column) == group;
     const u32 members = ptx::ballot(is_member);
     if (is_member)
-      params.packed.order[next + __popc(members & ((1U << lane_index()) - 1))] = column;
+      params.packed.order[next + rank_among(members)] = column;
     next += __popc(members);
   }
 }

@@ -72,6 +72,13 @@ DEVICE u64 evict_first_policy() {
   return policy;
 }
 
+// Not evict_normal: with that, blocks that load the same boxes take up to a fifth longer.
+DEVICE u64 usual_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Starts a 16-byte copy. Unless `present`, it writes zeros and does not touch `source`. With
 // kWholeLines, L2 fetches all 128 bytes around it.
 //

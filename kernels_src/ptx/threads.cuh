@@ -10,6 +10,17 @@ DEVICE void sync_block() {
   asm volatile("bar.sync 0;" ::: "memory");
 }
 
+// The same, and whether any of the block's threads votes for it.
+DEVICE bool sync_block_or(bool vote) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(u32(vote))
+      : "memory");
+  return any != 0;
+}
+
 DEVICE void sync_warp() {
   asm volatile("bar.warp.sync -1;" ::: "memory");
 }
@@ -25,6 +36,13 @@ DEVICE u32 ballot(bool vote) {
                : "=r"(votes)
                : "r"(u32(vote)));
   return votes;
+}
+
+// A bit for each lane that holds the same value.
+DEVICE u32 match_any(u32 value) {
+  u32 lanes;
+  asm volatile("match.any.sync.b32 %0, %1, -1;" : "=r"(lanes) : "r"(value));
+  return lanes;
 }
 
 // The value held by lane `source` modulo 32.

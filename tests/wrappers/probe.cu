@@ -71,6 +71,8 @@ DEVICE void probe_product(const u32 *in, u32 mask, u32 bits, u32 (&out)[4]) {
 
 DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
   out.ballot[0] = ptx::ballot((in[0] & 1) != 0);
+  out.match_any[0] = ptx::match_any(in[0] % 7 * 0x10001);
+  out.sync_block_or[0] = u32(ptx::sync_block_or(in[0] % 100 == 0));
   out.shuffle[0] = ptx::shuffle(in[0], int(in[1]));
   out.shuffle_xor[0] = ptx::shuffle_xor(in[0], int(blockIdx.x % kWarpLanes));
   out.movmatrix[0] = ptx::movmatrix(in[0]);

@@ -13,6 +13,7 @@ typedef struct SimCounts {
   long calls;
   long launches;           /* kernels that were run or captured */
   long dependent_launches; /* of those */
+  long copied_bytes;       /* that kernels have read with cp.async */
   long module_loads;
   int live_modules;
   int primary_retains;

@@ -234,7 +234,8 @@ KERNEL_TRAITS(.op = "attention", .role = "append", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kWarpLanes * kWarps,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
               .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(Carries))
-ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_TOKEN, TILE_ROWS)
+ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_TOKEN, TILE_ROWS,
+                     0)
 
 KERNEL_ENTRY(AttentionParams, kBlocksPerSm == 2 ? 255 : 168) {
   if (params.has_options == 0) // never; this tells the compiler so

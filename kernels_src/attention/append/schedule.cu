@@ -117,9 +117,9 @@ DEVICE void list_class(const AttentionParams &params, const Work &own, const Rat
     const int items = listed ? work.tiles * splits : 0, slots = splits > 1 ? items : 0;
     const int items_through = running_sum(items), slots_through = running_sum(slots);
     if (listed && entries != nullptr)
-      entries[counts.entries + __popc(lanes & low_bits(lane_index()))] = {
-          counts.items + items_through - items, counts.slots + slots_through - slots, index,
-          splits};
+      entries[counts.entries + rank_among(lanes)] = {counts.items + items_through - items,
+                                                     counts.slots + slots_through - slots, index,
+                                                     splits};
     counts.items += from_lane(items_through, kWarpLanes - 1);
     counts.slots += from_lane(slots_through, kWarpLanes - 1);
     counts.entries += __popc(lanes);

@@ -422,7 +422,8 @@ KERNEL_TRAITS(.op = "attention", .role = "append", .backend = 90,
               .params_bytes = sizeof(AttentionParams), .threads = 3 * kWarpgroupThreads,
               .shared_bytes = sizeof(SharedStorage) + kTileAlignment, .blocks_per_sm = 1,
               .is_dependent_launch = true, .local_bytes = sizeof(ConsumerCarry))
-ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_HEAD, kTileRows)
+ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_HEAD, kTileRows,
+                     0)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so

@@ -14,93 +14,27 @@
 // Where queries are refined (scales.cuh), the first warp stores their rests, and a third publishes
 // those. The combining kernel waits for this whole grid before it reads the workspace.
 //
+// Pages that requests share are read before all that, in a pass of their own (prefixes.cuh).
+//
 // With so few warps on an SM, each instruction takes about three cycles, and both a short call and
 // a quantised cache are bound by their number.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, TILE_ROWS and HEAD_DIM, to which it pads.
-#include "attention/carry.cuh"
-#include "attention/decode/operands.cuh"
-#include "attention/decode/softmax.cuh"
+#include "attention/decode/prefixes.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "attention/tree.cuh"
 
 namespace {
 
-using Query = format::QUERY_FORMAT;
-using Cache = format::CACHE_FORMAT;
-using Operand = Cache::Operand;
-using Softmax = RunningSoftmax<Operand>;
-
-constexpr int kHeadDim = HEAD_DIM;
-constexpr int kColumnRows = 8;
-constexpr int kColumns = TILE_ROWS / kColumnRows;
-constexpr int kFragments = kHeadDim / 16; // of 16 channels
-constexpr bool kQuantised = Cache::kBits < 16;
-constexpr bool kNibbles = Cache::kBits == 4;
-constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
-
-// Measured on an H200. Two blocks of about 64 KB keep memory busy, and one covers for the other at
-// the end of a split; a third block or a deeper ring only lengthens the start. The smallest tiles
-// gain 11% from a third stage.
-constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
-constexpr int kStages = kRowBytes == 64 ? 3 : 2;
-
-// int4 is bound by its instructions, and gains 14% from a third block where registers allow it.
-constexpr int kBlocksPerSm = kNibbles && kColumns * kHeadDim <= 128 ? 3 : 2;
-
-// 200 is the most that leaves the combining kernel room for a dependent launch, which saves 1.5 us.
-// Blocks of one or two warps always do. With three blocks it is 152.
-constexpr int kRegisters = kBlocksPerSm == 3            ? 152
-                           : kColumns * kHeadDim <= 128 ? (kQuantised ? 168 : 144)
-                           : kColumns * kHeadDim <= 256 ? 200
-                                                        : 255;
-
-constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kStepTokens = kWarps * kTileTokens;
-constexpr u32 kStretchSteps = kStretchKeys / kTileTokens;
-
-// Of one row.
-struct Alibi {
-  float slope;
-  int anchor;
-};
-
-struct SharedStorage {
-  Ring<kRowBytes, kStages> rings[kWarps];
-  float4 sums[kWarps][kNibbles ? kColumnRows * kHeadDim / 4 : 1]; // they outgrow a tile of int4
-  float2 stats[kWarps][kColumnRows];                              // base score, sum of weights
-  Alibi alibi[kWarps][TILE_ROWS];
-  ValueOffsets<kNibbles ? kHeadDim : 64> offsets[kNibbles ? kWarps : 1];
-  uint2 query_rests[kQuantised ? kColumns * kFragments * kWarpLanes : 1];
-};
-
-static_assert(TILE_ROWS % kColumnRows == 0 && kHeadDim % 32 == 0 &&
-              kHeadDim <= DECODE_LARGEST_HEAD_DIM);
-static_assert(kQuantised || format::kSame<Query, Operand>);
-static_assert(kNibbles || sizeof(float) * kColumnRows * kHeadDim <= Tile<kRowBytes>::kBytes);
-
-// Quad q of the warp holds row q of each column. The lane's scores are of two other rows.
-struct Queries {
-  QueryRow<Query, Cache, kFragments> rows[kColumns];
-  float scale[kColumns][2]; // from a raw product to a score
-  float bias[kColumns][2];  // what int4's zeros take from a raw product
-};
-
-// What a warp has gathered over the tiles of one split.
-struct Accumulator {
-  Softmax softmax[kColumns];
-  float values[kColumns][kFragments][4] = {};
-};
-
-using Carries = RowCarry<kFragments, true>[kColumns];
+constexpr int kColumns = kOwnColumns;
 
 // Spare rows repeat the last, and their results are dropped.
 DEVICE int row_or_last(const RowGroup &rows, int row) {
   return max(rows.first + min(row, rows.count - 1), 0);
 }
 
-DEVICE void load_queries(Queries &queries, const AttentionParams &params, int request) {
+DEVICE void load_queries(Queries<kColumns> &queries, const AttentionParams &params, int request) {
   const Span tokens = locate_queries(&params, request);
   const RowGroup rows = find_rows(params, tokens.end - tokens.begin);
 #pragma unroll
@@ -114,82 +48,6 @@ DEVICE void load_queries(Queries &queries, const AttentionParams &params, int re
     queries.rows[column].load(row_address(params.q, token, head_of_row(params, rows.kv_head, row)),
                               params.head_dim);
   }
-}
-
-DEVICE const float *channels_of_head(const AttentionParams &params, const float *table) {
-  return expects_channel_scales<Cache>(params) && table != nullptr
-             ? table + u64(blockIdx.y) * u32(params.head_dim)
-             : nullptr;
-}
-
-DEVICE int rest_index(int column, int fragment) {
-  return (column * kFragments + fragment) * kWarpLanes + lane_index();
-}
-
-template <bool kRefines>
-DEVICE void prepare_queries(Queries &queries, SharedStorage &shared, const AttentionParams &params,
-                            float score_scale) {
-  const float *scales = channels_of_head(params, params.k_fine.of_channels);
-  const float *zeros = kNibbles ? channels_of_head(params, params.k_fine.zero_points) : nullptr;
-  const bool narrows = kRefines || !format::kSame<Query, Operand>;
-#pragma unroll
-  for (int column = 0; column < kColumns; ++column) {
-    QueryRow<Query, Cache, kFragments> &row = queries.rows[column], rest;
-    const float undo =
-        narrows ? row.narrow(scales, params.head_dim, kRefines ? &rest : nullptr) : 1;
-    float bias = kNibbles ? -row.prepare_for_int4(zeros, params.head_dim) : 0;
-    if (kRefines && kNibbles)
-      bias -= rest.prepare_for_int4(zeros, params.head_dim);
-    if (kRefines && threadIdx.x < kWarpLanes)
-#pragma unroll
-      for (int i = 0; i < kFragments; ++i)
-        shared.query_rests[rest_index(column, i)] = {rest.fragments[i][0], rest.fragments[i][1]};
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      const int owner = 8 * lane_in_quad() + 4 * side;
-      queries.scale[column][side] = narrows ? score_scale * from_lane(undo, owner) : score_scale;
-      queries.bias[column][side] = kNibbles ? from_lane(bias, owner) : 0.0f;
-    }
-  }
-  if (kRefines)
-    ptx::sync_block();
-}
-
-template <bool kRefines>
-DEVICE void score_tile(float (&scores)[kColumns][4], SharedAddress tile, const Queries &queries,
-                       const SharedStorage &shared) {
-  // Two chains of MMAs halve the wait for the last one.
-  float products[kColumns][2][4] = {};
-#pragma unroll
-  for (int i = 0; i < 4 * kColumns; ++i)
-    products[i / 4][0][i % 4] = queries.bias[i / 4][i % 2];
-  for_each_key_fragment<Cache, kRowBytes>(tile, [&](int i, const u32(&keys)[4]) {
-#pragma unroll
-    for (int column = 0; column < kColumns; ++column) {
-      Operand::mma(products[column][i % 2], keys, queries.rows[column].fragments[i]);
-      if constexpr (kRefines) {
-        const uint2 rest = shared.query_rests[rest_index(column, i)];
-        Operand::mma(products[column][i % 2], keys, {rest.x, rest.y});
-      }
-    }
-  });
-#pragma unroll
-  for (int column = 0; column < kColumns; ++column)
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scores[column][i] =
-          fmaf(products[column][1][i], kNibbles ? 1.0f / 16 : 1.0f, products[column][0][i]) *
-          queries.scale[column][i % 2];
-}
-
-DEVICE bool has_token_scales(const AttentionParams &params, const FineScaleParams &scales) {
-  return Cache::kBits == 8 && params.has_options && scales.of_tokens != nullptr;
-}
-
-DEVICE TokenScales read_scales(bool present, const float *of_tile) {
-  if (!present)
-    return {};
-  return {true, {of_tile[quad_index()], of_tile[quad_index() + 8]}};
 }
 
 DEVICE int query_of_lane(const AttentionParams &params, const Request &request) {
@@ -223,14 +81,7 @@ DEVICE void shift_by_tree(float (&scores)[kColumns][4], const AttentionParams &p
 DEVICE void shape_scores(float (&scores)[kColumns][4], const AttentionParams &params,
                          const Request &request, const TokenScales &scales, const Alibi *alibi,
                          int keys_left) {
-  if (scales.present)
-#pragma unroll
-    for (int i = 0; i < 4 * kColumns; ++i)
-      scores[i / 4][i % 4] *= scales.of_token[i % 4 / 2];
-  if (params.soft_cap != 0)
-#pragma unroll
-    for (int i = 0; i < 4 * kColumns; ++i)
-      scores[i / 4][i % 4] = apply_soft_cap(scores[i / 4][i % 4], params.soft_cap);
+  scale_and_cap(scores, params, scales);
   if (!has_alibi(params))
     return;
   if (params.queries.tree_mask != nullptr)
@@ -269,27 +120,6 @@ DEVICE Span unmasked_tiles(const AttentionParams &params, const Request &request
     return {kTileTokens, ATTENTION_MAX_INDEX};
   const Span keys = unmasked_keys(params, request, 0, request.queries - 1);
   return {request.keys.end - max(keys.end, 0) + kTileTokens, request.keys.end - keys.begin};
-}
-
-template <class Offsets>
-DEVICE void accumulate_tile(Accumulator &sums, SharedAddress tile, const Offsets &offsets,
-                            const float (&scores)[kColumns][4], const TokenScales &scales) {
-  u32 weights[kColumns][2];
-#pragma unroll
-  for (int column = 0; column < kColumns; ++column)
-    sums.softmax[column].weigh(scores[column], scales, weights[column], sums.values[column]);
-  for_each_value_fragment<Cache, kRowBytes>(tile, offsets, [&](int i, const u32(&values)[4]) {
-#pragma unroll
-    for (int column = 0; column < kColumns; ++column)
-      Operand::mma(sums.values[column][i], values, weights[column]);
-  });
-}
-
-// A sum of NaN reaches every channel of the rows, in the combining kernel too.
-DEVICE void spoil(Accumulator &sums, bool is_spoilt) {
-#pragma unroll
-  for (int i = 0; i < 2 * kColumns; ++i)
-    sums.softmax[i / 2].sum[i % 2] = is_spoilt ? not_a_number() : sums.softmax[i / 2].sum[i % 2];
 }
 
 // Where a warp lays one sum for the others. As in a tile, the channel comes in a part that depends
@@ -331,14 +161,17 @@ DEVICE Partial merge_warps(SharedStorage &shared, int stage, int row, int channe
 
 // Merges the warps' sums into the output or, for a part of a request, into the workspace.
 DEVICE void finish_split(const AttentionParams &params, SharedStorage &shared, int warp, int stage,
-                         const Accumulator &sums, const Split &split, float value_scale) {
+                         const Accumulator<kColumns> &sums, const Split &split, float value_scale) {
   constexpr u32 kCellsPerRow = kHeadDim / 4;
   const RowGroup rows = find_rows(params, split.request.queries);
+  const bool is_whole = split.steps == split.request_steps;
 #pragma unroll
   for (int column = 0; column < kColumns; ++column) {
     publish_column(shared, warp, stage, sums.softmax[column],
                    has_token_scales(params, params.v_fine), sums.values[column], split.steps);
-    const int first_partial = first_row_in(params, slot_of(params, split), rows);
+    const int first_partial = params.sharing.is_in_use && is_whole
+                                  ? suffix_row(params, split.index) + rows.first
+                                  : first_row_in(params, slot_of(params, split), rows);
     const int cells = min(rows.count - column * kColumnRows, kColumnRows) * int(kCellsPerRow);
     ptx::sync_block();
 #pragma unroll 1
@@ -351,7 +184,7 @@ DEVICE void finish_split(const AttentionParams &params, SharedStorage &shared, i
       if (expects_channel_scales<Cache>(params))
         total.values = scale_channels(params, rows.kv_head, channel, total.sum, total.values);
       total.values = times(total.values, value_scale);
-      if (split.steps == split.request_steps)
+      if (is_whole && !has_prefix(params, split.request))
         ResultCell(params, locate_result(params, split.request, rows, row), channel).store(total);
       else
         PartialCell(params, first_partial + row, channel).store(total);
@@ -369,11 +202,12 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   auto &ring = shared.rings[warp];
   const int kv_head = int(blockIdx.y);
-  TileStream<Cache, kHeadDim, kStages, kStepTokens> stream(params, ring, share, kv_head, warp);
+  TileStream<Cache, kHeadDim, kStages, kStepTokens, SplitWalker> stream(
+      params, ring, {params, share}, kv_head, warp);
   const float key_scale = kQuantised ? head_scale(params.k_scales, kv_head) : 1.0f;
   const float value_scale = kQuantised ? head_scale(params.v_scales, kv_head) : 1.0f;
   const bool refines = refines_queries<Cache>(params);
-  Queries queries;
+  Queries<kColumns> queries;
   load_queries(queries, params, share.request);
   int free_stage = 0;
 #pragma unroll 1
@@ -397,9 +231,9 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
       prepare_queries<false>(queries, shared, params, score_scale);
     const Span keys = split.request.keys, unmasked = unmasked_tiles(params, split.request);
     int keys_left = keys.end - keys.begin - split.first_step * kStepTokens - warp * kTileTokens;
-    Accumulator sums;
+    Accumulator<kColumns> sums;
     spoil(sums, split.request.lost_keys != 0);
-    const auto take_step = [&] {
+    take_steps<kTileTokens>(sums, carries, u32(split.steps), [&] {
       stream.fetch(free_stage);
       free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
       ptx::cp_async_wait<kStages - 1>();
@@ -423,26 +257,7 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
       }
       ptx::sync_warp();
       keys_left -= kStepTokens;
-    };
-    // Stretches count from the end, so that one test of the counter serves the inner loop.
-    u32 steps_left = u32(split.steps);
-#pragma unroll 1
-    while (true) {
-#pragma unroll 1
-      do
-        take_step();
-      while (--steps_left % kStretchSteps != 0);
-      if (steps_left == 0)
-        break;
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i)
-        carries[i].set_aside(sums.softmax[i], sums.values[i], 1,
-                             u32(split.steps) - steps_left <= kStretchSteps);
-    }
-    if (u32(split.steps) > kStretchSteps)
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i)
-        carries[i].add_to(sums.softmax[i], sums.values[i], 1);
+    });
     spoil(sums, stream.take_loss());
 
     if (!splits.done())
@@ -453,23 +268,37 @@ DEVICE void attend_share(const AttentionParams &params, Carries &carries) {
   ptx::cp_async_wait<0>();
 }
 
+DEVICE bool may_share(const AttentionParams &params) {
+  return kSharesPages && params.sharers > 0 && may_share_pages(params, kWarps);
+}
+
+// A call without options comes here only if it may share pages.
+DEVICE void attend_with_options(const AttentionParams &params, Carries &carries) {
+  constexpr bool kHasCommonCopy =
+      Cache::kBits == 8 && kColumns == 1 && kHeadDim <= 256; // wider tiles would spill more
+  const AttentionParams known = knowing_options(params, true);
+  const bool looks = kSharesPages && (params.has_options == NO_OPTIONS || may_share(known));
+  if (kHasCommonCopy && !looks && params.has_options == COMMON_OPTIONS)
+    attend_share(knowing_common_options(params), carries);
+  else
+    attend_share(knowing_prefixes(known, looks && attend_prefixes(params, carries)), carries);
+}
+
 } // namespace
 
 KERNEL_TRAITS(.op = "attention", .role = "decode", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
               .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(Carries))
-ATTENTION_PROPERTIES(kHeadDim, kHeadDim, DECODE_MOST_ROWS, CUBINET_SCALE_PER_TOKEN, TILE_ROWS)
+ATTENTION_PROPERTIES(kHeadDim, kHeadDim, DECODE_MOST_ROWS, CUBINET_SCALE_PER_TOKEN, TILE_ROWS,
+                     kPrefixRows)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   await_previous_kernel();
   Carries carries;
-  const bool is_common = Cache::kBits == 8 && params.has_options == COMMON_OPTIONS;
-  // In this form the compiler lays the plain path first, which saves short calls 0.15 us.
-  if (is_common && kColumns == 1 && kHeadDim <= 256) // wider tiles would spill more
-    attend_share(knowing_common_options(params), carries);
-  else if (is_common || params.has_options == ANY_OPTIONS)
-    attend_share(knowing_options(params, true), carries);
+  // In just this form the compiler lays the plain path first, which saves short calls 0.15 us.
+  if (params.has_options > NO_OPTIONS || may_share(knowing_options(params, false)))
+    attend_with_options(params, carries);
   else
     attend_share(knowing_options(params, false), carries);
   if (threadIdx.x < kWarpLanes)

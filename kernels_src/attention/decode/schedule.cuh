@@ -21,6 +21,7 @@ DEVICE AttentionParams knowing_options(const AttentionParams &params, bool has_o
                                        bool may_lap = false) {
   AttentionParams known = params;
   known.has_options = int(has_options);
+  known.sharing.is_in_use = 0;
   known.lap_shift = may_lap ? params.lap_shift : 0;
   return known;
 }
@@ -66,6 +67,7 @@ DEVICE ResultRow locate_result(const AttentionParams &params, const Request &req
 }
 
 // A request that has no query, or that belongs to the append kernel, has no rows and no keys here.
+// Nor are the keys of a shared prefix its own (sharing.cuh).
 DEVICE Request own_request(const AttentionParams &params, int index, int length) {
   Request request = describe_request(&params, index >> params.lap_shift, length);
   request.first_row = (index & ((1 << params.lap_shift) - 1)) * params.group_rows;
@@ -76,6 +78,9 @@ DEVICE Request own_request(const AttentionParams &params, int index, int length)
     request.queries = 0;
     request.keys = {};
   }
+  if (params.sharing.is_in_use && index < params.sharers)
+    request.keys.begin = int(ptx::load_now(&params.sharing.prefixes[index].steps))
+                         << params.step_shift;
   return request;
 }
 
@@ -125,7 +130,7 @@ DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
   if (params.lap_shift != 0)
     return sum_steps_of_laps(params, begin, end);
   int sum = 0;
-  if (params.has_options) {
+  if (params.has_options || params.sharing.is_in_use) {
 #pragma unroll 1
     for (int request = begin; request < end; ++request)
       sum += steps_of(params, own_request(params, request));
@@ -219,6 +224,8 @@ struct Split {
 // for all the tiles in flight; each length is read a split early.
 class SplitWalker {
 public:
+  static constexpr bool kReadsOnce = true;
+
   DEVICE SplitWalker(const AttentionParams &params, const Share &share)
       : index_(share.request), step_(share.first_step), steps_left_(share.steps),
         length_(own_length(params, share.request)) {}

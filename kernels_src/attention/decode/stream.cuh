@@ -35,14 +35,14 @@ struct alignas(128) Ring {
   float scales[kStages][kWarpLanes];  // of each row, if tokens have their own
 };
 
-// Walks a warp's tiles of a share, across requests, ahead of the arithmetic. Lane r works out the
-// address of row r, so every page size and layout takes the same path, and a tile may start at any
-// token. Page ids are read one tile early.
+// Walks a warp's tiles of a Walker's splits, across requests, ahead of the arithmetic. Lane r works
+// out the address of row r, so every page size and layout takes the same path, and a tile may start
+// at any token. Page ids are read one tile early.
 //
 // No row needs a test of its own. Those past the last key repeat it, and their scores are masked.
 // Channels past the head dim become zeros, and so does a whole tile that has no key, or that has a
 // page outside the pool; none of those is read.
-template <class Format, int kHeadDim, int kStages, int kStepTokens>
+template <class Format, int kHeadDim, int kStages, int kStepTokens, class Walker>
 class TileStream {
   static constexpr int kRowBytes = kHeadDim * Format::kBits / 8;
   using Layout = Tile<kRowBytes>;
@@ -52,8 +52,8 @@ class TileStream {
 
 public:
   DEVICE TileStream(const AttentionParams &params, Ring<kRowBytes, kStages> &ring,
-                    const Share &share, int kv_head, int warp)
-      : params_(params), ring_(ring), splits_(params, share), warp_token_(warp * kTileTokens) {
+                    const Walker &splits, int kv_head, int warp)
+      : params_(params), ring_(ring), splits_(splits), warp_token_(warp * kTileTokens) {
     const bool keys = lane_index() < kTileTokens;
     page_table_ = keys ? params.k.page_table : params.v.page_table;
     look_up_next();
@@ -117,7 +117,7 @@ private:
   DEVICE void copy_rows(SharedAddress tile, bool readable) const {
     constexpr int kChunkChannels = 128 / Format::kBits;
     const int lane_row = lane_index() / kLanesPerRow, lane_chunk = lane_index() % kLanesPerRow;
-    const u64 policy = ptx::evict_first_policy();
+    const u64 policy = Walker::kReadsOnce ? ptx::evict_first_policy() : ptx::usual_policy();
     // All of them first: the hardware stalls a copy that follows a load from shared memory.
     ulonglong2 pairs[kRowsPerLane / 2];
 #pragma unroll
@@ -138,7 +138,7 @@ private:
 
   const AttentionParams &params_;
   Ring<kRowBytes, kStages> &ring_;
-  SplitWalker splits_;
+  Walker splits_;
   int warp_token_; // within a step
   u32 lost_ = 0;   // a bit for each tile, the newest lowest; the highest stands for all older ones
 

@@ -19,6 +19,15 @@ struct Task {
   int rank;
 };
 
+// Of a request whose steps start at `begin`, where shares have `full` steps.
+DEVICE Task task_of(const AttentionParams &params, const Request &request, u32 begin, u32 full) {
+  const int first = int(begin / full),
+            last = int((begin + u32(steps_of(params, request)) - 1) / full);
+  const int blocks = last - first + int(begin % full == 0);
+  return {request, last - first + 1,      share_slot(first, true), 2, share_slot(first, false),
+          blocks,  last - int(blockIdx.z)};
+}
+
 DEVICE Task find_task(const AttentionParams &params) {
   const int own = int(blockIdx.z);
   if (cuts_by_length(params)) {
@@ -29,13 +38,9 @@ DEVICE Task find_task(const AttentionParams &params) {
   const Share share = find_share(params);
   if (share.steps <= 0)
     return {};
-  const Request request = own_request(params, share.request);
-  const u32 full = u32(share.full_steps), begin = u32(own) * full - u32(share.first_step);
-  const int first = int(begin / full),
-            last = int((begin + u32(steps_of(params, request)) - 1) / full);
-  const int blocks = last - first + int(begin % full == 0);
-  return {request, last - first + 1, share_slot(first, true), 2, share_slot(first, false),
-          blocks,  last - own};
+  const u32 full = u32(share.full_steps);
+  return task_of(params, own_request(params, share.request),
+                 u32(own) * full - u32(share.first_step), full);
 }
 
 DEVICE Splits locate_splits(const AttentionParams &params, const Task &task, const RowGroup &rows) {

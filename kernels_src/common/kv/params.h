@@ -117,6 +117,17 @@ typedef struct AppendParams {
   int cached_keys;   /* of one head, as many as stay in L2 */
 } AppendParams;
 
+/* For requests that share their first pages; see attention/decode/sharing.cuh. */
+typedef struct SharingParams {
+  struct SharedPrefix *prefixes; /* in the workspace */
+  int is_in_use;                 /* set by a kernel that has filled them */
+  int tile_rows;
+  int tile_members;
+  int first_row; /* of the partial results */
+  int head_rows; /* of those, for each KV head */
+  int unused;
+} SharingParams;
+
 /* Fields are in the order in which a decode block needs them, since each new 64 bytes is a cache
  * miss. */
 typedef struct AttentionParams {
@@ -126,6 +137,8 @@ typedef struct AttentionParams {
   int cut;
   int step_shift;  /* log2 of the tokens in a step */
   int has_options; /* ..._OPTIONS */
+  int sharers;     /* how many of the first requests may share pages */
+  int prefix_cost; /* of a step over shared pages, in halves of a request's own */
   Divisor shares;
 
   long long page_table_stride; /* in entries */
@@ -172,6 +185,7 @@ typedef struct AttentionParams {
   int alibi_is_symmetric;
   int sink_dtype;
   int unused;
+  SharingParams sharing;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 744, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 784, "host and device must agree on the layout");

@@ -33,13 +33,6 @@ DEVICE void tma_load_1d(SharedAddress target, const void *source, u32 bytes, Sha
                : "memory");
 }
 
-// Not evict_normal: with that, blocks that load the same boxes take up to a fifth longer.
-DEVICE u64 usual_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // A box is a rectangle of a matrix, whose tensor map gives its size. What lies outside the matrix
 // is loaded as zeros, and is not stored.
 DEVICE void prefetch_tensormap(const void *map) {

@@ -90,6 +90,7 @@ static cubinet_status bind(const void *given, Plan *plan) {
     params->partial_values = (float *)((char *)args->workspace + call->values_offset);
     params->partial_stats = (float *)((char *)args->workspace + call->stats_offset);
     params->append.schedule = (Schedule *)((char *)args->workspace + call->schedule_offset);
+    params->sharing.prefixes = (SharedPrefix *)((char *)args->workspace + call->prefixes_offset);
   }
   return CUBINET_OK;
 }
@@ -113,6 +114,8 @@ static void describe(const void *resolved, const Plan *plan, Explanation *said) 
   if (params->queries.decode_limit != 0)
     phrase_add(&said->reason, "; decode takes the requests of up to %d queries; %s",
                params->queries.decode_limit, cuts[params->cut]);
+  if (params->sharers != 0)
+    phrase_add(&said->reason, "; it looks for shared pages");
 }
 
 const Operator attention_operator = {

@@ -6,12 +6,13 @@
 #include "ops/shared/layer.h"
 
 /* What a plan stores. Its workspace holds the partial results of split-KV, which append and then
- * decode use, their statistics, and append's schedule. */
+ * decode use, their statistics, append's schedule, and decode's list of shared prefixes. */
 typedef struct AttentionCall {
   AttentionParams params; /* of every launch */
   size_t values_offset;
   size_t stats_offset;
   size_t schedule_offset;
+  size_t prefixes_offset;
 } AttentionCall;
 
 typedef struct AttentionChoice {

@@ -25,6 +25,10 @@ enum { MOST_BLOCKS_Z = 65535 };
  * each with two slots. Append has room to cut three splits of 128 rows. */
 enum { DECODE_PARTIAL_ROWS = 64, LATENT_PARTIAL_ROWS = 128, APPEND_PARTIAL_ROWS = 384 };
 
+/* Where requests may share pages, each SM also has room for its blocks' splits of a prefix, and
+ * there are two rows for each head of the first requests, up to these limits. */
+enum { PREFIX_PARTIAL_ROWS = 128, MOST_SHARER_ROWS = 96, MOST_SHARERS = 1024 };
+
 typedef struct Planner {
   const cubinet_attention_args *args;
   AttentionChoice choice;
@@ -253,6 +257,49 @@ static cubinet_status plan_decode(Planner *planner) {
   return CUBINET_OK;
 }
 
+/* How many of the first requests may share pages, as far as the options decide it. A prefix has no
+ * mask, and nothing that differs between its members but their queries. */
+static int most_sharers(const Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  const bool masks = args->window || args->chunk || args->first_positions || args->first_keys ||
+                     args->span_offsets || args->tree_mask || args->alibi_slopes;
+  const bool scales = args->q_scales.data || args->kv_dtype == CUBINET_INT4 ||
+                      args->k.scale_mode == CUBINET_SCALE_PER_CHANNEL ||
+                      args->v.scale_mode == CUBINET_SCALE_PER_CHANNEL;
+  if (masks || scales || planner->invariant || args->page_size == 0 || args->batch < 2 ||
+      args->head_dim > PREFIX_LARGEST_HEAD_DIM || args->head_dim_v > PREFIX_LARGEST_HEAD_DIM)
+    return 0;
+  return (int)smaller(smaller(args->batch, MOST_SHARERS),
+                      (int64_t)planner->sms * MOST_SHARER_ROWS / args->q_heads);
+}
+
+/* See attention/decode/sharing.cuh. An 8-bit step is half as long in memory's time, but not in the
+ * arithmetic that bounds a prefix. */
+static void plan_sharing(Planner *planner, int sharers) {
+  const cubinet_attention_args *args = planner->args;
+  AttentionParams *params = planner->params;
+  const int64_t room = (int64_t)planner->sms * (DECODE_PARTIAL_ROWS + PREFIX_PARTIAL_ROWS) +
+                       2 * (int64_t)sharers * args->q_heads;
+  need_partial_rows(planner, room);
+  if (planner->combined == 0 || args->max_kv_len < SHORTEST_PREFIX ||
+      params->kv_room < SHORTEST_PREFIX || (args->max_q_len > 1 && args->q_offsets == NULL))
+    return;
+  const KernelRow *row = planner->choice.decode;
+  const int rows = PROPERTIES(Attention, row)->prefix_rows.max,
+            cost = dtype_bits(args->kv_dtype) == 8 ? 5 : 3;
+  const int workers = planner->combined * divide_up(params->group_rows, tile_rows(row));
+  const SharingParams sharing = {.tile_rows = rows,
+                                 .tile_members = rows / planner->q_per_kv,
+                                 .first_row = 2 * planner->combined * params->slot_rows,
+                                 .head_rows = workers * rows + 2 * sharers * planner->q_per_kv};
+  if (2 * smaller(sharers, sharing.tile_members) <= cost ||
+      sharing.first_row + (int64_t)args->kv_heads * sharing.head_rows > room)
+    return;
+  params->sharers = sharers;
+  params->prefix_cost = cost;
+  params->sharing = sharing;
+}
+
 cubinet_status plan_attention_launches(const cubinet_attention_args *args, AttentionChoice choice,
                                        AttentionCall *call, Plan *plan) {
   Planner planner = {
@@ -268,6 +315,9 @@ cubinet_status plan_attention_launches(const cubinet_attention_args *args, Atten
     TRY(plan_append(&planner));
   if (choice.decode != NULL)
     TRY(plan_decode(&planner));
+  const int sharers = most_sharers(&planner);
+  if (sharers > 0)
+    plan_sharing(&planner, sharers);
   call->params.has_options = options_of(&planner);
   if (planner.combined > 0)
     TRY(plan_combine(&planner));
@@ -281,5 +331,6 @@ cubinet_status plan_attention_launches(const cubinet_attention_args *args, Atten
   call->schedule_offset = reserve(
       plan,
       choice.append != NULL ? sizeof(Schedule) + (size_t)args->batch * sizeof(ScheduleEntry) : 0);
+  call->prefixes_offset = reserve(plan, (size_t)sharers * sizeof(SharedPrefix));
   return CUBINET_OK;
 }

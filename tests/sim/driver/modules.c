@@ -133,6 +133,7 @@ static DriverResult launch(const DriverLaunchConfig *config, DriverFunction func
                .threads = config->block[0],
                .shared_bytes = config->shared_bytes,
                .target = module->image.target,
+               .copied_bytes = &counts.copied_bytes,
                .is_mapped = is_mapped};
   REQUIRE(grid.kernel != NULL, NOT_SUPPORTED);
   for (unsigned i = 0; i < config->attribute_count; ++i) {

@@ -162,6 +162,18 @@ void meet_block() {
   arrive_at(running->block->barriers[0], running->block->living_threads, true);
 }
 
+bool vote_in_block(bool vote) {
+  static bool any[kMostBlocks];
+  bool &result = any[running->block->rank];
+  result = false;
+  meet_block();
+  result |= vote;
+  meet_block();
+  const bool seen = result;
+  meet_block();
+  return seen;
+}
+
 void meet_at(int number, unsigned arrivals, bool waits) {
   if (number < 1 || number > 15)
     fault("there is no named barrier %d", number);

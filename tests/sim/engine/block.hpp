@@ -25,6 +25,7 @@ using WarpOperation = void (*)(void *const (&operands)[kLanes]);
 void meet_warp(WarpOperation operation, void *operands);
 
 void meet_block();
+bool vote_in_block(bool vote); // which meets too
 void meet_cluster();
 
 // Arrives at a named barrier, which opens after so many arrivals.

@@ -33,6 +33,8 @@ void start_copy(uint32_t target, const void *source, bool present, unsigned byte
     fault("more than %u copies are in flight", kMostCopies);
   if (present)
     check_global(source, bytes);
+  if (present && grid->copied_bytes != nullptr)
+    *grid->copied_bytes += bytes;
   memset(shared_at(target, bytes), kNanByte, bytes);
   queue.copies[queue.started++ % kMostCopies] = {present ? source : nullptr, target, bytes,
                                                  queue.open_group};

@@ -36,9 +36,10 @@ typedef struct Grid {
   unsigned blocks[3];
   unsigned threads;
   size_t shared_bytes;
-  unsigned cluster;  /* its blocks, along y; 0 for none */
-  int target;        /* the capability that the code stands for, such as 86 */
-  bool starts_early; /* by dependent launch */
+  unsigned cluster;   /* its blocks, along y; 0 for none */
+  int target;         /* the capability that the code stands for, such as 86 */
+  bool starts_early;  /* by dependent launch */
+  long *copied_bytes; /* which its cp.async adds to */
   bool (*is_mapped)(const void *address, size_t bytes);
 } Grid;
 

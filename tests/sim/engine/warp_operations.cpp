@@ -47,6 +47,16 @@ struct Ballot {
   }
 };
 
+struct Match {
+  u32 value, same;
+
+  static void execute(Lanes<Match> lanes) {
+    for (unsigned i = 0; i < kLanes * kLanes; ++i)
+      lanes[i / kLanes].same |= u32(lanes[i / kLanes].value == lanes[i % kLanes].value)
+                                << i % kLanes;
+  }
+};
+
 struct Shuffle {
   u32 value, source, result;
 
@@ -151,6 +161,10 @@ void sync_warp() {
 
 u32 ballot(bool vote) {
   return together(Ballot{vote, 0}).votes;
+}
+
+u32 match_any(u32 value) {
+  return together(Match{value, 0}).same;
 }
 
 u32 shuffle(u32 value, int source) {

@@ -48,6 +48,10 @@ inline u64 evict_first_policy() {
   return 0;
 }
 
+inline u64 usual_policy() {
+  return 0;
+}
+
 template <bool kWholeLines = false>
 void cp_async(SharedAddress target, u64 source, bool present, u64 /*policy*/ = 0) {
   sim::start_copy(target, reinterpret_cast<const void *>(source), present, 16);

@@ -5,12 +5,13 @@
 
 enum { SAMPLED_HEADS = 4 };
 
-/* Of the visible keys. */
+/* Of the visible keys, with shared ones counted once. */
 static size_t cache_bytes(const AttentionSpec *spec) {
   size_t tokens = 0;
   for (int i = 0; i < spec->batch; ++i) {
     const int reach = spec->window + queries_of(spec, i) - 1;
-    tokens += (size_t)(spec->window > 0 && reach < spec->lengths[i] ? reach : spec->lengths[i]);
+    const int own = spec->lengths[i] - (spec->prefixes != NULL ? spec->prefixes[i].tokens : 0);
+    tokens += (size_t)(spec->window > 0 && reach < own ? reach : own);
   }
   return tokens * token_bytes(spec);
 }

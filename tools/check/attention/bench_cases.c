@@ -22,10 +22,10 @@
 const char *const usual_attention_cases[] = {
     DECODE_CASES("bf16"), DECODE_CASES("e4m3"), LLAMA("decode", "int8", "64x4096/token"),
     LLAMA("decode", "e4m3", "64x4096/token"), LLAMA("decode", "int4", "64x4096/channel"),
-    LLAMA("append", "bf16", "1x4096/q4096"), LLAMA("append", "bf16", "1x16384/q16384"),
-    LLAMA("append", "bf16", "8x1024/q1024"), LLAMA("append", "bf16", "32x4096/q4"),
-    LLAMA("append", "bf16", "32x4096/q16"), LLAMA("append", "bf16", "1x8192/q512"),
-    LLAMA("append", "bf16", "1x32768/q2048"),
+    LLAMA("decode", "bf16", "64x8448/shared8192"), LLAMA("append", "bf16", "1x4096/q4096"),
+    LLAMA("append", "bf16", "1x16384/q16384"), LLAMA("append", "bf16", "8x1024/q1024"),
+    LLAMA("append", "bf16", "32x4096/q4"), LLAMA("append", "bf16", "32x4096/q16"),
+    LLAMA("append", "bf16", "1x8192/q512"), LLAMA("append", "bf16", "1x32768/q2048"),
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
     LLAMA("decode", "bf16", "63x4096"), LATENT_CASES("bf16/16q"), LATENT_CASES("bf16/128q"),
@@ -53,9 +53,28 @@ static bool parse_switch(const char **text, AttentionSpec *spec) {
   return false;
 }
 
+/* Request i is in group i modulo their number. */
+static bool parse_prefixes(const char **text, BenchCase *shape) {
+  AttentionSpec *spec = &shape->spec;
+  int tokens = 0, groups = 1;
+  if (spec->page_size == 0 || !take_number(text, 1, 1 << 24, &tokens, "") ||
+      (take_word(text, "/groups") && !take_number(text, 1, spec->batch, &groups, "")))
+    return false;
+  for (int i = 0; i < spec->batch; ++i) {
+    if (tokens > spec->lengths[i])
+      return false;
+    shape->prefixes[i] =
+        (Prefix){i % groups, i < groups ? 0 : tokens / spec->page_size * spec->page_size};
+  }
+  spec->prefixes = shape->prefixes;
+  return true;
+}
+
 static bool parse_option(const char **text, BenchCase *shape) {
   AttentionSpec *spec = &shape->spec;
   int cap = 0;
+  if (take_word(text, "/shared"))
+    return parse_prefixes(text, shape);
   if (take_word(text, "/bound"))
     return take_number(text, 1, 1 << 24, &spec->max_kv_len, "");
   if (take_word(text, "/window"))

@@ -10,6 +10,7 @@ typedef struct BenchCase {
   AttentionSpec spec;
   int lengths[MOST_REQUESTS];
   int queries[MOST_REQUESTS];
+  Prefix prefixes[MOST_REQUESTS];
   bool writes; /* it times the cache write of the queries' tokens, not attention */
   bool plain;  /* it has no options */
 } BenchCase;

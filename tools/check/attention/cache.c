@@ -82,14 +82,21 @@ static bool page_is_seen(const AttentionSpec *spec, int request, int entry) {
   return false;
 }
 
+static bool is_borrowed(const AttentionSpec *spec, int request, int entry, bool in_last_table) {
+  const Prefix prefix = spec->prefixes != NULL ? spec->prefixes[request] : (Prefix){0};
+  return entry < prefix.tokens / spec->page_size &&
+         !(in_last_table && prefix.gap != 0 && entry == prefix.gap / spec->page_size);
+}
+
 /* An entry that no visible key is on names a page of NaN, or none at all. */
 static void make_tables(AttentionCase *test, Random *random) {
   const AttentionSpec *spec = &test->spec;
   cubinet_attention_args *args = &test->laid;
   const int tables = spec->layout == ONE_POOL ? 2 : 1;
   args->page_count = spec->timed ? 0 : SPARE_PAGES;
-  for (int request = 0; request < spec->batch; ++request)
-    args->page_count += tables * pages_of(spec, spec->lengths[request]);
+  for (int row = 0; row < tables * spec->batch; ++row)
+    for (int i = 0; i < pages_of(spec, spec->lengths[row % spec->batch]); ++i)
+      args->page_count += !is_borrowed(spec, row % spec->batch, i, row / spec->batch == tables - 1);
   int *ids = allocate((size_t)args->page_count, sizeof *ids);
   shuffle(ids, args->page_count, random);
   if (spec->page_order != NULL)
@@ -106,9 +113,15 @@ static void make_tables(AttentionCase *test, Random *random) {
     ((int *)test->tables.host)[i] = unused[i % 3];
   for (int row = 0, taken = 0; row < tables * spec->batch; ++row) {
     const int request = row % spec->batch;
-    for (int i = 0; i < pages_of(spec, spec->lengths[request]); ++i, ++taken)
+    const bool values = row >= spec->batch;
+    int *own = table_entries(test, values, request);
+    for (int i = 0; i < pages_of(spec, spec->lengths[request]); ++i) {
+      const int page = is_borrowed(spec, request, i, values == tables - 1)
+                           ? table_entries(test, values, spec->prefixes[request].source)[i]
+                           : ids[taken++];
       if (page_is_seen(spec, request, i))
-        table_entries(test, row >= spec->batch, request)[i] = ids[taken];
+        own[i] = page;
+    }
   }
   upload(&test->tables);
   free(ids);

@@ -36,6 +36,13 @@ typedef enum Scales {
 } Scales;
 typedef enum LseMode { NATURAL_LSE, BASE2_LSE, NO_LSE } LseMode;
 
+/* A request's first tokens lie on the pages of an earlier one, as far as they fill them. */
+typedef struct Prefix {
+  int source;
+  int tokens;
+  int gap; /* unless 0, the page of this token is its own after all, in the last of its tables */
+} Prefix;
+
 /* Zero is the plain choice for every field after `lengths`. */
 typedef struct AttentionSpec {
   const char *kernel_name;
@@ -52,6 +59,7 @@ typedef struct AttentionSpec {
   const int *queries; /* of each request, given as q_offsets; null for q_len each */
   const int *first_keys;
   const int *positions;
+  const Prefix *prefixes;
   const int *spans; /* REQUEST_SPANS pairs for each request, of which odd requests use one less */
   const int *page_order;   /* every page id, in the order of use; null to shuffle them */
   const Buffer *workspace; /* of another case; null to have its own */

@@ -68,6 +68,7 @@ static void check_plain_splits(const Entry *entry) {
                            .scales = PER_HEAD,
                            .padded = true,
                            .peaked = true});
+  check_prefixes(entry, false);
 }
 
 static void check_splits_with_options(const Entry *entry) {
@@ -93,6 +94,7 @@ static void check_splits_with_options(const Entry *entry) {
                            .alibi = true,
                            .scales = PER_TOKEN,
                            .out_dtype = CUBINET_E4M3});
+  check_prefixes(entry, true);
 }
 
 static void check_splits(const Entry *entry) {

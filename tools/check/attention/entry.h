@@ -42,6 +42,9 @@ void bench_host_time(const char *kernel_name, Random *random, Result *result);
 /* Head dims, each option alone, and options at random. */
 void check_shared_cases(const Entry *entry);
 
+/* With options or without, which decides the combining kernel. */
+void check_prefixes(const Entry *entry, bool has_options);
+
 void check_bounds(const Entry *entry);
 void check_long_contexts(const Entry *entry);
 

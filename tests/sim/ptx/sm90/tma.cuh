@@ -18,10 +18,6 @@ inline bool elect_sync() {
 inline void fence_mbarrier_init() {}
 inline void prefetch_tensormap(const void * /*map*/) {}
 
-inline u64 usual_policy() {
-  return 0;
-}
-
 void mbarrier_arrive_expect_tx(SharedAddress barrier, u32 bytes);
 void mbarrier_arrive_cluster(SharedAddress barrier);
 void tma_load_1d(SharedAddress target, const void *source, u32 bytes, SharedAddress barrier,

@@ -59,9 +59,10 @@ $(foreach cache,T e4m3,$(call append,$(cache),576,576,64,$(TIGHT)))
 hopper = $(call for_formats,hopper_variant,$1,$2,$3)
 hopper_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$3_wgmma,\
   attention/append/sm90.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$3\
-  $(if $(filter 256 512,$2),$(FULL),$(TIGHT)))
+  $(if $(filter 320,$2),$(CROWDED),$(if $(filter 256 512,$2),$(FULL),$(TIGHT))))
 
 $(call hopper,T,192,128)
+$(foreach dim,96 160 192 320,$(call hopper,T,$(dim),$(dim)))
 $(foreach cache,T int8 e4m3,$(foreach dim,64 128 256 512,$(call hopper,$(cache),$(dim),$(dim))))
 
 # latent(cache format, rows per block)

@@ -36,6 +36,10 @@ enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
 enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
 enum { MOST_NARROW_TILES = 16 };           /* of tokens */
 
+/* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
+ * These lengths keep that under half of the promised error. */
+enum { LONGEST_FP16_SUM = 1 << 16, LONGEST_BF16_SUM = 1 << 18 };
+
 /* The rows of the boxes in which a side of a Hopper tile is moved. */
 #define BOX_ROWS_OF(side)                                                                          \
   ((side) % BOX_ROWS == 0 ? BOX_ROWS : (side) < BOX_ROWS ? (side) : (side) / 2)

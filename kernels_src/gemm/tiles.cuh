@@ -14,11 +14,15 @@
     .dtype = {(x) == CUBINET_E4M3 ? CUBINET_FP16 : int(x),                                         \
               (x) == CUBINET_E4M3 ? CUBINET_BF16 : int(x)},                                        \
     .m = {1, most_m}, .n = {1, GEMM_MOST_N},                                                       \
-    .k = {8, GEMM_MOST_K, (w) == CUBINET_E4M3 && (how) == METHOD_NARROW ? 16 : 8},                 \
+    .k = {8, (w) == CUBINET_E4M3 && (x) == CUBINET_BF16 && (how) == METHOD_WGMMA                   \
+                 ? int(LONGEST_BF16_SUM) : int(GEMM_MOST_K),                                       \
+          (w) == CUBINET_E4M3 && (how) == METHOD_NARROW ? 16 : 8},                                 \
     .group_size = {0, 128, least_group},                                                           \
     .row_alignment = {(w) == CUBINET_E4M3 && (how) != METHOD_TILED ? 16 : 8, 16, 8},               \
     .method = (how), .tile_m = (tokens), .tile_n = (channels), .stages = (depth))
 // clang-format on
+
+constexpr int kSliceSteps = SLICE_DEPTH / 16;
 
 // The first token and channel.
 struct Tile {

@@ -45,3 +45,10 @@ $(call fp8_hopper,m128n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m192n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=3 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m192n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=3 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m256n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=2 BLOCKS=1)
+
+# e4m3 weights and 16-bit activations. In fp16 the registers hold a tile's products too.
+fp8_upcast = $(call variant_for,90a,gemm_hopper_e4m3_$1_m$2,gemm/fp8/upcast_sm90.cu,\
+  FORMAT=$1 COLUMNS=$2 GROUPS=2 SLABS=1 BLOCKS=1)
+
+$(foreach tokens,32 64 96 128 160,$(foreach format,fp16 bf16,$(call fp8_upcast,$(format),$(tokens))))
+$(call fp8_upcast,bf16,192)

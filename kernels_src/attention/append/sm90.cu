@@ -9,7 +9,7 @@
 // V for the step before, and then does its softmax (optimistic.cuh). They start their MMAs in turns
 // (ping-pong), so the tensor cores work for one while the other is at its softmax.
 //
-// Over 256 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
+// Over 320 channels, a group's registers hold only half of the sums. Items then have 64 rows, both
 // groups score them all, and each takes half of V.
 //
 // Each ring has a `full` mbarrier for each stage, on which every loading thread arrives once its
@@ -34,11 +34,11 @@ using Cache = format::CACHE_FORMAT;
 using Operand = Cache::Operand;
 
 constexpr bool kQuantised = Cache::kBits < 16;
-constexpr bool kSharesRows = HEAD_DIM_V > 256;
+constexpr bool kSharesRows = HEAD_DIM_V > 320;
 constexpr int kGroupRows = 64;
 constexpr int kTileRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
 constexpr int kGroupChannels = kSharesRows ? HEAD_DIM_V / 2 : HEAD_DIM_V;
-constexpr int kStepTokens = kSharesRows ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
+constexpr int kStepTokens = HEAD_DIM_V > 256 ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 
 // Queries in registers spare shared memory some traffic and free their tile at once. With 128
 // channels that causes spills outside the loop, and pays only where upcasting adds to the traffic.
@@ -50,6 +50,7 @@ constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as sh
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 constexpr int kRegisters = (kProducerRegisters + 2 * kConsumerRegisters) / 3;
 
+static_assert(kGroupChannels <= 256 || kGroupChannels == 320);
 static_assert(!kSharesRows || HEAD_DIM == HEAD_DIM_V, "the groups convert half of Q each");
 
 using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
@@ -58,7 +59,11 @@ using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
 using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
 using ScoreMma = ptx::Wgmma<kStepTokens, Operand::kDtype == CUBINET_BF16>;
-using OutputMma = ptx::Wgmma<kGroupChannels, Operand::kDtype == CUBINET_BF16>;
+
+// An MMA has at most 256 columns, so wider sums take two.
+constexpr int kFirstChannels = kGroupChannels > 256 ? 192 : kGroupChannels;
+template <int kChannels>
+using OutputMma = ptx::Wgmma<kChannels, Operand::kDtype == CUBINET_BF16>;
 
 using ConsumerCarry = RowCarry<kGroupChannels / 8, false>;
 
@@ -335,8 +340,13 @@ private:
     ptx::pin(sums_);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int keys = 0; keys < kStepTokens / 16; ++keys)
-      OutputMma::start<true, true>(sums_, weights_[keys], values + u64(keys) * 128);
+    for (int keys = 0; keys < kStepTokens / 16; ++keys) {
+      const u64 own = values + u64(keys) * 128;
+      OutputMma<kFirstChannels>::start<true, true>(sums_, weights_[keys], own);
+      if constexpr (kFirstChannels < kGroupChannels)
+        OutputMma<128>::start<true, true>(sums_ + kFirstChannels / 8, weights_[keys],
+                                          own + ValueTile::to_channels(kFirstChannels));
+    }
     ptx::wgmma_commit();
   }
 

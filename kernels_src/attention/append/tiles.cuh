@@ -19,14 +19,14 @@ DEVICE Storage &aligned_for_wgmma() {
 
 template <int kRows, int kChannels>
 struct PanelTile {
-  static constexpr int kPanels = kChannels / kPanelChannels;
+  static constexpr int kPanels = (kChannels - 1) / kPanelChannels + 1;
   static constexpr int kPanelBytes = kRows * 128;
   static constexpr int kBytes = kPanels * kPanelBytes;
 
   // Warp w fills rows w * kWarpRows on, four at a time. Lane r has the source of the r-th.
   static constexpr int kWarpRows = kRows / 4;
   static constexpr int kRounds = kWarpRows / 4;
-  static_assert(kChannels % kPanelChannels == 0 && kRounds >= 1 && kWarpRows <= kWarpLanes);
+  static_assert(kChannels % 32 == 0 && kRounds >= 1 && kWarpRows <= kWarpLanes);
 
   static DEVICE int source_row(int warp) { return warp * kWarpRows + lane_index() % kWarpRows; }
   static DEVICE int filled_row(int warp, int round) {

@@ -3,12 +3,10 @@
 // sums in fp32, while another group's are under way.
 //
 // Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
-#include "gemm/fp8/scales.cuh"
+#include "gemm/fp8/weights_sm90.cuh"
 #include "gemm/sm90/epilogue.cuh"
 
 namespace {
-
-constexpr int kBoxChannels = BOX_ROWS_OF(kChannels);
 
 // A tile may reach into a second block of the weights, but a run of so many channels never does.
 constexpr int kRunChannels = kChannels & -kChannels;
@@ -34,23 +32,21 @@ using Ring = Cursor<SharedStorage>;
 class TileLoader {
 public:
   DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
-      : params_(params), gemm_(params.gemm), boxes_(params, tile), channel_(tile.channel),
+      : gemm_(params.gemm), boxes_(params, tile), weights_(params, tile),
         tokens_(min(gemm_.m - tile.token, kTokens)),
-        w_scales_(locate_scale(gemm_.w_scales, tile.channel / FP8_BLOCK, 0)),
-        x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {
-    const int channels = round_up<kBoxChannels>(clamped(gemm_.n - channel_, 0, kChannels));
-    bytes_ =
-        u32(channels) * kRowBytes + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_));
-  }
+        bytes_(weights_.bytes() + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_))),
+        x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {}
 
   DEVICE void load(const Ring &ring, int k_block) const {
     const float *x_scales = x_scales_ + u32(k_block) * u64(gemm_.x_scales.k_stride);
     if (ptx::elect_sync()) {
-      load_boxes(ring, k_block * K_BLOCK);
+      ptx::mbarrier_arrive_expect_tx(ring.full(), bytes_);
+      weights_.load(ring.tiles().w, k_block * K_BLOCK, ring.full());
+      boxes_.load(ring.tiles().x, k_block * K_BLOCK, ring.full());
       if (!gemm_.gathers_scales)
         ptx::tma_load_1d(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
                          ring.full(), ptx::usual_policy());
-      load_weight_scales(ring, k_block);
+      weights_.copy_scales<(kRuns > 1 ? 2 : 1)>(ring.rest().of_blocks, k_block);
       ptx::cp_async_mbarrier_arrive(ring.full());
     }
     if (!gemm_.gathers_scales)
@@ -63,33 +59,11 @@ public:
   }
 
 private:
-  DEVICE void load_weight_scales(const Ring &ring, int k_block) const {
-    const float *first = w_scales_ + u32(k_block) * u64(gemm_.w_scales.k_stride);
-#pragma unroll
-    for (int i = 0; i < (kRuns > 1 ? 2 : 1); ++i)
-      ptx::cp_async_word(ptx::shared_address(&ring.rest().of_blocks[i]),
-                         u64(first + i * u64(gemm_.w_scales.row_stride)),
-                         gemm_.w_scales.data != nullptr &&
-                             (i == 0 ? channel_ : (channel_ | (FP8_BLOCK - 1)) + 1) < gemm_.n);
-  }
-
-  DEVICE void load_boxes(const Ring &ring, int column) const {
-    ptx::mbarrier_arrive_expect_tx(ring.full(), bytes_);
-#pragma unroll
-    for (int row = 0; row < kChannels; row += kBoxChannels)
-      if (channel_ + row < gemm_.n)
-        ptx::tma_load_2d(ptx::shared_address(ring.tiles().w) + row * kRowBytes, &params_.w,
-                         channel_ + row, column, ring.full(), weight_policy(gemm_));
-    boxes_.load(ring.tiles().x, column, ring.full());
-  }
-
-  const Sm90GemmParams &params_;
   const GemmParams &gemm_;
   TokenBoxes boxes_;
-  int channel_;
+  WeightBoxes weights_;
   int tokens_;
   u32 bytes_;
-  const float *w_scales_;
   const float *x_scales_;
 };
 

@@ -6,8 +6,6 @@
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
-constexpr int kSliceSteps = SLICE_DEPTH / 16;
-
 // A lane's share of one strip of a slice.
 template <class Codes>
 class StagedSlice {

@@ -72,10 +72,9 @@ static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {
               describe_packing(&packing).text, describe_packing(&wanted).text);
 }
 
-/* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
- * These lengths keep that under half of the promised error. e4m3 sums are rounded every K block. */
+/* Longer sums of e4m3 weights go to kernels that round them every K block. */
 static cubinet_status bound_sums(cubinet_gemm_args *args) {
-  const int longest = args->dtype == CUBINET_FP16 ? 1 << 16 : 1 << 18;
+  const int longest = args->dtype == CUBINET_FP16 ? LONGEST_FP16_SUM : LONGEST_BF16_SUM;
   const int fewest = divide_up(args->k, longest);
   if (args->w_dtype == CUBINET_E4M3 || fewest == 1)
     return CUBINET_OK;

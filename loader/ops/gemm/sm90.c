@@ -1,6 +1,11 @@
 /* The Hopper GEMM kernels, which load with TMA and multiply with wgmma. */
 #include "ops/gemm/model.h"
 
+/* Otherwise the weights are upcast in registers. */
+static bool multiplies_fp8(const KernelRow *row) {
+  return properties_of(row)->act_dtype.max == CUBINET_E4M3;
+}
+
 /* A pipeline should hide memory's latency and no more: further loads only delay the first, and
  * leave more to multiply after the last. On an H100, that is 50 KB of different e4m3 weights for
  * each SM. Packed weights take longer to dequantise than to load. */
@@ -10,7 +15,7 @@ static int pipeline_stages(const GemmProblem *problem, const GemmLayout *layout)
   const int64_t stage_bytes =
       (int64_t)layout->channel_tiles * layout->parts * kernel->tile_n.max * K_BLOCK;
   const int hiding = (int)((int64_t)problem->sm_count * 50 * 1024 / stage_bytes);
-  const int wanted = is_fp8(layout->row)
+  const int wanted = multiplies_fp8(layout->row)
                          ? clamped(hiding < third ? hiding : third, 8, layout->parts > 1 ? 10 : 16)
                          : clamped(third, FEWEST_STAGES, 8);
   return (int)smaller(wanted, kernel->stages.max);
@@ -26,7 +31,8 @@ static int blocks_at_once(const GemmProblem *problem, const GemmLayout *layout) 
 
 /* With split-K the kernel is not persistent, so each wave starts afresh. */
 static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
-  const KernelCosts *costs = is_fp8(layout->row) ? &gemm_costs.wgmma_fp8 : &gemm_costs.wgmma_packed;
+  const KernelCosts *costs =
+      multiplies_fp8(layout->row) ? &gemm_costs.wgmma_fp8 : &gemm_costs.wgmma_packed;
   layout->stages = pipeline_stages(problem, layout);
   const Pace pace = {.costs = costs,
                      .resident_blocks = blocks_at_once(problem, layout),
@@ -50,7 +56,7 @@ static int count_blocks(const GemmProblem *problem, GemmLayout *layout) {
   const int resident = blocks_at_once(problem, layout), pairs = divide_up(layout->channel_tiles, 2);
   layout->paired =
       problem->most_cluster > 1 &&
-      properties_of(layout->row)->tile_m.max >= LEAST_PAIRED_TILE + is_fp8(layout->row) &&
+      properties_of(layout->row)->tile_m.max >= LEAST_PAIRED_TILE + multiplies_fp8(layout->row) &&
       layout->token_tiles > 2 && resident > 1 &&
       divide_up((int64_t)layout->token_tiles * pairs, resident / 2) <= divide_up(tiles, resident);
   if (layout->paired)
@@ -87,10 +93,11 @@ static cubinet_status map_matrix(TensorMap *map, MatrixParams matrix, int rows, 
 static cubinet_status map_matrices(const KernelRow *row, GemmParams *gemm) {
   Sm90GemmParams *params = (Sm90GemmParams *)gemm;
   const int tokens = properties_of(row)->tile_m.max, channels = properties_of(row)->tile_n.max;
-  TRY(map_matrix(&params->x, gemm->x, gemm->m, gemm->k, is_fp8(row) ? 1 : 2, gemm->box_tokens));
+  TRY(map_matrix(&params->x, gemm->x, gemm->m, gemm->k, multiplies_fp8(row) ? 1 : 2,
+                 gemm->box_tokens));
   if (is_fp8(row))
     TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, 1, BOX_ROWS_OF(channels)));
-  if (!STORES_IN_BOXES(is_fp8(row), tokens, channels) || gemm->parts.value > 1 ||
+  if (!STORES_IN_BOXES(multiplies_fp8(row), tokens, channels) || gemm->parts.value > 1 ||
       !gemm->out.is_aligned)
     return CUBINET_OK;
   return map_matrix(&params->y, (MatrixParams){gemm->out.y, gemm->out.stride}, gemm->m, gemm->n, 2,

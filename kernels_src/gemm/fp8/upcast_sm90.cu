@@ -1,0 +1,128 @@
+// e4m3 weights times 16-bit activations on Hopper (sm90/block.cuh and slices.cuh). A tile has one
+// block of channels, so each K block has one scale.
+//
+// bf16 has the range to take that scale with the weights, which are then rounded once. In fp16 the
+// codes are multiplied as they are, and each K block's products are scaled and added in fp32.
+#include "gemm/fp8/weights_sm90.cuh"
+#include "gemm/sm90/slices.cuh"
+
+namespace {
+
+constexpr bool kScalesWeights = format::kSame<Format, format::bf16>;
+
+static_assert(kChannels == FP8_BLOCK);
+
+struct Stage {
+  struct Tiles {
+    char x[2][kTokens * kRowBytes];
+    char w[kChannels * kRowBytes];
+  };
+  using Rest = float;
+};
+
+using SharedStorage = BlockStorage<Stage>;
+using Ring = Cursor<SharedStorage>;
+
+class TileLoader {
+public:
+  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
+      : boxes_(params, tile), weights_(params, tile) {}
+
+  DEVICE void load(const Ring &ring, int k_block) const {
+    if (!ptx::elect_sync())
+      return;
+    ptx::mbarrier_arrive_expect_tx(ring.full(), weights_.bytes() + 2 * boxes_.bytes());
+    weights_.load(ring.tiles().w, k_block * K_BLOCK, ring.full());
+    load_slices(boxes_, ring.tiles().x, k_block, ring.full());
+    weights_.copy_scales<1>(&ring.rest(), k_block);
+    ptx::cp_async_mbarrier_arrive(ring.full());
+  }
+
+private:
+  TokenBoxes boxes_;
+  WeightBoxes weights_;
+};
+
+// A lane's pairs of codes, in the order of the MMAs' operands. A matrix load would give it four
+// adjacent columns, and x is not in that order.
+struct Slice {
+  u32 pairs[kSliceSteps][4];
+  float scale;
+
+  DEVICE Slice(const Ring &ring, const GemmParams &params, int half, int warp)
+      : scale(params.w_scales.data != nullptr ? ring.rest() : 1) {
+    const char *own =
+        ring.tiles().w + ((16 * warp + quad_index()) * kRowBytes + 2 * lane_in_quad());
+#pragma unroll
+    for (int i = 0; i < 4 * kSliceSteps; ++i) {
+      const int chunk = (half * kSliceSteps + i / 4) ^ quad_index();
+      pairs[i / 4][i % 4] = *reinterpret_cast<const u16 *>(
+          own + (16 * chunk + i % 2 * 8 * kRowBytes + i % 4 / 2 * 8));
+    }
+  }
+};
+
+DEVICE void upcast(Weights &weights, const Slice &slice) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSliceSteps; ++i) {
+    using Half = format::fp16;
+    const u32 pair = format::e4m3::upcast<0, 1>(slice.pairs[i / 4][i % 4]);
+    weights[i / 4][i % 4] = kScalesWeights ? Format::pack(Half::first(pair) * slice.scale,
+                                                          Half::second(pair) * slice.scale)
+                                           : pair;
+  }
+}
+
+// The other group has the tensor cores while this one adds.
+DEVICE void multiply_and_scale(Fragments &sums, Ring &ring, const GemmParams &params, int warp) {
+  const KBlocks k_blocks = own_k_blocks(params);
+  Fragments products = {};
+#pragma unroll 1
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
+    Weights weights[2];
+    ring.await_data();
+    upcast(weights[0], Slice(ring, params, 0, warp));
+    const Slice second(ring, params, 1, warp);
+    ptx::pin(products);
+    multiply_slice<false>(products, weights[0], ring, 0);
+    upcast(weights[1], second);
+    multiply_slice(products, weights[1], ring, 1);
+    ptx::wgmma_wait<0>(products);
+    ring.release_warp(ring.empty());
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4], second.scale, sums[i / 4][i % 4]);
+  }
+}
+
+} // namespace
+
+KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
+              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
+              .is_dependent_launch = true)
+GEMM_PROPERTIES(CUBINET_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_WGMMA, kTokens,
+                kChannels, SharedStorage::kStages)
+
+KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  if (threadIdx.x == kConsumerThreads)
+    ptx::prefetch_tensormap(&params.w);
+  run_roles<128, false>(
+      shared, params, 2,
+      [&](int warp) {
+        keep_loading<TileLoader>(shared, params, warp);
+        ptx::cp_async_commit();
+        ptx::cp_async_wait<0>();
+      },
+      [&](int warp) {
+        Ring ring(shared, params.gemm);
+        WarpgroupEpilogue<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {
+          if constexpr (kScalesWeights)
+            multiply_slices(
+                sums[0], ring, params.gemm,
+                [&](int half) { return Slice(ring, params.gemm, half, warp); }, upcast);
+          else
+            multiply_and_scale(sums[0], ring, params.gemm, warp);
+        });
+      });
+}

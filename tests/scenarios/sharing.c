@@ -30,7 +30,7 @@ SCENARIO("sharing/each-page-is-read-once", read_once, COLD_SIM) {
     const long before = gpu.sim->counts().copied_bytes;
     expect_right(&test);
     EXPECT(gpu.sim->counts().copied_bytes - before ==
-           (groups * PREFIX + BATCH * 32L) * 2 * 128 * 2);
+           ((long)groups * PREFIX + BATCH * 32L) * 2 * 128 * 2);
     destroy_attention_case(&test);
   }
 }

@@ -2,11 +2,10 @@
 
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from programs import ROOT, SM, cubinet, edit, rows, run
+from programs import ROOT, edit, run
 
 MAKE = "make --silent -j4 -f Makefile.cubin"
 SOURCE = """
@@ -133,6 +132,14 @@ def test_a_spill_must_be_declared(tree):
     assert "local memory" in tree.refusal("KERNEL_DEFINES=ALLOWED_STACK_BYTES=2000")
 
 
+@pytest.mark.parametrize("sm", [90, 100, 120])
+def test_a_load_may_not_come_before_the_wait_for_the_previous_kernel(tree, sm):
+    edit(tree.toy / "toy.cu", "  int words", "  await_previous_kernel();\n  int words")
+    tree.build(f"SMS={sm}")
+    edit(tree.toy / "toy.cu", "  await_prev", "  if (params.data[1] == 0) return;\n  await_prev")
+    assert "loads from global memory before it waits" in tree.refusal(f"SMS={sm}")
+
+
 def test_a_variant_may_be_for_several_targets(tree):
     tree.add("variant_for,90a 100a,toy_own", 3)
     said = tree.build("SMS=80 90 100")
@@ -152,24 +159,3 @@ def test_targets_have_usual_spellings(tree):
     assert run(MAKE, "targets", "SMS=all") == "100a 103a 120f 80 86 89 90a\n"
     assert run(MAKE, "targets", "SMS=80;8.7,sm_90 121") == "120f 80 87 90a\n"
     assert "it takes all, native, or a list" in tree.refusal("SMS=75")
-
-
-GLOBAL_ACCESS = re.compile(r"\b(LDG|LDGSTS|STG|LD|ST|ATOMG?|REDG?|UTMALDG|UTMASTG|UBLKCP)\b")
-
-
-@pytest.mark.skipif(not shutil.which("cuobjdump") or SM < 90, reason="needs cuobjdump and sm_90")
-def test_a_first_kernel_touches_no_memory_before_it_waits(tmp_path):
-    """The compiler may move a load of constant data, whatever the source's order."""
-
-    def disassemble(name):
-        cubinet(f"extract {name} -o {tmp_path / name}")
-        return name, re.findall(
-            r"/\*([0-9a-f]{4,})\*/ +(.*?);", run("cuobjdump -sass", tmp_path / name)
-        )
-
-    names = [row["name"] for row in rows(f"--sm {SM}") if "combine" not in row["role"]]
-    with ThreadPoolExecutor(2) as pool:
-        for name, code in pool.map(disassemble, names):
-            wait = next(i for i, (_, text) in enumerate(code) if text.strip() == "ACQBULK")
-            for _, text in code[:wait]:
-                assert not GLOBAL_ACCESS.search(text) and "PREEXIT" not in text, (name, text)

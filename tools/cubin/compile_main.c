@@ -112,6 +112,8 @@ static void compile(const Job *job) {
         job->name, facts.stack_bytes, RESERVED_STACK_BYTES);
   if (job->capability >= 90 && has_miscompiled_copy(compiled.cubin, job->name))
     die("ptxas miscompiled an asynchronous copy in %s; see cp_async in ptx/memory.cuh", job->name);
+  if (job->capability >= 90 && loads_before_waiting(compiled.cubin, job->name))
+    die("%s loads from global memory before it waits for the previous kernel", job->name);
 
   if (job->ptx_path != NULL) {
     char *text = format_text("// Source digest %s\n%s", job->digest, compiled.ptx.data);

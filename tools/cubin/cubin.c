@@ -117,17 +117,42 @@ bool read_cubin(Bytes image, const char *name, CubinFacts *facts) {
              sizeof facts->origin;
 }
 
-/* Such a copy names uniform register 0, which the compiler never allocates. */
-bool has_miscompiled_copy(Bytes image, const char *name) {
-  enum { OPCODE_MASK = 0xfff, COPY_WITH_UNIFORM_TARGET = 0xdae, UNIFORM_REGISTER_MASK = 0x3f };
+/* An instruction is two words, and its first 12 bits are the operation with its form of operands.
+ */
+enum { OPCODE_MASK = 0xfff };
+
+static Bytes code_of(Bytes image, const char *name) {
   char *section = format_text(".text.%s", name);
   Bytes code = {0};
   (void)section_named(image, section, &code);
   free(section);
+  return code;
+}
+
+/* Such a copy names uniform register 0, which the compiler never allocates. */
+bool has_miscompiled_copy(Bytes image, const char *name) {
+  enum { COPY_WITH_UNIFORM_TARGET = 0xdae, UNIFORM_REGISTER_MASK = 0x3f };
+  const Bytes code = code_of(image, name);
   uint64_t instruction[2];
   for (size_t at = 0; copy_out(code, at, instruction, sizeof instruction); at += sizeof instruction)
     if ((instruction[0] & OPCODE_MASK) == COPY_WITH_UNIFORM_TARGET &&
         (instruction[1] & UNIFORM_REGISTER_MASK) == 0)
       return true;
+  return false;
+}
+
+/* A combining kernel, which may do so, signals first. */
+bool loads_before_waiting(Bytes image, const char *name) {
+  enum { WAIT = 0x82e, SIGNAL = 0x82d, GLOBAL_LOAD = 0x181, ANY_FORM = 0x1ff };
+  const Bytes code = code_of(image, name);
+  bool has_loaded = false;
+  uint64_t instruction[2];
+  for (size_t at = 0; copy_out(code, at, instruction, sizeof instruction);
+       at += sizeof instruction) {
+    const uint64_t opcode = instruction[0] & OPCODE_MASK;
+    if (opcode == WAIT || opcode == SIGNAL)
+      return opcode == WAIT && has_loaded;
+    has_loaded |= (opcode & ANY_FORM) == GLOBAL_LOAD;
+  }
   return false;
 }

@@ -19,3 +19,7 @@ bool read_cubin(Bytes image, const char *name, CubinFacts *facts);
 /* Whether the code, for sm_90 or later, has an asynchronous copy that ptxas is known to miscompile:
  * one with a cache policy and a uniform register in its target address. */
 bool has_miscompiled_copy(Bytes image, const char *name);
+
+/* The compiler may move a load of constant data above await_previous_kernel. For sm_90 and later.
+ */
+bool loads_before_waiting(Bytes image, const char *name);

@@ -26,8 +26,10 @@ constexpr int kRowBytes = kHeadDim * Cache::kBits / 8;
 constexpr int kWarps = kRowBytes > 256 ? 1024 / kRowBytes : 4;
 constexpr int kStages = kRowBytes == 64 ? 3 : 2;
 
-// Over shared pages each warp has its own rows, and two columns halve what it reads for them.
-constexpr bool kSharesPages = !kNibbles && kHeadDim <= PREFIX_LARGEST_HEAD_DIM;
+// Over shared pages each warp has its own rows, and two columns halve what it reads for them. The
+// widest tile of an 8-bit cache has no registers to spare.
+constexpr bool kSharesPages = !kNibbles && kHeadDim <= PREFIX_LARGEST_HEAD_DIM &&
+                              (!kQuantised || kOwnColumns * kHeadDim <= 256);
 constexpr int kPrefixColumns = kSharesPages && kHeadDim <= 128 ? 2 : kOwnColumns;
 constexpr int kPrefixRows = kSharesPages ? kWarps * kPrefixColumns * kColumnRows : 0;
 

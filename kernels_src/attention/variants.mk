@@ -25,7 +25,7 @@ decode_variant = $(call variant,attention_decode_$(format)_kv$1_d$2_h$3,attentio
 
 $(foreach cache,T int8 e4m3,\
   $(call decode,$(cache),64,8,$(TIGHT))\
-  $(call decode,$(cache),64,16,$(TIGHT))\
+  $(call decode,$(cache),64,16,$(FULL))\
   $(call decode,$(cache),128,8,$(TIGHT))\
   $(call decode,$(cache),128,16,$(FULL))\
   $(call decode,$(cache),256,8,$(FULL))\

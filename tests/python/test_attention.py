@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import cubinet
-from support import DEVICE, E4M3, assert_close, attend, ints, normal, paged, rotate, uniform
+from support import DEVICE, E4M3, assert_close, attend, ints, normal, paged, rotate, uniform, whole
 
 
 def layer(q_len=1, dtype=torch.float16):
@@ -237,3 +237,15 @@ def test_a_backward_pass_raises():
     out = cubinet.attention(q.requires_grad_(), k, v, lengths)
     with pytest.raises(NotImplementedError, match="backward"):
         (out + q).sum().backward()
+
+
+def test_requests_that_share_pages_as_a_radix_cache_holds_them():
+    k, v, q = normal(1500, 1, 64), normal(1500, 1, 64), normal(7, 4, 64)
+    slots = torch.cat([whole(1500, 1, 1030).expand(7, -1), whole(1500, 7, 70)], 1).int()
+    rows, lengths = torch.randperm(7, device=DEVICE), 1025 + whole(75, 7)
+    out = cubinet.attention(
+        q, k[:, None], v[:, None], lengths, slots, page_table_rows=rows, sm_budget=2
+    )
+    for i, own in enumerate(slots[rows].long()):
+        own = own[: lengths[i]]
+        assert_close(out[i : i + 1], attend(q[i : i + 1], k[own], v[own])[0])

@@ -190,3 +190,21 @@ def test_a_call_waits_for_its_own_stream():
         out = cubinet.attention(q, k, v, lengths.fill_(64))
     torch.cuda.synchronize()
     assert_close(out, attend(q, k[0], v[0])[0])
+
+
+def test_dependent_launches_keep_the_bits():
+    """Each call reads what the one before it wrote, the weights included."""
+    codes, scales = whole(256, 512, 128).byte(), uniform(2, 512) / 80
+    w, w_scales = (normal(256, 256) * 50).to(E4M3), uniform(2, 2) / 500
+    x, k, v, lengths = step_inputs()
+
+    def step(**flag):
+        caches = k.clone(), v.clone(), lengths
+        new = cubinet.gemm(x, cubinet.pack(codes, scales, **flag), **flag)
+        q = cubinet.cache_write(*new.unflatten(-1, (8, 64)).split([4, 2, 2], 1), *caches, **flag)
+        part, lse = cubinet.attention(q, *caches, return_lse=True, **flag)
+        out, _ = cubinet.merge([part, part], [lse, lse], **flag)
+        values, x_scales = cubinet.quantize(out.flatten(1), **flag)
+        return cubinet.gemm(values, w, w_scales=w_scales, x_scales=x_scales, **flag)
+
+    assert torch.equal(step(dependent_launch=True), step())

@@ -20,10 +20,10 @@ static Buffer create(size_t bytes, size_t period, size_t guard) {
   if (guard > 0)
     GPU_CALL(cuMemsetD8_v2, buffer.device, POISON, bytes + 2 * guard);
   buffer.device += guard;
-  if (live_buffers.count == sizeof live_buffers.of / sizeof(Extent))
+  if (live_buffers.count == sizeof live_buffers.of / sizeof(DeviceRange))
     give_up("more buffers exist than can be listed");
   if (live_buffers.is_on)
-    live_buffers.of[live_buffers.count++] = (Extent){buffer.device, bytes};
+    live_buffers.of[live_buffers.count++] = (DeviceRange){buffer.device, bytes};
   return buffer;
 }
 

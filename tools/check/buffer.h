@@ -32,17 +32,17 @@ static inline double float_at(const Buffer *buffer, size_t index, double absent)
 
 void destroy_buffer(Buffer *buffer);
 
-typedef struct Extent {
+typedef struct DeviceRange {
   DriverAddress start;
   size_t bytes;
-} Extent;
+} DeviceRange;
 
 /* While `is_on`, the device memory of the buffers that exist is listed. Only for a single thread.
  */
 typedef struct LiveBuffers {
   bool is_on;
   int count;
-  Extent of[256];
+  DeviceRange of[256];
 } LiveBuffers;
 
 extern LiveBuffers live_buffers;

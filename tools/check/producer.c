@@ -42,7 +42,7 @@ static struct {
 /* It takes half of the SMs, so that kernels which need a whole one can start too. */
 static void queue_exchange(long long cycles) {
   enum { THREADS = 128 };
-  DriverAddress end = state.memory + (size_t)live_buffers.count * sizeof(Extent),
+  DriverAddress end = state.memory + (size_t)live_buffers.count * sizeof(DeviceRange),
                 store = state.memory + sizeof live_buffers.of;
   void *arguments[] = {&state.memory, &end, &store, &cycles};
   GPU_CALL(cuLaunchKernel, state.function, (unsigned)gpu.device.sm_count / 2 + 1, 1, 1, THREADS, 1,

@@ -36,6 +36,7 @@ def engine(checkpoint, **options):
             device=DEVICE,
             disable_cuda_graph=not ON_GPU,
             max_total_tokens=1024,
+            mem_fraction_static=0.9,  # its own guess goes below 0 on a small host
             max_running_requests=4,
             custom_sigquit_handler=fail,
             **usual | options,

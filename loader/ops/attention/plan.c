@@ -273,8 +273,9 @@ static int most_sharers(const Planner *planner) {
                       (int64_t)planner->sms * MOST_SHARER_ROWS / args->q_heads);
 }
 
-/* See attention/decode/sharing.cuh. An 8-bit step is half as long in memory's time, but not in the
- * arithmetic that bounds a prefix. */
+/* See attention/decode/sharing.cuh. On an H200 a step over a prefix takes 2.0 to 2.8 us. A
+ * request's own takes about 1.1 if it finds the shared pages in L2, and under 1 over an 8-bit
+ * cache. */
 static void plan_sharing(Planner *planner, int sharers) {
   const cubinet_attention_args *args = planner->args;
   AttentionParams *params = planner->params;
@@ -286,7 +287,7 @@ static void plan_sharing(Planner *planner, int sharers) {
     return;
   const KernelRow *row = planner->choice.decode;
   const int rows = PROPERTIES(Attention, row)->prefix_rows.max,
-            cost = dtype_bits(args->kv_dtype) == 8 ? 5 : 3;
+            cost = dtype_bits(args->kv_dtype) == 8 ? 7 : 4;
   const int workers = planner->combined * divide_up(params->group_rows, tile_rows(row));
   const SharingParams sharing = {.tile_rows = rows,
                                  .tile_members = rows / planner->q_per_kv,

@@ -162,11 +162,10 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
   }
 }
 
-/* Memory delivers about so many bytes to each SM between a kernel's early start and its first
- * loads. A pipeline's own loads would queue behind more than fill it. Several tiles of tokens are
- * bound by their arithmetic. */
+/* On an H200, so many bytes for each SM save up to 0.4 us, and eight times as many delay the first
+ * loads. Several tiles of tokens are bound by their arithmetic. */
 static int prefetched_k_blocks(const GemmProblem *problem, const GemmLayout *layout) {
-  enum { BYTES_PER_SM = 64 << 10 };
+  enum { BYTES_PER_SM = 32 << 10 };
   const cubinet_gemm_args *args = problem->args;
   const int64_t bytes = (int64_t)args->n * layout->parts * K_BLOCK * dtype_bits(args->w_dtype) / 8;
   const int k_blocks = (int)((int64_t)problem->sm_count * BYTES_PER_SM / bytes);

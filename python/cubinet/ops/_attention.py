@@ -327,7 +327,7 @@ def attention(
     if out_scale is not None and isinstance(out_scale, Tensor):
         out_scale, out_scales = None, out_scale
 
-    def results() -> dict[str, tuple[Any, ...]]:
+    def results() -> "dict[str, tuple[Any, ...]]":  # in quotes, or each call would evaluate it
         width = head_dim_v if v is None else channels_of(v, kv_dtype)
         return {"out": ((*q.shape[:-1], width), q.dtype), "lse": (q.shape[:-1], torch.float32)}
 

@@ -141,7 +141,8 @@ def count_pages(call: Description) -> None:
     if shape[0] >> 31:
         raise ValueError(f"page_count is {shape[0]}, which is out of range")
     call.args.page_count = shape[0]
-    call.count(("v",), shape[0])
+    if "v" in tensors and tensors["v"].shape[0] != shape[0]:
+        call.count(("v",), shape[0])
     for name in ("k_scales", "v_scales"):
         if name in tensors and tensors[name].dim() == 3:
             call.check(name, shape=(1, *shape[:-1])[-3:])
@@ -162,7 +163,8 @@ def _count_room(call: Description, batch: int) -> int:
         rows = batch
     if shape[0] != rows or "v_page_table" in tensors:
         call.count(("page_table", "v_page_table"), rows)
-    return int(shape[-1] * args.page_size)
+    room: int = shape[-1] * args.page_size
+    return room
 
 
 def count_requests(call: Description, shape: torch.Size, max_q_len: int, max_kv_len: int) -> int:
@@ -173,7 +175,8 @@ def count_requests(call: Description, shape: torch.Size, max_q_len: int, max_kv_
         if "kv_offsets" in tensors
         else tensors["kv_lens"].shape[0]
     )
-    call.count(_INDICES, batch)
+    if "kv_offsets" in tensors or "page_table_rows" in tensors:
+        call.count(_INDICES, batch)
     call.count(_OFFSETS, batch + 1)
     if "q_offsets" not in tensors:
         max_q_len = max_q_len or args.q_count // max(batch, 1)
@@ -184,11 +187,8 @@ def count_requests(call: Description, shape: torch.Size, max_q_len: int, max_kv_
             )
     room = args.kv_capacity = min(_count_room(call, batch), _MOST_INDEX)
     if type(max_q_len) is type(max_kv_len) is int and not (batch | max_q_len | max_kv_len) >> 31:
-        args.batch, args.max_q_len, args.max_kv_len = (
-            batch,
-            max_q_len,
-            min(max_kv_len or room, room),
-        )
+        args.batch, args.max_q_len = batch, max_q_len
+        args.max_kv_len = max_kv_len if 0 < max_kv_len < room else room
     else:
         for name, bound in (("max_q_len", max_q_len), ("max_kv_len", max_kv_len)):
             if isinstance(bound, Tensor):

@@ -7,7 +7,7 @@ filled in for the step's first call. A warm call copies the result and writes th
 
 import ctypes
 from collections.abc import Callable, Container
-from ctypes import byref
+from ctypes import addressof, byref
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import signature
@@ -57,7 +57,8 @@ class Counts(NamedTuple):
     fill: Callable[..., None] = lambda call: None
 
 
-class _Call(NamedTuple):
+@dataclass(slots=True)
+class _Call:
     sizes: object  # what it was counted for
     allocators: list[Callable[[], Tensor]]
     copy_struct: Callable[[], Any] | None  # None if there is no work
@@ -79,7 +80,8 @@ class _Template:
     words: list[int]  # for the addresses of those tensors, and the workspace
     device: torch.device
     ordinal: int
-    latest: _Call = _Call(None, [], None, 0, [])
+    facts: int  # the address of the device's
+    latest: _Call
 
 
 _shape_of = attrgetter("shape")
@@ -188,16 +190,15 @@ class Operator:
             made = [allocate() for allocate in call.allocators]
         else:
             call, made = self._count(template, sizes, given, results, bounds)
-        _, _, copy_struct, workspace_bytes, blanks = call
-        if copy_struct is None:
-            for place, value in blanks:
+        if call.copy_struct is None:
+            for place, value in call.blanks:
                 (*given, *made)[place].fill_(value)
             return made
-        struct, stream = copy_struct(), _gpu.current_stream(ordinal)
-        if workspace_bytes:
+        struct, stream = call.copy_struct(), _gpu.current_stream(ordinal)
+        if call.workspace_bytes:
             # A compiled graph may own the allocator's pool, in which nothing may outlive it.
             struct[words[-1]], _kept_until_launch = find_workspace(
-                workspace_bytes, ordinal, stream, not from_op
+                call.workspace_bytes, ordinal, stream, not from_op
             )
         for word, tensor in zip(words, (*given, *made)):  # noqa: B905, since the keyword takes time
             struct[word] = tensor.data_ptr()
@@ -237,9 +238,7 @@ class Operator:
             workspace_bytes = 0
             if self._match is not None:
                 plan = capi.Plan(_PLAN_BYTES)
-                if status := self._match(
-                    byref(args), byref(device_facts(template.ordinal)), byref(plan)
-                ):
+                if status := self._match(addressof(args), template.facts, addressof(plan)):
                     capi.check(status)
                 workspace_bytes = args.workspace_bytes = plan.workspace_bytes
             copy = partial(self._words.from_buffer_copy, args)
@@ -339,6 +338,8 @@ class Operator:
             words=words,
             device=device,
             ordinal=device.index or 0,
+            facts=addressof(device_facts(device.index or 0)),
+            latest=_Call(None, [], None, 0, []),
         )
 
 

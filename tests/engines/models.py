@@ -74,6 +74,16 @@ _CONFIGS = {
             "sep_token_id": 2,
         },
     ),
+    "bert": (
+        "bert",
+        {
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "position_embedding_type": "absolute",
+        },
+    ),
 }
 
 
@@ -131,7 +141,7 @@ def make_checkpoint(folder: Path, name, weights=None, cache="auto", **changes):
     kind, sizes = _CONFIGS[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_SHARED | sizes | changes)
-    maker = transformers.AutoModel if name == "encoder" else transformers.AutoModelForCausalLM
+    maker = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
     model = maker.from_config(config, attn_implementation="eager").eval()
     for path, parameter in model.named_parameters():
         if path.endswith("bias"):

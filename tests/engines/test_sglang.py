@@ -85,11 +85,12 @@ def test_quantised_checkpoints(tmp_path, operators, weights):
 
 
 def test_an_encoder(tmp_path, operators):
-    checkpoint, (prompt,) = make_checkpoint(tmp_path, "encoder"), prompts(37)
+    """BERT, since SGLang's ModernBERT does its windows without the back end."""
+    checkpoint, (prompt,) = make_checkpoint(tmp_path, "bert"), prompts(37)
     whole = {"chunked_prefill_size": -1, "disable_radix_cache": True, "skip_tokenizer_init": False}
-    with engine(checkpoint, is_embedding=True, disable_hybrid_swa_memory=True, **whole) as started:
+    with engine(checkpoint, is_embedding=True, **whole) as started:
         result = started.encode(" ".join(f"w{token}" for token in prompt))
-    wanted = checkpoint.reference(torch.tensor([prompt])).last_hidden_state[0, -1]
+    wanted = checkpoint.reference(torch.tensor([prompt])).last_hidden_state[0, 0]
     assert (torch.tensor(result["embedding"]) - wanted / wanted.norm()).norm() < 5e-3
     assert "attention" in operators()
 

@@ -4,20 +4,24 @@
 #ifndef CUBINET_CUBINET_H
 #define CUBINET_CUBINET_H
 
+#include "cubinet/activation.h"
 #include "cubinet/attention.h"
 #include "cubinet/cache_write.h"
 #include "cubinet/core.h"
+#include "cubinet/gather.h"
 #include "cubinet/gemm.h"
 #include "cubinet/merge.h"
+#include "cubinet/norm.h"
 #include "cubinet/pack.h"
 #include "cubinet/quantize.h"
+#include "cubinet/sample.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 /* Rises whenever cubinet_api gains members. */
-#define CUBINET_API_VERSION 1
+#define CUBINET_API_VERSION 2
 
 /* Every function of the library, each under its name less the prefix. Members are only ever
  * appended. */
@@ -62,6 +66,22 @@ typedef struct cubinet_api {
   cubinet_status (*quantize_match)(const cubinet_quantize_args *args, const cubinet_device *device,
                                    cubinet_plan *plan);
   cubinet_status (*quantize)(const cubinet_quantize_args *args, void *stream);
+
+  /* From version 2. */
+  cubinet_status (*norm_match)(const cubinet_norm_args *args, const cubinet_device *device,
+                               cubinet_plan *plan);
+  cubinet_status (*norm)(const cubinet_norm_args *args, void *stream);
+  cubinet_status (*activation_match)(const cubinet_activation_args *args,
+                                     const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*activation)(const cubinet_activation_args *args, void *stream);
+  cubinet_status (*gather_match)(const cubinet_gather_args *args, const cubinet_device *device,
+                                 cubinet_plan *plan);
+  cubinet_status (*gather)(const cubinet_gather_args *args, void *stream);
+  cubinet_status (*sample_match)(const cubinet_sample_args *args, const cubinet_device *device,
+                                 cubinet_plan *plan);
+  cubinet_status (*sample_workspace)(const cubinet_sample_args *args, const cubinet_device *device,
+                                     size_t *bytes);
+  cubinet_status (*sample)(const cubinet_sample_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

@@ -21,7 +21,19 @@ enum { CUBINET_DTYPES(CUBINET_ENUMERATOR) };
 /* The kinds of cubinet_property. A number describes the kernel, and no request is matched to it. */
 enum { CUBINET_PROPERTY_NUMBER = 0, CUBINET_PROPERTY_RANGE = 1, CUBINET_PROPERTY_DTYPE = 2 };
 
-enum { CUBINET_ACTIVATION_NONE = 0, CUBINET_ACTIVATION_RELU = 1, CUBINET_ACTIVATION_GELU_TANH = 2 };
+/* Of a value g and, if it is gated, its partner u, which multiplies the result. The last four take
+ * limits a and b; in those below, g' is min(g, a) and u' is u clamped to [-b, b]. */
+enum {
+  CUBINET_ACTIVATION_NONE = 0,
+  CUBINET_ACTIVATION_RELU = 1,
+  CUBINET_ACTIVATION_GELU_TANH = 2,
+  CUBINET_ACTIVATION_RELU_SQUARED = 3,
+  CUBINET_ACTIVATION_SIGMOID = 4,
+  CUBINET_ACTIVATION_SILU = 5,        /* silu(g') u' */
+  CUBINET_ACTIVATION_SWIGLU_OAI = 6,  /* g' sigmoid(1.702 g') (u' + 1) */
+  CUBINET_ACTIVATION_SWIGLU_STEP = 7, /* min(silu(g), a) u' */
+  CUBINET_ACTIVATION_SITU = 8         /* a tanh(g / a) sigmoid(g) b tanh(u / b) */
+};
 
 /* How the one-byte scales of FP4 blocks lie in memory; docs/weights.md has the offsets. */
 enum {

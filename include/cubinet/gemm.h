@@ -1,5 +1,5 @@
-/* y[m][n] = activation(alpha * x[m][k] * transposed w[n][k] + bias), with quantised weights. See
- * docs/gemm.md.
+/* y[m][n] = activation(alpha * x[m][k] * transposed w[n][k] + bias), with quantised or 16-bit
+ * weights. See docs/gemm.md.
  *
  * A matrix's stride goes from one row to the next, and 0 stands for packed rows. */
 #ifndef CUBINET_GEMM_H
@@ -12,9 +12,14 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_GEMM_PORTABLE = 1,      /* only kernels that every target has */
-  CUBINET_GEMM_ROW_SCALES = 2,    /* w_scales has a scale for each row of w, not for each 128 */
-  CUBINET_GEMM_GLOBAL_DIVIDES = 4 /* x_global_scale holds the reciprocal */
+  CUBINET_GEMM_PORTABLE = 1,       /* only kernels that every target has */
+  CUBINET_GEMM_ROW_SCALES = 2,     /* w_scales has a scale for each row of w, not for each 128 */
+  CUBINET_GEMM_GLOBAL_DIVIDES = 4, /* x_global_scale holds the reciprocal */
+
+  /* The rest need 16-bit weights. */
+  CUBINET_GEMM_FP32_OUT = 8,    /* y is fp32 */
+  CUBINET_GEMM_GATED = 16,      /* w and bias have n / 2 gates, then their ups; y is [m][n / 2] */
+  CUBINET_GEMM_INTERLEAVED = 32 /* with that: each gate is followed by its up */
 };
 
 /* fp32 scales of e4m3 codes: one for each 128 columns. These strides mean what they say, so 0
@@ -30,7 +35,7 @@ typedef struct cubinet_gemm_args {
   uint32_t flags;        /* CUBINET_GEMM_... */
   cubinet_dtype dtype;   /* of y, bias and input_scales: CUBINET_FP16 or CUBINET_BF16 */
   cubinet_dtype x_dtype; /* 0 for dtype; or CUBINET_E4M3 or CUBINET_NVFP4, if w is the same */
-  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4 or _E4M3 */
+  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4 or _E4M3; or dtype */
   int32_t m;             /* 0 does nothing */
   int32_t n;
   int32_t k; /* a multiple of 8 */
@@ -40,8 +45,8 @@ typedef struct cubinet_gemm_args {
   void *y; /* fastest if its rows are made of aligned 16 bytes */
   int64_t y_stride;
 
-  /* e4m3 weights are used as a checkpoint stores them. All others come from cubinet_pack, and
-   * w_packing is what cubinet_pack_query said of them. */
+  /* e4m3 and 16-bit weights are used as a checkpoint stores them. All others come from
+   * cubinet_pack, and w_packing is what cubinet_pack_query said of them. */
   const void *w;
   int64_t w_stride;
   uint64_t w_packing;
@@ -49,7 +54,7 @@ typedef struct cubinet_gemm_args {
   const void *bias;         /* [n], or null */
   const void *input_scales; /* [k], or null: multiplies x first. With packed weights */
   float alpha;              /* 0 for 1 */
-  int32_t activation;       /* CUBINET_ACTIVATION_... */
+  int32_t activation;       /* CUBINET_ACTIVATION_...; after GELU_TANH, with 16-bit weights */
 
   cubinet_block_scales w_scales; /* of e4m3 weights: a row of scales for each 128 rows */
   cubinet_block_scales x_scales; /* of e4m3 activations: a row of scales for each row */
@@ -66,6 +71,19 @@ typedef struct cubinet_gemm_args {
 
   int32_t sm_budget; /* SMs to plan for, under MPS or in a green context; 0 for all */
   int32_t unused;    /* must be 0 */
+
+  /* The rest need 16-bit weights. */
+  const void *residual; /* of dtype and y's shape, added last; or null. It may be y itself */
+  int64_t residual_stride;
+  float gate_limit; /* the activation's a and b; 0 for none */
+  float up_limit;
+
+  /* So many independent products, up to 65,535, which share the bias; 0 for one. The strides go
+   * from one product's matrix to the next, and mean what they say: 0 shares x or w. No residual. */
+  int64_t batch;
+  int64_t x_batch_stride;
+  int64_t w_batch_stride;
+  int64_t y_batch_stride;
 } cubinet_gemm_args;
 
 /* Says what the call would launch; see core.h. A w_packing of 0 stands for any without a group

@@ -4,6 +4,12 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/tiles.cuh"
 
+#if DENSE
+#define COMBINING_ROLE "combine_dense"
+#else
+#define COMBINING_ROLE "combine_parts"
+#endif
+
 namespace {
 
 constexpr int kThreads = 128;
@@ -11,7 +17,7 @@ constexpr u32 kLoads = 8; // that a thread has in flight
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "combine_parts", .backend = PORTABLE_BACKEND,
+KERNEL_TRAITS(.op = "gemm", .role = COMBINING_ROLE, .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 

@@ -2,8 +2,10 @@
 // channels of one token.
 #pragma once
 
+#include "common/activation/functions.cuh"
 #include "common/formats.cuh"
-#include "gemm/params.h"
+#include "gemm/dense/epilogue.cuh"
+#include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
 // y = activation(sum * factor + bias)
@@ -18,14 +20,14 @@ class EpilogueInputs {
 public:
   DEVICE EpilogueInputs(const GemmParams &params, int channel) {
     const OutputParams &out = params.out;
-    const u32 own = u32(min(channel, params.n - 1));
-    if (out.channel_scales != nullptr)
+    const u32 own = u32(row_of_channel(params, min(channel, params.n - 1)));
+    if (!kDense && out.channel_scales != nullptr)
       scale_ = ptx::load_constant(out.channel_scales + own * out.channel_scale_stride);
     if (out.bias != nullptr)
       bias_ = ptx::load_constant(out.bias + own);
-    if (out.global_scale != nullptr)
+    if (!kDense && out.global_scale != nullptr)
       global_ = ptx::load_constant(out.global_scale);
-    if (params.packed.header != nullptr)
+    if (!kDense && params.packed.header != nullptr)
       tag_ = ptx::load_constant(reinterpret_cast<const u64 *>(params.packed.header));
   }
 
@@ -44,16 +46,6 @@ private:
   float global_ = 1;
   u64 tag_ = 0;
 };
-
-DEVICE float relu(float value) {
-  return value < 0 ? 0 : value;
-}
-
-// (1 + tanh u) / 2 = 1 / (1 + exp(-2u)), which does not cancel for negative values.
-DEVICE float gelu(float value) {
-  constexpr float kLinear = -2 * 0.7978845608f * 1.4426950409f, kCubic = kLinear * 0.044715f;
-  return value * ptx::reciprocal(1 + ptx::exp2(value * fmaf(value * value, kCubic, kLinear)));
-}
 
 template <int kCount>
 DEVICE void activate(float (&values)[kCount][4], int activation) {
@@ -87,6 +79,13 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
                            : i % 4 == 2 ? cell.z
                                         : cell.w,
                            epilogue_terms[i % 4].factor, epilogue_terms[i % 4].bias);
+  }
+  if constexpr (kDense) {
+#pragma unroll
+    for (int cell = 0; cell < kCount; ++cell)
+      if (token + cell * step < end)
+        finish_dense_cell(params, token + cell * step, channel, y[cell]);
+    return;
   }
   activate(y, out.activation);
   u32 pairs[kCount][2];

@@ -3,6 +3,7 @@
  * weights a channel. */
 #pragma once
 
+#include "common/activation/params.h"
 #include "common/integers.h"
 #include "common/weights/blocks.h"
 #include "common/weights/packing.h"
@@ -28,6 +29,9 @@ enum {
   METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
   METHOD_WGMMA   /* a persistent kernel, or for split-K a cluster that adds its parts itself */
 };
+
+/* With 16-bit weights a K block is half as long, so that its rows are 128 bytes too. */
+enum { DENSE_K_BLOCK = K_BLOCK / 2, DENSE_BOX_ROWS = 32 };
 
 enum { MOST_CLUSTER_BLOCKS = 8 };
 enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
@@ -96,29 +100,48 @@ typedef struct PrepareParams {
   Divisor chunks; /* of eight columns, in a row */
 } PrepareParams;
 
+/* In both gated forms, the kernels see the gate of result i as channel 2i and its partner as
+ * channel 2i + 1. With halves, those are rows i and n / 2 + i of the weights and the bias. */
+enum { GATING_NONE, GATING_INTERLEAVED, GATING_HALVES };
+
+/* What only 16-bit weights take. */
+typedef struct DenseParams {
+  MatrixParams residual; /* added last; or null */
+  long long x_batch_stride;
+  long long w_batch_stride;
+  long long y_batch_stride;
+  Nonlinearity function;
+  int gating;
+  int has_fp32_y;
+  int is_fused; /* the epilogue does more than that of quantised weights can */
+} DenseParams;
+
 typedef struct GemmParams {
   int m;
   int n;
   int k;
-  int k_blocks; /* of K_BLOCK columns */
+  int k_blocks; /* of K_BLOCK or DENSE_K_BLOCK columns */
   Divisor parts;
   int warps;      /* narrow: of a block */
   int paired;     /* sm90: two blocks share their loads of x */
   int prefetched; /* K blocks of weights that a block asks for while the previous kernel runs */
-  int unused;
+  int is_batched; /* portable, with 16-bit weights: block y has a matrix, not a part of K */
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
   OutputParams out;
   TileParams tiles;
   int box_tokens; /* sm90: of the boxes in which x is loaded */
-  MatrixParams w; /* e4m3 */
+  MatrixParams w; /* unless they are packed */
   BlockScaleParams x_scales;
   BlockScaleParams w_scales;
   int gathers_scales;  /* sm90: those of x do not lie in aligned chunks along the tokens */
   int stages;          /* sm90: of its ring, those in use */
   int streams_weights; /* sm90: they are the first to leave L2 */
-  PrepareParams prepare;
+  union {
+    PrepareParams prepare;
+    DenseParams dense;
+  };
 } GemmParams;
 
 typedef struct TensorMap {
@@ -138,5 +161,5 @@ typedef struct Sm90GemmParams {
   TensorMap y;
 } Sm90GemmParams;
 
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 368 && sizeof(Sm90GemmParams) == 768,
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 384 && sizeof(Sm90GemmParams) == 768,
                      "host and device must agree on the layout");

@@ -5,6 +5,13 @@
 #include "common/warp.cuh"
 #include "gemm/params.h"
 
+// A variant for 16-bit weights defines this.
+#ifndef DENSE
+#define DENSE 0
+#endif
+
+constexpr bool kDense = DENSE;
+
 // The same kernels serve NVFP4 and MXFP4 weights, and either output from e4m3 activations.
 // clang-format off
 #define GEMM_PROPERTIES(w, x, most_m, least_group, how, tokens, channels, depth)                   \
@@ -45,7 +52,8 @@ struct KBlocks {
 
 // Block y has part y of K.
 DEVICE KBlocks own_k_blocks(const GemmParams &params) {
-  const u32 start = params.paired ? 0 : blockIdx.y * u32(params.k_blocks);
+  const u32 start =
+      params.paired || (kDense && params.is_batched) ? 0 : blockIdx.y * u32(params.k_blocks);
   return {int(divide(start, params.parts)),
           int(divide(start + u32(params.k_blocks), params.parts))};
 }
@@ -62,7 +70,14 @@ DEVICE int strip_of(int channel) {
   return int(u32(channel) % PANEL_CHANNELS / STRIP_CHANNELS);
 }
 
-// A thread asks for a row of e4m3 weights. Of packed ones, a strip stands for a quarter of its
+// The row of the weights, and of the bias, that a channel has; see GATING_HALVES.
+DEVICE int row_of_channel(const GemmParams &params, int channel) {
+  return kDense && params.dense.gating == GATING_HALVES
+             ? int(u32(channel) / 2 + u32(channel) % 2 * (u32(params.n) / 2))
+             : channel;
+}
+
+// A thread asks for a row of the weights. Of packed ones, a strip stands for a quarter of its
 // panel.
 template <bool kPacked>
 DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int channels) {
@@ -77,10 +92,12 @@ DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int ch
                          u64(strip_of(channel)) * quarter,
                      quarter);
   } else {
-    const int column = k_blocks.first * K_BLOCK,
-              bytes = min(count * K_BLOCK, params.k - column) & -16;
+    const int first = k_blocks.first * K_BLOCK,
+              bytes = min(count * K_BLOCK, (kDense ? 2 : 1) * params.k - first) & -16;
     if (bytes > 0)
-      ptx::prefetch_l2(params.w.data + ((channel * params.w.stride + column) & -16), u32(bytes));
+      ptx::prefetch_l2(params.w.data +
+                           ((row_of_channel(params, channel) * params.w.stride + first) & -16),
+                       u32(bytes));
   }
 }
 

@@ -52,3 +52,19 @@ fp8_upcast = $(call variant_for,90a,gemm_hopper_e4m3_$1_m$2,gemm/fp8/upcast_sm90
 
 $(foreach tokens,32 64 96 128 160,$(foreach format,fp16 bf16,$(call fp8_upcast,$(format),$(tokens))))
 $(call fp8_upcast,bf16,192)
+
+# 16-bit weights. Each takes the format, the tile's name and its macros.
+dense = $(call variant,gemm_$1_$2_$2_$3,gemm/dense/$1.cu,DENSE=1 FORMAT=$2 $4)
+dense_hopper = $(call variant_for,90a,gemm_hopper_$1_$1_$2,gemm/dense/sm90.cu,\
+  DENSE=1 FORMAT=$1 SLABS=1 $3)
+
+$(call variant,gemm_combine_dense,gemm/combine.cu,DENSE=1)
+$(foreach format,fp16 bf16,\
+  $(call dense,narrow,$(format),m8n16,TOKENS=8 STRIPS=1)\
+  $(call dense,narrow,$(format),m16n16,TOKENS=16 STRIPS=1)\
+  $(call dense,narrow,$(format),m16n32,TOKENS=16 STRIPS=2 $(BRIM))\
+  $(foreach tokens,32 64,$(call dense,tiled,$(format),m$(tokens),TOKENS=$(tokens)))\
+  $(foreach tokens,16 32 64,\
+    $(call dense_hopper,$(format),m$(tokens)n64,COLUMNS=$(tokens) GROUPS=1 BLOCKS=2))\
+  $(foreach tokens,64 128 192 256,\
+    $(call dense_hopper,$(format),m$(tokens)n128,COLUMNS=$(tokens) GROUPS=2 BLOCKS=1)))

@@ -51,6 +51,11 @@ DEVICE int atom_add_one(int *counter) {
   return ticket;
 }
 
+// Adds one to a counter in shared memory.
+DEVICE void red_add_one(SharedAddress counter) {
+  asm volatile("red.shared.add.s32 [%0], 1;" ::"r"(counter) : "memory");
+}
+
 // The global address of so many bytes that are NaN in every floating-point format.
 template <int kBytes>
 DEVICE u64 address_of_nans() {

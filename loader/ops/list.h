@@ -9,5 +9,9 @@
   X(merge, )                                                                                       \
   X(gemm, ALSO(gemm_workspace) ALSO(gemm_validate))                                                \
   X(pack, ALSO(pack_query))                                                                        \
-  X(quantize, )
+  X(quantize, )                                                                                    \
+  X(norm, )                                                                                        \
+  X(activation, )                                                                                  \
+  X(gather, )                                                                                      \
+  X(sample, ALSO(sample_workspace))
 /* clang-format on */

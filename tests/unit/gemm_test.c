@@ -26,7 +26,7 @@ static cubinet_gemm_args gemm_of(const cubinet_pack_args *pack, int m) {
                             .x = aligned, .y = aligned,         .w = aligned};
   if (pack->w_dtype == CUBINET_E4M3)
     args.w_scales.data = aligned;
-  else
+  else if (pack->w_dtype != pack->dtype)
     assert_ok(cubinet_pack_query(pack, &args.w_packing, &(size_t){0}));
   return args;
 }
@@ -97,8 +97,8 @@ TEST(a_gemm_needs_weights_packed_for_it) {
 TEST(a_gemm_ignores_no_field) {
   const cubinet_pack_args pack = usual_pack();
   cubinet_gemm_args args = gemm_of(&pack, 4);
-  assert_changed(match_gemm, flags, 8, UNSUPPORTED);
-  assert_changed(match_gemm, w_dtype, CUBINET_BF16, UNSUPPORTED);
+  assert_changed(match_gemm, flags, 64, UNSUPPORTED);
+  assert_changed(match_gemm, w_dtype, CUBINET_FP16, UNSUPPORTED);
   assert_changed(match_gemm, x_dtype, CUBINET_E4M3, UNSUPPORTED);
   assert_changed(match_gemm, m, -1, INVALID_ARGUMENT);
   assert_changed(match_gemm, k, 1020, UNSUPPORTED);
@@ -106,7 +106,10 @@ TEST(a_gemm_ignores_no_field) {
   assert_changed(match_gemm, y_stride, 4095, INVALID_ARGUMENT);
   assert_changed(match_gemm, w_stride, 1024, INVALID_ARGUMENT);
   assert_changed(match_gemm, alpha, NAN, INVALID_ARGUMENT);
-  assert_changed(match_gemm, activation, 3, INVALID_ARGUMENT);
+  assert_changed(match_gemm, activation, 9, INVALID_ARGUMENT);
+  assert_changed(match_gemm, activation, CUBINET_ACTIVATION_SILU, UNSUPPORTED);
+  assert_changed(match_gemm, residual, aligned, UNSUPPORTED);
+  assert_changed(match_gemm, batch, 2, UNSUPPORTED);
   assert_changed(match_gemm, k_parts, 9, INVALID_ARGUMENT);
   assert_changed(match_gemm, x_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
   assert_changed(match_gemm, w_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
@@ -136,6 +139,32 @@ TEST(e4m3_operands_need_their_scales) {
   assert_changed(match_gemm, w_scales.k_stride, 1, UNSUPPORTED);
 }
 
+TEST(the_options_of_16_bit_weights_are_checked) {
+  cubinet_gemm_args args = gemm_of(
+      &(cubinet_pack_args){.dtype = CUBINET_BF16, .w_dtype = CUBINET_BF16, .n = 300, .k = 512}, 4);
+  assert_ok(match_gemm(&args));
+  assert_changed(match_gemm, w_packing, 1, INVALID_ARGUMENT);
+  assert_changed(match_gemm, w_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
+  assert_changed(match_gemm, input_scales, aligned, UNSUPPORTED);
+  assert_changed(match_gemm, activation, CUBINET_ACTIVATION_SWIGLU_OAI, INVALID_ARGUMENT);
+  assert_changed(match_gemm, gate_limit, 7, INVALID_ARGUMENT);
+  assert_changed(match_gemm, residual_stride, 300, INVALID_ARGUMENT);
+  args.flags = CUBINET_GEMM_GATED | CUBINET_GEMM_FP32_OUT;
+  args.activation = CUBINET_ACTIVATION_SILU;
+  assert_changed(match_gemm, n, 301, INVALID_ARGUMENT);
+  assert_changed(match_gemm, up_limit, NAN, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, y, odd, INVALID_ARGUMENT);
+  args.batch = 3;
+  args.y_batch_stride = 600;
+  assert_ok(match_gemm(&args));
+  assert_changed(match_gemm, batch, 65536, INVALID_ARGUMENT);
+  assert_changed(match_gemm, y_batch_stride, 599, INVALID_ARGUMENT);
+  assert_changed(match_gemm, x_batch_stride, 4, INVALID_ARGUMENT);
+  assert_changed(match_gemm, w_batch_stride, -8, INVALID_ARGUMENT);
+  assert_changed(match_gemm, residual, aligned, UNSUPPORTED);
+  assert_changed(match_gemm, k_parts, 2, UNSUPPORTED);
+}
+
 TEST(quantising_needs_room_for_every_scale) {
   cubinet_quantize_args args = {
       sizeof args,  .dtype = CUBINET_FP16, .out_dtype = CUBINET_E4M3, .m = 5, .k = 512,
@@ -160,6 +189,7 @@ static cubinet_gemm_args random_gemm(Random *random) {
   cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_FP16 + random_below(random, 2),
                             .w_dtype = CUBINET_INT8 + random_below(random, 5),
                             .n = up_to_power(random, 18), .k = 8 * up_to_power(random, 13)};
+  pack.w_dtype = one_in(random, 5) ? pack.dtype : pack.w_dtype;
   if (pack.w_dtype == CUBINET_INT4 || pack.w_dtype == CUBINET_INT8) {
     pack.group_size = 32 * random_below(random, 3) << random_below(random, 3);
     pack.group_index = one_in(random, 4) ? aligned : NULL;
@@ -168,7 +198,7 @@ static cubinet_gemm_args random_gemm(Random *random) {
   if (one_in(random, 2) &&
       (pack.w_dtype == CUBINET_E4M3 || (pack.w_dtype == CUBINET_NVFP4 && pack.k % 16 == 0)))
     args.x_dtype = pack.w_dtype;
-  args.input_scales = pack.w_dtype != CUBINET_E4M3 && one_in(random, 4) ? aligned : NULL;
+  args.input_scales = args.w_packing != 0 && one_in(random, 4) ? aligned : NULL;
   args.flags = one_in(random, 4) ? CUBINET_GEMM_PORTABLE : 0;
   args.k_parts = pack.k > 256 && one_in(random, 8) ? 3 : 0;
   return args;
@@ -232,7 +262,7 @@ TEST(every_row_of_linear_layers_is_chosen_for_some_request) {
     mark_chosen(cubinet_quantize_match(&quantize, &device, &plan), &plan, chosen);
   }
   for (int i = 0; i < cubinet_kernel_count(); ++i)
-    if (!chosen[i] && is_of_linear_layers(i))
+    if (!chosen[i] && is_of(i, "gemm pack quantize"))
       fail_msg("%s is never chosen", kernel_at(i).name);
   free(chosen);
 }

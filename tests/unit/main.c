@@ -46,9 +46,8 @@ void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) 
     chosen[plan->launches[launch].kernel] = true;
 }
 
-bool is_of_linear_layers(int row) {
-  const char *op = kernel_at(row).op;
-  return strcmp(op, "gemm") == 0 || strcmp(op, "pack") == 0 || strcmp(op, "quantize") == 0;
+bool is_of(int row, const char *operators) {
+  return strstr(operators, kernel_at(row).op) != NULL;
 }
 
 static struct CMUnitTest tests[500];

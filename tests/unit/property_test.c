@@ -147,7 +147,7 @@ TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
     mark_chosen(cubinet_merge_match(&merge, &device, &plan), &plan, chosen);
   }
   for (int i = 0; i < cubinet_kernel_count(); ++i)
-    if (!chosen[i] && !is_of_linear_layers(i))
+    if (!chosen[i] && is_of(i, "attention cache_write merge"))
       fail_msg("%s is never chosen", kernel_at(i).name);
   free(chosen);
 }

@@ -119,6 +119,10 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   out.sync_warp[0] = words[thread ^ 31];
   ptx::sync_block();
   out.sync_block[0] = words[thread ^ 63];
+  ptx::sync_block();
+  ptx::red_add_one(ptx::shared_address(&words[in[3] % 5]));
+  ptx::sync_block();
+  out.red_add_one[0] = words[thread];
 
   const SharedAddress row = ptx::shared_address(rows) + in[1] % PROBE_THREADS * 16;
   ptx::ldmatrix(out.ldmatrix, row);

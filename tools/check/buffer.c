@@ -164,3 +164,17 @@ void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t co
     set_code(buffer, bits, i,
              palette->codes[random_below(random, sizeof palette->codes / sizeof *palette->codes)]);
 }
+
+Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, double spread,
+                     Random *random) {
+  const size_t bytes = format_bits(dtype) / 8, stride = (size_t)width + (size_t)gap;
+  const Buffer matrix = create_repeating(((size_t)rows * stride - (size_t)gap) * bytes);
+  Palette palette;
+  mix_palette(&palette, dtype, spread, random);
+  if (matrix.period < matrix.bytes)
+    paint(&matrix, &palette, 0, matrix.period / bytes, random);
+  for (size_t row = 0; row < (size_t)rows && matrix.period == matrix.bytes; ++row)
+    paint(&matrix, &palette, row * stride, (size_t)width, random);
+  upload(&matrix);
+  return matrix;
+}

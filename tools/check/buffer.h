@@ -78,3 +78,8 @@ void set_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t 
                 double value);
 void paint(const Buffer *buffer, const Palette *palette, size_t first, size_t count,
            Random *random);
+
+/* An input of normal values, already uploaded. The gap after each row holds NaN, unless the matrix
+ * is so large that it repeats. */
+Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, double spread,
+                     Random *random);

@@ -21,7 +21,9 @@ typedef struct Flag {
   }
 
 extern const Flag op_flag, sm_flag, sm_count_flag, kernel_flag, dtype_flag, portable_flag,
-    output_flag, json_flag, help_flag;
+    output_flag, json_flag, help_flag, m_flag, n_flag;
+
+enum { USUAL_M = 16, USUAL_SIDE = 4096 };
 
 /* The flags that the command takes, and what was given for each. */
 typedef struct Option {

@@ -72,6 +72,7 @@ static bool parse_dtype(const char *text, int *value) {
       [CUBINET_E4M3] =
           " e4m3 e4m3fn fp8 float8 fp8-e4m3 fp8e4m3 fp8-e4m3fn float8-e4m3 float8-e4m3fn",
       [CUBINET_INT4] = " int4 i4 s4",
+      [CUBINET_FP32] = " fp32 f32 float float32",
   };
   return look_up(entries, sizeof entries / sizeof *entries, skip(text, "torch."), value);
 }
@@ -93,8 +94,7 @@ static bool parse_activation_dtype(const char *text, int *value) {
 
 static bool parse_weight_format(const char *text, int *value) {
   return parse_fp4(text, value) ||
-         (parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value) &&
-          *value > CUBINET_BF16);
+         parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value);
 }
 
 static bool parse_scale_mode(const char *text, int *value) {
@@ -117,9 +117,10 @@ bool is_spelled(const char *text, const char *name) {
 const Spelling counts = {parse_count, "a whole number below 2^31"};
 const Spelling positives = {parse_positive, "a whole number from 1, below 2^31"};
 const Spelling capabilities = {parse_capability, "a capability such as 90, sm_90 or 9.0"};
-const Spelling dtypes = {parse_dtype, "fp16 or bf16"};
+const Spelling dtypes = {parse_dtype, "fp16 or bf16; for logits also fp32"};
 const Spelling cache_dtypes = {parse_cache_dtype, "fp16, bf16, int8, e4m3 or int4"};
 const Spelling output_dtypes = {parse_dtype, "fp16, bf16, int8 or e4m3"};
 const Spelling scale_modes = {parse_scale_mode, "tensor, head, channel or token"};
 const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3 or nvfp4"};
-const Spelling weight_formats = {parse_weight_format, "int8, int4, fp8-block, nvfp4 or mxfp4"};
+const Spelling weight_formats = {parse_weight_format,
+                                 "int8, int4, fp8-block, nvfp4, mxfp4, bf16 or fp16"};

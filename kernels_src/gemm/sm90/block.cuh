@@ -136,15 +136,17 @@ private:
 };
 
 // TMA takes longer to fill a row with zeros than to load one. So the last of several tiles of
-// tokens starts early enough to end with a whole box, and repeats some results.
+// tokens starts early enough to end with a whole box, and repeats some results. A residual may be
+// y itself, and must not be added twice.
 template <class Use>
 DEVICE void for_each_tile(const GemmParams &params, Use use) {
+  const bool may_repeat = !kDense || params.dense.residual.data == nullptr;
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
     Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
     tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
     if (tile.token > 0 && tile.token + kTokens > params.m)
-      tile.token -= int(u32(tile.token + kTokens - params.m) % kBoxTokens);
+      tile.token -= may_repeat ? int(u32(tile.token + kTokens - params.m) % kBoxTokens) : 0;
     use(tile);
   }
 }

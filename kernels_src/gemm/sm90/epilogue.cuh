@@ -1,10 +1,11 @@
 // How a consumer warpgroup of block.cuh gets its sums to y. Hardware barrier 1 + g is group g's
 // own, and the next is that of all groups.
 //
-// With all of K and an aligned y, it finishes them in registers. It then stores them, or lays them
-// in its own buffer for TMA to store during the next tile. Otherwise the block has one tile, and
-// lays the sums over the ring. After a cluster barrier, each block adds up some of the cells from
-// all blocks, in their order; a second barrier keeps every block alive until then.
+// With all of K, an aligned y and nothing fused, it finishes them in registers. It then stores
+// them, or lays them in its own buffer for TMA to store during the next tile. Otherwise the block
+// has one tile, and lays the sums over the ring. After a cluster barrier, each block adds up some
+// of the cells from all blocks, in their order; a second barrier keeps every block alive until
+// then.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
@@ -20,7 +21,8 @@ public:
   template <class Multiply>
   DEVICE void run(Multiply multiply) const {
     const GemmParams &params = params_.gemm;
-    const bool is_whole = params.parts.value == 1 && params.out.is_aligned;
+    const bool is_whole =
+        params.parts.value == 1 && params.out.is_aligned && !(kDense && params.dense.is_fused);
     const bool starts_stores = is_whole && !kStoresDirectly && thread() == 0;
     if (starts_stores)
       ptx::prefetch_tensormap(&params_.y);
@@ -191,7 +193,10 @@ private:
     for (int i = 0; i < 4 * kFragments * kSlabs; ++i) {
       const int slab = i / 4 % kSlabs, fragment = i / 4 / kSlabs;
       const Tile place = place_of(slab, fragment, i % 4);
-      own[place.token][place.channel] = sums[slab][fragment][i % 4];
+      const int channel = kDense && params.dense.gating == GATING_HALVES
+                              ? place.channel % DENSE_BOX_ROWS * 2 + place.channel / DENSE_BOX_ROWS
+                              : place.channel;
+      own[place.token][channel] = sums[slab][fragment][i % 4];
     }
     if (parts > 1)
       ptx::barrier_cluster<true>();

@@ -5,9 +5,10 @@
 
 static cubinet_status resolve_types(cubinet_gemm_args *args) {
   TRY(check_16_bits(args->dtype));
-  if (args->w_dtype < CUBINET_INT8 || args->w_dtype > CUBINET_MXFP4)
-    return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4",
-                args->w_dtype, cubinet_dtype_name(args->w_dtype));
+  if (!is_dense(args) && (args->w_dtype < CUBINET_INT8 || args->w_dtype > CUBINET_MXFP4))
+    return FAIL(CUBINET_UNSUPPORTED,
+                "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4, or dtype (%s)",
+                args->w_dtype, cubinet_dtype_name(args->w_dtype), cubinet_dtype_name(args->dtype));
   args->x_dtype = args->x_dtype != 0 ? args->x_dtype : args->dtype;
   const bool may_match = args->w_dtype == CUBINET_E4M3 || args->w_dtype == CUBINET_NVFP4;
   if (args->x_dtype == args->dtype || (may_match && args->x_dtype == args->w_dtype))
@@ -36,10 +37,15 @@ static cubinet_status resolve_activations(cubinet_gemm_args *args) {
   return resolve_stride("x_stride", &args->x_stride, args->m, args->k, 8);
 }
 
-static cubinet_status resolve_e4m3_weights(cubinet_gemm_args *args) {
-  TRY(CHECK_UNSET(args, w_packing, "e4m3 weights are not packed"));
+static cubinet_status resolve_plain_weights(cubinet_gemm_args *args) {
+  TRY(CHECK_UNSET(args, w_packing, "e4m3 and 16-bit weights are not packed"));
   if (args->input_scales != NULL)
-    return FAIL(CUBINET_UNSUPPORTED, "input_scales is set; only packed weights take it, not e4m3");
+    return FAIL(CUBINET_UNSUPPORTED, "input_scales is set; only packed weights take it, not %s",
+                cubinet_dtype_name(args->w_dtype));
+  if (is_dense(args))
+    TRY(check_unset("w_scales or CUBINET_GEMM_ROW_SCALES",
+                    has_scales(&args->w_scales) || args->flags & CUBINET_GEMM_ROW_SCALES,
+                    "16-bit weights have none"));
   TRY(CHECK_SCALE_STRIDES(args, w_scales));
   if (args->flags & CUBINET_GEMM_ROW_SCALES && args->w_scales.k_stride != 0 && args->k > FP8_BLOCK)
     return FAIL(CUBINET_UNSUPPORTED,
@@ -83,23 +89,25 @@ static cubinet_status bound_sums(cubinet_gemm_args *args) {
   if (args->k_parts >= fewest)
     return CUBINET_OK;
   return FAIL(CUBINET_UNSUPPORTED,
-              "k is %d, which is too long for accurate sums in %d k_parts; accepted with packed "
+              "k is %d, which is too long for accurate sums in %d k_parts; accepted with %s "
               "weights and dtype %s: up to %d for each part",
-              args->k, args->k_parts, cubinet_dtype_name(args->dtype), longest);
+              args->k, args->k_parts, cubinet_dtype_name(args->w_dtype),
+              cubinet_dtype_name(args->dtype), longest);
 }
 
 cubinet_status resolve_gemm(void *given, bool *is_empty) {
   cubinet_gemm_args *args = given;
   *is_empty = args->m == 0;
-  TRY(check_flags(args->flags,
-                  CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES | CUBINET_GEMM_GLOBAL_DIVIDES));
+  TRY(check_flags(args->flags, CUBINET_GEMM_PORTABLE | CUBINET_GEMM_ROW_SCALES |
+                                   CUBINET_GEMM_GLOBAL_DIVIDES | CUBINET_GEMM_FP32_OUT |
+                                   CUBINET_GEMM_GATED | CUBINET_GEMM_INTERLEAVED));
   TRY(resolve_types(args));
   TRY(check_range("m", args->m, 0, GEMM_MOST_M));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
-  TRY(check_depth(args->k, args->x_dtype));
+  TRY(check_width("k", args->k, args->x_dtype));
   TRY(check_range("m times n", (int64_t)args->m * args->n, 0, INT64_C(1) << 38));
   TRY(check_range("m times k", (int64_t)args->m * args->k, 0, INT64_C(1) << 33));
-  TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_GELU_TANH));
+  TRY(check_range("activation", args->activation, 0, CUBINET_ACTIVATION_SITU));
   TRY(check_range("k_parts", args->k_parts, 0, most_parts(args->k)));
   TRY(bound_sums(args));
   TRY(check_range("sm_budget", args->sm_budget, 0, INT32_MAX));
@@ -108,8 +116,12 @@ cubinet_status resolve_gemm(void *given, bool *is_empty) {
     return FAIL(CUBINET_INVALID_ARGUMENT, "alpha is %g; it must be finite", (double)args->alpha);
   args->alpha = args->alpha != 0 ? args->alpha : 1;
   TRY(resolve_activations(args));
-  TRY(args->w_dtype == CUBINET_E4M3 ? resolve_e4m3_weights(args) : check_packed_weights(args));
-  return resolve_stride("y_stride", &args->y_stride, args->m, args->n, 1);
+  TRY(is_packed(args) ? check_packed_weights(args) : resolve_plain_weights(args));
+  if (args->flags & CUBINET_GEMM_GATED && args->n % 2 != 0)
+    return FAIL(CUBINET_INVALID_ARGUMENT, "n is %d; with CUBINET_GEMM_GATED it must be even",
+                args->n);
+  TRY(resolve_stride("y_stride", &args->y_stride, args->m, y_width(args), 1));
+  return is_dense(args) ? resolve_dense(args) : refuse_dense_options(args);
 }
 
 cubinet_status check_gemm_memory(const void *resolved) {
@@ -120,9 +132,9 @@ cubinet_status check_gemm_memory(const void *resolved) {
     TRY(check_required("x_nvfp4_scales", args->x_nvfp4_scales, 1));
   if (args->w_dtype == CUBINET_E4M3)
     return check_required("w_scales.data", args->w_scales.data, 1);
-  if (args->w_packing == 0)
+  if (is_packed(args) && args->w_packing == 0)
     return FAIL(CUBINET_INVALID_ARGUMENT, "w_packing is 0; cubinet_pack_query gives it");
-  return CUBINET_OK;
+  return check_aligned("y", args->y, (uintptr_t)y_bytes(args));
 }
 
 cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream) {

@@ -4,7 +4,7 @@
 typedef cubinet_gemm_args Args;
 
 static void bind_weights(const Args *args, GemmParams *params) {
-  if (args->w_dtype != CUBINET_E4M3) {
+  if (is_packed(args)) {
     params->packed = packed_params(args->w_packing, args->w);
     params->out.channel_scales = (const float *)(params->packed.header + PACKED_HEADER_BYTES);
     return;
@@ -23,6 +23,8 @@ static cubinet_status bind(const void *given, Plan *plan) {
   params->out.y = args->y;
   params->out.bias = args->bias;
   params->out.global_scale = args->x_global_scale;
+  if (is_dense(args))
+    params->dense.residual.data = args->residual;
   if (call->prepares) {
     params->prepare.x.data = args->x;
     params->prepare.input_scales = args->input_scales;
@@ -54,6 +56,7 @@ const Operator gemm_operator = {
                                   REQUIRED(x, 16),
                                   REQUIRED(w, 16),
                                   OPTIONAL(bias, 2),
+                                  OPTIONAL(residual, 2),
                                   OPTIONAL(input_scales, 16),
                                   OPTIONAL(w_scales.data, 4),
                                   OPTIONAL(x_scales.data, 4),

@@ -11,9 +11,9 @@
 typedef struct GemmProblem {
   const cubinet_gemm_args *args; /* resolved */
   int group_size;                /* as the table has it */
-  bool has_aligned_y;
-  int sm_count;     /* within the budget */
-  int most_cluster; /* blocks */
+  bool has_aligned_y;            /* and residual */
+  int sm_count;                  /* within the budget */
+  int most_cluster;              /* blocks */
 } GemmProblem;
 
 typedef struct GemmLayout {
@@ -55,8 +55,20 @@ static inline const GemmProperties *properties_of(const KernelRow *row) {
   return PROPERTIES(Gemm, row);
 }
 
-static inline bool is_fp8(const KernelRow *row) {
-  return properties_of(row)->weight.max == CUBINET_E4M3;
+static inline bool is_dense(const cubinet_gemm_args *args) {
+  return args->w_dtype == args->dtype;
+}
+
+static inline bool is_packed(const cubinet_gemm_args *args) {
+  return args->w_dtype != CUBINET_E4M3 && !is_dense(args);
+}
+
+static inline int k_block_of(const cubinet_gemm_args *args) {
+  return is_dense(args) ? DENSE_K_BLOCK : K_BLOCK;
+}
+
+static inline int batch_of(const cubinet_gemm_args *args) {
+  return args->batch > 1 ? (int)args->batch : 1;
 }
 
 static inline bool is_narrow(const KernelRow *row) {
@@ -74,6 +86,26 @@ cubinet_status check_gemm_memory(const void *args);
 
 /* Reads the header of packed weights back, with the context current. */
 cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream);
+
+/* dense.c */
+cubinet_status resolve_dense(cubinet_gemm_args *args);
+cubinet_status refuse_dense_options(const cubinet_gemm_args *args);
+DenseParams dense_params(const cubinet_gemm_args *args);
+
+/* The columns of y, and the bytes of each. */
+static inline int y_width(const cubinet_gemm_args *args) {
+  return args->flags & CUBINET_GEMM_GATED ? args->n / 2 : args->n;
+}
+
+static inline int y_bytes(const cubinet_gemm_args *args) {
+  return args->flags & CUBINET_GEMM_FP32_OUT ? 4 : 2;
+}
+
+/* Whether the epilogue does more than that of quantised weights can. */
+static inline bool is_fused(const cubinet_gemm_args *args) {
+  return args->flags & (CUBINET_GEMM_FP32_OUT | CUBINET_GEMM_GATED) || args->residual != NULL ||
+         args->activation > CUBINET_ACTIVATION_GELU_TANH;
+}
 
 /* plan.c */
 cubinet_status plan_gemm(void *args, Plan *plan);

@@ -12,8 +12,8 @@ static double fourth_power(double value) {
 
 static float weight_bytes(const GemmProblem *problem) {
   const cubinet_dtype dtype = problem->args->w_dtype;
-  if (dtype == CUBINET_INT8 || dtype == CUBINET_E4M3)
-    return 1;
+  if (dtype_bits(dtype) >= 8)
+    return (float)dtype_bits(dtype) / 8;
   return 0.5F + (is_fp4(dtype) ? 1.0F : 2.0F) / (float)problem->group_size;
 }
 
@@ -23,7 +23,7 @@ static float chain_length(const cubinet_gemm_args *args, const GemmLayout *layou
     return (float)k_blocks;
   const GemmProperties *kernel = properties_of(layout->row);
   const int own = divide_up(k_blocks, layout->warps), stages = kernel->stages.max;
-  const bool streams = kernel->method.max == METHOD_NARROW && args->w_dtype != CUBINET_E4M3;
+  const bool streams = kernel->method.max == METHOD_NARROW && is_packed(args);
   return streams ? (float)own / (float)stages : (float)divide_up(own, stages);
 }
 
@@ -38,7 +38,8 @@ typedef struct Spread {
 
 static Spread spread_blocks(const GemmProblem *problem, const GemmLayout *layout,
                             const Pace *pace) {
-  const int64_t blocks = (int64_t)layout->token_tiles * layout->channel_tiles * layout->parts;
+  const int64_t blocks = (int64_t)layout->token_tiles * layout->channel_tiles * layout->parts *
+                         batch_of(problem->args);
   const int resident = pace->resident_blocks,
             waves = divide_up(blocks, resident > 0 ? resident : 1);
   const int per_sm = pace->fills_sm ? waves : divide_up(blocks, problem->sm_count),
@@ -62,8 +63,9 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const float x_bytes = args->x_dtype == CUBINET_E4M3 ? 1 : 2, w_bytes = weight_bytes(problem);
   const float w_block = channels * K_BLOCK * w_bytes, x_row = K_BLOCK * x_bytes;
 
-  const float memory =
-      ((n * w_bytes + m * x_bytes) * (float)args->k + 2 * m * n) / (gemm_costs.memory_rate * sms);
+  const float memory = (float)batch_of(args) *
+                       ((n * w_bytes + m * x_bytes) * (float)args->k + 2 * m * n) /
+                       (gemm_costs.memory_rate * sms);
   const float l2 = layout->warps > 0 ? 0
                                      : spread->blocks * (float)k_blocks *
                                            (w_block + tokens * x_row) / (gemm_costs.l2_rate * sms);
@@ -75,9 +77,8 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
       spread->per_sm * ((float)multiplied * channels * channel / spread->efficiency +
                         (float)k_blocks * (float)tile_m * costs->token +
                         gemm_costs.warp_start * (float)layout->warps);
-  /* Blocks that load e4m3 straight into registers find some of each other's x in L1. */
-  const float sharers =
-      layout->warps > 0 && args->w_dtype == CUBINET_E4M3 ? __builtin_sqrtf(spread->per_sm) : 1;
+  /* Blocks that load unpacked weights straight into registers find some of each other's x in L1. */
+  const float sharers = layout->warps > 0 && !is_packed(args) ? __builtin_sqrtf(spread->per_sm) : 1;
   const float loads = spread->per_sm * (float)k_blocks *
                       (w_block * costs->w_byte + tokens / sharers * x_row * costs->x_byte);
   const float chain = spread->waves * chain_length(args, layout, k_blocks) *

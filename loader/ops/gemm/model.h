@@ -31,6 +31,15 @@ typedef struct GemmCosts {
 /* In costs.c. Only the fitting script changes them, in its own copy of the library. */
 extern GemmCosts gemm_costs;
 
+/* Those of 16-bit weights are not fitted. They are e4m3's, with twice the steps and half the rate
+ * of the tensor cores; the bytes count themselves. */
+static inline KernelCosts at_16_bits(KernelCosts costs) {
+  costs.step *= 2;
+  costs.product *= 2;
+  costs.token *= 2;
+  return costs;
+}
+
 /* What a backend knows of how a layout runs. */
 typedef struct Pace {
   const KernelCosts *costs;

@@ -53,8 +53,9 @@ static float cost(const KernelRow *row, const void *problem) {
 static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_device *device,
                                     const KernelRow **row) {
   const cubinet_gemm_args *args = problem->args;
-  const int64_t strides =
-      args->x_dtype == CUBINET_E4M3 ? args->x_stride | args->w_stride : args->w_stride;
+  const int64_t strides = args->x_dtype == CUBINET_E4M3
+                              ? args->x_stride | args->w_stride
+                              : args->w_stride * dtype_bits(args->w_dtype) / 8;
   const GemmRequest request = {
       .weight = args->w_dtype,
       .act_dtype = args->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : args->dtype,
@@ -128,13 +129,14 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
   *params = (GemmParams){.m = args->m,
                          .n = args->n,
                          .k = args->k,
-                         .k_blocks = divide_up(args->k, K_BLOCK),
+                         .k_blocks = divide_up(args->k, k_block_of(args)),
                          .parts = divisor(layout->parts),
                          .warps = layout->warps,
                          .paired = layout->paired,
+                         .is_batched = args->batch > 1,
                          .x.stride = args->x_stride * dtype_bits(args->x_dtype) / 8,
-                         .out = {.stride = 2 * args->y_stride,
-                                 .channel_scale_stride = args->w_dtype != CUBINET_E4M3,
+                         .out = {.stride = y_bytes(args) * args->y_stride,
+                                 .channel_scale_stride = is_packed(args),
                                  .global_divides = (args->flags & CUBINET_GEMM_GLOBAL_DIVIDES) != 0,
                                  .alpha = args->alpha,
                                  .activation = args->activation,
@@ -144,7 +146,7 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
                          .tiles = tile_params(layout),
                          /* TMA takes longer to fill a row with zeros than to load one. */
                          .box_tokens = args->m < tile_m ? args->m : BOX_ROWS_OF(tile_m),
-                         .w.stride = args->w_stride,
+                         .w.stride = args->w_stride * dtype_bits(args->w_dtype) / 8,
                          .x_scales = scale_strides(&args->x_scales),
                          .gathers_scales = !lie_in_chunks(&args->x_scales, args->m),
                          .stages = layout->stages,
@@ -155,6 +157,8 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
     params->out.channel_scale_stride = args->w_scales.row_stride;
   else
     params->w_scales = scale_strides(&args->w_scales);
+  if (is_dense(args))
+    params->dense = dense_params(args);
   if (call->prepares) {
     params->prepare = (PrepareParams){
         .x = params->x, .scale_layout = args->x_scale_layout, .chunks = divisor(args->k / 8)};
@@ -167,11 +171,12 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
 static int prefetched_k_blocks(const GemmProblem *problem, const GemmLayout *layout) {
   enum { BYTES_PER_SM = 32 << 10 };
   const cubinet_gemm_args *args = problem->args;
-  const int64_t bytes = (int64_t)args->n * layout->parts * K_BLOCK * dtype_bits(args->w_dtype) / 8;
+  const int64_t bytes =
+      (int64_t)args->n * layout->parts * k_block_of(args) * dtype_bits(args->w_dtype) / 8;
   const int k_blocks = (int)((int64_t)problem->sm_count * BYTES_PER_SM / bytes);
-  return layout->token_tiles > 1 ? 0
-         : layout->stages > 0    ? (int)smaller(k_blocks, layout->stages)
-                                 : k_blocks;
+  return layout->token_tiles > 1 || args->batch > 1 ? 0
+         : layout->stages > 0                       ? (int)smaller(k_blocks, layout->stages)
+                                                    : k_blocks;
 }
 
 static size_t prepared_bytes(const cubinet_gemm_args *args) {
@@ -183,14 +188,19 @@ static size_t part_size(const cubinet_gemm_args *args) {
   return (size_t)args->m * 4 * (size_t)divide_up(args->n, 4);
 }
 
+static bool is_y_aligned(const cubinet_gemm_args *args) {
+  const int64_t strides = y_bytes(args) * (args->y_stride | args->y_batch_stride) |
+                          2 * (args->residual_stride | y_width(args));
+  return ((uintptr_t)args->y | (uintptr_t)args->residual | (uintptr_t)strides) % TENSOR_ALIGNMENT ==
+         0;
+}
+
 cubinet_status plan_gemm(void *resolved, Plan *plan) {
   const cubinet_gemm_args *args = resolved;
   GemmProblem problem = {
       .args = args,
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
-      .has_aligned_y =
-          ((uintptr_t)args->y | (uintptr_t)(2 * (args->y_stride | args->n))) % TENSOR_ALIGNMENT ==
-          0,
+      .has_aligned_y = is_y_aligned(args),
       .sm_count = usable_sms(plan, args->sm_budget),
       .most_cluster = MOST_CLUSTER_BLOCKS};
   Launch main = {0};
@@ -218,7 +228,8 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   plan->main_launch = plan->launch_count;
   plan->launches[plan->launch_count++] = main;
   if (call->combines) {
-    TRY(find_helper(main.row, "combine_parts", plan->device, &helper));
+    TRY(find_helper(main.row, is_dense(args) ? "combine_dense" : "combine_parts", plan->device,
+                    &helper));
     add_launch(plan, helper, main.params, args->m, divide_up(args->n, 4 * (int64_t)helper->threads),
                1);
     call->partials_offset = reserve(plan, sizeof(float) * part_size(args) * (size_t)layout.parts);

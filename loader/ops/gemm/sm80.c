@@ -2,18 +2,21 @@
  */
 #include "ops/gemm/model.h"
 
-static const KernelCosts *costs_of(const KernelRow *row) {
+static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
   const int method = properties_of(row)->method.max;
-  return method == METHOD_GEMV ? &gemm_costs.gemv
-         : method == METHOD_NARROW
-             ? (is_fp8(row) ? &gemm_costs.narrow_fp8 : &gemm_costs.narrow_packed)
-             : (is_fp8(row) ? &gemm_costs.tiled_fp8 : &gemm_costs.tiled_packed);
+  if (is_packed(problem->args))
+    return method == METHOD_GEMV     ? gemm_costs.gemv
+           : method == METHOD_NARROW ? gemm_costs.narrow_packed
+                                     : gemm_costs.tiled_packed;
+  const KernelCosts fp8 = method == METHOD_NARROW ? gemm_costs.narrow_fp8 : gemm_costs.tiled_fp8;
+  return is_dense(problem->args) && method == METHOD_TILED ? at_16_bits(fp8) : fp8;
 }
 
 static float time_of(const GemmProblem *problem, const GemmLayout *layout) {
   const KernelRow *row = layout->row;
   const int per_sm = layout->warps > 0 ? row->threads / 32 / layout->warps : row->blocks_per_sm;
-  const Pace pace = {.costs = costs_of(row), .resident_blocks = per_sm * problem->sm_count};
+  const KernelCosts costs = costs_of(problem, row);
+  const Pace pace = {.costs = &costs, .resident_blocks = per_sm * problem->sm_count};
   const float whole = estimate_time(problem, layout, &pace).nanoseconds;
   if (layout->parts == 1)
     return whole;
@@ -34,8 +37,7 @@ static void time_layout(const GemmProblem *problem, GemmLayout *best) {
 
 static void shape_launch(const GemmProblem *problem, GemmLayout *layout, Launch *launch) {
   const uint32_t across = (uint32_t)layout->channel_tiles, down = (uint32_t)layout->token_tiles,
-                 parts = (uint32_t)layout->parts;
-  (void)problem;
+                 parts = (uint32_t)(layout->parts * batch_of(problem->args));
   *launch = layout->warps > 0 ? (Launch){layout->row, .grid = {across, parts, down},
                                          .threads = 32 * (uint32_t)layout->warps}
                               : (Launch){layout->row, .grid = {across * down, parts, 1},

@@ -1,9 +1,17 @@
 /* The Hopper GEMM kernels, which load with TMA and multiply with wgmma. */
 #include "ops/gemm/model.h"
 
-/* Otherwise the weights are upcast in registers. */
 static bool multiplies_fp8(const KernelRow *row) {
   return properties_of(row)->act_dtype.max == CUBINET_E4M3;
+}
+
+static bool has_dense_weights(const KernelRow *row) {
+  return dtype_bits(properties_of(row)->weight.max) == 16;
+}
+
+/* Otherwise they pass through registers, to be upcast. */
+static bool multiplies_weights_in_place(const KernelRow *row) {
+  return multiplies_fp8(row) || has_dense_weights(row);
 }
 
 /* A pipeline should hide memory's latency and no more: further loads only delay the first, and
@@ -11,11 +19,11 @@ static bool multiplies_fp8(const KernelRow *row) {
  * each SM. Packed weights take longer to dequantise than to load. */
 static int pipeline_stages(const GemmProblem *problem, const GemmLayout *layout) {
   const GemmProperties *kernel = properties_of(layout->row);
-  const int third = divide_up(problem->args->k, K_BLOCK) / layout->parts / 3;
+  const int third = divide_up(problem->args->k, k_block_of(problem->args)) / layout->parts / 3;
   const int64_t stage_bytes =
       (int64_t)layout->channel_tiles * layout->parts * kernel->tile_n.max * K_BLOCK;
   const int hiding = (int)((int64_t)problem->sm_count * 50 * 1024 / stage_bytes);
-  const int wanted = multiplies_fp8(layout->row)
+  const int wanted = multiplies_weights_in_place(layout->row)
                          ? clamped(hiding < third ? hiding : third, 8, layout->parts > 1 ? 10 : 16)
                          : clamped(third, FEWEST_STAGES, 8);
   return (int)smaller(wanted, kernel->stages.max);
@@ -31,13 +39,16 @@ static int blocks_at_once(const GemmProblem *problem, const GemmLayout *layout) 
 
 /* With split-K the kernel is not persistent, so each wave starts afresh. */
 static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
-  const KernelCosts *costs =
-      multiplies_fp8(layout->row) ? &gemm_costs.wgmma_fp8 : &gemm_costs.wgmma_packed;
+  const KernelCosts dense = at_16_bits(gemm_costs.wgmma_fp8);
+  const KernelCosts *costs = is_dense(problem->args)       ? &dense
+                             : multiplies_fp8(layout->row) ? &gemm_costs.wgmma_fp8
+                                                           : &gemm_costs.wgmma_packed;
+  const int steps = K_BLOCK / k_block_of(problem->args);
   layout->stages = pipeline_stages(problem, layout);
   const Pace pace = {.costs = costs,
                      .resident_blocks = blocks_at_once(problem, layout),
                      .fills_sm = layout->row->blocks_per_sm == 1,
-                     .least_step = gemm_costs.refill / (float)layout->stages};
+                     .least_step = (float)steps * gemm_costs.refill / (float)layout->stages};
   const Estimate whole = estimate_time(problem, layout, &pace);
   layout->nanoseconds =
       layout->parts == 1
@@ -51,7 +62,7 @@ static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
  * tiles of 128 tokens are too quick to wait for each other. */
 static int count_blocks(const GemmProblem *problem, GemmLayout *layout) {
   const int tiles = layout->token_tiles * layout->channel_tiles;
-  if (layout->parts > 1 || !problem->has_aligned_y)
+  if (layout->parts > 1 || !problem->has_aligned_y || is_fused(problem->args))
     return tiles;
   const int resident = blocks_at_once(problem, layout), pairs = divide_up(layout->channel_tiles, 2);
   layout->paired =
@@ -95,7 +106,9 @@ static cubinet_status map_matrices(const KernelRow *row, GemmParams *gemm) {
   const int tokens = properties_of(row)->tile_m.max, channels = properties_of(row)->tile_n.max;
   TRY(map_matrix(&params->x, gemm->x, gemm->m, gemm->k, multiplies_fp8(row) ? 1 : 2,
                  gemm->box_tokens));
-  if (is_fp8(row))
+  if (has_dense_weights(row))
+    TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, 2, DENSE_BOX_ROWS));
+  if (properties_of(row)->weight.max == CUBINET_E4M3)
     TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, 1, BOX_ROWS_OF(channels)));
   if (!STORES_IN_BOXES(multiplies_fp8(row), tokens, channels) || gemm->parts.value > 1 ||
       !gemm->out.is_aligned)

@@ -73,7 +73,7 @@ cubinet_status resolve_pack(void *given, bool *is_empty) {
                 args->w_dtype == CUBINET_E4M3 ? ". e4m3 needs no packing" : "");
   TRY(check_range("layout", args->layout, 0, CUBINET_LAYOUT_COMPRESSED_TENSORS));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
-  TRY(check_depth(args->k, args->dtype));
+  TRY(check_width("k", args->k, args->dtype));
   if (args->w_dtype != CUBINET_NVFP4)
     TRY(check_unset("global_scale or CUBINET_PACK_GLOBAL_DIVIDES",
                     args->global_scale != NULL || args->flags & CUBINET_PACK_GLOBAL_DIVIDES,

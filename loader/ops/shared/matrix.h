@@ -1,4 +1,4 @@
-/* Checks that the GEMM, packing and quantising share. */
+/* Checks that the operators on matrices share. */
 #pragma once
 
 #include "common/integers.h"
@@ -10,13 +10,13 @@ static inline bool is_fp4(cubinet_dtype dtype) {
   return dtype == CUBINET_NVFP4 || dtype == CUBINET_MXFP4;
 }
 
-/* `x_dtype` is that of the activations. */
-static inline cubinet_status check_depth(int32_t k, cubinet_dtype x_dtype) {
+/* Of activations of the type `x_dtype`. */
+static inline cubinet_status check_width(const char *name, int32_t k, cubinet_dtype x_dtype) {
   const int multiple = x_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : 8;
-  TRY(check_range("k", k, 1, GEMM_MOST_K));
+  TRY(check_range(name, k, 1, GEMM_MOST_K));
   if (k % multiple == 0)
     return CUBINET_OK;
-  return FAIL(CUBINET_UNSUPPORTED, "k is %d; accepted: multiples of %d%s", k, multiple,
+  return FAIL(CUBINET_UNSUPPORTED, "%s is %d; accepted: multiples of %d%s", name, k, multiple,
               multiple > 8 ? ", with nvfp4 activations" : "");
 }
 

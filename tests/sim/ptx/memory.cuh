@@ -38,6 +38,10 @@ inline int atom_add_one(int *counter) {
   return (*counter)++;
 }
 
+inline void red_add_one(SharedAddress counter) {
+  ++*reinterpret_cast<int *>(sim::shared_at(counter, sizeof(int)));
+}
+
 template <int kBytes>
 u64 address_of_nans() {
   static_assert(kBytes <= sim::kNanBytes);

@@ -14,7 +14,7 @@ typedef struct Rotation {
 } Rotation;
 
 static const Buffer *weights_of(const GemmCase *test) {
-  return test->spec.w_dtype == CUBINET_E4M3 ? &test->codes : &test->packed;
+  return test->packed.bytes > 0 ? &test->packed : &test->codes;
 }
 
 static void *in_pool(const Rotation *rotation, int copy, int operand) {
@@ -85,5 +85,6 @@ static bool is_case(const char *name) {
 const Checks gemm_checks = {(const Role[]){{"gemm", check_gemm},
                                            {"prepare", check_prepare},
                                            {"combine_parts", check_combine_parts},
+                                           {"combine_dense", check_combine_dense},
                                            {NULL}},
                             usual_gemm_cases, is_case, bench};

@@ -19,21 +19,6 @@ static Buffer create_noise(size_t bytes, Random *random) {
   return noise;
 }
 
-/* Normal values. Gaps hold NaN, unless the matrix is so large that it repeats. */
-static Buffer create_matrix(cubinet_dtype dtype, int rows, int width, int gap, double spread,
-                            Random *random) {
-  const size_t bytes = format_bits(dtype) / 8, stride = (size_t)width + (size_t)gap;
-  const Buffer matrix = create_repeating(((size_t)rows * stride - (size_t)gap) * bytes);
-  Palette palette;
-  mix_palette(&palette, dtype, spread, random);
-  if (matrix.period < matrix.bytes)
-    paint(&matrix, &palette, 0, matrix.period / bytes, random);
-  for (size_t row = 0; row < (size_t)rows && matrix.period == matrix.bytes; ++row)
-    paint(&matrix, &palette, row * stride, (size_t)width, random);
-  upload(&matrix);
-  return matrix;
-}
-
 /* About `size`; one in `negatives` is negative, and one in 64 zero. A dtype of 0 stands for fp32.
  */
 static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, int negatives,
@@ -179,6 +164,50 @@ static void create_e4m3_weights(GemmCase *test, double size, Random *random) {
                                             spec->k, size / 100, random);
 }
 
+static void create_dense_weights(GemmCase *test, double size, Random *random) {
+  const GemmSpec *spec = &test->spec;
+  test->codes =
+      create_matrix(spec->dtype, products_of(spec) * spec->n, spec->k, spec->w_gap, size, random);
+  test->args.w = device_pointer(&test->codes, 0);
+  test->args.w_stride = spec->w_gap > 0 ? spec->k + spec->w_gap : 0;
+}
+
+/* y starts as NaN, or as the residual that it holds. */
+static void reset_y(const GemmCase *test) {
+  fill_device(&test->y, POISON);
+  if (test->spec.residual == RESIDUAL_IN_Y)
+    GPU_CALL(cuMemcpyDtoD_v2, test->y.device, test->residual.device, test->residual.bytes);
+}
+
+static void create_output_of(GemmCase *test, Random *random) {
+  const GemmSpec *spec = &test->spec;
+  cubinet_gemm_args *args = &test->args;
+  const int width = width_of_y(spec), pitch = width + spec->y_gap;
+  test->y = create_scratch((spec->fp32_out ? 4 : 2) * (size_t)products_of(spec) * (size_t)spec->m *
+                           (size_t)pitch);
+  args->y = device_pointer(&test->y, 0);
+  args->y_stride = spec->y_gap > 0 ? pitch : 0;
+  args->flags |= (spec->fp32_out ? CUBINET_GEMM_FP32_OUT : 0U) |
+                 (spec->gating != NOT_GATED ? CUBINET_GEMM_GATED : 0U) |
+                 (spec->gating == IN_PAIRS ? CUBINET_GEMM_INTERLEAVED : 0U);
+  if (spec->residual != NO_RESIDUAL) {
+    test->residual = create_matrix(spec->dtype, spec->m, width, spec->y_gap, 1, random);
+    args->residual = spec->residual == RESIDUAL_IN_Y ? args->y : device_pointer(&test->residual, 0);
+    args->residual_stride = args->y_stride;
+    reset_y(test);
+  }
+  if (spec->batch == 0)
+    return;
+  const int64_t down = (int64_t)row_of_token(spec, 0, 1),
+                across = (int64_t)row_of_token(spec, 1, 0);
+  args->batch = spec->batch;
+  args->x_stride = down * (spec->k + spec->x_gap);
+  args->x_batch_stride = across * (spec->k + spec->x_gap);
+  args->w_batch_stride = (int64_t)spec->n * (spec->k + spec->w_gap);
+  args->y_stride = down * pitch;
+  args->y_batch_stride = across * pitch;
+}
+
 static void create_activations(GemmCase *test, Random *random) {
   const GemmSpec *spec = &test->spec;
   cubinet_gemm_args *args = &test->args;
@@ -194,8 +223,8 @@ static void create_activations(GemmCase *test, Random *random) {
     args->x_scale_layout = spec->scale_layout;
   } else {
     const bool is_e4m3 = spec->x_dtype == CUBINET_E4M3;
-    test->x =
-        create_matrix(spec->x_dtype, spec->m, spec->k, spec->x_gap, is_e4m3 ? 100 : 1, random);
+    test->x = create_matrix(spec->x_dtype, products_of(spec) * spec->m, spec->k, spec->x_gap,
+                            is_e4m3 ? 100 : 1, random);
     if (is_e4m3)
       args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m,
                                            spec->k, 0.01, random);
@@ -218,9 +247,10 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
                               .m = spec->m,
                               .n = spec->n,
                               .k = spec->k,
-                              .y_stride = spec->y_gap > 0 ? spec->n + spec->y_gap : 0,
                               .alpha = spec->alpha,
                               .activation = spec->activation,
+                              .gate_limit = spec->gate_limit,
+                              .up_limit = spec->up_limit,
                               .k_parts = spec->k_parts,
                               .sm_budget = spec->sm_budget,
                               .kernel_name = spec->kernel_name}};
@@ -229,14 +259,15 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
   const double size = 1 / sqrt(spec->k); /* of a weight, for results near 1 */
   if (spec->w_dtype == CUBINET_E4M3)
     create_e4m3_weights(test, size, random);
+  else if (has_16_bit_weights(spec))
+    create_dense_weights(test, size, random);
   else if (!pack_weights(test, size, random, verdict))
     return false;
   create_activations(test, random);
   if (spec->bias)
     test->bias = create_matrix(spec->dtype, 1, spec->n, 0, 0.5, random);
   args->bias = device_pointer(&test->bias, 0);
-  test->y = create_scratch(2 * (size_t)spec->m * (size_t)(spec->n + spec->y_gap));
-  args->y = device_pointer(&test->y, 0);
+  create_output_of(test, random);
   cubinet_plan plan = {.size = sizeof plan};
   if (cubinet_gemm_match(args, &gpu.device, &plan) != CUBINET_OK)
     return fail(verdict, "%s", cubinet_last_error());
@@ -247,20 +278,10 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
 }
 
 void destroy_gemm_case(GemmCase *test) {
-  Buffer *buffers[] = {&test->codes,
-                       &test->scales,
-                       &test->zeros,
-                       &test->group_index,
-                       &test->w_global,
-                       &test->packed,
-                       &test->x,
-                       &test->x_scales,
-                       &test->x_global,
-                       &test->bias,
-                       &test->input_scales,
-                       &test->y,
-                       &test->workspace,
-                       NULL};
+  Buffer *buffers[] = {
+      &test->codes,        &test->scales,   &test->zeros,    &test->group_index, &test->w_global,
+      &test->packed,       &test->x,        &test->x_scales, &test->x_global,    &test->bias,
+      &test->input_scales, &test->residual, &test->y,        &test->workspace,   NULL};
   for (int i = 0; buffers[i] != NULL; ++i)
     destroy_buffer(buffers[i]);
 }
@@ -273,7 +294,7 @@ void launch_gemm_case(const GemmCase *test, Verdict *verdict) {
 static void check_repetition(const GemmCase *test, Verdict *verdict) {
   unsigned char *results = allocate(2, test->y.bytes);
   GPU_CALL(cuMemcpyDtoH_v2, results, test->y.device, test->y.bytes);
-  fill_device(&test->y, POISON);
+  reset_y(test);
   fill_device(&test->workspace, 0x3c);
   launch_gemm_case(test, verdict);
   GPU_CALL(cuMemcpyDtoH_v2, results + test->y.bytes, test->y.device, test->y.bytes);

@@ -7,6 +7,8 @@
 
 typedef enum GlobalScale { NO_GLOBAL, GLOBAL_MULTIPLIES, GLOBAL_DIVIDES } GlobalScale;
 typedef enum Fp8Scales { OF_BLOCKS, OF_BLOCKS_TRANSPOSED, OF_ROWS, OF_TENSOR } Fp8Scales;
+typedef enum Gating { NOT_GATED, IN_HALVES, IN_PAIRS } Gating;
+typedef enum Residual { NO_RESIDUAL, RESIDUAL_APART, RESIDUAL_IN_Y } Residual;
 
 typedef struct GemmSpec {
   cubinet_dtype dtype;
@@ -34,6 +36,14 @@ typedef struct GemmSpec {
   int w_gap;
   int y_gap;
 
+  /* With 16-bit weights. */
+  Gating gating;
+  float gate_limit, up_limit;
+  Residual residual;
+  bool fp32_out;
+  int batch;        /* 0 for none */
+  bool rows_inside; /* of x and y: the batch is their outer axis, not their inner one */
+
   int k_parts;
   int sm_budget;
   bool portable;
@@ -47,8 +57,26 @@ typedef struct GemmCase {
   cubinet_pack_args pack;
   cubinet_gemm_args args;
   Buffer codes, scales, zeros, group_index, w_global, packed;
-  Buffer x, x_scales, x_global, bias, input_scales, y, workspace;
+  Buffer x, x_scales, x_global, bias, input_scales, residual, y, workspace;
 } GemmCase;
+
+static inline bool has_16_bit_weights(const GemmSpec *spec) {
+  return spec->w_dtype == spec->dtype;
+}
+
+static inline int products_of(const GemmSpec *spec) {
+  return spec->batch > 0 ? spec->batch : 1;
+}
+
+static inline int width_of_y(const GemmSpec *spec) {
+  return spec->gating != NOT_GATED ? spec->n / 2 : spec->n;
+}
+
+/* Among all the rows of x, or of y. */
+static inline size_t row_of_token(const GemmSpec *spec, size_t product, size_t token) {
+  return spec->rows_inside ? product * (size_t)spec->m + token
+                           : token * (size_t)products_of(spec) + product;
+}
 
 /* It packs the weights too. False, with the verdict failed, if the library refuses. */
 bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verdict *verdict);

@@ -1,6 +1,7 @@
 /* The cases that every GEMM entry must pass. */
 #include "check/gemm/check.h"
 
+#include "check/nonlinearity.h"
 #include "gemm/params.h"
 
 int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
@@ -10,6 +11,8 @@ int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
 
 void draw_weights(GemmSpec *spec, int turn, Random *random) {
   static const int group_sizes[] = {128, 32, 0, 64, 256, 192, 96}, scale_bits[] = {0, 0, -16, 32};
+  if (has_16_bit_weights(spec))
+    return;
   if (spec->w_dtype == CUBINET_E4M3) {
     spec->w_scales = (Fp8Scales)(turn % 4);
     spec->x_scales = (Fp8Scales)random_below(random, 4);
@@ -36,7 +39,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
   spec->sm_budget = one_in(random, 4) ? 1 + random_below(random, 40) : 0;
   spec->k_parts =
       random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
-  if (spec->w_dtype == CUBINET_E4M3) {
+  if (spec->w_dtype == CUBINET_E4M3 || has_16_bit_weights(spec)) {
     spec->w_gap = one_in(random, 2) ? 0 : 16;
     return;
   }
@@ -44,6 +47,25 @@ static void draw_options(GemmSpec *spec, Random *random) {
   spec->shuffled = spec->w_dtype < CUBINET_NVFP4 && one_in(random, 4);
   if (spec->w_dtype == CUBINET_NVFP4 && spec->k % 16 == 0 && one_in(random, 2))
     spec->x_dtype = CUBINET_NVFP4;
+}
+
+/* Of 16-bit weights. A residual in y needs gaps of NaN, which a large matrix does not have. */
+static void draw_fusion(GemmSpec *spec, int turn, bool may_batch, Random *random) {
+  spec->gating = (Gating)(turn % 3);
+  spec->n += spec->gating != NOT_GATED ? spec->n % 2 : 0;
+  const Curve curve =
+      draw_curve(spec->n > 250 ? random_below(random, 90) : 0, spec->gating != NOT_GATED, random);
+  spec->activation = curve.kind;
+  spec->gate_limit = curve.gate_limit;
+  spec->up_limit = curve.up_limit;
+  spec->residual = (Residual)random_below(random, 3);
+  spec->fp32_out = spec->residual != RESIDUAL_IN_Y && one_in(random, 3);
+  if (spec->residual == RESIDUAL_IN_Y && spec->m * spec->n > 400000)
+    spec->y_gap = 0;
+  if (may_batch && spec->residual == NO_RESIDUAL && spec->k_parts <= 1) {
+    spec->batch = 1 + random_below(random, 3);
+    spec->rows_inside = one_in(random, 2);
+  }
 }
 
 /* Below, at and above the edges of a tile and of a K block; then several tiles for each of a few
@@ -100,6 +122,10 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
     if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
       spec.x_gap = spec.w_gap = 8;
     run_gemm_case(&spec, random, verdict);
+    if (has_16_bit_weights(&spec)) {
+      draw_fusion(&spec, i, kernel.features & CUBINET_KERNEL_PORTABLE, random);
+      run_gemm_case(&spec, random, verdict);
+    }
   }
 }
 
@@ -139,4 +165,15 @@ void check_combine_parts(int index, Random *random, Verdict *verdict) {
                                512 + parts, 1024, .bias = true, .activation = parts % 3,
                                .k_parts = parts},
                     random, verdict);
+}
+
+void check_combine_dense(int index, Random *random, Verdict *verdict) {
+  for (int turn = 0; turn < 3 * (MOST_CLUSTER_BLOCKS - 1); ++turn) {
+    const cubinet_dtype dtype = turn % 2 ? CUBINET_FP16 : CUBINET_BF16;
+    const int parts = 2 + turn / 3;
+    GemmSpec spec = {
+        dtype, 0, dtype, parts, 512 + 4 * turn + turn % 2, 1024, .bias = true, .k_parts = parts};
+    draw_fusion(&spec, turn, false, random);
+    run_with_helper(index, spec, random, verdict);
+  }
 }

@@ -3,6 +3,7 @@
 
 #include "check/formats.h"
 #include "check/gemm/case.h"
+#include "check/nonlinearity.h"
 
 /* More products than this are sampled; shorter rows are pooled. */
 enum { MOST_PRODUCTS = 1 << 25, SAMPLED_ROWS = 12, SAMPLED_CHANNELS = 192, SHORTEST_ROW = 64 };
@@ -27,6 +28,10 @@ static void read_e4m3(const Buffer *codes, size_t first, const Buffer *scales,
 static void read_channel(const GemmCase *test, size_t n, double *values) {
   const GemmSpec *spec = &test->spec;
   const size_t k = (size_t)spec->k;
+  if (has_16_bit_weights(spec)) {
+    read_values(&test->codes, spec->dtype, n * (k + (size_t)spec->w_gap), k, values);
+    return;
+  }
   if (spec->w_dtype == CUBINET_E4M3) {
     read_e4m3(&test->codes, n * (k + (size_t)spec->w_gap), &test->scales, &test->args.w_scales,
               spec->w_scales == OF_ROWS ? n : n / 128, k, values);
@@ -70,15 +75,36 @@ static void read_token(const GemmCase *test, size_t m, double *values) {
   }
 }
 
-static double finish(const GemmCase *test, size_t n, double sum) {
+/* Before the activation. */
+static double channel_result(const GemmCase *test, size_t n, const double *x, const double *w) {
   const GemmSpec *spec = &test->spec;
-  double bias = 0;
+  double sum = 0, bias = 0;
+  for (int i = 0; i < spec->k; ++i)
+    sum += x[i] * w[i];
   if (spec->bias)
     read_values(&test->bias, spec->dtype, n, 1, &bias);
-  const double y = sum * (spec->alpha != 0 ? spec->alpha : 1) + bias;
-  if (spec->activation == CUBINET_ACTIVATION_GELU_TANH)
-    return y / 2 * (1 + tanh(sqrt(2 / M_PI) * (y + 0.044715 * y * y * y)));
-  return spec->activation == CUBINET_ACTIVATION_RELU ? fmax(y, 0) : y;
+  return sum * (spec->alpha != 0 ? spec->alpha : 1) + bias;
+}
+
+/* The row of the weights that makes a column of y or, with `is_up`, multiplies its gate. */
+static size_t channel_of(const GemmSpec *spec, size_t column, bool is_up) {
+  return spec->gating == IN_PAIRS ? 2 * column + is_up : column + is_up * (size_t)spec->n / 2;
+}
+
+/* `w` holds the column's row of the weights, and then that of its up. */
+static double right_value(const GemmCase *test, size_t token, size_t column, const double *x,
+                          const double *w) {
+  const GemmSpec *spec = &test->spec;
+  const Curve curve = {spec->activation, spec->gate_limit, spec->up_limit};
+  const double gate = channel_result(test, channel_of(spec, column, false), x, w);
+  double residual = 0;
+  if (spec->residual != NO_RESIDUAL)
+    read_values(&test->residual, spec->dtype,
+                token * (size_t)(width_of_y(spec) + spec->y_gap) + column, 1, &residual);
+  if (spec->gating == NOT_GATED)
+    return activated(curve, gate) + residual;
+  return gated(curve, gate, channel_result(test, channel_of(spec, column, true), x, w + spec->k)) +
+         residual;
 }
 
 /* Sample i of `count`, from the first of `all` to the last. */
@@ -88,38 +114,40 @@ static size_t pick(size_t i, size_t count, int all) {
 
 /* Values are all finite, and gaps as they were. Random operands cannot overflow. */
 static bool is_covered(const GemmSpec *spec, const uint16_t *y) {
-  const unsigned infinity = spec->dtype == CUBINET_FP16 ? 0x7c00 : 0x7f80;
+  const unsigned infinity = spec->dtype == CUBINET_FP16 && !spec->fp32_out ? 0x7c00 : 0x7f80;
+  const int width = width_of_y(spec), halves = spec->fp32_out ? 2 : 1;
   bool covered = true;
-  for (int m = 0; m < spec->m; ++m, y += spec->n + spec->y_gap)
-    for (int n = 0; n < spec->n + spec->y_gap; ++n)
-      covered &= n < spec->n ? (y[n] & infinity) != infinity : y[n] == 0xffff;
+  for (int m = 0; m < products_of(spec) * spec->m; ++m)
+    for (int n = 0; n < width + spec->y_gap; ++n, y += halves)
+      covered &= n < width ? (y[halves - 1] & infinity) != infinity : y[halves - 1] == 0xffff;
   return covered;
 }
 
-static double worst_error(const GemmCase *test, const uint16_t *y) {
+static double worst_error(const GemmCase *test, size_t product, const void *y) {
   const GemmSpec *spec = &test->spec;
   const size_t k = (size_t)spec->k;
   const bool samples = (double)spec->m * spec->n * spec->k > MOST_PRODUCTS;
   const size_t rows = (size_t)(samples && spec->m > SAMPLED_ROWS ? SAMPLED_ROWS : spec->m);
-  const size_t channels =
-      (size_t)(samples && spec->n > SAMPLED_CHANNELS ? SAMPLED_CHANNELS : spec->n);
-  double *x = allocate(rows * k, sizeof *x), *w = allocate(k, sizeof *w), worst = 0;
+  const int width = width_of_y(spec);
+  const size_t channels = (size_t)(samples && width > SAMPLED_CHANNELS ? SAMPLED_CHANNELS : width);
+  double *x = allocate(rows * k, sizeof *x), *w = allocate(2 * k, sizeof *w), worst = 0;
   struct {
     double difference, norm;
   } *squares = allocate(rows, sizeof *squares);
   for (size_t row = 0; row < rows; ++row)
-    read_token(test, pick(row, rows, spec->m), x + row * k);
+    read_token(test, row_of_token(spec, product, pick(row, rows, spec->m)), x + row * k);
   for (size_t channel = 0; channel < channels; ++channel) {
-    const size_t n = pick(channel, channels, spec->n);
-    read_channel(test, n, w);
+    const size_t column = pick(channel, channels, width);
+    for (size_t up = 0; up <= (spec->gating != NOT_GATED); ++up)
+      read_channel(test, product * (size_t)spec->n + channel_of(spec, column, up), w + up * k);
     for (size_t row = 0; row < rows; ++row) {
-      double sum = 0;
-      for (size_t i = 0; i < k; ++i)
-        sum += x[row * k + i] * w[i];
-      const double right = finish(test, n, sum);
-      const double actual = decode_value(
-          spec->dtype, y[pick(row, rows, spec->m) * (size_t)(spec->n + spec->y_gap) + n]);
-      const size_t pool = spec->n < SHORTEST_ROW ? 0 : row;
+      const size_t token = row_of_token(spec, product, pick(row, rows, spec->m)),
+                   place = token * (size_t)(width + spec->y_gap) + column;
+      const double right = right_value(test, token, column, x + row * k, w);
+      const double actual = spec->fp32_out
+                                ? ((const float *)y)[place]
+                                : decode_value(spec->dtype, ((const uint16_t *)y)[place]);
+      const size_t pool = width < SHORTEST_ROW ? 0 : row;
       squares[pool].difference += (actual - right) * (actual - right);
       squares[pool].norm += right * right;
     }
@@ -140,22 +168,29 @@ void verify_gemm_case(const GemmCase *test, Verdict *verdict) {
   uint16_t *y = allocate(test->y.bytes, 1);
   GPU_CALL(cuStreamSynchronize, gpu.stream);
   GPU_CALL(cuMemcpyDtoH_v2, y, test->y.device, test->y.bytes);
-  const double error = worst_error(test, y);
+  const double tolerance = spec->fp32_out ? 1e-4 : spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
+  double error = 0;
+  for (int product = 0; product < products_of(spec) && !isnan(error); ++product) {
+    const double own = worst_error(test, (size_t)product, y);
+    error = own <= error ? error : own;
+  }
   verdict->error = fmax(verdict->error, error);
   const char *problem = !guards_are_intact(&test->y) || !guards_are_intact(&test->workspace) ||
                                 !guards_are_intact(&test->packed)
                             ? "guard bytes were overwritten"
                         : !is_covered(spec, y) ? "a value is not finite, or a gap was written"
-                        : error <= (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) ? NULL
-                                                                               : "a row is wrong";
+                        : error <= tolerance   ? NULL
+                                               : "a row is wrong";
   if (problem != NULL)
     fail(verdict,
          "%s: error %.2g with m %d, n %d, k %d, %s x %s to %s, layout %d, group %d, zeros %d, "
          "shuffled %d, "
-         "scale bits %d, input scales %d, activation %d, parts %d, gaps %d %d %d",
+         "scale bits %d, input scales %d, activation %d, parts %d, gaps %d %d %d, flags 0x%x, "
+         "residual %d, batch %d",
          problem, error, spec->m, spec->n, spec->k, cubinet_dtype_name(spec->x_dtype),
          cubinet_dtype_name(spec->w_dtype), cubinet_dtype_name(spec->dtype), spec->layout,
          spec->group_size, spec->zeros, spec->shuffled, spec->scale_bits, spec->input_scales,
-         spec->activation, spec->k_parts, spec->x_gap, spec->w_gap, spec->y_gap);
+         spec->activation, spec->k_parts, spec->x_gap, spec->w_gap, spec->y_gap, test->args.flags,
+         spec->residual, spec->batch);
   free(y);
 }

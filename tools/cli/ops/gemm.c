@@ -5,7 +5,7 @@ static const Flag
     weight_flag = {"weight",
                    "FORMAT",
                    &weight_formats,
-                   "GEMM: int8, int4, fp8-block, nvfp4 or mxfp4",
+                   "GEMM: int8, int4, fp8-block, nvfp4, mxfp4, bf16 or fp16",
                    true,
                    "weight"},
     act_dtype_flag = {"act-dtype",
@@ -17,17 +17,16 @@ static const Flag
     group_size_flag = {"group-size", "N",
                        &counts,      "GEMM: weights for each scale; 0 for a whole channel",
                        true,         "group_size"},
-    m_flag = {"m", "N", &positives, "GEMM: rows of the activations", true, "m"},
-    n_flag = {"n", "N", &positives, "GEMM: output channels", true, "n"},
     k_flag = {"k", "N", &positives, "GEMM: input channels", true, "k"};
 
 #define WEIGHT_FLAGS &dtype_flag, &weight_flag, &group_size_flag, &n_flag, &k_flag, &portable_flag
 
-enum { USUAL_M = 16, USUAL_SIDE = 4096, USUAL_GROUP_SIZE = 128 };
+enum { USUAL_GROUP_SIZE = 128 };
 
 static int dtype_of(void) {
-  return value_or(&dtype_flag,
-                  value_or(&act_dtype_flag, 0) == CUBINET_FP16 ? CUBINET_FP16 : CUBINET_BF16);
+  return value_or(&dtype_flag, value_or(&act_dtype_flag, value_or(&weight_flag, 0)) == CUBINET_FP16
+                                   ? CUBINET_FP16
+                                   : CUBINET_BF16);
 }
 
 /* The formats with blocks of their own take no group size, but people may spell it out. */
@@ -77,8 +76,13 @@ static cubinet_status match_gemm(Request *request) {
                        "0 for a whole channel";
     return CUBINET_UNSUPPORTED;
   }
+  const bool is_dense = args.w_dtype == CUBINET_FP16 || args.w_dtype == CUBINET_BF16;
+  if (is_dense && weights.group_size != 0) {
+    request->refusal = "group_size is set, but 16-bit weights have no scales";
+    return CUBINET_INVALID_ARGUMENT;
+  }
   size_t bytes = 0;
-  const cubinet_status status = args.w_dtype == CUBINET_E4M3
+  const cubinet_status status = args.w_dtype == CUBINET_E4M3 || is_dense
                                     ? CUBINET_OK
                                     : cubinet_pack_query(&weights, &args.w_packing, &bytes);
   return status != CUBINET_OK ? status

@@ -1,0 +1,120 @@
+// 16-bit weights, as a checkpoint stores them, times a few tokens (narrow.cuh). Warps take pairs of
+// adjacent K blocks in turn: they load one whole, and then multiply it. In each 32 columns, lane t
+// of a quad has columns 8t to 8t + 7.
+//
+// A variant defines TOKENS and STRIPS.
+#include "gemm/dense/operands.cuh"
+#include "gemm/narrow.cuh"
+
+namespace {
+
+constexpr int kColumns = TOKENS / 8;
+constexpr int kRows = 2 * STRIPS; // of a lane
+constexpr int kBatchBlocks = 2;
+constexpr int kChunkDepth = 32;
+constexpr int kChunks = kBatchBlocks * DENSE_K_BLOCK / kChunkDepth;
+
+using Shared = WarpSums<TOKENS, STRIPS>;
+using Sums = float[STRIPS][kColumns][4];
+
+struct Batch {
+  uint4 w[kChunks][kRows];
+  uint4 x[kChunks][kColumns];
+};
+
+// Rows of the weights beyond the last repeat it.
+class Operands {
+public:
+  DEVICE explicit Operands(const GemmParams &params)
+      : w_(own_weights(params)), x_(own_x(params)), token_(Shared::first_token() + quad_index()),
+        m_(params.m) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      rows_[i] =
+          row_of_channel(params, min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1));
+  }
+
+  // What lies beyond column `end` stays as it is.
+  DEVICE void fetch(Batch &batch, int first, int end) const {
+    const int column = first * DENSE_K_BLOCK + 8 * lane_in_quad(), left = end - column;
+#pragma unroll
+    for (int i = 0; i < kChunks * kRows; ++i) {
+      const int depth = i / kRows * kChunkDepth;
+      ptx::load_lines_once(batch.w[i / kRows][i % kRows],
+                           locate(w_, rows_[i % kRows], column) + depth, depth < left);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunks * kColumns; ++i) {
+      const int depth = i / kColumns * kChunkDepth, token = token_ + i % kColumns * 8;
+      ptx::load_ahead(batch.x[i / kColumns][i % kColumns], locate(x_, token, column) + depth,
+                      depth < left && token < m_);
+    }
+  }
+
+private:
+  static DEVICE const u16 *locate(const MatrixParams &matrix, int row, int column) {
+    return reinterpret_cast<const u16 *>(matrix.data + row * matrix.stride) + column;
+  }
+
+  MatrixParams w_, x_;
+  int rows_[kRows];
+  int token_, m_;
+};
+
+DEVICE void multiply(Sums &sums, const Batch &batch) {
+#pragma unroll
+  for (int step = 0; step < 2 * kChunks; ++step)
+#pragma unroll
+    for (int i = 0; i < STRIPS * kColumns; ++i) {
+      const int strip = i / kColumns, word = step % 2 * 2;
+      const uint4 &upper = batch.w[step / 2][2 * strip], &lower = batch.w[step / 2][2 * strip + 1],
+                  &x = batch.x[step / 2][i % kColumns];
+      Format::mma(sums[strip][i % kColumns],
+                  {word_of(upper, word), word_of(lower, word), word_of(upper, word + 1),
+                   word_of(lower, word + 1)},
+                  {word_of(x, word), word_of(x, word + 1)});
+    }
+}
+
+// A gate needs its neighbour, so a thread adds whole cells, in the order of the warps.
+DEVICE void deliver(const GemmParams &params) {
+  constexpr int kRowCells = Shared::kChannels / 4;
+  const int in_block = lane_index() % kRowCells * 4, channel = Shared::first_channel() + in_block;
+  const EpilogueInputs inputs[] = {
+      {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};
+  ptx::sync_block();
+  const EpilogueTerms terms[] = {inputs[0].terms(params), inputs[1].terms(params),
+                                 inputs[2].terms(params), inputs[3].terms(params)};
+#pragma unroll 1
+  for (int token = int(threadIdx.x / kRowCells); token < TOKENS;
+       token += params.warps * (kWarpLanes / kRowCells)) {
+    float4 sums = {};
+#pragma unroll 4
+    for (int warp = 0; warp < params.warps; ++warp)
+      add_cell(sums, *reinterpret_cast<const float4 *>(&Shared::of_warp(warp).of[token][in_block]));
+    deliver_cell(params, Shared::first_token() + token, channel, sums, terms);
+  }
+}
+
+} // namespace
+
+NARROW_TRAITS(Shared, Format::kDtype, Format::kDtype, Shared::kMostTokens, K_BLOCK, METHOD_NARROW,
+              TOKENS, Shared::kChannels, kBatchBlocks *DENSE_K_BLOCK / K_BLOCK)
+
+KERNEL_ENTRY(GemmParams, 128) {
+  const int warp = find_warp_index();
+  const KBlocks k_blocks = own_k_blocks(params);
+  const Operands operands(params);
+  prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
+  Sums sums = {};
+#pragma unroll 1
+  for (int first = k_blocks.first + kBatchBlocks * warp; first < k_blocks.end;
+       first += kBatchBlocks * params.warps) {
+    Batch batch = {};
+    operands.fetch(batch, first, min(params.k, k_blocks.end * DENSE_K_BLOCK));
+    ptx::sync_warp();
+    multiply(sums, batch);
+  }
+  Shared::of_warp(warp).store(sums);
+  deliver(params);
+}

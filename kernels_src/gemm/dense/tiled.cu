@@ -1,0 +1,77 @@
+// 16-bit weights, as a checkpoint stores them, on any target (portable.cuh). A step is one K block.
+//
+// A variant defines TOKENS.
+#include "gemm/dense/operands.cuh"
+#include "gemm/portable.cuh"
+
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpLanes;
+constexpr int kChannels = kWarps * kWarpChannels;
+constexpr int kColumns = TOKENS / 8;
+
+struct Stage {
+  RowTile<kChannels> w;
+  RowTile<TOKENS> x;
+};
+
+using SharedStorage = TiledStorage<Stage, kWarps>;
+using Sums = float[kWarpStrips][kColumns][4];
+
+// The matrix whose rows are the channels. A thread fetches only even ones or only odd ones, and
+// with halves those are half a row apart for each channel.
+DEVICE MatrixParams view_channels(const GemmParams &params) {
+  const MatrixParams w = own_weights(params);
+  if (params.dense.gating != GATING_HALVES)
+    return w;
+  const bool is_up = threadIdx.x / 8 % 2 != 0;
+  return {w.data + (is_up ? (params.n - 1) * (w.stride / 2) : 0), w.stride / 2};
+}
+
+DEVICE void multiply_k_block(Sums &sums, const Stage &stage, int warp) {
+#pragma unroll
+  for (int step = 0; step < DENSE_K_BLOCK / 16; ++step) {
+    u32 w[kWarpStrips][4];
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip)
+      stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 2) {
+      u32 x[4];
+      stage.x.load(x, 8 * column, step, false);
+#pragma unroll
+      for (int strip = 0; strip < kWarpStrips; ++strip) {
+        Format::mma(sums[strip][column], w[strip], {x[0], x[1]});
+        Format::mma(sums[strip][column + 1], w[strip], {x[2], x[3]});
+      }
+    }
+  }
+}
+
+} // namespace
+
+KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 2,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_TILED, TOKENS,
+                kChannels, SharedStorage::kStages)
+
+KERNEL_ENTRY(GemmParams, 168) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  const int warp = find_warp_index();
+  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const KBlocks k_blocks = own_k_blocks(params);
+  const MatrixParams w = view_channels(params), x = own_x(params);
+  prefetch_and_await<false>(params, tile.channel, kChannels);
+  Sums sums = {};
+  run_ring(
+      shared, params, tile, k_blocks.first, k_blocks.end,
+      [&](Stage &stage, int k_block) {
+        stage.w.fetch<kThreads>(w, params.n, 2 * params.k, tile.channel, k_block * kRowBytes);
+        stage.x.fetch<kThreads>(x, params.m, 2 * params.k, tile.token, k_block * kRowBytes);
+      },
+      [&](const Stage &stage, int) { multiply_k_block(sums, stage, warp); });
+  deliver_tile(shared, params, tile, warp, sums);
+}

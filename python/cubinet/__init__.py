@@ -12,13 +12,17 @@ from cubinet.table import list_kernels, match
 if TYPE_CHECKING:
     from cubinet.ops import (
         PackedWeights,
+        activation,
         attention,
         cache_write,
+        gather,
         gemm,
         merge,
+        norm,
         pack,
         preload,
         quantize,
+        sample,
     )
 
 __version__: str = library.cubinet_version().decode()
@@ -26,15 +30,19 @@ __all__ = [
     "LIBRARY_PATH",
     "Error",
     "PackedWeights",
+    "activation",
     "attention",
     "cache_write",
+    "gather",
     "gemm",
     "list_kernels",
     "match",
     "merge",
+    "norm",
     "pack",
     "preload",
     "quantize",
+    "sample",
 ]
 
 _MODULES = ("flash_attn", "nn", "ops")

@@ -1,20 +1,28 @@
 """The operators on torch tensors. Importing this registers them as torch.ops.cubinet.*."""
 
+from cubinet.ops._activation import activation
 from cubinet.ops._attention import attention
 from cubinet.ops._cache_write import cache_write
+from cubinet.ops._gather import gather
 from cubinet.ops._gemm import gemm
 from cubinet.ops._merge import merge
+from cubinet.ops._norm import norm
 from cubinet.ops._operator import preload
 from cubinet.ops._pack import PackedWeights, pack
 from cubinet.ops._quantize import quantize
+from cubinet.ops._sample import sample
 
 __all__ = [
     "PackedWeights",
+    "activation",
     "attention",
     "cache_write",
+    "gather",
     "gemm",
     "merge",
+    "norm",
     "pack",
     "preload",
     "quantize",
+    "sample",
 ]

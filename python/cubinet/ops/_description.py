@@ -20,6 +20,17 @@ SCALE_LAYOUTS = {
     "8x4": capi.SCALE_LAYOUT_8X4,
     "128x4": capi.SCALE_LAYOUT_128X4,
 }
+ACTIVATIONS = {
+    None: capi.ACTIVATION_NONE,
+    "relu": capi.ACTIVATION_RELU,
+    "gelu_tanh": capi.ACTIVATION_GELU_TANH,
+    "relu2": capi.ACTIVATION_RELU_SQUARED,
+    "sigmoid": capi.ACTIVATION_SIGMOID,
+    "silu": capi.ACTIVATION_SILU,
+    "swiglu_oai": capi.ACTIVATION_SWIGLU_OAI,
+    "swiglu_step": capi.ACTIVATION_SWIGLU_STEP,
+    "situ": capi.ACTIVATION_SITU,
+}
 
 # None stands for any extent.
 Shape = Sequence[int | None]
@@ -146,8 +157,8 @@ class Description:
         self.check(name, torch.float8_e4m3fn, torch.uint8)
         self.point(name, self.args, field)
 
-    def count_fp4_scales(self, name: str, layout: int) -> None:
-        shape = (self.args.m, self.args.k // 16)
+    def count_fp4_scales(self, name: str, layout: int, width: int) -> None:
+        shape = (self.args.m, width // 16)
         flat = (fp4_scale_count(layout, *shape),)
         self.contiguous(name, shape if layout == capi.SCALE_LAYOUT_LINEAR else flat)
 

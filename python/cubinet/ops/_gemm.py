@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,6 +7,7 @@ from torch import Tensor
 from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import (
+    ACTIVATIONS,
     SCALE_LAYOUTS,
     SIXTEEN_BITS,
     Description,
@@ -16,10 +18,10 @@ from cubinet.ops._description import (
 from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
 from cubinet.ops._pack import FORMATS, PackedWeights
 
-_ACTIVATIONS = {
-    None: capi.ACTIVATION_NONE,
-    "relu": capi.ACTIVATION_RELU,
-    "gelu_tanh": capi.ACTIVATION_GELU_TANH,
+_GATINGS = {
+    None: 0,
+    "halves": capi.GEMM_GATED,
+    "interleaved": capi.GEMM_GATED | capi.GEMM_INTERLEAVED,
 }
 
 
@@ -44,13 +46,18 @@ def _describe_block_scales(call: Description, name: str, rows: int, block_rows: 
 def _describe_weights(call: Description, format: str, packing: int, n: int, k: int) -> None:
     args = call.args
     call.set(args, n=n, k=k)
+    if format == "dense":
+        call.forbid("w_scales", "16-bit weights have none")
+        args.w_dtype = call.dtype("w", SIXTEEN_BITS)
+        call.check("w", shape=(*call.tensors["w"].shape[:-2][:1], n, k))
+        return call.point("w", args, "w")
     if format != "e4m3":
         call.forbid("w_scales", "packed weights have their own")
         args.w_dtype, args.w_packing = choose("format", format, FORMATS), packing
         call.packed("w", torch.uint8, (None,))
         return
     call.check("w", torch.float8_e4m3fn, shape=(n, k))
-    args.w_dtype, args.w_stride = capi.E4M3, call.strides("w", 1)[0]
+    args.w_dtype = capi.E4M3
     call.point("w", args, "w")
     _point_to_scales(call, "w_scales")
     args.flags |= (
@@ -58,15 +65,40 @@ def _describe_weights(call: Description, format: str, packing: int, n: int, k: i
     )
 
 
+def _depth(args: Any) -> int:
+    """The items of a row of x."""
+    return int(args.k // (2 if args.x_dtype == capi.NVFP4 else 1))
+
+
+def _width(args: Any) -> int:
+    return int(args.n // (2 if args.flags & capi.GEMM_GATED else 1))
+
+
+def _describe_strides(call: Description) -> None:
+    args, w = call.args, call.tensors["w"]
+    if w.dim() == 3:
+        call.set(args, batch=max(len(w), 1))
+        call.check("x", shape=(len(w), None, None))
+        args.x_batch_stride, args.x_stride = call.strides("x", 2, may_repeat=True)
+        args.w_batch_stride, args.w_stride = call.strides("w", 2, may_repeat=True)
+        args.y_batch_stride, args.y_stride = call.strides("out", 2)
+        if (args.x_stride == 0 < call.tensors["x"].numel()) or args.w_stride == 0 < w.numel():
+            raise ValueError("x or w repeats its rows; only the batch may have a stride of 0")
+    else:
+        call.set(args, x_stride=(1 + (args.x_dtype == capi.NVFP4)) * call.strides("x", 1)[0])
+        (args.y_stride,) = call.strides("out", 1)
+        args.w_stride = call.strides("w", 1)[0] if w.dim() == 2 else 0
+    if call.has("residual"):
+        (args.residual_stride,) = call.strides("residual", 1)
+
+
 def _describe_activations(call: Description, dtype: torch.dtype) -> None:
     args = call.args
     own = {capi.E4M3: torch.float8_e4m3fn, capi.NVFP4: torch.uint8}.get(args.w_dtype, dtype)
     args.x_dtype = call.dtype("x", {own: args.w_dtype, dtype: args.dtype})
-    per_item = 2 if args.x_dtype == capi.NVFP4 else 1
     leading = call.require("x").shape[:-1]
-    call.check("x", shape=(*leading, args.k // per_item))
-    call.check("out", dtype, shape=(*leading, args.n))
-    call.set(args, x_stride=per_item * call.strides("x", 1)[0])
+    call.check("x", shape=(*leading, _depth(args)))
+    call.check("out", shape=(*leading, _width(args)))
     call.point("x", args, "x")
     call.scalar("x_global_scale")
     if args.x_dtype == capi.E4M3:
@@ -79,32 +111,46 @@ def _describe_activations(call: Description, dtype: torch.dtype) -> None:
 
 def _describe(call: Description, options: Options) -> None:
     args = call.args
-    args.dtype = choose("dtype", options.dtype, SIXTEEN_BITS)
-    args.flags = bool(options.global_divides) * capi.GEMM_GLOBAL_DIVIDES
+    has_fp32_out = options.dtype == torch.float32 and options.format == "dense"
+    dtype = call.require("w").dtype if has_fp32_out else options.dtype
+    args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
+    args.flags = (
+        bool(options.global_divides) * capi.GEMM_GLOBAL_DIVIDES
+        | has_fp32_out * capi.GEMM_FP32_OUT
+        | choose("gated", options.gated, _GATINGS)
+    )
     call.set(args, sm_budget=options.sm_budget)
+    call.set(args, gate_limit=options.gate_limit, up_limit=options.up_limit)
     args.alpha = nonzero("alpha", options.alpha)
-    args.activation = choose("activation", options.activation, _ACTIVATIONS)
+    args.activation = choose("activation", options.activation, ACTIVATIONS)
     args.x_scale_layout = choose("x_scale_layout", options.x_scale_layout, SCALE_LAYOUTS)
     _describe_weights(call, options.format, options.packing, options.n, options.k)
-    _describe_activations(call, options.dtype)
-    (args.y_stride,) = call.strides("out", 1)
+    _describe_activations(call, dtype)
+    out = call.check("out", options.dtype)
     call.point("out", args, "y")
-    call.packed("bias", options.dtype, (options.n,))
-    call.packed("input_scales", options.dtype, (options.k,))
+    if call.has("residual"):
+        call.check("residual", dtype, shape=out.shape)
+        call.point("residual", args, "residual")
+    _describe_strides(call)
+    call.packed("bias", dtype, (options.n,))
+    call.packed("input_scales", dtype, (options.k,))
 
 
 def _count(call: Description) -> None:
     args, shape = call.args, call.tensors["x"].shape
     call.set(args, m=math.prod(shape[:-1]))
-    if len(shape) > 1:
-        call.count(("out",), shape[0])
+    if args.batch:
+        call.count(("x", "out", "residual"), len(call.tensors["w"]))
+        call.set(args, m=shape[1] if shape[0] else 0)
+    elif len(shape) > 1:
+        call.count(("out", "residual"), shape[0])
     else:  # its only axis is k
-        call.count(("x",), args.k // (2 if args.x_dtype == capi.NVFP4 else 1))
-        call.count(("out",), args.n)
+        call.count(("x",), _depth(args))
+        call.count(("out", "residual"), _width(args))
     if args.x_dtype == capi.E4M3:
         _describe_block_scales(call, "x_scales", args.m, args.m)
     elif args.x_dtype == capi.NVFP4:
-        call.count_fp4_scales("x_scales", args.x_scale_layout)
+        call.count_fp4_scales("x_scales", args.x_scale_layout, args.k)
 
 
 def gemm(
@@ -120,16 +166,21 @@ def gemm(
     input_scales: Tensor | None = None,
     alpha: float = 1.0,
     activation: str | None = None,
+    gated: str | None = None,
+    gate_limit: float = 0.0,
+    up_limit: float = 0.0,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     dtype: torch.dtype | None = None,
     sm_budget: int = 0,
     dependent_launch: bool = False,
 ) -> Tensor:
-    """`activation(alpha * x @ w.T + bias)`, with quantised weights.
+    """`activation(alpha * x @ w.T + bias)`, with quantised or 16-bit weights.
 
     Args:
         x: `[..., k]` in fp16 or bf16, or the values from `quantize`.
-        w: The result of `pack`, or an e4m3 matrix `[n, k]`.
+        w: The result of `pack`, or a matrix `[n, k]` of e4m3, fp16 or bf16. In 16 bits it may
+            also be a batch `[b, n, k]`, for an `x` of `[b, m, k]`.
         bias: `[n]`, of the result's dtype.
         w_scales: For e4m3 weights, fp32 scales of each 128 x 128 block, each row, or the whole.
         x_scales: The scales of a quantised `x`, as `quantize` returns them. For e4m3 there may
@@ -139,9 +190,15 @@ def gemm(
         x_scale_layout: Of NVFP4 `x_scales`: "linear", "8x4" or "128x4".
         input_scales: `[k]`, of the result's dtype, which multiply `x` first, as AWQ's do.
         alpha: Multiplies the product.
-        activation: None, "relu" or "gelu_tanh".
+        activation: None, "relu" or "gelu_tanh"; with 16-bit weights, any of `activation`'s.
+        gated: With 16-bit weights, "halves" or "interleaved", as for `activation`. The result
+            then has n / 2 columns.
+        gate_limit: As for `activation`.
+        up_limit: The same.
+        residual: With 16-bit weights, it is added last. It may be `out`.
         out: Where to write the result.
         dtype: Of the result; by default that of `out`, of the packing or of `x`, or else bf16.
+            With 16-bit weights it may be fp32.
         sm_budget: The most SMs to plan for; 0 for all.
         dependent_launch: The call may start under the stream's previous kernel (PDL).
 
@@ -151,18 +208,19 @@ def gemm(
     if isinstance(w, PackedWeights):
         w, packing, format, own_dtype, n, k = w
     else:
-        if w.dim() != 2:
-            raise ValueError("w must come from pack, or be an e4m3 matrix")
-        packing, format, (n, k) = 0, "e4m3", w.shape
+        if w.dim() < 2:
+            raise ValueError("w must come from pack, or be a matrix")
+        packing, format, (n, k) = 0, "dense" if w.dtype in SIXTEEN_BITS else "e4m3", w.shape[-2:]
         own_dtype = x.dtype if x.dtype in SIXTEEN_BITS else torch.bfloat16
     dtype = dtype or (own_dtype if out is None else out.dtype)
     new = _OPERATOR.run(
-        (x, w, bias, w_scales, x_scales, x_global_scale, input_scales, NEW if out is None else out),
-        (global_divides, x_scale_layout, alpha, activation, dtype, sm_budget, dependent_launch,
-         format, packing, n, k),
-        lambda: {"out": ((*x.shape[:-1], n), dtype)},
+        (x, w, bias, w_scales, x_scales, x_global_scale, input_scales, residual,
+         NEW if out is None else out),
+        (global_divides, x_scale_layout, alpha, activation, gated, gate_limit, up_limit, dtype,
+         sm_budget, dependent_launch, format, packing, n, k),
+        lambda: {"out": ((*x.shape[:-1], n if gated is None else n // 2), dtype)},
     )  # fmt: skip
-    return forward_only(new[0] if out is None else out, x, bias)
+    return forward_only(new[0] if out is None else out, x, bias, w, residual)
 
 
 _OPERATOR = Operator(
@@ -171,5 +229,5 @@ _OPERATOR = Operator(
     parameters_of(gemm) | {"format": str, "packing": int, "n": int, "k": int},
     "out",
     _describe,
-    Counts(rows="x out", loose="x_scales", fill=_count),
+    Counts(rows="x residual out", loose="x_scales", fill=_count),
 )

@@ -94,6 +94,12 @@ foreach(example decode_step serve_loop)
   target_link_libraries(${program} PRIVATE m ${CMAKE_DL_LIBS})
 endforeach()
 
+add_executable(cubinet-generate examples/generate/main.c)
+target_include_directories(cubinet-generate PRIVATE include)
+target_link_libraries(cubinet-generate PRIVATE m ${JANSSON_STATIC_LIBRARY} ${CMAKE_DL_LIBS})
+set_target_properties(cubinet-generate PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+add_dependencies(cubinet-generate cubinet)
+
 # It needs no test framework, so that it runs on any machine with a driver.
 file(GLOB_RECURSE check_sources CONFIGURE_DEPENDS tools/check/*.c)
 list(FILTER check_sources EXCLUDE REGEX "/main\\.c$")

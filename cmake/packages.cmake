@@ -16,7 +16,7 @@ target_include_directories(cubinet-static PUBLIC ${public_includes})
 target_link_libraries(cubinet-static INTERFACE pthread ${CMAKE_DL_LIBS})
 
 install(TARGETS cubinet cubinet-static EXPORT cubinet)
-install(TARGETS cubinet-cli cubinet-check)
+install(TARGETS cubinet-cli cubinet-check cubinet-generate)
 install(DIRECTORY include/cubinet TYPE INCLUDE)
 install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)

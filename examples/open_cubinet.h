@@ -10,13 +10,13 @@ static const cubinet_api *cubinet;
 
 static void require(cubinet_status status) {
   if (status != CUBINET_OK)
-    fail(cubinet->last_error());
+    fail("%s", cubinet->last_error());
 }
 
 static void open_cubinet(const char *path) {
   void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (library == NULL)
-    fail(dlerror());
+    fail("%s", dlerror());
   cubinet_get_api_function get_api = NULL;
   *(void **)&get_api = dlsym(library, "cubinet_get_api");
   if (get_api == NULL || (cubinet = get_api(CUBINET_API_VERSION)) == NULL)

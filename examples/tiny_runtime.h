@@ -3,6 +3,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,17 +16,29 @@ static struct {
   bool is_simulated;
 } runtime;
 
-static _Noreturn void fail(const char *message) {
-  fprintf(stderr, "error: %s\n", message);
+__attribute__((format(printf, 1, 2))) static _Noreturn void fail(const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  fputs("error: ", stderr);
+  vfprintf(stderr, format, values);
+  fputs("\n", stderr);
+  va_end(values);
   exit(1);
+}
+
+enum { OUT_OF_MEMORY = 2, NOT_FOUND = 500 }; /* the driver's results */
+
+static inline void check_driver(const char *name, unsigned result) {
+  if (result != 0)
+    fail("the NVIDIA driver's %s failed with error %u%s", name, result,
+         result == OUT_OF_MEMORY ? ": the GPU is out of memory" : "");
 }
 
 #define CALL_DRIVER(name, parameter_types, ...)                                                    \
   do {                                                                                             \
     unsigned(*function) parameter_types = NULL; /* NOLINT(bugprone-macro-parentheses) */           \
     *(void **)&function = dlsym(runtime.driver, name);                                             \
-    if (function == NULL || function(__VA_ARGS__) != 0)                                            \
-      fail("the NVIDIA driver's " name " failed");                                                 \
+    check_driver(name, function != NULL ? function(__VA_ARGS__) : NOT_FOUND);                      \
   } while (0)
 
 static inline void start_runtime(void) {
@@ -53,6 +66,17 @@ static inline void *device_memory(size_t bytes) {
   if (bytes > 0)
     CALL_DRIVER("cuMemAlloc_v2", (void **, size_t), &block, bytes);
   return block;
+}
+
+static inline void free_on_device(const void *block) {
+  if (block != NULL)
+    CALL_DRIVER("cuMemFree_v2", (const void *), block);
+}
+
+static inline size_t free_device_bytes(void) {
+  size_t free_bytes = 0, all_bytes = 0;
+  CALL_DRIVER("cuMemGetInfo_v2", (size_t *, size_t *), &free_bytes, &all_bytes);
+  return free_bytes;
 }
 
 static inline void synchronise(void) {

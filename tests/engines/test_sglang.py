@@ -12,7 +12,6 @@ sglang = pytest.importorskip("sglang")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
 from models import NEW_TOKENS, make_checkpoint, prompts  # noqa: E402
-
 from support import DEVICE, ON_GPU  # noqa: E402
 
 if not ON_GPU:

@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from formats import FORMATS, round_input
 from safetensors.torch import load_file, save_file
 
+from formats import FORMATS, round_input
 from support import E4M3
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +35,8 @@ _SHARED = {
 _CONFIGS = {
     "llama": ("llama", _SIZES),
     "biases": ("qwen2", _SIZES | {"num_hidden_layers": 1}),
+    "mistral": ("mistral", _SIZES | {"sliding_window": 12}),
+    "qwen3": ("qwen3", _SIZES | {"head_dim": 32, "tie_word_embeddings": True}),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
     "window-and-cap": (
         "gemma2",
@@ -137,7 +139,7 @@ def _quantise(folder, model, name):
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
 
 
-def make_checkpoint(folder: Path, name, weights=None, cache="auto", **changes):
+def make_checkpoint(folder: Path, name, weights=None, cache="auto", varies_norms=False, **changes):
     kind, sizes = _CONFIGS[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_SHARED | sizes | changes)
@@ -146,6 +148,8 @@ def make_checkpoint(folder: Path, name, weights=None, cache="auto", **changes):
     for path, parameter in model.named_parameters():
         if path.endswith("bias"):
             parameter.data.normal_(0, 0.1)
+        if varies_norms and "norm" in path:
+            parameter.data.uniform_(0.5, 1.5)
         if kind == "gemma2" and "post_" in path:
             parameter.data += 4  # or else its tied head would just repeat the last token
         parameter.data = parameter.data.half()

@@ -1,0 +1,204 @@
+/* cubinet-generate: a whole model, with nothing but the NVIDIA driver and libcubinet.so.
+ *
+ * This file is the scheduler of a continuous batch. A request joins as soon as there is a place and
+ * the KV cache has pages for all of it. A step that has part of a prompt is launched call by call.
+ * All others replay a CUDA graph, of which there is one for each padded size of the batch.
+ *
+ *   cc -D_GNU_SOURCE -Iinclude examples/generate/main.c -ljansson -lm -ldl */
+#include "options.h"
+#include "rope.h"
+
+static struct {
+  Request *running[MOST_REQUESTS]; /* by their rows of the page table; null where there is none */
+  int admitted, finished;
+  int32_t *free_pages;
+  int free_page_count;
+  void *graphs[MOST_REQUESTS + 1];
+  FILE *logits;
+} server;
+
+static struct {
+  double first_token, decoding; /* in seconds */
+  long long new_tokens, decode_steps;
+} totals;
+
+static int pages_of(const Request *request) {
+  return divided_up(request->prompt_length + options.max_tokens, PAGE_SIZE);
+}
+
+static void admit_requests(void) {
+  for (int row = 0; row < model.table_rows && server.admitted < request_count; ++row) {
+    Request *next = &requests[server.admitted];
+    const size_t bytes = sizeof(int32_t) * (size_t)pages_of(next);
+    if (server.running[row] != NULL || pages_of(next) > server.free_page_count)
+      continue;
+    server.free_page_count -= pages_of(next);
+    next->pages = memcpy(host_memory(bytes), server.free_pages + server.free_page_count, bytes);
+    next->table_row = row;
+    copy_to_device(model.page_table + (size_t)row * (size_t)model.table_width, next->pages, bytes);
+    server.running[row] = next;
+    ++server.admitted;
+  }
+}
+
+static void retire(Request *request) {
+  for (int i = 0; i < pages_of(request); ++i)
+    server.free_pages[server.free_page_count++] = request->pages[i];
+  free(request->pages);
+  server.running[request->table_row] = NULL;
+  ++server.finished;
+}
+
+static void add_to_step(Step *step, Shape *shape, Request *request, int tokens) {
+  const int i = shape->requests++;
+  memcpy(step->tokens + shape->tokens, request->tokens + request->cached,
+         sizeof(int32_t) * (size_t)tokens);
+  step->q_offsets[i + 1] = shape->tokens += tokens;
+  step->last_tokens[i] = shape->tokens - 1;
+  step->kv_lens[i] = request->cached += tokens;
+  step->table_rows[i] = request->table_row;
+  step->seeds[i] = options.seed << 32 | (uint64_t)(request - requests);
+  step->temperatures[i] = options.temperature;
+  step->top_k[i] = options.top_k;
+  step->top_p[i] = options.top_p;
+  step->min_p[i] = options.min_p;
+  shape->max_q_len = tokens > shape->max_q_len ? tokens : shape->max_q_len;
+  shape->max_kv_len = request->cached > shape->max_kv_len ? request->cached : shape->max_kv_len;
+  shape->is_ragged |= tokens > 1;
+}
+
+/* Every request gets a token, and prompts share what is left of the step. */
+static Shape plan_step(Step *step) {
+  Shape shape = {0};
+  int spare = options.step_tokens - (server.admitted - server.finished);
+  for (int row = 0; row < model.table_rows; ++row) {
+    Request *request = server.running[row];
+    if (request == NULL)
+      continue;
+    const int wanted = request->length - request->cached - 1,
+              more = wanted < spare ? wanted : spare;
+    spare -= more;
+    add_to_step(step, &shape, request, 1 + more);
+  }
+  return shape;
+}
+
+static void replay_decode(int count) {
+  int padded = 1;
+  while (padded < count)
+    padded += padded < 8 ? padded : 8;
+  padded = padded < model.table_rows ? padded : model.table_rows;
+  if (server.graphs[padded] == NULL) {
+    begin_capture(model.stream);
+    queue_step((Shape){padded, padded, 1, model.longest, false});
+    server.graphs[padded] = end_capture(model.stream);
+  }
+  replay(server.graphs[padded], model.stream);
+}
+
+static void write_logits(const Request *request, int row) {
+  const size_t count = (size_t)config.vocabulary, bytes = count * item_bytes(logit_type());
+  const long place =
+      (request - requests) * options.max_tokens + request->length - request->prompt_length;
+  char *stored = host_memory(bytes), *floats = host_memory(count * sizeof(float));
+  from_device(stored, (const char *)model.logits + (size_t)row * bytes, bytes);
+  convert(floats, CUBINET_FP32, &(Tensor){logit_type(), stored, count}, 0, count);
+  if (fseek(server.logits, place * (long)(count * sizeof(float)), SEEK_SET) != 0 ||
+      fwrite(floats, sizeof(float), count, server.logits) != count || fflush(server.logits) != 0)
+    fail("%s: %s", options.logits, strerror(errno));
+  free(stored);
+  free(floats);
+}
+
+static void run_step(void) {
+  const double start = seconds();
+  Step step = {0};
+  int32_t chosen[MOST_REQUESTS];
+  const Shape shape = plan_step(&step);
+  copy_to_device(model.step, &step, sizeof step);
+  if (shape.is_ragged)
+    queue_step(shape);
+  else
+    replay_decode(shape.requests);
+  from_device(chosen, model.chosen, sizeof(int32_t) * (size_t)shape.requests);
+  totals.decoding += shape.is_ragged ? 0 : seconds() - start;
+  totals.decode_steps += !shape.is_ragged;
+  for (int i = 0; i < shape.requests; ++i) {
+    Request *request = server.running[step.table_rows[i]];
+    if (request->cached < request->length)
+      continue;
+    if (server.logits != NULL)
+      write_logits(request, i);
+    request->tokens[request->length++] = chosen[i];
+    totals.first_token = totals.new_tokens++ == 0 ? seconds() : totals.first_token;
+    if (request->length == request->prompt_length + options.max_tokens ||
+        (!options.ignores_end && ends_text(chosen[i])))
+      retire(request);
+  }
+}
+
+static void prepare_to_serve(void) {
+  const int most = options.batch < options.step_tokens ? options.batch : options.step_tokens;
+  const int batch = request_count < most ? request_count : most;
+  const int64_t limits[] = {(int64_t)batch * divided_up(model.longest, PAGE_SIZE),
+                            options.cache_tokens / PAGE_SIZE};
+  int64_t pages = 0;
+  for (int i = 0; i < request_count; ++i)
+    pages += pages_of(&requests[i]);
+  for (int i = 0; i < 2; ++i)
+    pages = limits[i] < pages ? limits[i] : pages;
+  require(cubinet->preload(NULL, NULL));
+  allocate_buffers(batch, options.step_tokens, pages);
+  server.free_pages = host_memory(sizeof(int32_t) * (size_t)model.page_count);
+  for (; server.free_page_count < model.page_count; ++server.free_page_count)
+    server.free_pages[server.free_page_count] = server.free_page_count;
+}
+
+static void print_tokens(void) {
+  for (const Request *request = requests; request < requests + request_count; ++request)
+    for (int i = request->prompt_length; i < request->length; ++i)
+      printf("%d%c", request->tokens[i], i + 1 < request->length ? ' ' : '\n');
+  if (fflush(stdout) != 0)
+    fail("standard output: %s", strerror(errno));
+}
+
+int main(int argc, char **argv) {
+  const double start = seconds();
+  parse_options(argc, argv);
+  read_config(argv[optind]);
+  read_prompts(argv + optind + 1, argc - optind - 1);
+  for (int i = 0; i < request_count; ++i)
+    if (requests[i].length + options.max_tokens > model.longest)
+      model.longest = requests[i].length + options.max_tokens;
+  float *rope_table = make_rope_table(model.longest);
+  if (!options.has_random_weights)
+    open_tensors();
+  if (options.logits != NULL && (server.logits = fopen(options.logits, "wb")) == NULL)
+    fail("%s: %s", options.logits, strerror(errno));
+
+  open_cubinet(options.library);
+  start_runtime();
+  model.rope_table =
+      to_device(rope_table, sizeof(float) * (size_t)model.longest * (size_t)config.head_dim);
+  free(rope_table);
+  const double before_weights = seconds();
+  load_weights();
+  const double loading = seconds() - before_weights;
+  prepare_to_serve();
+
+  const double ready = seconds();
+  while (server.finished < request_count) {
+    admit_requests();
+    run_step();
+  }
+  const double serving = seconds() - ready;
+  print_tokens();
+  fprintf(stderr, "%lld new tokens in %.3f s on %s: %.1f tokens a second\n", totals.new_tokens,
+          serving, runtime.device_name, (double)totals.new_tokens / serving);
+  fprintf(stderr, "the first came after %.3f s, and %.3f s more for the weights\n",
+          totals.first_token - start - loading, loading);
+  if (totals.decode_steps > 0)
+    fprintf(stderr, "a decode step took %.3f ms\n",
+            1e3 * totals.decoding / (double)totals.decode_steps);
+  return 0;
+}

@@ -17,5 +17,5 @@ extern const int64_t *slots, *positions;
 extern uint16_t *q, *qkv, *out, *prefix_out, *pool, *k_pool, *v_pool, *latent, *rotary;
 extern float *lse, *prefix_lse, *norm, *cosines, *sines;
 
-extern void *x, *y, *packed, *qweight, *qzeros, *scales;
+extern void *x, *y, *hidden, *weights, *packed, *qweight, *qzeros, *scales;
 extern uint64_t packing;

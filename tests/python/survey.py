@@ -17,7 +17,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-import cubinet.transformers
+import cubinet
+from cubinet.transformers import _attention
 from support import DEVICE
 
 MATCHES, REFUSED, WRONG, CRASHED = "matches eager", "refused", "wrong", "crashed"
@@ -40,7 +41,7 @@ SIZES = {
     r"|top_k_experts": 2,
     r"n_group|topk_group": 1,
     r"(text_|src_|tgt_|decoder_)?vocab_size(_per_layer_input)?": WORDS,
-    r"sliding_window(_size)?|index_topk|local_attention": 8,
+    r"sliding_window(_size)?|index_topk|local_attention|attention_chunk_size": 8,
     r"index_(block_size|topk_blocks)": 2,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 16,
     r"mamba_(n|num)_heads|n_mamba_heads": 4,
@@ -239,14 +240,12 @@ def is_refusal(error):
 
 def run_cubinet(kind, configure, filler):
     """Returns the results, and how often they called for attention."""
-    attend, calls = cubinet.transformers.attention, []
-    cubinet.transformers.attention = lambda *args, **kwargs: calls.append(1) or attend(
-        *args, **kwargs
-    )
+    attend, calls = _attention.attention, []
+    _attention.attention = lambda *args, **kwargs: calls.append(1) or attend(*args, **kwargs)
     try:
         return run(seeded(kind, configure, "cubinet", torch.float16), filler), len(calls)
     finally:
-        cubinet.transformers.attention = attend
+        _attention.attention = attend
 
 
 @torch.no_grad()

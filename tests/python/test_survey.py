@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("transformers")
 
-import cubinet.transformers  # noqa: E402
 import survey  # noqa: E402
+from cubinet.transformers import _attention  # noqa: E402
 
 SERVED = [
     "llama",
@@ -17,6 +17,10 @@ SERVED = [
     "bert",
     "bart",
     "vit",
+    "qwen2_moe",
+    "modernbert",
+    "pixtral",
+    "layoutlm",
 ]
 REFUSED = {
     "glm_moe_dsa": "computes with the attention mask",
@@ -50,9 +54,9 @@ def test_another_is_refused_with_the_cause(kind):
     ],
 )
 def test_the_survey_notices_a_broken_back_end(monkeypatch, change, verdict):
-    attend = cubinet.transformers.attention
+    attend = _attention.attention
     monkeypatch.setattr(
-        cubinet.transformers,
+        _attention,
         "attention",
         lambda *args, **options: attend(*args, **options | change),
     )

@@ -159,10 +159,106 @@ def test_other_masks_are_refused():
     mask[0, 3] = 0
     with pytest.raises(NotImplementedError, match="padding between"):
         model(tokens, attention_mask=mask)
-    with pytest.raises(NotImplementedError, match="this model's is another"):
-        model(tokens, position_ids=torch.arange(PROMPT, device=DEVICE)[None] % 5, use_cache=False)
-    with pytest.raises(NotImplementedError, match="finished"):
-        model(tokens, attention_mask=torch.zeros(2, 1, PROMPT, PROMPT, device=DEVICE))
+    with pytest.raises(NotImplementedError, match="adds no bias"):
+        model(tokens, attention_mask=torch.ones(2, 1, PROMPT, PROMPT, device=DEVICE))
+
+
+def beside_eager(kind, call, name):
+    model = make_model(kind, "cubinet")
+    others = [make_model(kind, "eager", dtype, model) for dtype in (torch.bfloat16, torch.float32)]
+    with torch.no_grad():
+        assert_as_close(*(call(m).logits.double() for m in (model, *others)), name)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("has_offsets", [False, True])
+def test_packed_sequences(kind, has_offsets):
+    lengths = [3, PROMPT - 12, 1, 8]
+    tokens = whole(WORDS, 1, PROMPT)
+    given = {"position_ids": torch.cat([torch.arange(n, device=DEVICE) for n in lengths])[None]}
+    if has_offsets:
+        offsets = torch.tensor([0, *lengths], device=DEVICE).cumsum(0)
+        given |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    beside_eager(kind, lambda model: model(tokens, use_cache=False, **given), "packed")
+
+
+@torch.no_grad()
+def test_autocast():
+    model, (tokens, _) = make_model("qwen2", "cubinet", torch.float32), left_padded()
+    eager = make_model("qwen2", "eager", torch.float32, model)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ours, stock = model(tokens).logits.double(), eager(tokens).logits.double()
+    assert_as_close(ours, stock, eager(tokens).logits.double(), "autocast")
+
+
+@torch.no_grad()
+def test_gemma_3_with_images():
+    text = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "head_dim": 32,
+        "vocab_size": WORDS,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "sliding_window": 12,
+        "query_pre_attn_scalar": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "initializer_range": 0.125,
+    }
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+    }
+    tokens, mask = left_padded()
+    tokens[0, 2:18] = tokens[0, 40:56] = tokens[1, -16:] = 1
+    given = {
+        "attention_mask": mask,
+        "token_type_ids": (tokens == 1).long(),
+        "pixel_values": torch.randn(3, 3, 32, 32, device=DEVICE),
+    }
+    results = []
+    for attention, dtype in (
+        ("cubinet", torch.half),
+        ("eager", torch.half),
+        ("eager", torch.float),
+    ):
+        torch.manual_seed(0)
+        config = transformers.Gemma3Config(
+            text_config=text, vision_config=vision, mm_tokens_per_image=16, image_token_index=1
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(
+            config, attn_implementation=attention
+        )
+        model.model.multi_modal_projector.mm_input_projection_weight.normal_()
+        results.append(model.to(DEVICE, dtype).eval()(tokens, **given).logits[mask.bool()].double())
+    assert_as_close(*results, "images")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2"])
+def test_continuous_batching(kind, capfd):
+    if not ON_GPU:
+        pytest.importorskip("psutil")  # from which transformers learns the host's memory
+    model = make_model(kind, "cubinet", torch.float16)
+    exact = make_model(kind, "eager", torch.float32, model)
+    prompts = [whole(WORDS, n).tolist() for n in (PROMPT, 3, WINDOW - 2, 17)]
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(block_size=16, num_blocks=64, max_batch_tokens=48),
+        progress_bar=False,
+    )
+    assert len(results) == len(prompts) and "cubinet: attention" in capfd.readouterr().err
+    assert model.config._attn_implementation == "cubinet"
+    for result in results.values():
+        tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=DEVICE)
+        logits = exact(tokens[:, :-1]).logits[0, len(result.prompt_ids) - 1 :]
+        assert len(logits) == 5
+        assert (logits.amax(-1) - logits[range(5), result.generated_tokens]).max() < 0.02
 
 
 @pytest.mark.parametrize("name", ["indices", "block_indices", "something_new"])

@@ -106,7 +106,7 @@ static void read_quantisation(const json_t *json) {
   const json_t *block = member(json, "weight_block_size");
   config.method = methods[index];
   if (index == 3)
-    choice_of(json, "format", -1, "float-quantized");
+    choice_of(json, "format", -1, "float-quantized, naive-quantized");
   if (json_object_size(member(json, "transform_config")) > 0)
     refuse(json, "transform_config", "none");
   int rows = 0, columns = 0;

@@ -44,18 +44,26 @@ class PackedLinear(_Linear):
     Args:
         weights: The result of `cubinet.pack`.
         bias: `[n]`, or None.
+        input_scales: `[k]`, which multiply the input first; or None.
     """
 
-    def __init__(self, weights: PackedWeights, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weights: PackedWeights, bias: Tensor | None = None, input_scales: Tensor | None = None
+    ) -> None:
         super().__init__(weights.n, weights.k, bias, weights.dtype)
         self._keep("packed", weights.data)
+        self._keep("input_scales", None if input_scales is None else input_scales.to(weights.dtype))
         self._description = tuple(weights[1:])
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """A bias given here stands for the layer's own."""
         weights = PackedWeights(self.packed, *self._description)
         return gemm(
-            x.contiguous(), weights, self.bias if bias is None else bias, dependent_launch=True
+            x.contiguous(),
+            weights,
+            self.bias if bias is None else bias,
+            input_scales=self.input_scales,
+            dependent_launch=True,
         )
 
 

@@ -160,6 +160,100 @@ FORMATS = {
 }
 
 
+def _gptq_v2_with_8_bits_for_down(weight):
+    """Only down_proj is as wide as that; see the override in its config."""
+    n, k = weight.shape
+    bits, size = (8, 128) if k == 384 else (4, GROUP)
+    scales = (weight.std() * 5 / 2**bits * (1 + torch.rand(n, k // size))).half()
+    zeros = torch.randint(-1, 2, scales.shape) + 2 ** (bits - 1)
+    steps, centres = (t.float().repeat_interleave(size, 1) for t in (scales, zeros))
+    codes = (weight / steps + centres).round().clamp(0, 2**bits - 1).long()
+    words = [in_words(t.to(DEVICE), bits).cpu() for t in (codes, zeros.T)]
+    return {"qweight": words[0].T, "qzeros": words[1], "scales": scales.T}, (
+        codes - centres
+    ) * steps
+
+
+def _awq_gemv(weight):
+    codes, scales, zeros, value = _integers(weight, False)
+    scales, zeros = (torch.nn.functional.pad(t, (0, -t.shape[1] % 16)) for t in (scales, zeros))
+    return {"qweight": _words(codes), "qzeros": _words(zeros), "scales": scales}, value
+
+
+def _int8(weight):
+    scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+    codes = (weight / scales).round().clamp(-128, 127).to(torch.int8)
+    return {"weight": codes, "weight_scale": scales}, codes * scales.float()
+
+
+def _mxfp4(weight):
+    codes = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8)
+    scales = torch.randint(121, 123, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+    value = from_fp4(codes.to(DEVICE)).cpu() * spread(2 ** (scales - 127.0), 1, 32, weight)
+    return {"weight_packed": codes, "weight_scale": scales}, value.float()
+
+
+def _modelopt_awq(weight):
+    """Signed codes, of which a byte holds two rows; scales in fp32; and factors for the input."""
+    codes, scales, _, value = _integers(weight, True)
+    nibbles, factors = (
+        ((codes - 8) & 15).to(torch.uint8),
+        (0.5 + torch.rand(weight.shape[1])).half(),
+    )
+    stored = {"weight": nibbles[::2] | nibbles[1::2] << 4, "weight_scale": scales.float()}
+    return stored | {"pre_quant_scale": factors}, value * factors
+
+
+def _modelopt_blocks(weight):
+    stored, value = _fp8(weight, "blocks", 128, 128)
+    return {"weight": stored["weight"], "weight_scale": stored["blocks"][:, None, :, None]}, value
+
+
+def _e8m0_blocks(weight):
+    scales = 2.0 ** torch.randint(-10, -8, (-(-len(weight) // 128), weight.shape[1] // 128))
+    steps = spread(scales, 128, 128, weight).float()
+    codes = (weight / steps).clamp(-448, 448).to(E4M3)
+    return {
+        "weight": codes,
+        "weight_scale_inv": scales.to(torch.float8_e8m0fnu),
+    }, codes.float() * steps
+
+
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
+
+# Those that only transformers is given.
+OTHER_FORMATS = {
+    "gptq-mixed": (
+        _GPTQ
+        | {
+            "checkpoint_format": "gptq_v2",
+            "sym": False,
+            "dynamic": {r"+:.*\.down_proj": {"bits": 8, "group_size": 128}},
+        },
+        _gptq_v2_with_8_bits_for_down,
+    ),
+    "auto-round": (
+        _GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"},
+        partial(_gptq, shuffled=False),
+    ),
+    "awq-gemv": (FORMATS["awq"][0] | {"version": "GEMV"}, _awq_gemv),
+    "compressed-int8": (
+        _compressed("int-quantized", _INT8 | {"strategy": "channel"}, _INT8 | {"dynamic": True}),
+        _int8,
+    ),
+    "compressed-mxfp4": (
+        _compressed("mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32}),
+        _mxfp4,
+    ),
+    "modelopt-awq": (
+        {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ", "group_size": GROUP},
+        _modelopt_awq,
+    ),
+    "modelopt-blocks": ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, _modelopt_blocks),
+    "fp8-e8m0": (FORMATS["fp8-block"][0] | {"scale_fmt": "ue8m0"}, _e8m0_blocks),
+}
+
+
 def round_input(layer, inputs):
     """What FP8 layers do to their activations: e4m3, with a scale for each 128 channels."""
     blocks = inputs[0].unflatten(-1, (-1, 128))

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from formats import FORMATS, round_input
+from formats import FORMATS, OTHER_FORMATS, round_input
 from support import E4M3
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -125,7 +125,7 @@ def prompts(*lengths):
 
 def _quantise(folder, model, name):
     """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
-    config, quantise = FORMATS[name]
+    config, quantise = (FORMATS | OTHER_FORMATS)[name]
     tensors = load_file(folder / "model.safetensors")
     for path, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear) and path != "lm_head":

@@ -93,7 +93,7 @@ def test_nan_passes_through_an_activation_and_its_limits(name):
 @pytest.mark.parametrize("format", ["e4m3", "nvfp4"])
 def test_fused_quantisation_has_the_bits_of_two_calls(format):
     for rows in (5, 3):
-        x = normal(rows, 384)
+        x = normal(rows, 640)
         for operator in (cubinet.norm, cubinet.activation):
             for fused, apart in zip(
                 operator(x, format=format), cubinet.quantize(operator(x), format), strict=True

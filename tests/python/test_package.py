@@ -14,7 +14,20 @@ import cubinet.nn
 from cubinet import ops
 
 
-@pytest.mark.parametrize("name", ["attention", "cache_write", "gemm", "pack", "quantize"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention",
+        "cache_write",
+        "gemm",
+        "pack",
+        "quantize",
+        "norm",
+        "activation",
+        "gather",
+        "sample",
+    ],
+)
 def test_each_argument_reaches_the_op_under_its_own_name(name):
     operator = getattr(ops, f"_{name}")._OPERATOR
     call = next(

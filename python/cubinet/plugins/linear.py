@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubinet import capi, nn
-from cubinet.ops import pack
-from cubinet.ops._operator import device_facts
+from cubinet import capi
+from cubinet.checkpoints import UNUSED, Scheme, make_linear
 from cubinet.plugins.support import refuse
 
 Tensors = dict[str, Tensor]
@@ -47,16 +46,13 @@ _PLAIN_METHODS = frozenset(
     ]
 )
 
-# Activations stay in 16 bits, or get scales of their own for each 128 channels.
-_UNUSED = {"bias", "weight_shape", "input_scale", "input_scale_ub", "input_global_scale"}
-
 _UNSET = torch.finfo(torch.float32).min  # a scale before it is loaded
 
 
 class _Parts(torch.nn.Module):
     """A fused layer whose parts have different global scales."""
 
-    def __init__(self, parts: list[nn.NVFP4Linear]) -> None:
+    def __init__(self, parts: list[torch.nn.Module]) -> None:
         super().__init__()
         self.parts = torch.nn.ModuleList(parts)
 
@@ -79,96 +75,57 @@ def _scales_of_parts(scales: Tensor, parts: int) -> Tensor:
     return scales.where(scales > _UNSET, scales.max())
 
 
-def _order_of(order: Tensor | None, groups: int, group_size: int) -> Tensor | None:
-    if order is not None and group_size > 0 and groups != -(-len(order) // group_size):
-        raise ValueError("its act-order groups are sharded along k, and so of uneven size")
-    return order
-
-
-def _gptq(layer: Any, config: Any, tensors: Tensors) -> torch.nn.Module:
-    zeros, order, scales = tensors.pop("qzeros"), tensors.pop("g_idx", None), tensors.pop("scales")
-    is_ordered = getattr(config, "desc_act", False)
-    return nn.GPTQLinear(
-        tensors.pop("qweight"),
-        None if getattr(config, "is_sym", False) else zeros,
-        scales,
-        _order_of(order if is_ordered else None, len(scales), config.group_size),
-        bits=config.weight_bits,
-        group_size=config.group_size if len(scales) > 1 else -1,
-        version=2 if getattr(config, "checkpoint_format", "") == "gptq_v2" else 1,
-        dtype=layer.params_dtype,
-    )
-
-
-def _awq(layer: Any, config: Any, tensors: Tensors) -> torch.nn.Module:
-    if config.weight_bits != 4:
+def _integers(method: Any, tensors: Tensors) -> Scheme:
+    """The engines allocate an index and zero points whether or not the checkpoint has them."""
+    config = method.quant_config if "qweight" in tensors else method
+    is_awq, size = "AWQ" in type(method).__name__, config.group_size
+    is_second = getattr(config, "checkpoint_format", "") == "gptq_v2"
+    if is_awq and config.weight_bits != 4:
         raise ValueError(f"it has AWQ weights of {config.weight_bits} bits; accepted: 4")
-    codes, zeros, scales = (tensors.pop(name) for name in ("qweight", "qzeros", "scales"))
-    group_size = config.group_size if len(scales) > 1 else 0
-    return nn.AWQLinear(codes, zeros, scales, group_size=group_size, dtype=layer.params_dtype)
+    if not getattr(config, "desc_act", False):
+        tensors.pop("g_idx", None)
+    is_symmetric = getattr(config, "is_sym", False)
+    order = tensors.get("g_idx", tensors.get("weight_g_idx"))
+    groups = len(tensors["scales"]) if "scales" in tensors else tensors["weight_scale"].shape[1]
+    if order is not None and size > 0 and groups != -(-len(order) // size):
+        raise ValueError("its act-order groups are sharded along k, and so of uneven size")
+    layout = "awq" if is_awq else "gptq_v2" if is_second else "gptq"
+    return Scheme(layout, frozenset([size] if size > 0 else []), ignores_zeros=is_symmetric)
 
 
-def _packed_integers(layer: Any, scheme: Any, tensors: Tensors) -> torch.nn.Module:
-    scales, bits = tensors.pop("weight_scale"), 32 // scheme.pack_factor
-    if bits not in (4, 8):
-        raise ValueError(f"it has weights of {bits} bits; accepted: 4, 8")
-    weights = pack(
-        tensors.pop("weight_packed"),
-        scales,
-        tensors.pop("weight_zero_point", None),
-        format=f"int{bits}",
-        layout="compressed_tensors",
-        dtype=layer.params_dtype,
-        group_size=scheme.group_size if scales.shape[1] > 1 else 0,
-        group_index=_order_of(
-            tensors.pop("weight_g_idx", None), scales.shape[1], scheme.group_size
-        ),
-    )
-    return nn.PackedLinear(weights)
-
-
-def _fp8(layer: Any, scheme: Any, tensors: Tensors) -> torch.nn.Module:
-    weight = tensors.pop("weight")
-    scales = tensors.pop("weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale")
-    widths = _widths_of(layer, len(weight))
-    if scales.dim() == 4:  # ModelOpt's blocks
-        scales = scales[:, 0, :, 0]
-    elif scales.dim() < 2 and scales.numel() in (1, len(widths)):
+def _fp8(layer: Any, method: Any, tensors: Tensors) -> Scheme:
+    name = "weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"
+    scales, widths = tensors[name], _widths_of(layer, len(tensors["weight"]))
+    if scales.dim() < 2 and scales.numel() in (1, len(widths)):
         counts = torch.tensor(widths, device=scales.device)
-        scales = _scales_of_parts(scales, len(widths)).repeat_interleave(counts)
-    if (scales.float() == _UNSET).any():
+        tensors[name] = _scales_of_parts(scales, len(widths)).repeat_interleave(counts)
+    if (tensors[name].float() == _UNSET).any():
         raise ValueError("the engine has not loaded its scales from the checkpoint")
-    has_fp8_cores = device_facts(weight.device.index or 0).sm >= 89
-    quantize_input = has_fp8_cores and "A16" not in type(scheme).__name__
-    return nn.FP8Linear(weight, scales, quantize_input=quantize_input, dtype=layer.params_dtype)
+    return Scheme(quantizes_input="A16" not in type(method).__name__)
 
 
-def _nvfp4(layer: Any, tensors: Tensors) -> torch.nn.Module:
-    codes = tensors.pop("weight_packed" if "weight_packed" in tensors else "weight")
-    scales, widths = tensors.pop("weight_scale"), _widths_of(layer, len(codes))
-    name = "weight_scale_2" if "weight_scale_2" in tensors else "weight_global_scale"
-    factors = _scales_of_parts(tensors.pop(name), len(widths)).tolist()
+def _split_by_global_scale(layer: Any, tensors: Tensors, name: str) -> list[Tensors]:
+    widths = _widths_of(layer, len(tensors["weight_scale"]))
+    factors = _scales_of_parts(tensors[name], len(widths))
     parts, first = [], 0
-    for factor, run in groupby(zip(factors, widths, strict=True), lambda part: part[0]):
+    for factor, run in groupby(zip(factors.tolist(), widths, strict=True), lambda part: part[0]):
         rows = slice(first, first := first + sum(width for _, width in run))
-        own = {name: torch.tensor(factor, dtype=torch.float32, device=codes.device)}
-        parts.append(nn.NVFP4Linear(codes[rows], scales[rows], **own, dtype=layer.params_dtype))
-    return parts[0] if len(parts) == 1 else _Parts(parts)
+        own = {key: value[rows] if value.dim() == 2 else value for key, value in tensors.items()}
+        parts.append(own | {name: factors.new_tensor(factor)})
+    return parts
 
 
-def _convert(layer: Any, scheme: Any, tensors: Tensors) -> torch.nn.Module:
-    """Takes from `tensors` those that it uses."""
-    if "qweight" in tensors:
-        make = _awq if "AWQ" in type(scheme).__name__ else _gptq
-        return make(layer, scheme.quant_config, tensors)
-    dtype = tensors["weight_packed" if "weight_packed" in tensors else "weight"].dtype
-    if dtype == torch.int32 and hasattr(scheme, "pack_factor"):
-        return _packed_integers(layer, scheme, tensors)
-    if dtype == torch.float8_e4m3fn:
-        return _fp8(layer, scheme, tensors)
-    if dtype == torch.uint8 and {"weight_scale_2", "weight_global_scale"} & set(tensors):
-        return _nvfp4(layer, tensors)
-    raise ValueError(f"its weights have {dtype}, which is no format that a kernel reads")
+def _convert(layer: Any, method: Any, tensors: Tensors) -> torch.nn.Module:
+    scheme, parts = Scheme(), [tensors]
+    if "qweight" in tensors or hasattr(method, "pack_factor"):
+        scheme = _integers(method, tensors)
+    elif names := {"weight_scale_2", "weight_global_scale"} & set(tensors):
+        parts = _split_by_global_scale(layer, tensors, names.pop())
+    else:
+        scheme = _fp8(layer, method, tensors)
+    k = getattr(layer, "input_size_per_partition", layer.input_size)
+    layers = [make_linear(part, scheme, k, layer.params_dtype) for part in parts]
+    return layers[0] if len(layers) == 1 else _Parts(layers)
 
 
 class _Serving:
@@ -189,18 +146,12 @@ class _Serving:
 def _take_over(serving: Callable[[Any], Any], name: str, layer: Any) -> None:
     method = layer.quant_method
     parameters = {key: value.data for key, value in layer.named_parameters(recurse=False)}
-    tensors = {key: value for key, value in parameters.items() if key not in _UNUSED}
-    taken = list(tensors)
+    parameters.pop("bias", None)
     try:
-        layer.cubinet = _convert(layer, _scheme_of(layer, method), tensors)
-        if tensors:
-            raise ValueError(f"it has the tensors {', '.join(tensors)}")
-        # A shape that no kernel takes shows now, and not in the first request.
-        k = getattr(layer, "input_size_per_partition", layer.input_size)
-        layer.cubinet(parameters[taken[0]].new_zeros((1, k), dtype=layer.params_dtype))
+        layer.cubinet = _convert(layer, _scheme_of(layer, method), dict(parameters))
     except (ValueError, TypeError, capi.Error) as error:
         raise refuse(name, str(error), "attention") from error
-    for key in taken:  # models look at their dtypes and devices
+    for key in parameters.keys() - UNUSED:  # models look at their dtypes and devices
         setattr(layer, key, torch.nn.Parameter(parameters[key].new_empty(0), requires_grad=False))
     vars(layer).pop("input_quant_key", None)  # it asks for activations that are quantised already
     layer.quant_method = serving(method)

@@ -2,7 +2,7 @@
  * RMSNorm and its relatives. See docs/layers.md.
  *
  * Matrices are [m][n] of dtype, with rows that are aligned to 16 bytes. A stride of 0 stands for
- * packed rows. `sum` and a 16-bit `out` may each be one of the inputs, with the same stride. */
+ * packed rows. `sum` and a 16-bit `out` may each be x or the residual, with the same stride. */
 #ifndef CUBINET_NORM_H
 #define CUBINET_NORM_H
 

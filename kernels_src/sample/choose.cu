@@ -126,17 +126,20 @@ public:
     if (min_p > 0)
       floor = fmaxf(floor, peak_.score + ptx::log2(fminf(min_p, 1)) / row_.sharpness);
     floor = fminf(floor, peak_.score);
+    int token = winner_of_all();
+    if (row_.logit(token) < floor)
+      token = winner_from(floor);
+      // The floor rises in every round, so this ends even if a caller's race changes the logits.
 #pragma unroll 1
-    for (int token = winner_of_all();; token = winner_from(floor)) {
+    for (; has_top_p; token = winner_from(floor)) {
       const float logit = row_.logit(token);
-      if (logit < floor)
-        continue;
-      if (!has_top_p || logit == peak_.score)
-        return token;
+      if (logit < floor || logit >= peak_.score)
+        break;
       floor = value_of(key_of(logit) + 1);
       if (mass_from(floor) < allowed)
-        return token;
+        break;
     }
+    return token;
   }
 
   DEVICE float logprob_of(int token) const {

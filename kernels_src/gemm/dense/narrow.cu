@@ -66,8 +66,8 @@ DEVICE void multiply(Sums &sums, const Batch &batch) {
   for (int step = 0; step < 2 * kChunks; ++step)
 #pragma unroll
     for (int i = 0; i < STRIPS * kColumns; ++i) {
-      const int strip = i / kColumns, word = step % 2 * 2;
-      const uint4 &upper = batch.w[step / 2][2 * strip], &lower = batch.w[step / 2][2 * strip + 1],
+      const int strip = i / kColumns, row = 2 * strip, word = step % 2 * 2;
+      const uint4 &upper = batch.w[step / 2][row], &lower = batch.w[step / 2][row + 1],
                   &x = batch.x[step / 2][i % kColumns];
       Format::mma(sums[strip][i % kColumns],
                   {word_of(upper, word), word_of(lower, word), word_of(upper, word + 1),

@@ -221,3 +221,21 @@ def test_a_step_compiles_whole():
 def test_refusals(call, words):
     with pytest.raises((cubinet.Error, TypeError, ValueError), match=words):
         call(normal(2, 64))
+
+
+def test_rows_more_than_4_gb_apart():
+    """Only the two rows of the memory are touched."""
+    stride = 2**31 + 8
+    far = torch.empty(stride + 128, dtype=torch.float16, device=DEVICE).as_strided(
+        (2, 128), (stride, 1)
+    )
+    x, out, near = far[:, :64].copy_(normal(2, 64)), far[:, 64:], far[:, :64].clone()
+    ids = torch.tensor([1, 0], device=DEVICE)
+    assert torch.equal(
+        cubinet.norm(x, residual=x, gate=x, out=out), cubinet.norm(near, residual=near, gate=near)
+    )
+    assert torch.equal(cubinet.activation(x, up=x, out=out), cubinet.activation(near, up=near))
+    assert torch.equal(cubinet.gather(x, ids, out=out), near[ids])
+    assert torch.equal(cubinet.sample(x), near.argmax(-1))
+    cubinet.gemm(x, x, residual=x[:, :2], out=out[:, :2])
+    assert_close(out[:, :2], near.double() @ near.double().T + near[:, :2])

@@ -21,6 +21,7 @@ SERVED = [
     "modernbert",
     "pixtral",
     "layoutlm",
+    "lasr_encoder",
 ]
 REFUSED = {
     "glm_moe_dsa": "computes with the attention mask",

@@ -51,6 +51,7 @@ _COPIES = {"clone", "contiguous", "cuda", "detach", "to"}
 
 class _MaskStandIn(Tensor):
     options: Options
+    arguments: Options | None  # of sdpa_mask
 
     @classmethod
     def __torch_function__(
@@ -59,6 +60,14 @@ class _MaskStandIn(Tensor):
         name = function.__name__
         if name in _COPIES and isinstance(args[0], cls):
             return args[0]
+        # Some convolutions find the padding so: an additive mask is 0 where a key is seen.
+        if (
+            name == "__eq__"
+            and isinstance(args[1], float)
+            and args[1] == 0
+            and args[0].arguments is not None
+        ):
+            return sdpa_mask(**args[0].arguments, allow_is_causal_skip=False)
         if name in _QUESTIONS or name.startswith(("is_", "_is_")):
             return super().__torch_function__(function, types, args, kwargs or {})
         raise NotImplementedError(
@@ -167,6 +176,7 @@ def make_mask(
     band = _find_band(mask, local_size, allow_is_bidirectional_skip is None, config)
     nothing = torch.empty((), dtype=torch.int32, device=device)
     stand_in = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(_MaskStandIn)
+    stand_in.arguments = mask if can_read_back() else None
     stand_in.options = (
         options_for(_work_out(mask)) if band is None else band | _padded_requests(mask)
     )

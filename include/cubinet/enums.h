@@ -13,7 +13,8 @@
   X(CUBINET_NVFP4, 6, "nvfp4", 4) /* e2m1, packed like int4, with an e4m3 scale per 16 */          \
   X(CUBINET_MXFP4, 7, "mxfp4", 4) /* the same, with an e8m0 scale per 32 */                        \
   X(CUBINET_FP32, 8, "fp32", 32)                                                                   \
-  X(CUBINET_E8M0, 9, "e8m0", 8) /* a scale of 2^(byte - 127) */
+  X(CUBINET_E8M0, 9, "e8m0", 8)    /* a scale of 2^(byte - 127) */                                 \
+  X(CUBINET_MXFP8, 10, "mxfp8", 8) /* e4m3, with an e8m0 scale per 32 */
 
 #define CUBINET_ENUMERATOR(constant, value, name, bits) constant = (value),
 enum { CUBINET_DTYPES(CUBINET_ENUMERATOR) };

@@ -35,7 +35,7 @@ typedef struct cubinet_gemm_args {
   uint32_t flags;        /* CUBINET_GEMM_... */
   cubinet_dtype dtype;   /* of y, bias and input_scales: CUBINET_FP16 or CUBINET_BF16 */
   cubinet_dtype x_dtype; /* 0 for dtype; or CUBINET_E4M3 or CUBINET_NVFP4, if w is the same */
-  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4 or _E4M3; or dtype */
+  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4, _MXFP8 or _E4M3; or dtype */
   int32_t m;             /* 0 does nothing */
   int32_t n;
   int32_t k; /* a multiple of 8 */

@@ -17,7 +17,7 @@ enum {
 
 /* With b bits a code and G groups. Words are int32, low bits first. */
 enum {
-  /* codes [n][k], signed or e2m1; scales [G][n], or [n][G] for FP4; added zeros [G][n] */
+  /* codes [n][k], signed or floats; scales [G][n], or [n][G] for floats; added zeros [G][n] */
   CUBINET_LAYOUT_PLAIN = 0,
   /* codes [k b / 32][n]; scales [G][n]; zeros [G][n b / 32], less one each, taken
    * from the whole word at once */
@@ -34,13 +34,13 @@ typedef struct cubinet_pack_args {
   uint32_t size;
   uint32_t flags;        /* CUBINET_PACK_... */
   cubinet_dtype dtype;   /* that of the calls that will use the weights */
-  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4 or _MXFP4 */
+  cubinet_dtype w_dtype; /* CUBINET_INT4, _INT8, _NVFP4, _MXFP4 or _MXFP8 */
   int32_t layout;        /* CUBINET_LAYOUT_... */
   int32_t n;
   int32_t k;
-  int32_t group_size;        /* a multiple of 32; 0 for all of k, or for FP4 */
+  int32_t group_size;        /* a multiple of 32; 0 for all of k, or for FP4 and MXFP8 */
   cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16, _BF16 or _FP32; 0 for dtype */
-  int32_t scale_layout;      /* of FP4 weights: CUBINET_SCALE_LAYOUT_... */
+  int32_t scale_layout;      /* of FP4 and MXFP8 weights: CUBINET_SCALE_LAYOUT_... */
 
   /* Device memory, with packed rows. */
   const void *codes;

@@ -7,7 +7,7 @@ $(call variant,gemm_prepare,gemm/prepare.cu)
 $(call variant,gemm_combine,gemm/combine.cu)
 
 # Packed weights. Each takes the codes, the activations' format and the tokens of a tile.
-# Three of the Hopper kernel's stages of int8 with 256 tokens would not fit an SM.
+# Three of the Hopper kernel's stages of 8-bit codes with 256 tokens would not fit an SM.
 packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
@@ -16,13 +16,13 @@ packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu
 
 $(foreach format,fp16 bf16,\
   $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
-  $(foreach codes,int4 int8 fp4,\
+  $(foreach codes,int4 int8 fp4 mxfp8,\
     $(call packed_narrow,$(codes),$(format),8,16)\
-    $(if $(filter int8,$(codes)),,$(call packed_narrow,$(codes),$(format),8,32))\
+    $(if $(filter %8,$(codes)),,$(call packed_narrow,$(codes),$(format),8,32))\
     $(call packed_narrow,$(codes),$(format),16,16)\
     $(call packed_narrow,$(codes),$(format),16,32)\
     $(foreach tokens,32 64,$(call packed_tiled,$(codes),$(format),$(tokens)))\
-    $(foreach tokens,32 64 96 128 160 192 $(if $(filter int8,$(codes)),,256),\
+    $(foreach tokens,32 64 96 128 160 192 $(if $(filter %8,$(codes)),,256),\
       $(call packed_hopper,$(codes),$(format),$(tokens)))))
 
 # e4m3 weights. The first two take the activations' format.

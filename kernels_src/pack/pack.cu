@@ -35,6 +35,12 @@ DEVICE u32 find_largest(const PackParams &params, int channel) {
       largest =
           max(largest, size(read_number(params, params.zeros, channel, group) / (1 << kBits)));
   }
+  // The kernels would read e4m3's NaN as a number, so it goes to the channel's scale.
+  if constexpr (Codes::kDtype == CUBINET_MXFP8)
+    for (int column = int(threadIdx.x) / STRIP_CHANNELS; column < params.k && channel < params.n;
+         column += kThreads / STRIP_CHANNELS)
+      if (read_code<kBits>(params.codes, channel, column) % 128 == 127)
+        largest = ~0U;
   return largest;
 }
 
@@ -163,7 +169,8 @@ KERNEL_TRAITS(.op = "pack", .role = "pack", .backend = PORTABLE_BACKEND,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 4,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(PackProperties,
-                  .weight = {Codes::kDtype, Codes::kHasZeros ? Codes::kDtype : CUBINET_MXFP4},
+                  .weight = {Codes::kDtype,
+                             Codes::kDtype == CUBINET_NVFP4 ? CUBINET_MXFP4 : Codes::kDtype},
                   .dtype = Format::kDtype)
 
 KERNEL_ENTRY(PackParams, 64) {

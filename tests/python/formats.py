@@ -193,6 +193,13 @@ def _mxfp4(weight):
     return {"weight_packed": codes, "weight_scale": scales}, value.float()
 
 
+def _mxfp8(weight):
+    scales = torch.randint(117, 121, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+    steps = spread(2 ** (scales - 127.0), 1, 32, weight).float()
+    codes = (weight / steps).clamp(-448, 448).to(E4M3)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * steps
+
+
 def _modelopt_awq(weight):
     """Signed codes, of which a byte holds two rows; scales in fp32; and factors for the input."""
     codes, scales, _, value = _integers(weight, True)
@@ -245,6 +252,7 @@ OTHER_FORMATS = {
         _compressed("mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32}),
         _mxfp4,
     ),
+    "compressed-mx8": (_compressed("mxfp8-quantized", _E4M3 | {"group_size": 32}), _mxfp8),
     "modelopt-awq": (
         {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ", "group_size": GROUP},
         _modelopt_awq,

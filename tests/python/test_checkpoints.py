@@ -165,7 +165,7 @@ def test_a_file_that_was_written_to_is_not_saved_from(tmp_path):
         ),
         ("compressed-int4", {"transform_config": {"config_groups": {}}}, {}, "'transform_config'"),
         ("compressed-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24"),
-        ("compressed-fp8", {"format": "mxfp8-quantized"}, {}, "format 'mxfp8-quantized'"),
+        ("compressed-fp8", {"format": "marlin-24"}, {}, "format 'marlin-24'"),
         ("modelopt-nvfp4", {"quant_algo": "W4A8_AWQ"}, {}, "quant_algo 'w4a8_awq'"),
     ],
 )

@@ -223,3 +223,14 @@ def test_errors_name_the_argument():
         cubinet.gemm(x, packed, uniform(N))
     with pytest.raises(TypeError, match="^w_scales is None"):
         cubinet.gemm(x, normal(N, K).to(E4M3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_mxfp8_code_is_exact_and_nan_spoils_only_its_channel(dtype):
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).repeat(3, 1)
+    codes[:2, 127::128] = 0
+    scales = torch.tensor([[127, 122, 133, 125] * 2] * 3, dtype=torch.uint8, device=DEVICE)
+    weights = cubinet.pack(codes.view(E4M3), scales, format="mxfp8", dtype=dtype)
+    found = cubinet.gemm(torch.eye(256, dtype=dtype, device=DEVICE), weights).T
+    wanted = codes.view(E4M3).double() * 2 ** (scales.double() - 127).repeat_interleave(32, 1)
+    assert torch.equal(found[:2].double(), wanted[:2]) and found[2].isnan().all()

@@ -189,7 +189,7 @@ static cubinet_gemm_args random_gemm(Random *random) {
   cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_FP16 + random_below(random, 2),
                             .w_dtype = CUBINET_INT8 + random_below(random, 5),
                             .n = up_to_power(random, 18), .k = 8 * up_to_power(random, 13)};
-  pack.w_dtype = one_in(random, 5) ? pack.dtype : pack.w_dtype;
+  pack.w_dtype = one_in(random, 5) ? pack.dtype : one_in(random, 6) ? CUBINET_MXFP8 : pack.w_dtype;
   if (pack.w_dtype == CUBINET_INT4 || pack.w_dtype == CUBINET_INT8) {
     pack.group_size = 32 * random_below(random, 3) << random_below(random, 3);
     pack.group_index = one_in(random, 4) ? aligned : NULL;

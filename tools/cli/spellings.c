@@ -82,18 +82,18 @@ static bool parse_cache_dtype(const char *text, int *value) {
   return strcmp(text, "any") == 0 || parse_dtype(text, value);
 }
 
-static bool parse_fp4(const char *text, int *value) {
+static bool parse_block_format(const char *text, int *value) {
   static const char *const entries[] = {
-      [CUBINET_NVFP4] = " nvfp4 fp4 e2m1", [CUBINET_MXFP4] = " mxfp4"};
+      [CUBINET_NVFP4] = " nvfp4 fp4 e2m1", [CUBINET_MXFP4] = " mxfp4", [CUBINET_MXFP8] = " mxfp8"};
   return look_up(entries, sizeof entries / sizeof *entries, text, value);
 }
 
 static bool parse_activation_dtype(const char *text, int *value) {
-  return parse_fp4(text, value) || parse_cache_dtype(text, value);
+  return parse_block_format(text, value) || parse_cache_dtype(text, value);
 }
 
 static bool parse_weight_format(const char *text, int *value) {
-  return parse_fp4(text, value) ||
+  return parse_block_format(text, value) ||
          parse_dtype(strcmp(text, "fp8-block") == 0 ? "e4m3" : text, value);
 }
 
@@ -123,4 +123,4 @@ const Spelling output_dtypes = {parse_dtype, "fp16, bf16, int8 or e4m3"};
 const Spelling scale_modes = {parse_scale_mode, "tensor, head, channel or token"};
 const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3 or nvfp4"};
 const Spelling weight_formats = {parse_weight_format,
-                                 "int8, int4, fp8-block, nvfp4, mxfp4, bf16 or fp16"};
+                                 "int8, int4, fp8-block, nvfp4, mxfp4, mxfp8, bf16 or fp16"};

@@ -222,6 +222,48 @@ private:
   u32 scales_;
 };
 
+// MXFP8, in the same way: an e4m3 code's magnitude moves to the bottom of the exponent, and a scale
+// is stored as bits 7 to 14 of its 16.
+template <class Format>
+class mxfp8 {
+  static constexpr bool kBf16 = format::kSame<Format, format::bf16>;
+  static constexpr int kBiasGap = kBf16 ? 120 : 8;
+  static constexpr int kShift = kBf16 ? 4 : 1; // of a magnitude, from the high byte
+
+public:
+  using Entry = u16;
+  static constexpr int kDtype = CUBINET_MXFP8;
+  static constexpr int kPlanes = 2;
+  static constexpr int kSmallestGroup = MX_BLOCK;
+  static constexpr bool kHasZeros = false;
+  static constexpr bool kMayBeFine = false;
+  static constexpr int kTopExponent = 7; // 448 times its power of two fits fp16
+
+  static DEVICE void place(u32 (&words)[kPlanes], int pair, int side, u32 code) {
+    words[pair % kPlanes] |= code << (pair / 2 * 8 + 16 * side);
+  }
+
+  // In fp16, a scale below 2^-25 is lost.
+  static DEVICE u32 scale_byte(float scale, const PackedParams &) {
+    return Format::pack(scale * __uint_as_float((127 + kBiasGap) << 23), 0) >> 7;
+  }
+
+  static DEVICE GroupEntries absent() { return {}; }
+
+  DEVICE mxfp8(const GroupEntries &entries, const PackedParams &)
+      : scales_(ptx::prmt(entries.scales, 0, 0x4140) << 7) {}
+
+  template <int kPair>
+  DEVICE u32 upcast(const u32 (&words)[kPlanes]) const {
+    const u32 high = words[kPair % kPlanes] << (kPair < 2 ? 8 : 0);
+    const u32 bits = (high >> kShift & 0x7f007f00 >> kShift) | (high & format::kPairOfSigns);
+    return format::multiply<Format>(bits, ptx::repeat_half<kPair % 2>(scales_));
+  }
+
+private:
+  u32 scales_;
+};
+
 } // namespace codes
 
 template <class Codes>
@@ -269,7 +311,7 @@ DEVICE void with_known_groups(const PackedParams &packed, Use use) {
   const bool is_usual = packed.group_shift == kBlockShift && packed.zeros != ZEROS_ADDENDS;
   const bool is_fine = Codes::kMayBeFine && packed.scaling == SCALING_FINE;
   if (!Codes::kHasZeros) {
-    if (1 << packed.group_shift == NVFP4_BLOCK)
+    if (Codes::kSmallestGroup == NVFP4_BLOCK && 1 << packed.group_shift == NVFP4_BLOCK)
       use_as(SCALING_PAIRS, 4, ZEROS_NONE, 0);
     else
       use_as(SCALING_PAIRS, 5, ZEROS_NONE, 0);

@@ -13,7 +13,7 @@
 #include "common/traits.h"
 
 /* It must rise with every change to the layout. */
-enum { PACKING_VERSION = 1 };
+enum { PACKING_VERSION = 2 };
 
 enum {
   PACKED_HEADER_BYTES = 256, /* it starts with the packing's tag */

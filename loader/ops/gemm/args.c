@@ -5,10 +5,11 @@
 
 static cubinet_status resolve_types(cubinet_gemm_args *args) {
   TRY(check_16_bits(args->dtype));
-  if (!is_dense(args) && (args->w_dtype < CUBINET_INT8 || args->w_dtype > CUBINET_MXFP4))
-    return FAIL(CUBINET_UNSUPPORTED,
-                "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4, or dtype (%s)",
-                args->w_dtype, cubinet_dtype_name(args->w_dtype), cubinet_dtype_name(args->dtype));
+  if (!is_dense(args) && !is_packed(args) && args->w_dtype != CUBINET_E4M3)
+    return FAIL(
+        CUBINET_UNSUPPORTED,
+        "w_dtype is %d (%s); accepted: int4, int8, e4m3, nvfp4, mxfp4, mxfp8, or dtype (%s)",
+        args->w_dtype, cubinet_dtype_name(args->w_dtype), cubinet_dtype_name(args->dtype));
   args->x_dtype = args->x_dtype != 0 ? args->x_dtype : args->dtype;
   const bool may_match = args->w_dtype == CUBINET_E4M3 || args->w_dtype == CUBINET_NVFP4;
   if (args->x_dtype == args->dtype || (may_match && args->x_dtype == args->w_dtype))
@@ -56,11 +57,10 @@ static cubinet_status resolve_plain_weights(cubinet_gemm_args *args) {
 
 /* The fields that cubinet_pack_query can give together. */
 static bool is_sound(const Packing *packing) {
-  if (!is_fp4(packing->w_dtype))
+  if (!is_block_scaled(packing->w_dtype))
     return packing->group_shift >= 5 && packing->zeros <= ZEROS_ADDENDS;
-  return 1 << packing->group_shift ==
-             (packing->w_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK) &&
-         packing->has_scales && packing->zeros == ZEROS_NONE;
+  return 1 << packing->group_shift == scaled_block(packing->w_dtype) && packing->has_scales &&
+         packing->zeros == ZEROS_NONE;
 }
 
 static cubinet_status check_packed_weights(const cubinet_gemm_args *args) {

@@ -60,7 +60,7 @@ static inline bool is_dense(const cubinet_gemm_args *args) {
 }
 
 static inline bool is_packed(const cubinet_gemm_args *args) {
-  return args->w_dtype != CUBINET_E4M3 && !is_dense(args);
+  return needs_packing(args->w_dtype);
 }
 
 static inline int k_block_of(const cubinet_gemm_args *args) {

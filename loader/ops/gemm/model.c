@@ -12,9 +12,8 @@ static double fourth_power(double value) {
 
 static float weight_bytes(const GemmProblem *problem) {
   const cubinet_dtype dtype = problem->args->w_dtype;
-  if (dtype_bits(dtype) >= 8)
-    return (float)dtype_bits(dtype) / 8;
-  return 0.5F + (is_fp4(dtype) ? 1.0F : 2.0F) / (float)problem->group_size;
+  const float scale_bytes = is_block_scaled(dtype) ? 1.0F : dtype == CUBINET_INT4 ? 2.0F : 0.0F;
+  return (float)dtype_bits(dtype) / 8 + scale_bytes / (float)problem->group_size;
 }
 
 /* The steps that follow one another in a block. */

@@ -3,11 +3,12 @@
 #include "driver.h"
 #include "ops/pack/pack.h"
 
-static cubinet_status resolve_fp4(cubinet_pack_args *args) {
-  static const char reason[] = "FP4 weights have none";
-  const int block = args->w_dtype == CUBINET_NVFP4 ? NVFP4_BLOCK : MXFP4_BLOCK;
+static cubinet_status resolve_blocks(cubinet_pack_args *args) {
+  static const char reason[] = "FP4 and MXFP8 weights have none";
+  const int block = scaled_block(args->w_dtype);
   if (args->layout != CUBINET_LAYOUT_PLAIN)
-    return FAIL(CUBINET_UNSUPPORTED, "layout is %d; FP4 weights have the plain one", args->layout);
+    return FAIL(CUBINET_UNSUPPORTED, "layout is %d; FP4 and MXFP8 weights have the plain one",
+                args->layout);
   if (args->group_size != 0 && args->group_size != block)
     return FAIL(CUBINET_UNSUPPORTED, "group_size is %d; accepted for %s: %d", args->group_size,
                 cubinet_dtype_name(args->w_dtype), block);
@@ -16,14 +17,14 @@ static cubinet_status resolve_fp4(cubinet_pack_args *args) {
   TRY(CHECK_UNSET(args, group_index, reason));
   TRY(check_unset("scale_dtype or CUBINET_PACK_FP32_SCALES",
                   args->scale_dtype != 0 || args->flags & CUBINET_PACK_FP32_SCALES,
-                  "the format fixes the type of FP4 scales"));
+                  "the format fixes the type of its scales"));
   args->scale_dtype = args->w_dtype == CUBINET_NVFP4 ? CUBINET_E4M3 : CUBINET_E8M0;
   return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4);
 }
 
 static cubinet_status resolve_integers(cubinet_pack_args *args) {
   const int size = args->group_size;
-  TRY(CHECK_UNSET(args, scale_layout, "the weights are not FP4"));
+  TRY(CHECK_UNSET(args, scale_layout, "the weights are not FP4 or MXFP8"));
   if (args->flags & CUBINET_PACK_FP32_SCALES) {
     TRY(CHECK_UNSET(args, scale_dtype, "so is CUBINET_PACK_FP32_SCALES"));
     args->scale_dtype = CUBINET_FP32;
@@ -42,7 +43,7 @@ static cubinet_status resolve_integers(cubinet_pack_args *args) {
 }
 
 Packing choose_packing(const cubinet_pack_args *args) {
-  const bool is_grouped = is_fp4(args->w_dtype) || args->group_size < args->k;
+  const bool is_grouped = is_block_scaled(args->w_dtype) || args->group_size < args->k;
   const int zeros = args->zeros == NULL                    ? ZEROS_NONE
                     : args->layout == CUBINET_LAYOUT_PLAIN ? ZEROS_ADDENDS
                                                            : ZEROS_POINTS;
@@ -67,9 +68,10 @@ cubinet_status resolve_pack(void *given, bool *is_empty) {
   *is_empty = false;
   TRY(check_flags(args->flags, CUBINET_PACK_FP32_SCALES | CUBINET_PACK_GLOBAL_DIVIDES));
   TRY(check_16_bits(args->dtype));
-  if (args->w_dtype != CUBINET_INT4 && args->w_dtype != CUBINET_INT8 && !is_fp4(args->w_dtype))
-    return FAIL(CUBINET_UNSUPPORTED, "w_dtype is %d (%s); accepted: int4, int8, nvfp4, mxfp4%s",
-                args->w_dtype, cubinet_dtype_name(args->w_dtype),
+  if (!needs_packing(args->w_dtype))
+    return FAIL(CUBINET_UNSUPPORTED,
+                "w_dtype is %d (%s); accepted: int4, int8, nvfp4, mxfp4, mxfp8%s", args->w_dtype,
+                cubinet_dtype_name(args->w_dtype),
                 args->w_dtype == CUBINET_E4M3 ? ". e4m3 needs no packing" : "");
   TRY(check_range("layout", args->layout, 0, CUBINET_LAYOUT_COMPRESSED_TENSORS));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
@@ -78,7 +80,7 @@ cubinet_status resolve_pack(void *given, bool *is_empty) {
     TRY(check_unset("global_scale or CUBINET_PACK_GLOBAL_DIVIDES",
                     args->global_scale != NULL || args->flags & CUBINET_PACK_GLOBAL_DIVIDES,
                     "the weights are not NVFP4"));
-  return is_fp4(args->w_dtype) ? resolve_fp4(args) : resolve_integers(args);
+  return is_block_scaled(args->w_dtype) ? resolve_blocks(args) : resolve_integers(args);
 }
 
 cubinet_status check_pack_memory(const void *resolved) {

@@ -44,7 +44,7 @@ static void describe_sources(const cubinet_pack_args *args, PackParams *params) 
                       : source(n, params->groups, bits, scale_rows, CHANNEL_WORDS);
   params->codes.interleaved = params->zeros.interleaved = layout == CUBINET_LAYOUT_AWQ;
   params->codes.flipped =
-      layout == CUBINET_LAYOUT_PLAIN && !is_fp4(args->w_dtype) ? 1 << (bits - 1) : 0;
+      layout == CUBINET_LAYOUT_PLAIN && !is_block_scaled(args->w_dtype) ? 1 << (bits - 1) : 0;
   params->zeros_lack_one = layout == CUBINET_LAYOUT_GPTQ;
 }
 

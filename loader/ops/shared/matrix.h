@@ -6,8 +6,19 @@
 #include "cubinet/gemm.h"
 #include "operands.h"
 
-static inline bool is_fp4(cubinet_dtype dtype) {
-  return dtype == CUBINET_NVFP4 || dtype == CUBINET_MXFP4;
+/* The columns that share a scale of one byte, in the formats that have such; otherwise 0. */
+static inline int scaled_block(cubinet_dtype dtype) {
+  return dtype == CUBINET_NVFP4                             ? NVFP4_BLOCK
+         : dtype == CUBINET_MXFP4 || dtype == CUBINET_MXFP8 ? MX_BLOCK
+                                                            : 0;
+}
+
+static inline bool is_block_scaled(cubinet_dtype dtype) {
+  return scaled_block(dtype) != 0;
+}
+
+static inline bool needs_packing(cubinet_dtype dtype) {
+  return dtype == CUBINET_INT4 || dtype == CUBINET_INT8 || is_block_scaled(dtype);
 }
 
 /* Of activations of the type `x_dtype`. */

@@ -2,23 +2,25 @@
 
 #include "ops/shared/matrix.h"
 
-/* X(field, lowest bit, bits, unit). The version keeps its place for good. */
+/* X(field, lowest bit, bits, unit, least). The version keeps its place for good. */
 /* clang-format off */
 #define TAG_FIELDS(X)                                                                              \
-  X(version, 59, 5, 1) X(is_fine, 58, 1, 1) X(dtype, 56, 2, 1) X(w_dtype, 53, 3, 1) X(group_shift, 50, 3, 1)            \
-  X(has_scales, 49, 1, 1) X(zeros, 47, 2, 1) X(has_order, 46, 1, 1) X(k, 24, 22, 8) X(n, 0, 24, 1)
+  X(version, 59, 5, 1, 0) X(is_fine, 58, 1, 1, 0) X(dtype, 56, 2, 1, 0)                            \
+  X(w_dtype, 53, 3, 1, CUBINET_INT8) X(group_shift, 50, 3, 1, 0) X(has_scales, 49, 1, 1, 0)        \
+  X(zeros, 47, 2, 1, 0) X(has_order, 46, 1, 1, 0) X(k, 24, 22, 8, 0) X(n, 0, 24, 1, 0)
 /* clang-format on */
 
 uint64_t packing_tag(const Packing *packing) {
   uint64_t tag = 0;
-#define PUT_FIELD(field, bit, bits, unit) tag |= (uint64_t)(packing->field / (unit)) << (bit);
+#define PUT_FIELD(field, bit, bits, unit, least)                                                   \
+  tag |= (uint64_t)((packing->field - (least)) / (unit)) << (bit);
   TAG_FIELDS(PUT_FIELD)
   return tag;
 }
 
 Packing read_tag(uint64_t tag) {
-#define TAKE_FIELD(field, bit, bits, unit)                                                         \
-  .field = (int)(tag >> (bit) & ((1U << (bits)) - 1)) * (unit),
+#define TAKE_FIELD(field, bit, bits, unit, least)                                                  \
+  .field = (int)(tag >> (bit) & ((1U << (bits)) - 1)) * (unit) + (least),
   return (Packing){TAG_FIELDS(TAKE_FIELD)};
 }
 
@@ -34,7 +36,8 @@ static size_t panel_offset(const Packing *packing) {
 
 /* Of a K block's scales, and again of its zeros. */
 static int entry_bytes(const Packing *packing) {
-  return (K_BLOCK >> packing->group_shift) * PANEL_CHANNELS * (is_fp4(packing->w_dtype) ? 1 : 2);
+  return (K_BLOCK >> packing->group_shift) * PANEL_CHANNELS *
+         (is_block_scaled(packing->w_dtype) ? 1 : 2);
 }
 
 static int k_block_bytes(const Packing *packing) {

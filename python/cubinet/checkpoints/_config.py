@@ -142,7 +142,7 @@ def _read_groups(reader: _Reader) -> None:
 
 
 def _compressed_tensors(reader: _Reader) -> str:
-    formats = ["pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack"]
+    formats = ["pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8"]
     accepted = [f"{name}-quantized" for name in formats]
     reader.choose("format", *accepted, "mixed-precision")
     _check_everywhere(reader.get("config_groups"), "format", *accepted)
@@ -153,7 +153,9 @@ def _compressed_tensors(reader: _Reader) -> str:
 
 def _modelopt(reader: _Reader) -> str:
     reader.asked |= {"quant_algo", "quantized_layers"}
-    algorithms = "fp8 fp8_per_channel_per_token fp8_pb_wo nvfp4 w4a16_nvfp4 nvfp4_awq w4a16_awq"
+    algorithms = (
+        "fp8 fp8_per_channel_per_token fp8_pb_wo mxfp8 nvfp4 w4a16_nvfp4 nvfp4_awq w4a16_awq"
+    )
     _check_everywhere(reader.config, "quant_algo", *algorithms.split(), "mixed_precision")
     _read_groups(reader)
     return ""

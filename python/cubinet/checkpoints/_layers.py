@@ -149,10 +149,22 @@ def _fp8(
     )
 
 
+def _is_plain_fp8(tensors: _Tensors, k: int) -> bool:
+    """MXFP8 has a byte of scale for each 32 columns of each row."""
+    weight, scales = tensors.get("weight"), tensors.get("weight_scale")
+    if weight is None or weight.dtype != torch.float8_e4m3fn:
+        return False
+    return scales is None or scales.itemsize > 1 or scales.shape != (len(weight), ceil_div(k, 32))
+
+
 def _pack(tensors: _Tensors, scheme: Scheme, k: int, dtype: torch.dtype) -> PackedWeights:
     if "qweight" in tensors:
         return _gptq_or_awq(tensors, scheme, k, dtype)
     codes = _Tensors(tensors).take("weight_packed", "weight")
+    if codes.dtype == torch.float8_e4m3fn:
+        return pack(
+            tensors.take("weight"), tensors.take("weight_scale"), format="mxfp8", dtype=dtype
+        )
     if codes.dtype == torch.int32:
         return _packed_integers(tensors, scheme, k, dtype)
     if codes.dtype == torch.uint8 and codes.shape[1] != k:
@@ -175,7 +187,7 @@ def make_linear(
     """
     left = _Tensors({name: tensor for name, tensor in tensors.items() if name not in UNUSED})
     bias = left.pop("bias", None)
-    if "weight" in left and left["weight"].dtype == torch.float8_e4m3fn:
+    if _is_plain_fp8(left, k):
         layer = _fp8(left, scheme, bias, dtype)
     else:
         layer = nn.PackedLinear(

@@ -15,7 +15,13 @@ from cubinet.ops._description import (
 )
 from cubinet.ops._operator import NEW, Operator, Options, parameters_of
 
-FORMATS = {"int4": capi.INT4, "int8": capi.INT8, "nvfp4": capi.NVFP4, "mxfp4": capi.MXFP4}
+FORMATS = {
+    "int4": capi.INT4,
+    "int8": capi.INT8,
+    "nvfp4": capi.NVFP4,
+    "mxfp4": capi.MXFP4,
+    "mxfp8": capi.MXFP8,
+}
 _LAYOUTS = {
     "plain": capi.LAYOUT_PLAIN,
     "gptq": capi.LAYOUT_GPTQ,
@@ -31,7 +37,7 @@ class PackedWeights(NamedTuple):
     Args:
         data: The packed bytes.
         packing: The tag that says how they are packed.
-        format: "int4", "int8", "nvfp4" or "mxfp4".
+        format: "int4", "int8", "nvfp4", "mxfp4" or "mxfp8".
         dtype: Of the activations.
         n: Output channels.
         k: Input channels.
@@ -48,7 +54,7 @@ class PackedWeights(NamedTuple):
 def _shape(codes: Tensor, scales: Tensor, format: str, layout: str) -> tuple[int, int]:
     if codes.dim() != 2 or scales.dim() == 0:
         raise ValueError("codes must have two axes, and scales at least one")
-    per_byte = 1 if format == "int8" else 2
+    per_byte = 1 if format in ("int8", "mxfp8") else 2
     if layout == "awq":
         return scales.shape[-1], codes.shape[0]
     if layout in ("gptq", "gptq_v2"):
@@ -97,11 +103,14 @@ def _query(has_zeros: bool, has_order: bool, *shape: Any) -> tuple[int, int]:
 _query = torch.compiler.assume_constant_result(_query)
 
 
-def _describe_fp4(call: Description) -> None:
+def _describe_blocks(call: Description) -> None:
     args = call.args
     is_nvfp4 = args.w_dtype == capi.NVFP4
-    call.forbid("zeros group_index", "FP4 weights have none")
-    call.packed("codes", torch.uint8, (args.n, args.k // 2))
+    call.forbid("zeros group_index", "FP4 and MXFP8 weights have none")
+    if args.w_dtype == capi.MXFP8:
+        call.packed("codes", torch.float8_e4m3fn, (args.n, args.k))
+    else:
+        call.packed("codes", torch.uint8, (args.n, args.k // 2))
     own = torch.float8_e4m3fn if is_nvfp4 else getattr(torch, "float8_e8m0fnu", torch.uint8)
     scales, blocks = (
         call.check("scales", own, torch.uint8),
@@ -146,7 +155,7 @@ def _describe(call: Description, options: Options) -> None:
     if options.format in ("int4", "int8"):
         _describe_integers(call, options.layout)
     else:
-        _describe_fp4(call)
+        _describe_blocks(call)
 
 
 def pack(
@@ -170,14 +179,14 @@ def pack(
         codes: The quantised values (`qweight`), in the shape and dtype that the layout has.
         scales: The scales of their groups or blocks.
         zeros: The zero points (`qzeros`), or None for symmetric weights.
-        format: "int4", "int8", "nvfp4" or "mxfp4".
+        format: "int4", "int8", "nvfp4", "mxfp4" or "mxfp8".
         layout: "plain", "gptq", "gptq_v2", "awq" or "compressed_tensors".
         dtype: Of the activations that the weights will meet: fp16 or bf16.
         group_size: 0 for a whole channel. It follows from the shapes, unless several would fit.
         group_index: int32 `[k]`, the `g_idx` of an act-order checkpoint.
         global_scale: NVFP4's fp32 scale of the whole tensor.
         global_divides: That scale divides, as in compressed-tensors.
-        scale_layout: Of FP4 scales: "linear", "8x4" or "128x4".
+        scale_layout: Of FP4 and MXFP8 scales: "linear", "8x4" or "128x4".
         dependent_launch: The call may start under the stream's previous kernel (PDL).
     """
     n, k = _shape(codes, scales, format, layout)

@@ -33,6 +33,7 @@ static bool take_weights(const char **text, GemmSpec *spec) {
                   : take_word(text, "int8/")  ? CUBINET_INT8
                   : take_word(text, "nvfp4/") ? CUBINET_NVFP4
                   : take_word(text, "mxfp4/") ? CUBINET_MXFP4
+                  : take_word(text, "mxfp8/") ? CUBINET_MXFP8
                   : take_word(text, "fp8/")   ? CUBINET_E4M3
                   : take_word(text, "bf16/")  ? CUBINET_BF16
                                               : 0;

@@ -89,11 +89,13 @@ static void create_integers(GemmCase *test, double size, Random *random) {
     test->group_index = create_shuffled_groups(spec->k, group_size, random);
 }
 
-static void create_fp4(GemmCase *test, double size, Random *random) {
+static void create_floats_in_blocks(GemmCase *test, double size, Random *random) {
   const GemmSpec *spec = &test->spec;
   const size_t count = scale_count(spec->scale_layout, (size_t)spec->n,
                                    ceiling(spec->k, spec->w_dtype == CUBINET_NVFP4 ? 16 : 32));
-  test->codes = create_noise((size_t)spec->n * (size_t)spec->k / 2, random);
+  const bool is_fp8 = spec->w_dtype == CUBINET_MXFP8;
+  test->codes = is_fp8 ? create_matrix(CUBINET_E4M3, spec->n, spec->k, 0, 100, random)
+                       : create_noise((size_t)spec->n * (size_t)spec->k / 2, random);
   if (spec->w_dtype == CUBINET_NVFP4) {
     test->pack.flags = spec->global == GLOBAL_DIVIDES ? CUBINET_PACK_GLOBAL_DIVIDES : 0;
     test->w_global = create_global(spec->global, size / 600, random);
@@ -103,7 +105,8 @@ static void create_fp4(GemmCase *test, double size, Random *random) {
   }
   test->scales = create_repeating(count);
   for (size_t i = 0; i < test->scales.period; ++i)
-    test->scales.host[i] = (unsigned char)(127 + ilogb(size) - random_below(random, 6));
+    test->scales.host[i] =
+        (unsigned char)(127 + ilogb(is_fp8 ? size / 32 : size) - random_below(random, 6));
   upload(&test->scales);
 }
 
@@ -114,7 +117,6 @@ static void queue_packing(const void *args, Verdict *verdict) {
 
 static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *verdict) {
   const GemmSpec *spec = &test->spec;
-  const bool is_fp4 = spec->w_dtype == CUBINET_NVFP4 || spec->w_dtype == CUBINET_MXFP4;
   cubinet_pack_args *pack = &test->pack;
   *pack = (cubinet_pack_args){.size = sizeof *pack,
                               .dtype = spec->dtype,
@@ -125,7 +127,7 @@ static bool pack_weights(GemmCase *test, double size, Random *random, Verdict *v
                               .group_size = spec->group_size,
                               .scale_layout = spec->scale_layout,
                               .kernel_name = spec->pack_kernel_name};
-  (is_fp4 ? create_fp4 : create_integers)(test, size, random);
+  (spec->w_dtype >= CUBINET_NVFP4 ? create_floats_in_blocks : create_integers)(test, size, random);
   pack->codes = device_pointer(&test->codes, 0);
   pack->scales = device_pointer(&test->scales, 0);
   pack->zeros = device_pointer(&test->zeros, 0);

@@ -69,7 +69,7 @@ size_t scale_count(int layout, size_t rows, size_t columns) {
 double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   const cubinet_pack_args *shape = &weights->shape;
   const size_t channels = (size_t)shape->n, depth = (size_t)shape->k;
-  const size_t bits = shape->w_dtype == CUBINET_INT8 ? 8 : 4, per_word = 32 / bits;
+  const size_t bits = format_bits(shape->w_dtype), per_word = 32 / bits;
   const size_t groups = ceiling(depth, (size_t)shape->group_size);
   const size_t group = weights->group_index != NULL ? (size_t)weights->group_index[k]
                                                     : k / (size_t)shape->group_size;
@@ -84,10 +84,11 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   switch (shape->layout) {
   case CUBINET_LAYOUT_PLAIN:
     code = field(byte_at(weights->codes, (n * depth + k) * bits / 8), bits == 4 ? k % 2 : 0, bits);
-    if (shape->w_dtype == CUBINET_NVFP4 || shape->w_dtype == CUBINET_MXFP4) {
+    if (shape->w_dtype >= CUBINET_NVFP4) {
       const unsigned scale =
           byte_at(weights->scales, scale_place(shape->scale_layout, n, group, groups));
-      return e2m1_value((unsigned)code) * weights->global *
+      return (bits == 8 ? decode_value(CUBINET_E4M3, (uint16_t)code) : e2m1_value((unsigned)code)) *
+             weights->global *
              (shape->w_dtype == CUBINET_NVFP4 ? decode_value(CUBINET_E4M3, (uint16_t)scale)
                                               : ldexp(1, (int)scale - 127));
     }

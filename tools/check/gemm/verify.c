@@ -47,7 +47,7 @@ static void read_channel(const GemmCase *test, size_t n, double *values) {
     weights.shape.scale_dtype = spec->dtype;
   if (spec->group_size == 0)
     weights.shape.group_size = spec->w_dtype == CUBINET_NVFP4   ? 16
-                               : spec->w_dtype == CUBINET_MXFP4 ? 32
+                               : spec->w_dtype >= CUBINET_MXFP4 ? 32
                                                                 : spec->k;
   for (size_t i = 0; i < k; ++i)
     values[i] = weight_at(&weights, n, i);

@@ -5,7 +5,7 @@ static const Flag
     weight_flag = {"weight",
                    "FORMAT",
                    &weight_formats,
-                   "GEMM: int8, int4, fp8-block, nvfp4, mxfp4, bf16 or fp16",
+                   "GEMM: int8, int4, fp8-block, nvfp4, mxfp4, mxfp8, bf16 or fp16",
                    true,
                    "weight"},
     act_dtype_flag = {"act-dtype",
@@ -31,10 +31,10 @@ static int dtype_of(void) {
 
 /* The formats with blocks of their own take no group size, but people may spell it out. */
 static int group_size_of(cubinet_dtype w_dtype) {
-  const int own = w_dtype == CUBINET_NVFP4   ? 16
-                  : w_dtype == CUBINET_MXFP4 ? 32
-                  : w_dtype == CUBINET_E4M3  ? 128
-                                             : 0;
+  const int own = w_dtype == CUBINET_NVFP4                               ? 16
+                  : w_dtype == CUBINET_MXFP4 || w_dtype == CUBINET_MXFP8 ? 32
+                  : w_dtype == CUBINET_E4M3                              ? 128
+                                                                         : 0;
   const int given = value_or(&group_size_flag, w_dtype == CUBINET_INT4 ? USUAL_GROUP_SIZE : 0);
   return given == own ? 0 : given;
 }

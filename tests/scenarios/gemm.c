@@ -98,7 +98,7 @@ SCENARIO("gemm/refusals", refusals_touch_nothing, OPEN_GPU) {
   args = test.args;
   args.w_packing += UINT64_C(1) << 59;
   EXPECT(cubinet_gemm(&args, gpu.stream) == CUBINET_INVALID_ARGUMENT &&
-         error_names("layout version 2"));
+         error_names("stands for layout version"));
   expect_all(&test, 0xffff, 0xffff);
   destroy_gemm_case(&test);
 }

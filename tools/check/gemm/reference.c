@@ -69,7 +69,8 @@ size_t scale_count(int layout, size_t rows, size_t columns) {
 double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   const cubinet_pack_args *shape = &weights->shape;
   const size_t channels = (size_t)shape->n, depth = (size_t)shape->k;
-  const size_t bits = format_bits(shape->w_dtype), per_word = 32 / bits;
+  const size_t bits = shape->w_dtype == CUBINET_INT8 || shape->w_dtype == CUBINET_MXFP8 ? 8 : 4,
+               per_word = 32 / bits;
   const size_t groups = ceiling(depth, (size_t)shape->group_size);
   const size_t group = weights->group_index != NULL ? (size_t)weights->group_index[k]
                                                     : k / (size_t)shape->group_size;

@@ -8,12 +8,13 @@ static void check_groups(const Entry *entry, bool has_options) {
   enum { SHORT = SHORTEST_PREFIX + 64, LONG = 2 * SHORTEST_PREFIX + 128 };
   const int lengths[] = {LONG + 1,  SHORT + 70, LONG + 200, SHORT,     0,         LONG,
                          SHORT + 3, 700,        LONG + 17,  SHORT + 9, LONG + 64, SHORT + 40};
+  const int queries[] = {1, 1, 1, 1, 1, 1, 2, 0, 1, 1, 1, 1};
   const Prefix prefixes[] = {{0},        {0}, {0, LONG}, {1, SHORT}, {0},       {0, LONG},
                              {1, SHORT}, {0}, {0, LONG}, {1, SHORT}, {0, LONG}, {0, SHORT}};
   AttentionSpec spec = {LENGTHS(lengths), .prefixes = prefixes, .kv_heads = 1, .q_per_kv = 3,
                         .page_size = 16,  .sm_budget = 2,       .peaked = true};
   if (has_options) {
-    spec.queries = (int[]){1, 1, 1, 1, 1, 1, 2, 0, 1, 1, 1, 1};
+    spec.queries = queries;
     spec.kv_heads = spec.q_per_kv = 2;
     spec.head_dim = property(entry, "head_dim") - 16;
     spec.page_size = 4;

@@ -11,11 +11,13 @@ extern "C" {
 #endif
 
 enum {
-  CUBINET_PACK_FP32_SCALES = 1,   /* the same as a scale_dtype of CUBINET_FP32 */
-  CUBINET_PACK_GLOBAL_DIVIDES = 2 /* global_scale holds the reciprocal, as in compressed-tensors */
+  CUBINET_PACK_FP32_SCALES = 1,    /* the same as a scale_dtype of CUBINET_FP32 */
+  CUBINET_PACK_GLOBAL_DIVIDES = 2, /* global_scale holds the reciprocal, as in compressed-tensors */
+  CUBINET_PACK_GLOBAL_OF_ROWS = 4  /* global_scale is [n], as for the parts of a fused layer */
 };
 
-/* With b bits a code and G groups. Words are int32, low bits first. */
+/* With b bits a code and G groups. Words are int32, low bits first. A partial word, or
+ * in the plain layout a partial byte, is padded. */
 enum {
   /* codes [n][k], signed or floats; scales [G][n], or [n][G] for floats; added zeros [G][n] */
   CUBINET_LAYOUT_PLAIN = 0,
@@ -38,7 +40,7 @@ typedef struct cubinet_pack_args {
   int32_t layout;        /* CUBINET_LAYOUT_... */
   int32_t n;
   int32_t k;
-  int32_t group_size;        /* a multiple of 32; 0 for all of k, or for FP4 and MXFP8 */
+  int32_t group_size;        /* a multiple of 16; 0 for all of k, or for FP4 and MXFP8 */
   cubinet_dtype scale_dtype; /* of integer weights: CUBINET_FP16, _BF16 or _FP32; 0 for dtype */
   int32_t scale_layout;      /* of FP4 and MXFP8 weights: CUBINET_SCALE_LAYOUT_... */
 
@@ -52,6 +54,11 @@ typedef struct cubinet_pack_args {
   void *packed; /* aligned to 16 bytes, or better to 128 */
   uint64_t packed_bytes;
   const char *kernel_name;
+
+  /* For a group_index whose groups are uneven, as in a shard along k; otherwise both 0. Each group
+   * is then padded to a multiple of group_size, which is the caller's to choose. */
+  int32_t groups;   /* G, up to 4,096; some may be empty */
+  int32_t padded_k; /* the sum of the padded groups */
 } cubinet_pack_args;
 
 /* The buffer's size, and the number that describes it to cubinet_gemm. Of the pointers it asks only

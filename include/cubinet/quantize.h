@@ -18,7 +18,7 @@ typedef struct cubinet_quantize_args {
   uint32_t size;
   uint32_t flags;          /* CUBINET_QUANTIZE_... */
   cubinet_dtype dtype;     /* of x: CUBINET_FP16 or CUBINET_BF16 */
-  cubinet_dtype out_dtype; /* CUBINET_E4M3 or CUBINET_NVFP4 */
+  cubinet_dtype out_dtype; /* CUBINET_E4M3, _INT8 or _NVFP4 */
   int32_t m;               /* 0 does nothing */
   int32_t k;               /* a multiple of 8; of 16 for NVFP4 */
   const void *x;           /* [m][k], aligned to 16 bytes */
@@ -26,14 +26,19 @@ typedef struct cubinet_quantize_args {
   void *out; /* the same */
   int64_t out_stride;
 
-  cubinet_block_scales scales; /* written for e4m3; no two may share a place */
+  cubinet_block_scales
+      scales; /* written for e4m3, and one a row for int8; no two may share a place */
 
   /* For NVFP4. The padding of a tiled layout is written too, with zeros. */
   void *nvfp4_scales;
-  const float *global_scale; /* read; or null */
+  const float *global_scale; /* read; or null. For int8 it is a static scale */
   int32_t scale_layout;      /* CUBINET_SCALE_LAYOUT_... */
   int32_t unused;            /* must be 0 */
   const char *kernel_name;
+
+  /* For int8 that is not symmetric; otherwise null. */
+  int32_t *zero_points;             /* written, with the row_stride of scales */
+  const int32_t *global_zero_point; /* read, with a global_scale: from -128 to 127 */
 } cubinet_quantize_args;
 
 /* Says what the call would launch; see core.h. There is no workspace. */

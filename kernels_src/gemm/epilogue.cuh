@@ -21,7 +21,7 @@ public:
   DEVICE EpilogueInputs(const GemmParams &params, int channel) {
     const OutputParams &out = params.out;
     const u32 own = u32(row_of_channel(params, min(channel, params.n - 1)));
-    if (!kDense && out.channel_scales != nullptr)
+    if (DENSE != 2 && out.channel_scales != nullptr)
       scale_ = ptx::load_constant(out.channel_scales + own * out.channel_scale_stride);
     if (out.bias != nullptr)
       bias_ = ptx::load_constant(out.bias + own);

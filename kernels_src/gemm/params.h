@@ -30,7 +30,8 @@ enum {
   METHOD_WGMMA   /* a persistent kernel, or for split-K a cluster that adds its parts itself */
 };
 
-/* With 16-bit weights a K block is half as long, so that its rows are 128 bytes too. */
+/* Dense weights are those of x's own type, 16 bits or int8, which the tensor cores take as they
+ * are. With 16 bits a K block is half as long, so that its rows are 128 bytes too. */
 enum { DENSE_K_BLOCK = K_BLOCK / 2, DENSE_BOX_ROWS = 32 };
 
 enum { MOST_CLUSTER_BLOCKS = 8 };
@@ -43,6 +44,9 @@ enum { MOST_NARROW_TILES = 16 };           /* of tokens */
 /* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
  * These lengths keep that under half of the promised error. */
 enum { LONGEST_FP16_SUM = 1 << 16, LONGEST_BF16_SUM = 1 << 18 };
+
+/* So many products of a weight and an activation, less its zero point, always fit 32 bits. */
+enum { LONGEST_INT8_SUM = 1 << 16 };
 
 /* The rows of the boxes in which a side of a Hopper tile is moved. */
 #define BOX_ROWS_OF(side)                                                                          \
@@ -97,14 +101,21 @@ typedef struct PrepareParams {
   const unsigned short *input_scales; /* [k], or null */
   const unsigned char *nvfp4_scales;  /* null unless x is NVFP4 */
   int scale_layout;
-  Divisor chunks; /* of eight columns, in a row */
+  int columns;    /* of x; the main kernel's k counts the weights' padding too */
+  Divisor chunks; /* of eight columns, in a row of the result */
 } PrepareParams;
 
 /* In both gated forms, the kernels see the gate of result i as channel 2i and its partner as
  * channel 2i + 1. With halves, those are rows i and n / 2 + i of the weights and the bias. */
 enum { GATING_NONE, GATING_INTERLEAVED, GATING_HALVES };
 
-/* What only 16-bit weights take. */
+/* Of int8 activations. */
+typedef struct ZeroPointParams {
+  const int *of_tokens;   /* with the row stride of their scales; or null */
+  const int *weight_sums; /* [n] */
+} ZeroPointParams;
+
+/* What only dense weights take. */
 typedef struct DenseParams {
   MatrixParams residual; /* added last; or null */
   long long x_batch_stride;
@@ -113,7 +124,7 @@ typedef struct DenseParams {
   Nonlinearity function;
   int gating;
   int has_fp32_y;
-  int is_fused; /* the epilogue does more than that of quantised weights can */
+  int is_fused; /* the epilogue does more than that of other weights can */
 } DenseParams;
 
 typedef struct GemmParams {
@@ -134,7 +145,10 @@ typedef struct GemmParams {
   int box_tokens; /* sm90: of the boxes in which x is loaded */
   MatrixParams w; /* unless they are packed */
   BlockScaleParams x_scales;
-  BlockScaleParams w_scales;
+  union {
+    BlockScaleParams w_scales; /* of e4m3 */
+    ZeroPointParams zero_points;
+  };
   int gathers_scales;  /* sm90: those of x do not lie in aligned chunks along the tokens */
   int stages;          /* sm90: of its ring, those in use */
   int streams_weights; /* sm90: they are the first to leave L2 */

@@ -1,5 +1,6 @@
 // Writes x to the workspace as the main kernel needs it: in 16 bits, times its scales, and with its
-// columns in the order of the weights'. A thread has eight columns of one token.
+// columns in the order of the weights' and zeros where those are padded. A thread has eight columns
+// of one token.
 //
 // There is no shared memory and no barrier. The main kernel may start early (PDL), but waits for
 // this grid before it reads x.
@@ -30,13 +31,14 @@ DEVICE void read_nvfp4(float (&x)[8], const GemmParams &params, u32 token, u32 c
 
 template <class Format>
 DEVICE void read_columns(float (&x)[8], const GemmParams &params, const void *row, u32 chunk) {
-  if (params.packed.order == nullptr)
+  const int *order = params.packed.order;
+  if (order == nullptr && params.prepare.columns == params.k)
     return format::unpack_chunk<Format>(x, item_at<uint4>(row, chunk));
 #pragma unroll
   for (u32 i = 0; i < 8; ++i) {
-    // The bound keeps a buffer that is not what its tag says from leading outside x.
-    const u32 column = min(item_at<u32>(params.packed.order, 8 * chunk + i), u32(params.k) - 1);
-    x[i] = Format::first(item_at<u16>(row, column));
+    // The bound also keeps a buffer that is not what its tag says from leading outside x.
+    const u32 column = order != nullptr ? item_at<u32>(order, 8 * chunk + i) : 8 * chunk + i;
+    x[i] = column < u32(params.prepare.columns) ? Format::first(item_at<u16>(row, column)) : 0;
   }
 }
 

@@ -5,27 +5,30 @@
 #include "common/warp.cuh"
 #include "gemm/params.h"
 
-// A variant for 16-bit weights defines this.
+// A variant for dense weights defines this as the bytes of one.
 #ifndef DENSE
 #define DENSE 0
 #endif
 
-constexpr bool kDense = DENSE;
+constexpr bool kDense = DENSE != 0;
 
-// The same kernels serve NVFP4 and MXFP4 weights, and either output from e4m3 activations.
+// The same kernels serve NVFP4 and MXFP4 weights, and either output from 8-bit activations.
 // clang-format off
+#define HAS_BYTES(x) ((x) == CUBINET_E4M3 || (x) == CUBINET_INT8)
+#define HAS_BYTE_ROWS(w, x) ((w) == CUBINET_E4M3 || (x) == CUBINET_INT8)
 #define GEMM_PROPERTIES(w, x, most_m, least_group, how, tokens, channels, depth)                   \
   KERNEL_PROPERTIES(GemmProperties,                                                                \
     .weight = {w, (w) == CUBINET_NVFP4 ? CUBINET_MXFP4 : int(w)},                                  \
     .act_dtype = (x),                                                                              \
-    .dtype = {(x) == CUBINET_E4M3 ? CUBINET_FP16 : int(x),                                         \
-              (x) == CUBINET_E4M3 ? CUBINET_BF16 : int(x)},                                        \
+    .dtype = {HAS_BYTES(x) ? CUBINET_FP16 : int(x), HAS_BYTES(x) ? CUBINET_BF16 : int(x)},         \
     .m = {1, most_m}, .n = {1, GEMM_MOST_N},                                                       \
-    .k = {8, (w) == CUBINET_E4M3 && (x) == CUBINET_BF16 && (how) == METHOD_WGMMA                   \
+    .k = {8, (x) == CUBINET_INT8 ? int(LONGEST_INT8_SUM)                                           \
+             : (w) == CUBINET_E4M3 && (x) == CUBINET_BF16 && (how) == METHOD_WGMMA                 \
                  ? int(LONGEST_BF16_SUM) : int(GEMM_MOST_K),                                       \
-          (w) == CUBINET_E4M3 && (how) == METHOD_NARROW ? 16 : 8},                                 \
-    .group_size = {0, 128, least_group},                                                           \
-    .row_alignment = {(w) == CUBINET_E4M3 && (how) != METHOD_TILED ? 16 : 8, 16, 8},               \
+          HAS_BYTE_ROWS(w, x) && (how) == METHOD_NARROW ? 16 : 8},                                 \
+    .group_size = {SMALL_GROUPS ? LEAST_GROUP : 0, SMALL_GROUPS ? LEAST_GROUP : K_BLOCK,           \
+                   least_group},                                                                   \
+    .row_alignment = {HAS_BYTE_ROWS(w, x) && (how) != METHOD_TILED ? 16 : 8, 16, 8},               \
     .method = (how), .tile_m = (tokens), .tile_n = (channels), .stages = (depth))
 // clang-format on
 
@@ -93,7 +96,7 @@ DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int ch
                      quarter);
   } else {
     const int first = k_blocks.first * K_BLOCK,
-              bytes = min(count * K_BLOCK, (kDense ? 2 : 1) * params.k - first) & -16;
+              bytes = min(count * K_BLOCK, (DENSE == 2 ? 2 : 1) * params.k - first) & -16;
     if (bytes > 0)
       ptx::prefetch_l2(params.w.data +
                            ((row_of_channel(params, channel) * params.w.stride + first) & -16),

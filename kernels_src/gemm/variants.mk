@@ -25,6 +25,15 @@ $(foreach format,fp16 bf16,\
     $(foreach tokens,32 64 96 128 160 192 $(if $(filter %8,$(codes)),,256),\
       $(call packed_hopper,$(codes),$(format),$(tokens)))))
 
+# Integers in groups of 16 are rare. The narrow kernels serve them, and a few tiles of their own.
+small_groups = CODES=$1 FORMAT=$2 SMALL_GROUPS=1
+$(foreach format,fp16 bf16,$(foreach codes,int4 int8,\
+  $(call variant,gemm_tiled_$(codes)_$(format)_g16_m64,gemm/packed/tiled.cu,\
+    $(call small_groups,$(codes),$(format)) TOKENS=64)\
+  $(foreach tokens,64 192,\
+    $(call variant_for,90a,gemm_hopper_$(codes)_$(format)_g16_m$(tokens),gemm/packed/sm90.cu,\
+      $(call small_groups,$(codes),$(format)) COLUMNS=$(tokens) GROUPS=2 SLABS=1 BLOCKS=1))))
+
 # e4m3 weights. The first two take the activations' format.
 fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2n16,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2)
 fp8_tiled = $(call variant,gemm_tiled_e4m3_$1_m$2,gemm/fp8/tiled.cu,FORMAT=$1 TOKENS=$2 $(BRIM))
@@ -53,13 +62,14 @@ fp8_upcast = $(call variant_for,90a,gemm_hopper_e4m3_$1_m$2,gemm/fp8/upcast_sm90
 $(foreach tokens,32 64 96 128 160,$(foreach format,fp16 bf16,$(call fp8_upcast,$(format),$(tokens))))
 $(call fp8_upcast,bf16,192)
 
-# 16-bit weights. Each takes the format, the tile's name and its macros.
-dense = $(call variant,gemm_$1_$2_$2_$3,gemm/dense/$1.cu,DENSE=1 FORMAT=$2 $4)
+# Dense weights. Each takes the format, the tile's name and its macros.
+dense_macros = FORMAT=$1 DENSE=$(if $(filter int8,$1),1,2)
+dense = $(call variant,gemm_$1_$2_$2_$3,gemm/dense/$1.cu,$(call dense_macros,$2) $4)
 dense_hopper = $(call variant_for,90a,gemm_hopper_$1_$1_$2,gemm/dense/sm90.cu,\
-  DENSE=1 FORMAT=$1 SLABS=1 $3)
+  $(call dense_macros,$1) SLABS=1 $3)
 
 $(call variant,gemm_combine_dense,gemm/combine.cu,DENSE=1)
-$(foreach format,fp16 bf16,\
+$(foreach format,fp16 bf16 int8,\
   $(call dense,narrow,$(format),m8n16,TOKENS=8 STRIPS=1)\
   $(call dense,narrow,$(format),m16n16,TOKENS=16 STRIPS=1)\
   $(call dense,narrow,$(format),m16n32,TOKENS=16 STRIPS=2 $(BRIM))\

@@ -52,7 +52,8 @@ DEVICE float scale_channel(const PackParams &params, int channel, u32 largest) {
   if (params.packed.scale_bytes == 0 && channel < params.n)
     scale = read_number(params, params.scales, channel, 0);
   if (params.global_scale != nullptr) {
-    const float global = ptx::load_constant(params.global_scale);
+    const float global = ptx::load_constant(params.global_scale +
+                                            i64(min(channel, params.n - 1)) * params.global_stride);
     scale = params.global_divides ? scale / global : scale * global;
   }
   reinterpret_cast<float *>(params.packed.header + PACKED_HEADER_BYTES)[channel] = scale;
@@ -112,11 +113,19 @@ private:
   static DEVICE int channel_of(int row) {
     return int(blockIdx.x) * STRIP_CHANNELS + row;
   }
+
+  // The checkpoint's, or -1 for padding.
+  DEVICE int source_of(int column) const {
+    if (params_.packed.order != nullptr && column < params_.depth)
+      return ptx::load_constant(params_.packed.order + column);
+    return column < params_.k ? column : -1;
+  }
   DEVICE bool has(int row, int column) const {
-    return channel_of(row) < params_.n && column < params_.k;
+    return channel_of(row) < params_.n && source_of(column) >= 0;
   }
   DEVICE int group_of(int column) const {
-    return int(u32(column) / u32(params_.group_size));
+    return params_.is_uneven ? ptx::load_constant(params_.group_index + source_of(column))
+                             : int(u32(column) / u32(params_.group_size));
   }
 
   DEVICE u32 pack_numbers(float first, float second) const {
@@ -148,10 +157,7 @@ private:
       return u32(zero_point_at(row, column >> packed.group_shift << packed.group_shift));
     if (!has(row, column))
       return Codes::kHasZeros ? 1 << (kBits - 1) : 0;
-    const int *order = packed.order;
-    const u32 code =
-        read_code<kBits>(params_.codes, channel_of(row),
-                         order != nullptr ? ptx::load_constant(order + column) : column);
+    const u32 code = read_code<kBits>(params_.codes, channel_of(row), source_of(column));
     if (Codes::kHasZeros)
       return code;
     const float scale = number_at(params_.scales, row, column);

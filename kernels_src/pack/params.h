@@ -7,6 +7,8 @@
 #define PACK_ROLE(X) X(weight, DTYPE) X(dtype, DTYPE)
 DECLARE_ROLE(Pack, PACK_ROLE);
 
+enum { MOST_UNEVEN_GROUPS = 4096 };
+
 /* What a scale is stored as, besides CUBINET_FP16, CUBINET_BF16 and CUBINET_E4M3. */
 enum { PACK_FP32 = -1, PACK_E8M0 = -2 };
 
@@ -26,14 +28,16 @@ typedef struct SourceParams {
 typedef struct PackParams {
   int n;
   int k;
+  int depth; /* k with the padding of uneven groups */
   int k_blocks;
-  int group_size; /* k, for a whole channel */
+  int group_size; /* k, for a whole channel; or what uneven groups are padded to multiples of */
   int groups;
   int scale_dtype;
   int scale_layout;
   int global_divides;
   int zeros_lack_one; /* as in GPTQ v1 */
-  int unused;
+  int global_stride;  /* 1 if each channel has its own global scale */
+  int is_uneven;
   SourceParams codes;
   SourceParams scales;
   SourceParams zeros;
@@ -42,4 +46,4 @@ typedef struct PackParams {
   PackedParams packed;
 } PackParams;
 
-KERNEL_STATIC_ASSERT(sizeof(PackParams) == 232, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(PackParams) == 240, "host and device must agree on the layout");

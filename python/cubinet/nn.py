@@ -12,7 +12,7 @@ from torch import Tensor
 from cubinet.ops import PackedWeights, gemm, pack, quantize
 from cubinet.ops._backward import forward_only
 
-__all__ = ["AWQLinear", "FP8Linear", "GPTQLinear", "NVFP4Linear", "PackedLinear"]
+__all__ = ["AWQLinear", "FP8Linear", "GPTQLinear", "Int8Linear", "NVFP4Linear", "PackedLinear"]
 
 
 class _Linear(torch.nn.Module):
@@ -32,6 +32,11 @@ class _Linear(torch.nn.Module):
                 "for storing; keep the checkpoint, and make the layer from its tensors again"
             )
         super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _rows_of(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.in_features:
+            raise ValueError(f"x has {x.shape[-1]} channels; the layer takes {self.in_features}")
+        return _aligned(x).contiguous()
 
     def extra_repr(self) -> str:
         shape = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -78,7 +83,8 @@ class GPTQLinear(PackedLinear):
         qweight: int32 `[k * bits / 32, n]`.
         qzeros: int32 `[groups, n * bits / 32]`, or None for symmetric weights.
         scales: `[groups, n]`.
-        g_idx: int32 `[k]`, each column's group, for act-order.
+        g_idx: int32 `[k]`, each column's group, for act-order. A shard along k has the scales of
+            all groups, and needs the group_size.
         bias: `[n]`, or None.
         bits: 4 or 8.
         group_size: From the config; needed where the shapes fit several. -1 is a whole channel.
@@ -101,12 +107,6 @@ class GPTQLinear(PackedLinear):
     ) -> None:
         if bits not in (4, 8) or version not in (1, 2):
             raise ValueError(f"bits is {bits} and version {version}; accepted: 4 or 8, and 1 or 2")
-        if g_idx is not None:
-            group_size = int((g_idx == 0).sum()) if group_size is None else group_size
-            # Without act-order the index says nothing, and using it would cost a launch.
-            columns = torch.arange(len(g_idx), device=g_idx.device)
-            if (g_idx == columns // (group_size if group_size > 0 else len(g_idx))).all():
-                g_idx = None
         weights = pack(
             qweight,
             scales,
@@ -114,6 +114,7 @@ class GPTQLinear(PackedLinear):
             format=f"int{bits}",
             layout="gptq" if version == 1 else "gptq_v2",
             dtype=_dtype_of(scales, dtype),
+            k=None if g_idx is None else len(g_idx),
             group_size=0 if group_size == -1 else group_size,
             group_index=g_idx,
         )
@@ -154,7 +155,7 @@ class NVFP4Linear(PackedLinear):
     Args:
         weight: uint8 `[n, k / 2]`.
         weight_scale: e4m3 `[n, k / 16]`.
-        weight_scale_2: ModelOpt's global scale, which multiplies.
+        weight_scale_2: ModelOpt's global scale, which multiplies; or `[n]`, for a fused layer.
         bias: `[n]`, or None.
         weight_global_scale: In its place, that of compressed-tensors, which divides.
         dtype: Of the activations.
@@ -183,6 +184,12 @@ class NVFP4Linear(PackedLinear):
             global_divides=divides,
         )
         super().__init__(weights, bias)
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """8-bit weights are not packed, so both operands get zeros if k is no multiple of 8."""
+    k = matrix.shape[-1]
+    return matrix if k % 8 == 0 else torch.nn.functional.pad(matrix, (0, -k % 16))
 
 
 def _fp8_scales(scales: Tensor) -> Tensor:
@@ -220,16 +227,15 @@ class FP8Linear(_Linear):
         super().__init__(weight.shape[0], weight.shape[1], bias, dtype)
         self.quantize_input = quantize_input
         # As integers, they are left alone when the model is cast.
-        self._keep("codes", weight.detach().view(torch.uint8))
+        self._keep("codes", _aligned(weight.detach().view(torch.uint8)))
         self._keep("scale_bits", _fp8_scales(weight_scale_inv).view(torch.int32))
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """A bias given here stands for the layer's own."""
         bias = self.bias if bias is None else bias
+        rows = self._rows_of(x)
         codes, x_scales = (
-            quantize(x.contiguous(), dependent_launch=True)
-            if self.quantize_input
-            else (x.contiguous(), None)
+            quantize(rows, dependent_launch=True) if self.quantize_input else (rows, None)
         )
         w, w_scales = self.codes.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
         y = gemm(
@@ -238,6 +244,73 @@ class FP8Linear(_Linear):
             bias,
             w_scales=w_scales,
             x_scales=x_scales,
+            dtype=x.dtype,
+            dependent_launch=True,
+        )
+        return forward_only(y, x)
+
+
+def _float_bits(scales: Tensor | None) -> Tensor | None:
+    """As integers, they are left alone when the model is cast."""
+    return None if scales is None else scales.detach().float().flatten().view(torch.int32)
+
+
+class Int8Linear(_Linear):
+    """W8A8 on the integer tensor cores, from compressed-tensors' `int-quantized` format.
+
+    Args:
+        weight: int8 `[n, k]`.
+        weight_scale: One for each row, or for the whole.
+        bias: `[n]`, or None.
+        input_scale: The static scale of the activations, or None to find one for each token.
+        input_zero_point: The static zero point that goes with it, or None.
+        symmetric_input: Without a static scale, False gives each token a zero point.
+        dtype: Of the activations and the bias.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        input_scale: Tensor | None = None,
+        input_zero_point: Tensor | None = None,
+        symmetric_input: bool = True,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        if weight.dtype != torch.int8 or weight.dim() != 2:
+            raise TypeError("weight must be a matrix of torch.int8")
+        if input_scale is None and input_zero_point is not None:
+            raise ValueError("input_zero_point is given, but no input_scale")
+        super().__init__(weight.shape[0], weight.shape[1], bias, dtype)
+        has_points = not symmetric_input if input_scale is None else input_zero_point is not None
+        self._keep("codes", _aligned(weight.detach()))
+        self._keep("scale_bits", _float_bits(weight_scale))
+        self._keep("input_scale_bits", _float_bits(input_scale))
+        self._keep("input_zero_point", None if input_zero_point is None else input_zero_point.int())
+        self._keep("sums", weight.sum(1, dtype=torch.int32) if has_points else None)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A bias given here stands for the layer's own."""
+        static, tokens = self.input_scale_bits, x.shape[:-1].numel()
+        points = None if self.sums is None else x.new_empty(tokens, dtype=torch.int32)
+        codes, x_scales = quantize(
+            self._rows_of(x),
+            "int8",
+            global_scale=None if static is None else static.view(torch.float32),
+            zero_points=points,
+            global_zero_point=self.input_zero_point,
+            dependent_launch=True,
+        )
+        y = gemm(
+            codes,
+            self.codes,
+            self.bias if bias is None else bias,
+            w_scales=self.scale_bits.view(torch.float32),
+            x_scales=x_scales,
+            x_zero_points=points,
+            w_sums=self.sums,
             dtype=x.dtype,
             dependent_launch=True,
         )

@@ -31,11 +31,11 @@ int main(void) {
                                  .kv_lens = to_device(&length, sizeof length)};
   size_t bytes = 0;
   if (cubinet_attention_workspace(&args, NULL, &bytes) != CUBINET_OK)
-    fail(cubinet_last_error());
+    fail("%s", cubinet_last_error());
   args.workspace = device_memory(bytes);
   args.workspace_bytes = bytes;
   if (cubinet_attention(&args, NULL) != CUBINET_OK)
-    fail(cubinet_last_error());
+    fail("%s", cubinet_last_error());
   from_device(out, args.out, sizeof out);
   for (int i = 0; i < HEAD_DIM; ++i)
     if (out[i] != three)

@@ -93,11 +93,13 @@ def assert_on_cubinet(llm, is_quantised=False):
 def test_tensor_and_context_parallelism(tmp_path, name):
     """Two ranks, each with half the heads, half the packed weights and every other key.
 
+    The halves of an act-order layer have uneven groups.
+
     It comes first: their processes are forked, which takes one that has not started the driver.
     """
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    weights = "compressed-int4" if name == "one-kv-head" else None
+    weights = "gptq-act-order" if name == "one-kv-head" else None
     checkpoint = make_checkpoint(tmp_path, name, weights, num_hidden_layers=1)
     with engine(checkpoint, tensor_parallel_size=2, decode_context_parallel_size=2) as llm:
         check(llm, checkpoint, prompts(3, 37))

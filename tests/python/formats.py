@@ -10,6 +10,7 @@ import torch
 from support import DEVICE, E4M3, from_fp4, in_words, spread
 
 GROUP = 64
+STATIC_SCALE, STATIC_POINT = 1 / 32, 70  # they cut off many inputs
 
 
 def _integers(weight, symmetric, order=None):
@@ -82,6 +83,20 @@ def _nvfp4(weight, is_modelopt):
     return stored | {"weight_scale": scales}, value
 
 
+def _int8(weight):
+    scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+    codes = (weight / scales).round().clamp(-128, 127).to(torch.int8)
+    return {"weight": codes, "weight_scale": scales}, codes * scales.float()
+
+
+def _static_int8(weight):
+    """One scale for the weights, so the parts of a fused layer differ."""
+    scale = weight.abs().max()[None] / 127 * (1 + torch.rand(1))
+    codes = (weight / scale).round().to(torch.int8)
+    stored = {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor([STATIC_SCALE])}
+    return stored | {"input_zero_point": torch.tensor([STATIC_POINT]).char()}, codes * scale
+
+
 def _compressed(layout, weights, activations=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     return {
@@ -95,6 +110,7 @@ def _compressed(layout, weights, activations=None):
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _E4M3 = {"type": "float", "num_bits": 8, "symmetric": True}
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
 
 FORMATS = {
     "gptq": (_GPTQ | {"desc_act": False}, partial(_gptq, shuffled=False)),
@@ -129,6 +145,14 @@ FORMATS = {
             _E4M3 | {"strategy": "token", "dynamic": True},
         ),
         partial(_fp8, name="weight_scale", rows=1, columns=0),
+    ),
+    "static-w8a8": (
+        _compressed(
+            "int-quantized",
+            _INT8 | {"strategy": "tensor"},
+            _INT8 | {"strategy": "tensor", "dynamic": False, "symmetric": False},
+        ),
+        _static_int8,
     ),
     "compressed-nvfp4": (
         _compressed(
@@ -180,12 +204,6 @@ def _awq_gemv(weight):
     return {"qweight": _words(codes), "qzeros": _words(zeros), "scales": scales}, value
 
 
-def _int8(weight):
-    scales = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
-    codes = (weight / scales).round().clamp(-128, 127).to(torch.int8)
-    return {"weight": codes, "weight_scale": scales}, codes * scales.float()
-
-
 def _mxfp4(weight):
     codes = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8)
     scales = torch.randint(121, 123, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
@@ -226,8 +244,6 @@ def _e8m0_blocks(weight):
     }, codes.float() * steps
 
 
-_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
-
 # Those that only transformers is given.
 OTHER_FORMATS = {
     "gptq-mixed": (
@@ -244,7 +260,8 @@ OTHER_FORMATS = {
         partial(_gptq, shuffled=False),
     ),
     "awq-gemv": (FORMATS["awq"][0] | {"version": "GEMV"}, _awq_gemv),
-    "compressed-int8": (
+    "compressed-int8": (_compressed("naive-quantized", _INT8 | {"strategy": "channel"}), _int8),
+    "dynamic-w8a8": (
         _compressed("int-quantized", _INT8 | {"strategy": "channel"}, _INT8 | {"dynamic": True}),
         _int8,
     ),
@@ -262,13 +279,21 @@ OTHER_FORMATS = {
 }
 
 
-def round_input(layer, inputs):
-    """What FP8 layers do to their activations: e4m3, with a scale for each 128 channels."""
-    blocks = inputs[0].unflatten(-1, (-1, 128))
-    scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    return ((blocks / scales).to(E4M3).float() * scales).flatten(-2)
+def round_input(weights, layer, inputs):
+    """What a layer of that format does to its activations."""
+    x = inputs[0]
+    if "fp8" in weights:
+        blocks = x.unflatten(-1, (-1, 128))
+        scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+        return ((blocks / scales).to(E4M3).float() * scales).flatten(-2)
+    if "w8a8" not in weights:
+        return x
+    scale, point = STATIC_SCALE, STATIC_POINT
+    if "dynamic" in weights:
+        scale, point = x.abs().amax(-1, keepdim=True) / 127.5, 0
+    return ((x / scale + point).round().clamp(-128, 127) - point) * scale
 
 
 def tolerance_of(weights):
-    """Of a log-probability. A value of e4m3 may round the other way than in the reference."""
-    return 0.3 if "fp8" in (weights or "") else 0.02
+    """Of a log-probability. A value of 8 bits may round the other way than in the reference."""
+    return 0.3 if any(name in (weights or "") for name in ("fp8", "w8a8")) else 0.02

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -130,8 +131,7 @@ def _quantise(folder, model, name):
     for path, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear) and path != "lm_head":
             stored, layer.weight.data = quantise(layer.weight.data)
-            if "fp8" in name:
-                layer.register_forward_pre_hook(round_input)
+            layer.register_forward_pre_hook(partial(round_input, name))
             del tensors[f"{path}.weight"]
             tensors |= {f"{path}.{key}": value.contiguous() for key, value in stored.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

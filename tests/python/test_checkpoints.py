@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 import cubinet.transformers.quantized  # noqa: E402, F401
 from formats import FORMATS, OTHER_FORMATS, tolerance_of  # noqa: E402
 from models import make_checkpoint, prompts  # noqa: E402
-from support import DEVICE, E4M3  # noqa: E402
+from support import DEVICE, E4M3, assert_close, normal  # noqa: E402
 
 LAYER = "model.layers.0.mlp.up_proj"
 
@@ -69,6 +69,20 @@ def test_each_format_loads_and_is_saved_as_it_was(tmp_path, weights):
     assert len(list(second.glob("*.safetensors"))) > 1 and contents(second) == stored
     assert settings_of(second)["quantization_config"] == settings["quantization_config"]
     assert_matches(load(second), checkpoint.reference, weights)
+
+
+@pytest.mark.parametrize("weights", ["static-w8a8", "dynamic-w8a8"])
+@torch.no_grad()
+def test_each_w8a8_layer_rounds_as_its_format_says(tmp_path, weights):
+    """In a whole model, one value that rounds the other way changes the rounding of many."""
+    reference = make_checkpoint(tmp_path, "biases", weights).reference.double()
+    model, x = load(tmp_path), normal(9, 256)
+    x[:, 0] = 6  # a largest value that is negative would lie between two codes
+    names = [name for name, _ in reference.named_modules() if name.endswith("_proj")]
+    for name in names:
+        wanted = reference.get_submodule(name)(x.cpu().double())
+        assert_close(model.get_submodule(name)(x), wanted.to(DEVICE))
+    assert len(names) >= 7
 
 
 def test_a_layer_left_alone_a_quantised_head_and_kv_scales(tmp_path):

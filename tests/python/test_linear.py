@@ -34,13 +34,20 @@ def in_groups(size):
 def check_layer(layer, w, bias=0, dtype=torch.float16):
     assert (layer.out_features, layer.in_features) == w.shape
     for leading in [(), (2, 20), (0,)]:
-        x = normal(*leading, K, dtype=dtype)
+        x = normal(*leading, w.shape[1], dtype=dtype)
         assert_close(layer(x), x.double() @ w.T + bias)
 
 
 @pytest.mark.parametrize(
     ("bits", "version", "size", "shuffled"),
-    [(4, 1, 128, False), (4, 2, 32, True), (8, 1, K, False), (8, 2, 256, True)],
+    [
+        (4, 1, 128, False),
+        (4, 2, 32, True),
+        (8, 1, K, False),
+        (8, 2, 256, True),
+        (4, 1, 16, True),
+        (8, 2, 48, False),
+    ],
 )
 def test_gptq(bits, version, size, shuffled):
     groups = in_groups(size)[torch.randperm(K)] if shuffled else in_groups(size)
@@ -53,6 +60,87 @@ def test_gptq(bits, version, size, shuffled):
         "bias": bias,
     }
     check_layer(nn.GPTQLinear(**tensors, bits=bits, version=version), w, bias)
+
+
+@pytest.mark.parametrize(("size", "shards"), [(128, 2), (32, 4)])
+def test_shards_of_an_act_order_layer(size, shards):
+    groups = in_groups(size)[torch.randperm(K)]
+    codes, zeros, scales, w = integers(4, groups)
+    for own in torch.arange(K, device=DEVICE).chunk(shards):
+        tensors = in_words(codes[own].T, 4).T.contiguous(), in_words(zeros, 4), scales
+        layer = nn.GPTQLinear(*tensors, groups[own].int(), group_size=size, version=2)
+        check_layer(layer, w[:, own])
+
+
+def test_an_index_that_was_never_filled_in_is_refused():
+    codes, zeros, scales, _ = integers(4, in_groups(128))
+    tensors = in_words(codes.T, 4).T.contiguous(), in_words(zeros, 4), scales
+    with pytest.raises(cubinet.Error, match="gives group 0 384 columns"):
+        nn.GPTQLinear(*tensors, torch.zeros_like(in_groups(1)).int(), group_size=128)
+
+
+@pytest.mark.parametrize("k", [1, 93, 380])
+def test_any_k(k):
+    codes, scales = whole(16, N, k), uniform(N, -(-k // 32)).half() / 16
+    words = in_words(torch.nn.functional.pad(codes, (0, -k % 8)), 4)
+    options = {"layout": "compressed_tensors", "dtype": torch.float16, "group_size": 32}
+    layer = nn.PackedLinear(cubinet.pack(words, scales, k=k, **options))
+    check_layer(layer, (codes - 8) * spread(scales, 1, 32, codes))
+    with pytest.raises(ValueError, match=f"^k is {k + 8}, but codes has room"):
+        cubinet.pack(words, scales, k=k + 8, **options)
+
+    codes, scales = (normal(N, k) * 50).to(E4M3), uniform(N, 1) / 500
+    layer = nn.FP8Linear(codes, scales, quantize_input=False)
+    check_layer(layer, codes.double() * scales)
+    with pytest.raises(ValueError, match=f"^x has {k + 1} channels"):
+        layer(normal(2, k + 1))
+
+
+@pytest.mark.parametrize("k", [K, 93])
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_w8a8(k, is_static, is_symmetric):
+    codes, scales, bias = (whole(256, N, k) - 128).char(), uniform(N, 1) / 500, normal(N)
+    # Whole numbers from one end of the range to the other, which quantise to themselves.
+    point, step = 0 if is_symmetric else -20, 0.25
+    x = (whole(255, 2, 20, k) - 127 - point).double()
+    x[..., 0], x[..., 1] = -127.5 if is_symmetric else -128 - point, 127 - point
+    layer = nn.Int8Linear(
+        codes,
+        scales,
+        bias,
+        input_scale=torch.tensor([step], device=DEVICE) if is_static else None,
+        input_zero_point=ints([point]).char() if is_static and not is_symmetric else None,
+        symmetric_input=is_symmetric,
+        dtype=torch.float16,
+    ).half()
+    y = layer((x * step).half())
+    assert_close(y, x.round() * step @ (codes.double() * scales).T + bias)
+    assert torch.equal(
+        torch.compile(layer, backend="aot_eager", fullgraph=True)((x * step).half()), y
+    )
+    assert layer(normal(0, k)).shape == (0, N)
+
+
+def test_w8a8_sums_are_exact_at_their_limit():
+    k = 1 << 16
+    x, w = (torch.full((rows, k), -128, dtype=torch.int8, device=DEVICE) for rows in (1, 8))
+    scale = torch.tensor(2.0**-12, device=DEVICE)
+    options = {"x_scales": scale, "w_scales": scale, "dtype": torch.float16}
+    y = cubinet.gemm(x, w, x_zero_points=ints([127])[0], w_sums=w.sum(1).int(), **options)
+    assert y.tolist() == [[127.5] * 8]
+    with pytest.raises(cubinet.Error, match="65536"):
+        cubinet.gemm(x.repeat(1, 2), w.repeat(1, 2), **options)
+
+
+@pytest.mark.parametrize("static", [None, 0.1])
+def test_nan_reaches_the_result_of_int8_activations(static):
+    x = normal(4, K, dtype=torch.bfloat16)
+    x[1, 200], x[2, 7], x[3] = torch.nan, torch.inf, 0
+    scale = static and torch.tensor(static, device=DEVICE)
+    y = nn.Int8Linear(whole(100, N, K).char(), uniform(N), input_scale=scale)(x)
+    assert y[1].isnan().all() and y[0].isfinite().all() and not y[3].any()
+    assert y[2].isfinite().all() if static else y[2].isnan().all()
 
 
 def test_gptq_v1_gives_a_borrow_back():
@@ -126,6 +214,10 @@ def test_fp4():
         ),
         w,
     )
+
+    parts = torch.where(torch.arange(N, device=DEVICE) < 50, 1.0, 1.37)
+    fused = nn.NVFP4Linear(codes, scales, whole_scale * parts, dtype=torch.float16)
+    check_layer(fused, w * parts[:, None])
 
     packed = cubinet.pack(codes, scales, format="nvfp4", global_scale=whole_scale)
     x = normal(5, K, dtype=torch.bfloat16)

@@ -55,13 +55,14 @@ static cubinet_status launch_quantize(const cubinet_quantize_args *args) {
 TEST(packing_needs_a_known_layout) {
   cubinet_pack_args args = usual_pack();
   assert_ok(query_pack(&args));
-  assert_changed(query_pack, flags, 4, UNSUPPORTED);
+  assert_changed(query_pack, flags, 8, UNSUPPORTED);
   assert_changed(query_pack, w_dtype, CUBINET_E4M3, UNSUPPORTED);
   assert_changed(query_pack, w_dtype, CUBINET_INT8, UNSUPPORTED);
   assert_changed(query_pack, layout, 5, INVALID_ARGUMENT);
   assert_changed(query_pack, n, 0, INVALID_ARGUMENT);
-  assert_changed(query_pack, k, 1028, UNSUPPORTED);
-  assert_changed(query_pack, group_size, 48, UNSUPPORTED);
+  assert_changed(query_pack, k, (1 << 17) + 4, INVALID_ARGUMENT);
+  assert_changed(query_pack, group_size, 24, UNSUPPORTED);
+  assert_changed(query_pack, padded_k, 1024, INVALID_ARGUMENT);
   assert_changed(query_pack, group_size, -1, INVALID_ARGUMENT);
   assert_changed(query_pack, scale_dtype, CUBINET_INT8, INVALID_ARGUMENT);
   assert_changed(query_pack, scale_layout, CUBINET_SCALE_LAYOUT_8X4, INVALID_ARGUMENT);
@@ -76,6 +77,28 @@ TEST(packing_needs_a_known_layout) {
   assert_changed(query_pack, group_size, 32, UNSUPPORTED);
   assert_changed(query_pack, zeros, aligned, INVALID_ARGUMENT);
   assert_changed(query_pack, scale_layout, 3, INVALID_ARGUMENT);
+}
+
+TEST(a_padded_packing_knows_its_own_k) {
+  cubinet_pack_args args = usual_pack();
+  args.group_index = aligned;
+  args.groups = 32;
+  args.padded_k = 1280;
+  assert_changed(query_pack, group_index, NULL, INVALID_ARGUMENT);
+  assert_changed(query_pack, groups, 4097, INVALID_ARGUMENT);
+  assert_changed(query_pack, group_size, 0, INVALID_ARGUMENT);
+  assert_changed(query_pack, padded_k, 896, INVALID_ARGUMENT);
+  assert_changed(query_pack, padded_k, 1296, INVALID_ARGUMENT);
+  assert_changed(query_pack, padded_k, 1024 + 16384, INVALID_ARGUMENT);
+  for (; args.k > 1000; --args.k) {
+    cubinet_gemm_args gemm = gemm_of(&args, 4);
+    size_t bytes = 0;
+    const cubinet_device device = served_device();
+    assert_ok(cubinet_gemm_workspace(&gemm, &device, &bytes));
+    assert_in_range(bytes, 2 * 4 * 1280, SIZE_MAX);
+    ++gemm.k;
+    assert_refused(match_gemm(&gemm), CUBINET_INVALID_ARGUMENT, "w_packing stands for");
+  }
 }
 
 TEST(a_gemm_needs_weights_packed_for_it) {
@@ -101,7 +124,7 @@ TEST(a_gemm_ignores_no_field) {
   assert_changed(match_gemm, w_dtype, CUBINET_FP16, UNSUPPORTED);
   assert_changed(match_gemm, x_dtype, CUBINET_E4M3, UNSUPPORTED);
   assert_changed(match_gemm, m, -1, INVALID_ARGUMENT);
-  assert_changed(match_gemm, k, 1020, UNSUPPORTED);
+  assert_changed(match_gemm, w_sums, aligned, INVALID_ARGUMENT);
   assert_changed(match_gemm, x_stride, 1028, INVALID_ARGUMENT);
   assert_changed(match_gemm, y_stride, 4095, INVALID_ARGUMENT);
   assert_changed(match_gemm, w_stride, 1024, INVALID_ARGUMENT);
@@ -139,6 +162,25 @@ TEST(e4m3_operands_need_their_scales) {
   assert_changed(match_gemm, w_scales.k_stride, 1, UNSUPPORTED);
 }
 
+TEST(int8_operands_have_one_scale_for_each_row) {
+  cubinet_gemm_args args = gemm_of(
+      &(cubinet_pack_args){.dtype = CUBINET_BF16, .w_dtype = CUBINET_E4M3, .n = 300, .k = 512}, 4);
+  args.x_dtype = args.w_dtype = CUBINET_INT8;
+  args.x_scales.data = aligned;
+  assert_ok(match_gemm(&args));
+  assert_changed(match_gemm, k, 516, UNSUPPORTED);
+  assert_changed(match_gemm, k, 65544, UNSUPPORTED);
+  assert_changed(match_gemm, w_packing, 1, INVALID_ARGUMENT);
+  assert_changed(match_gemm, batch, 2, UNSUPPORTED);
+  assert_changed(match_gemm, x_scales.k_stride, 1, INVALID_ARGUMENT);
+  assert_changed(match_gemm, w_scales.row_stride, 1, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, x_scales.data, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, w_scales.data, NULL, INVALID_ARGUMENT);
+  assert_changed(launch_gemm, w_sums, aligned, INVALID_ARGUMENT);
+  args.x_zero_points = aligned;
+  assert_changed(launch_gemm, w_sums, NULL, INVALID_ARGUMENT);
+}
+
 TEST(the_options_of_16_bit_weights_are_checked) {
   cubinet_gemm_args args = gemm_of(
       &(cubinet_pack_args){.dtype = CUBINET_BF16, .w_dtype = CUBINET_BF16, .n = 300, .k = 512}, 4);
@@ -174,6 +216,12 @@ TEST(quantising_needs_room_for_every_scale) {
   assert_changed(launch_quantize, scales.k_stride, 0, INVALID_ARGUMENT);
   assert_changed(launch_quantize, global_scale, aligned, INVALID_ARGUMENT);
   assert_changed(launch_quantize, out, odd, INVALID_ARGUMENT);
+  assert_changed(launch_quantize, zero_points, aligned, INVALID_ARGUMENT);
+  args.out_dtype = CUBINET_INT8;
+  assert_changed(launch_quantize, scales.k_stride, 1, INVALID_ARGUMENT);
+  args.scales.k_stride = 0;
+  assert_changed(launch_quantize, scales.row_stride, 0, INVALID_ARGUMENT);
+  assert_changed(launch_quantize, global_zero_point, aligned, INVALID_ARGUMENT);
   args.out_dtype = CUBINET_NVFP4;
   assert_refused(launch_quantize(&args), CUBINET_INVALID_ARGUMENT, "scales is set");
   args.scales = (cubinet_block_scales){0};
@@ -191,13 +239,18 @@ static cubinet_gemm_args random_gemm(Random *random) {
                             .n = up_to_power(random, 18), .k = 8 * up_to_power(random, 13)};
   pack.w_dtype = one_in(random, 5) ? pack.dtype : one_in(random, 6) ? CUBINET_MXFP8 : pack.w_dtype;
   if (pack.w_dtype == CUBINET_INT4 || pack.w_dtype == CUBINET_INT8) {
-    pack.group_size = 32 * random_below(random, 3) << random_below(random, 3);
+    pack.group_size = 16 * random_below(random, 3) << random_below(random, 4);
+    pack.k -= one_in(random, 8) ? random_below(random, 8) : 0;
     pack.group_index = one_in(random, 4) ? aligned : NULL;
   }
   cubinet_gemm_args args = gemm_of(&pack, up_to_power(random, 16));
   if (one_in(random, 2) &&
       (pack.w_dtype == CUBINET_E4M3 || (pack.w_dtype == CUBINET_NVFP4 && pack.k % 16 == 0)))
     args.x_dtype = pack.w_dtype;
+  if (pack.w_dtype == CUBINET_INT8 && pack.k % 8 == 0 && one_in(random, 3)) {
+    args.x_dtype = CUBINET_INT8;
+    args.w_packing = 0;
+  }
   args.input_scales = args.w_packing != 0 && one_in(random, 4) ? aligned : NULL;
   args.flags = one_in(random, 4) ? CUBINET_GEMM_PORTABLE : 0;
   args.k_parts = pack.k > 256 && one_in(random, 8) ? 3 : 0;

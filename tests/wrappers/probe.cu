@@ -3,6 +3,7 @@
 #include "../tests/wrappers/probe.h"
 #include "common/kernel.cuh"
 #include "ptx/arithmetic.cuh"
+#include "ptx/integer_mma.cuh"
 #include "ptx/launch.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/memory.cuh"
@@ -78,6 +79,11 @@ DEVICE void probe_warp(const u32 *in, ProbeResults &out) {
   out.movmatrix[0] = ptx::movmatrix(in[0]);
   probe_product<ptx::mma_fp16>(in, 0xbfffbfff, 0, out.mma_fp16);
   probe_product<ptx::mma_bf16>(in, 0x81ff81ff, 0x3e003e00, out.mma_bf16);
+  u32 sums[4] = {in[6], in[7], in[8], in[9]};
+  ptx::mma_s8(sums, {in[0], in[1], in[2], in[3]}, {in[4], in[5]});
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out.mma_s8[i] = sums[i];
   const bool has_e4m3 = ptx::has_e4m3_conversion();
   for (u32 &word : out.mma_e4m3)
     word = 0;

@@ -15,6 +15,7 @@ enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_TH
   X(unpack_fp16, 2, 0) X(multiply_add_fp16_pairs, 1, 0) X(mask_and_flip, 1, 0)                     \
   X(reciprocal_root, 1, 1e-6) X(sine, 1, 1e-6) X(cosine, 1, 1e-6) X(cp_async_word, 1, 0)         \
   X(atom_add_one, 2, 0) X(ldmatrix, 4, 0) X(ldmatrix_trans, 4, 0) X(pack_e4m3, 1, 0) \
+  X(mma_s8, 4, 0)                                                                                  \
   X(multiply_add_bf16_pairs, 1, 0) X(repeat_half, 2, 0) X(mma_e4m3, 4, 1e-3) X(load_once, 1, 0)    \
   X(load_ahead, 1, 0) X(max_or_nan, 1, 0) X(match_any, 1, 0) X(sync_block_or, 1, 0)            \
   X(red_add_one, 1, 0)

@@ -12,7 +12,16 @@ from statistics import geometric_mean
 
 from bench.programs import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 
-USUAL_FILTERS = ["decode/*", "append/*", "mla/*", "int[48]/*", "nvfp4/*", "fp8/*", "bf16/*"]
+USUAL_FILTERS = [
+    "decode/*",
+    "append/*",
+    "mla/*",
+    "int[48]/*",
+    "nvfp4/*",
+    "fp8/*",
+    "w8a8/*",
+    "bf16/*",
+]
 NOISE = 1.02
 
 

@@ -121,6 +121,6 @@ const Spelling dtypes = {parse_dtype, "fp16 or bf16; for logits also fp32"};
 const Spelling cache_dtypes = {parse_cache_dtype, "fp16, bf16, int8, e4m3 or int4"};
 const Spelling output_dtypes = {parse_dtype, "fp16, bf16, int8 or e4m3"};
 const Spelling scale_modes = {parse_scale_mode, "tensor, head, channel or token"};
-const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3 or nvfp4"};
+const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3, int8 or nvfp4"};
 const Spelling weight_formats = {parse_weight_format,
                                  "int8, int4, fp8-block, nvfp4, mxfp4, mxfp8, bf16 or fp16"};

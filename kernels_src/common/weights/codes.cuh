@@ -12,6 +12,9 @@
 #include "common/weights/blocks.h"
 #include "common/weights/packing.h"
 
+// Of a K block, zeros included.
+constexpr int kMostScaleBytes = SMALL_GROUPS ? 2048 : 1024;
+
 // The swizzle serves both ways of reading: a lane that loads a chunk, and a quad that shares one.
 DEVICE u32 chunk_offset(int row, int step) {
   return u32(row * 64 + (step ^ row / 2) * 16);
@@ -34,7 +37,7 @@ public:
   using Entry = u32;
   static constexpr int kDtype = kCodeBits == 4 ? CUBINET_INT4 : CUBINET_INT8;
   static constexpr int kPlanes = kCodeBits / 4;
-  static constexpr int kSmallestGroup = 32;
+  static constexpr int kSmallestGroup = SMALL_GROUPS ? LEAST_GROUP : 32;
   static constexpr bool kHasZeros = true;
   static constexpr bool kMayBeFine = kBf16;
   static constexpr int kMiddle = 1 << (kCodeBits - 1);

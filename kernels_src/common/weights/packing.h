@@ -2,7 +2,8 @@
  *
  * A buffer is a header, an fp32 scale for each channel, the order of K if it has one, and panels.
  * A panel is 64 channels, cut into K blocks of 128. Both are padded with weights of zero,
- * though a partial group keeps its addend.
+ * though a partial group keeps its addend. Groups of uneven size are each padded in the same way,
+ * and the order has -1 for those columns.
  *
  * A K block holds codes as [2 slices of 64][4 strips of 16 channels][planes][512 bytes], with one
  * plane for 4-bit codes and two for 8. Then come its scales and then its zeros, if it has them, as
@@ -13,7 +14,7 @@
 #include "common/traits.h"
 
 /* It must rise with every change to the layout. */
-enum { PACKING_VERSION = 2 };
+enum { PACKING_VERSION = 3 };
 
 enum {
   PACKED_HEADER_BYTES = 256, /* it starts with the packing's tag */
@@ -22,8 +23,13 @@ enum {
   K_BLOCK = 128,
   SLICE_DEPTH = 64,
   PLANE_BYTES = 512,
-  MOST_SCALE_BYTES = 1024 /* of a K block, zeros included */
+  LEAST_GROUP = 16
 };
+
+/* Integers in groups of 16 have tiled and Hopper kernels of their own, whose variants set this. */
+#ifndef SMALL_GROUPS
+#define SMALL_GROUPS 0
+#endif
 
 enum {
   ZEROS_NONE,

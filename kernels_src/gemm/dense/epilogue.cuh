@@ -1,4 +1,4 @@
-// The end of the epilogue with 16-bit weights: any activation, its gate, the residual, and a store
+// The end of the epilogue with dense weights: any activation, its gate, the residual, and a store
 // in 16 or 32 bits. Each result is read from the residual and written by one thread, once, so the
 // two may be the same matrix.
 #pragma once

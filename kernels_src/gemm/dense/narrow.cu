@@ -1,6 +1,6 @@
-// 16-bit weights, as a checkpoint stores them, times a few tokens (narrow.cuh). Warps take pairs of
-// adjacent K blocks in turn: they load one whole, and then multiply it. In each 32 columns, lane t
-// of a quad has columns 8t to 8t + 7.
+// Dense weights, as a checkpoint stores them, times a few tokens (narrow.cuh). Warps take pairs of
+// adjacent K blocks in turn: they load one whole, and then multiply it. In each 64 bytes, lane t
+// of a quad has bytes 16t to 16t + 15.
 //
 // A variant defines TOKENS and STRIPS.
 #include "gemm/dense/operands.cuh"
@@ -11,11 +11,11 @@ namespace {
 constexpr int kColumns = TOKENS / 8;
 constexpr int kRows = 2 * STRIPS; // of a lane
 constexpr int kBatchBlocks = 2;
-constexpr int kChunkDepth = 32;
-constexpr int kChunks = kBatchBlocks * DENSE_K_BLOCK / kChunkDepth;
+constexpr int kChunkDepth = 64; // in bytes
+constexpr int kChunks = kBatchBlocks * kBlockBytes / kChunkDepth;
 
 using Shared = WarpSums<TOKENS, STRIPS>;
-using Sums = float[STRIPS][kColumns][4];
+using Totals = Accumulator[STRIPS][kColumns][4];
 
 struct Batch {
   uint4 w[kChunks][kRows];
@@ -34,26 +34,26 @@ public:
           row_of_channel(params, min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1));
   }
 
-  // What lies beyond column `end` stays as it is.
+  // What lies beyond byte `end` stays as it is.
   DEVICE void fetch(Batch &batch, int first, int end) const {
-    const int column = first * DENSE_K_BLOCK + 8 * lane_in_quad(), left = end - column;
+    const int byte = first * kBlockBytes + 16 * lane_in_quad(), left = end - byte;
 #pragma unroll
     for (int i = 0; i < kChunks * kRows; ++i) {
       const int depth = i / kRows * kChunkDepth;
       ptx::load_lines_once(batch.w[i / kRows][i % kRows],
-                           locate(w_, rows_[i % kRows], column) + depth, depth < left);
+                           locate(w_, rows_[i % kRows], byte) + depth, depth < left);
     }
 #pragma unroll
     for (int i = 0; i < kChunks * kColumns; ++i) {
       const int depth = i / kColumns * kChunkDepth, token = token_ + i % kColumns * 8;
-      ptx::load_ahead(batch.x[i / kColumns][i % kColumns], locate(x_, token, column) + depth,
+      ptx::load_ahead(batch.x[i / kColumns][i % kColumns], locate(x_, token, byte) + depth,
                       depth < left && token < m_);
     }
   }
 
 private:
-  static DEVICE const u16 *locate(const MatrixParams &matrix, int row, int column) {
-    return reinterpret_cast<const u16 *>(matrix.data + row * matrix.stride) + column;
+  static DEVICE const char *locate(const MatrixParams &matrix, int row, int byte) {
+    return matrix.data + row * matrix.stride + byte;
   }
 
   MatrixParams w_, x_;
@@ -61,7 +61,7 @@ private:
   int token_, m_;
 };
 
-DEVICE void multiply(Sums &sums, const Batch &batch) {
+DEVICE void multiply(Totals &totals, const Batch &batch) {
 #pragma unroll
   for (int step = 0; step < 2 * kChunks; ++step)
 #pragma unroll
@@ -69,10 +69,10 @@ DEVICE void multiply(Sums &sums, const Batch &batch) {
       const int strip = i / kColumns, row = 2 * strip, word = step % 2 * 2;
       const uint4 &upper = batch.w[step / 2][row], &lower = batch.w[step / 2][row + 1],
                   &x = batch.x[step / 2][i % kColumns];
-      Format::mma(sums[strip][i % kColumns],
-                  {word_of(upper, word), word_of(lower, word), word_of(upper, word + 1),
-                   word_of(lower, word + 1)},
-                  {word_of(x, word), word_of(x, word + 1)});
+      mma(totals[strip][i % kColumns],
+          {word_of(upper, word), word_of(lower, word), word_of(upper, word + 1),
+           word_of(lower, word + 1)},
+          {word_of(x, word), word_of(x, word + 1)});
     }
 }
 
@@ -99,22 +99,27 @@ DEVICE void deliver(const GemmParams &params) {
 } // namespace
 
 NARROW_TRAITS(Shared, Format::kDtype, Format::kDtype, Shared::kMostTokens, K_BLOCK, METHOD_NARROW,
-              TOKENS, Shared::kChannels, kBatchBlocks *DENSE_K_BLOCK / K_BLOCK)
+              TOKENS, Shared::kChannels, kBatchBlocks / kValueBytes)
 
 KERNEL_ENTRY(GemmParams, 128) {
   const int warp = find_warp_index();
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params);
   prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
-  Sums sums = {};
+  const Accumulation<STRIPS, kColumns> accumulation(
+      params, Shared::first_token(), k_blocks.first + warp == 0,
+      [](int i) { return Shared::first_channel() + 8 * i + quad_index(); });
+  Totals totals = {};
 #pragma unroll 1
   for (int first = k_blocks.first + kBatchBlocks * warp; first < k_blocks.end;
        first += kBatchBlocks * params.warps) {
     Batch batch = {};
-    operands.fetch(batch, first, min(params.k, k_blocks.end * DENSE_K_BLOCK));
+    operands.fetch(batch, first, min(kValueBytes * params.k, k_blocks.end * kBlockBytes));
     ptx::sync_warp();
-    multiply(sums, batch);
+    multiply(totals, batch);
   }
+  float sums[STRIPS][kColumns][4];
+  accumulation.finish(sums, totals);
   Shared::of_warp(warp).store(sums);
   deliver(params);
 }

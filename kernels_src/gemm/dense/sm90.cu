@@ -1,15 +1,21 @@
-// 16-bit weights, as a checkpoint stores them, on Hopper (sm90/block.cuh). The tensor cores read
+// Dense weights, as a checkpoint stores them, on Hopper (sm90/block.cuh). The tensor cores read
 // both operands from shared memory. A group's 64 channels arrive as two boxes; with halves, one has
 // the gates and the other their partners.
-//
-// A variant defines FORMAT too.
+#include "gemm/dense/operands.cuh"
 #include "gemm/sm90/epilogue.cuh"
+#include "ptx/sm90/integer_wgmma.cuh"
 
 namespace {
 
-using Format = format::FORMAT;
+#if DENSE == 2
 using Mma = ptx::Wgmma<COLUMNS, format::kSame<Format, format::bf16>>;
+#else
+using Mma = ptx::WgmmaS8<COLUMNS>;
+#endif
 
+using Totals = Accumulator[kFragments][4];
+
+constexpr int kBlockColumns = kBlockBytes / kValueBytes;
 constexpr int kBoxes = kChannels / DENSE_BOX_ROWS;
 constexpr int kBoxBytes = DENSE_BOX_ROWS * kRowBytes;
 
@@ -44,9 +50,9 @@ public:
     for (int box = 0; box < kBoxes; ++box)
       if (box < boxes_)
         ptx::tma_load_2d(ptx::shared_address(ring.tiles().w[box]), &params_.w,
-                         row_of_channel(params_.gemm, first_channel(box)), k_block * DENSE_K_BLOCK,
+                         row_of_channel(params_.gemm, first_channel(box)), k_block * kBlockColumns,
                          ring.full(), weight_policy(params_.gemm));
-    tokens_.load(ring.tiles().x, k_block * DENSE_K_BLOCK, ring.full());
+    tokens_.load(ring.tiles().x, k_block * kBlockColumns, ring.full());
   }
 
 private:
@@ -62,7 +68,7 @@ private:
 };
 
 // A stage is released once the next one's MMAs have been started.
-DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params, int group) {
+DEVICE void multiply_tile(Totals &sums, Ring &ring, const GemmParams &params, int group) {
   const KBlocks k_blocks = own_k_blocks(params);
   const u32 weights = u32(kTokens + group * kGroupChannels) * kRowBytes;
   SharedAddress previous = 0;
@@ -84,6 +90,14 @@ DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params,
   ring.release_warp(previous);
 }
 
+// Of row 8 * i + quad_index() of a warp. `first` is its group's.
+DEVICE int channel_of_row(const GemmParams &params, int first, int warp, int i) {
+  const int row = warp % 4 * 16 + 8 * i + quad_index();
+  return first + (params.dense.gating == GATING_HALVES
+                      ? row % DENSE_BOX_ROWS * 2 + row / DENSE_BOX_ROWS
+                      : row);
+}
+
 } // namespace
 
 KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
@@ -100,8 +114,14 @@ KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
       shared, params, 1, [&](int warp) { keep_loading<TileLoader>(shared, params, warp); },
       [&](int warp) {
         Ring ring(shared, params.gemm);
-        WarpgroupEpilogue<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {
-          multiply_tile(sums[0], ring, params.gemm, warp / 4);
-        });
+        WarpgroupEpilogue<SharedStorage>(shared, params, warp)
+            .run([&](Sums &sums, const Tile &tile) {
+              const Accumulation<1, kFragments> accumulation(
+                  params.gemm, tile.token, own_k_blocks(params.gemm).first == 0,
+                  [&](int i) { return channel_of_row(params.gemm, tile.channel, warp, i); });
+              Totals totals[1] = {};
+              multiply_tile(totals[0], ring, params.gemm, warp / 4);
+              accumulation.finish(sums, totals);
+            });
       });
 }

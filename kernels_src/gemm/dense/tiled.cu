@@ -1,4 +1,4 @@
-// 16-bit weights, as a checkpoint stores them, on any target (portable.cuh). A step is one K block.
+// Dense weights, as a checkpoint stores them, on any target (portable.cuh). A step is one K block.
 //
 // A variant defines TOKENS.
 #include "gemm/dense/operands.cuh"
@@ -17,7 +17,7 @@ struct Stage {
 };
 
 using SharedStorage = TiledStorage<Stage, kWarps>;
-using Sums = float[kWarpStrips][kColumns][4];
+using Totals = Accumulator[kWarpStrips][kColumns][4];
 
 // The matrix whose rows are the channels. A thread fetches only even ones or only odd ones, and
 // with halves those are half a row apart for each channel.
@@ -29,9 +29,9 @@ DEVICE MatrixParams view_channels(const GemmParams &params) {
   return {w.data + (is_up ? (params.n - 1) * (w.stride / 2) : 0), w.stride / 2};
 }
 
-DEVICE void multiply_k_block(Sums &sums, const Stage &stage, int warp) {
+DEVICE void multiply_k_block(Totals &totals, const Stage &stage, int warp) {
 #pragma unroll
-  for (int step = 0; step < DENSE_K_BLOCK / 16; ++step) {
+  for (int step = 0; step < kBlockBytes / 32; ++step) {
     u32 w[kWarpStrips][4];
 #pragma unroll
     for (int strip = 0; strip < kWarpStrips; ++strip)
@@ -42,8 +42,8 @@ DEVICE void multiply_k_block(Sums &sums, const Stage &stage, int warp) {
       stage.x.load(x, 8 * column, step, false);
 #pragma unroll
       for (int strip = 0; strip < kWarpStrips; ++strip) {
-        Format::mma(sums[strip][column], w[strip], {x[0], x[1]});
-        Format::mma(sums[strip][column + 1], w[strip], {x[2], x[3]});
+        mma(totals[strip][column], w[strip], {x[0], x[1]});
+        mma(totals[strip][column + 1], w[strip], {x[2], x[3]});
       }
     }
   }
@@ -65,13 +65,20 @@ KERNEL_ENTRY(GemmParams, 168) {
   const KBlocks k_blocks = own_k_blocks(params);
   const MatrixParams w = view_channels(params), x = own_x(params);
   prefetch_and_await<false>(params, tile.channel, kChannels);
-  Sums sums = {};
+  const Accumulation<kWarpStrips, kColumns> accumulation(
+      params, tile.token, k_blocks.first == 0,
+      [&](int i) { return tile.channel + warp * kWarpChannels + 8 * i + quad_index(); });
+  Totals totals = {};
   run_ring(
       shared, params, tile, k_blocks.first, k_blocks.end,
       [&](Stage &stage, int k_block) {
-        stage.w.fetch<kThreads>(w, params.n, 2 * params.k, tile.channel, k_block * kRowBytes);
-        stage.x.fetch<kThreads>(x, params.m, 2 * params.k, tile.token, k_block * kRowBytes);
+        stage.w.fetch<kThreads>(w, params.n, kValueBytes * params.k, tile.channel,
+                                k_block * kRowBytes);
+        stage.x.fetch<kThreads>(x, params.m, kValueBytes * params.k, tile.token,
+                                k_block * kRowBytes);
       },
-      [&](const Stage &stage, int) { multiply_k_block(sums, stage, warp); });
+      [&](const Stage &stage, int) { multiply_k_block(totals, stage, warp); });
+  float sums[kWarpStrips][kColumns][4];
+  accumulation.finish(sums, totals);
   deliver_tile(shared, params, tile, warp, sums);
 }

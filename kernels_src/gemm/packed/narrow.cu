@@ -174,7 +174,7 @@ DEVICE void multiply_k_blocks(Sums &sums, const GemmParams &params, const Packed
 
 } // namespace
 
-NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, NVFP4_BLOCK,
+NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, LEAST_GROUP,
               METHOD_NARROW, TOKENS, Shared::kChannels, kBlocksAhead)
 
 KERNEL_ENTRY(GemmParams, 128) {

@@ -11,7 +11,7 @@ using Codes = codes::CODES<Format>;
 struct Stage {
   struct Tiles {
     char x[2][kTokens * kRowBytes];
-    char k_blocks[kGroups][kCodeBytes<Codes> + MOST_SCALE_BYTES];
+    char k_blocks[kGroups][kCodeBytes<Codes> + kMostScaleBytes];
   };
   struct alignas(1) Rest {};
 };
@@ -60,8 +60,8 @@ DEVICE StagedSlice<Codes> read_slice(const Ring &ring, const PackedParams &known
 KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
               .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
               .is_dependent_launch = true)
-GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_WGMMA, kTokens,
-                kChannels, SharedStorage::kStages)
+GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, Codes::kSmallestGroup, METHOD_WGMMA,
+                kTokens, kChannels, SharedStorage::kStages)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());

@@ -20,7 +20,7 @@ struct Stage {
   RowTile<TOKENS> x;
   struct {
     char codes[kSliceBytes<Codes>];
-    char scales[MOST_SCALE_BYTES]; // of the whole K block
+    char scales[kMostScaleBytes]; // of the whole K block
   } panels[kChannels / PANEL_CHANNELS];
 };
 
@@ -29,7 +29,6 @@ using Sums = float[kWarpStrips][kColumns][4];
 
 // The warps of a panel copy it.
 DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile, int slice) {
-  static_assert(16 * kPanelThreads == MOST_SCALE_BYTES);
   const int panel = int(threadIdx.x) / kPanelThreads, own = int(threadIdx.x) % kPanelThreads * 16;
   const u64 k_block =
       u64(locate_k_block(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
@@ -38,8 +37,11 @@ DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile
   for (int i = 0; i < kSliceBytes<Codes>; i += 16 * kPanelThreads)
     ptx::cp_async(ptx::shared_address(target.codes + own + i),
                   k_block + u32(slice % 2 * kSliceBytes<Codes> + i), true);
-  if (kCodeBytes<Codes> + own < params.packed.k_block_bytes)
-    ptx::cp_async(ptx::shared_address(target.scales + own), k_block + kCodeBytes<Codes>, true);
+#pragma unroll
+  for (int i = 0; i < kMostScaleBytes; i += 16 * kPanelThreads)
+    if (kCodeBytes<Codes> + own + i < params.packed.k_block_bytes)
+      ptx::cp_async(ptx::shared_address(target.scales + own + i), k_block + (kCodeBytes<Codes> + i),
+                    true);
   stage.x.fetch<kThreads>(params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
 }
 
@@ -74,8 +76,8 @@ KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(GemmParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 3,
               .is_dependent_launch = ptx::kHasDependentLaunch)
-GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, NVFP4_BLOCK, METHOD_TILED, TOKENS,
-                kChannels, SharedStorage::kStages)
+GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, Codes::kSmallestGroup, METHOD_TILED,
+                TOKENS, kChannels, SharedStorage::kStages)
 
 KERNEL_ENTRY(GemmParams, 168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());

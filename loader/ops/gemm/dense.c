@@ -1,4 +1,4 @@
-/* The options that only 16-bit weights take: fused epilogues and batches. */
+/* The options that only dense weights take: fused epilogues and batches. */
 #include "ops/gemm/gemm.h"
 #include "ops/shared/nonlinearity.h"
 
@@ -19,8 +19,9 @@ cubinet_status refuse_dense_options(const cubinet_gemm_args *args) {
        (args->batch | args->x_batch_stride | args->w_batch_stride | args->y_batch_stride) != 0}};
   for (size_t i = 0; i < sizeof options / sizeof *options; ++i)
     if (options[i].is_set)
-      return FAIL(CUBINET_UNSUPPORTED, "%s is set; only 16-bit weights take it, not %s",
-                  options[i].name, cubinet_dtype_name(args->w_dtype));
+      return FAIL(CUBINET_UNSUPPORTED,
+                  "%s is set; only 16-bit weights and int8 W8A8 take it, not %s", options[i].name,
+                  cubinet_dtype_name(args->w_dtype));
   return CUBINET_OK;
 }
 
@@ -41,6 +42,8 @@ static cubinet_status resolve_batch(cubinet_gemm_args *args) {
     return check_unset("a batch stride",
                        (args->x_batch_stride | args->w_batch_stride | args->y_batch_stride) != 0,
                        "batch is 0");
+  if (!has_16_bit_weights(args))
+    return FAIL(CUBINET_UNSUPPORTED, "batch is set; only 16-bit weights take it, not int8");
   TRY(check_stride("x_batch_stride", (Axis){args->x_batch_stride, args->batch, 0, 8}));
   TRY(check_stride("w_batch_stride", (Axis){args->w_batch_stride, args->batch, 0, 8}));
   TRY(check_stride("y_batch_stride", (Axis){args->y_batch_stride, args->batch, 0, 1}));

@@ -10,7 +10,10 @@ static void bind_weights(const Args *args, GemmParams *params) {
     return;
   }
   params->w.data = args->w;
-  *(args->flags & CUBINET_GEMM_ROW_SCALES ? &params->out.channel_scales : &params->w_scales.data) =
+  if (is_dense(args))
+    params->zero_points = (ZeroPointParams){args->x_zero_points, args->w_sums};
+  *(args->flags & CUBINET_GEMM_ROW_SCALES || is_dense(args) ? &params->out.channel_scales
+                                                            : &params->w_scales.data) =
       args->w_scales.data;
 }
 
@@ -60,6 +63,8 @@ const Operator gemm_operator = {
                                   OPTIONAL(input_scales, 16),
                                   OPTIONAL(w_scales.data, 4),
                                   OPTIONAL(x_scales.data, 4),
+                                  OPTIONAL(x_zero_points, 4),
+                                  OPTIONAL(w_sums, 4),
                                   OPTIONAL(x_nvfp4_scales, 1),
                                   OPTIONAL(x_global_scale, 4),
                                   OPTIONAL(workspace, 16),

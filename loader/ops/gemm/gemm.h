@@ -10,6 +10,7 @@
 /* All that the choice depends on. */
 typedef struct GemmProblem {
   const cubinet_gemm_args *args; /* resolved */
+  int k;                         /* with the padding of packed weights */
   int group_size;                /* as the table has it */
   bool has_aligned_y;            /* and residual */
   int sm_count;                  /* within the budget */
@@ -55,16 +56,30 @@ static inline const GemmProperties *properties_of(const KernelRow *row) {
   return PROPERTIES(Gemm, row);
 }
 
+/* Weights of x's own type, which the tensor cores take as they are. */
 static inline bool is_dense(const cubinet_gemm_args *args) {
+  return args->w_dtype == args->dtype || args->x_dtype == CUBINET_INT8;
+}
+
+static inline bool has_16_bit_weights(const cubinet_gemm_args *args) {
   return args->w_dtype == args->dtype;
 }
 
+static inline bool has_8_bit_x(const cubinet_gemm_args *args) {
+  return args->x_dtype == CUBINET_E4M3 || args->x_dtype == CUBINET_INT8;
+}
+
 static inline bool is_packed(const cubinet_gemm_args *args) {
-  return needs_packing(args->w_dtype);
+  return needs_packing(args->w_dtype) && !is_dense(args);
+}
+
+/* The main kernel's k. */
+static inline int depth_of(const cubinet_gemm_args *args) {
+  return args->w_packing != 0 ? read_tag(args->w_packing).depth : least_depth(args->k);
 }
 
 static inline int k_block_of(const cubinet_gemm_args *args) {
-  return is_dense(args) ? DENSE_K_BLOCK : K_BLOCK;
+  return has_16_bit_weights(args) ? DENSE_K_BLOCK : K_BLOCK;
 }
 
 static inline int batch_of(const cubinet_gemm_args *args) {
@@ -101,7 +116,7 @@ static inline int y_bytes(const cubinet_gemm_args *args) {
   return args->flags & CUBINET_GEMM_FP32_OUT ? 4 : 2;
 }
 
-/* Whether the epilogue does more than that of quantised weights can. */
+/* Whether the epilogue does more than that of other weights can. */
 static inline bool is_fused(const cubinet_gemm_args *args) {
   return args->flags & (CUBINET_GEMM_FP32_OUT | CUBINET_GEMM_GATED) || args->residual != NULL ||
          args->activation > CUBINET_ACTIVATION_GELU_TANH;

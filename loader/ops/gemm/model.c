@@ -56,14 +56,14 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const GemmProperties *kernel = properties_of(layout->row);
   const KernelCosts *costs = pace->costs;
   const int tile_m = kernel->tile_m.max,
-            k_blocks = divide_up(divide_up(args->k, K_BLOCK), layout->parts);
+            k_blocks = divide_up(divide_up(problem->k, K_BLOCK), layout->parts);
   const float channels = (float)kernel->tile_n.max, tokens = spread->tokens;
   const float m = (float)args->m, n = (float)args->n, sms = (float)problem->sm_count;
-  const float x_bytes = args->x_dtype == CUBINET_E4M3 ? 1 : 2, w_bytes = weight_bytes(problem);
+  const float x_bytes = has_8_bit_x(args) ? 1 : 2, w_bytes = weight_bytes(problem);
   const float w_block = channels * K_BLOCK * w_bytes, x_row = K_BLOCK * x_bytes;
 
   const float memory = (float)batch_of(args) *
-                       ((n * w_bytes + m * x_bytes) * (float)args->k + 2 * m * n) /
+                       ((n * w_bytes + m * x_bytes) * (float)problem->k + 2 * m * n) /
                        (gemm_costs.memory_rate * sms);
   const float l2 = layout->warps > 0 ? 0
                                      : spread->blocks * (float)k_blocks *

@@ -32,7 +32,7 @@ typedef struct GemmCosts {
 extern GemmCosts gemm_costs;
 
 /* Those of 16-bit weights are not fitted. They are e4m3's, with twice the steps and half the rate
- * of the tensor cores; the bytes count themselves. */
+ * of the tensor cores; the bytes count themselves. int8 W8A8 takes e4m3's as they are. */
 static inline KernelCosts at_16_bits(KernelCosts costs) {
   costs.step *= 2;
   costs.product *= 2;

@@ -21,7 +21,8 @@ static const GemmBackend *backend_of(const KernelRow *row) {
 }
 
 static bool needs_preparing(const cubinet_gemm_args *args, bool scales_inputs_itself) {
-  return args->x_dtype == CUBINET_NVFP4 || read_tag(args->w_packing).has_order ||
+  return args->x_dtype == CUBINET_NVFP4 || args->k % 8 != 0 ||
+         read_tag(args->w_packing).has_order ||
          (args->input_scales != NULL && !scales_inputs_itself);
 }
 
@@ -53,18 +54,17 @@ static float cost(const KernelRow *row, const void *problem) {
 static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_device *device,
                                     const KernelRow **row) {
   const cubinet_gemm_args *args = problem->args;
-  const int64_t strides = args->x_dtype == CUBINET_E4M3
-                              ? args->x_stride | args->w_stride
-                              : args->w_stride * dtype_bits(args->w_dtype) / 8;
-  const GemmRequest request = {
-      .weight = args->w_dtype,
-      .act_dtype = args->x_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : args->dtype,
-      .dtype = args->dtype,
-      .m = args->m > 0 ? args->m : 1,
-      .n = args->n,
-      .k = args->k,
-      .group_size = problem->group_size,
-      .row_alignment = strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
+  const int64_t strides = has_8_bit_x(args) ? args->x_stride | args->w_stride
+                                            : args->w_stride * dtype_bits(args->w_dtype) / 8;
+  const GemmRequest request = {.weight = args->w_dtype,
+                               .act_dtype = has_8_bit_x(args) ? args->x_dtype : args->dtype,
+                               .dtype = args->dtype,
+                               .m = args->m > 0 ? args->m : 1,
+                               .n = args->n,
+                               .k = problem->k,
+                               .group_size = problem->group_size,
+                               .row_alignment =
+                                   strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
   const KernelQuery query = {.op = "gemm",
                              .role = "gemm",
                              .request = &request,
@@ -128,8 +128,8 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
   GemmParams *params = call->params;
   *params = (GemmParams){.m = args->m,
                          .n = args->n,
-                         .k = args->k,
-                         .k_blocks = divide_up(args->k, k_block_of(args)),
+                         .k = problem->k,
+                         .k_blocks = divide_up(problem->k, k_block_of(args)),
                          .parts = divisor(layout->parts),
                          .warps = layout->warps,
                          .paired = layout->paired,
@@ -160,9 +160,11 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
   if (is_dense(args))
     params->dense = dense_params(args);
   if (call->prepares) {
-    params->prepare = (PrepareParams){
-        .x = params->x, .scale_layout = args->x_scale_layout, .chunks = divisor(args->k / 8)};
-    params->x.stride = 2 * (int64_t)args->k;
+    params->prepare = (PrepareParams){.x = params->x,
+                                      .scale_layout = args->x_scale_layout,
+                                      .columns = args->k,
+                                      .chunks = divisor(problem->k / 8)};
+    params->x.stride = 2 * (int64_t)problem->k;
   }
 }
 
@@ -180,7 +182,7 @@ static int prefetched_k_blocks(const GemmProblem *problem, const GemmLayout *lay
 }
 
 static size_t prepared_bytes(const cubinet_gemm_args *args) {
-  return 2 * (size_t)args->m * (size_t)args->k;
+  return 2 * (size_t)args->m * (size_t)depth_of(args);
 }
 
 /* The floats of one part of split-K. */
@@ -199,6 +201,7 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   const cubinet_gemm_args *args = resolved;
   GemmProblem problem = {
       .args = args,
+      .k = depth_of(args),
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
       .has_aligned_y = is_y_aligned(args),
       .sm_count = usable_sms(plan, args->sm_budget),
@@ -222,7 +225,7 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   if (call->prepares) {
     TRY(find_helper(main.row, "prepare", plan->device, &helper));
     add_launch(plan, helper, main.params,
-               divide_up((int64_t)args->m * (args->k / 8), helper->threads), 1, 1);
+               divide_up((int64_t)args->m * (problem.k / 8), helper->threads), 1, 1);
     call->prepared_offset = reserve(plan, prepared_bytes(args));
   }
   plan->main_launch = plan->launch_count;

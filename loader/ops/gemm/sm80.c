@@ -9,7 +9,7 @@ static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
            : method == METHOD_NARROW ? gemm_costs.narrow_packed
                                      : gemm_costs.tiled_packed;
   const KernelCosts fp8 = method == METHOD_NARROW ? gemm_costs.narrow_fp8 : gemm_costs.tiled_fp8;
-  return is_dense(problem->args) && method == METHOD_TILED ? at_16_bits(fp8) : fp8;
+  return has_16_bit_weights(problem->args) && method == METHOD_TILED ? at_16_bits(fp8) : fp8;
 }
 
 static float time_of(const GemmProblem *problem, const GemmLayout *layout) {

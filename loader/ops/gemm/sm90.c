@@ -5,13 +5,13 @@ static bool multiplies_fp8(const KernelRow *row) {
   return properties_of(row)->act_dtype.max == CUBINET_E4M3;
 }
 
-static bool has_dense_weights(const KernelRow *row) {
-  return dtype_bits(properties_of(row)->weight.max) == 16;
+static int x_bytes(const KernelRow *row) {
+  return dtype_bits(properties_of(row)->act_dtype.max) / 8;
 }
 
 /* Otherwise they pass through registers, to be upcast. */
 static bool multiplies_weights_in_place(const KernelRow *row) {
-  return multiplies_fp8(row) || has_dense_weights(row);
+  return properties_of(row)->weight.max == properties_of(row)->act_dtype.max;
 }
 
 /* A pipeline should hide memory's latency and no more: further loads only delay the first, and
@@ -19,7 +19,7 @@ static bool multiplies_weights_in_place(const KernelRow *row) {
  * each SM. Packed weights take longer to dequantise than to load. */
 static int pipeline_stages(const GemmProblem *problem, const GemmLayout *layout) {
   const GemmProperties *kernel = properties_of(layout->row);
-  const int third = divide_up(problem->args->k, k_block_of(problem->args)) / layout->parts / 3;
+  const int third = divide_up(problem->k, k_block_of(problem->args)) / layout->parts / 3;
   const int64_t stage_bytes =
       (int64_t)layout->channel_tiles * layout->parts * kernel->tile_n.max * K_BLOCK;
   const int hiding = (int)((int64_t)problem->sm_count * 50 * 1024 / stage_bytes);
@@ -40,9 +40,9 @@ static int blocks_at_once(const GemmProblem *problem, const GemmLayout *layout) 
 /* With split-K the kernel is not persistent, so each wave starts afresh. */
 static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
   const KernelCosts dense = at_16_bits(gemm_costs.wgmma_fp8);
-  const KernelCosts *costs = is_dense(problem->args)       ? &dense
-                             : multiplies_fp8(layout->row) ? &gemm_costs.wgmma_fp8
-                                                           : &gemm_costs.wgmma_packed;
+  const KernelCosts *costs = has_16_bit_weights(problem->args) ? &dense
+                             : has_8_bit_x(problem->args)      ? &gemm_costs.wgmma_fp8
+                                                               : &gemm_costs.wgmma_packed;
   const int steps = K_BLOCK / k_block_of(problem->args);
   layout->stages = pipeline_stages(problem, layout);
   const Pace pace = {.costs = costs,
@@ -58,7 +58,7 @@ static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
 }
 
 /* The kernel is persistent if each block stores whole results from a buffer of its own. Pairing
- * blocks saves power, not cycles: an H100 under sustained load is 3 to 9% faster for it. But e4m3
+ * blocks saves power, not cycles: an H100 under sustained load is 3 to 9% faster for it. But 8-bit
  * tiles of 128 tokens are too quick to wait for each other. */
 static int count_blocks(const GemmProblem *problem, GemmLayout *layout) {
   const int tiles = layout->token_tiles * layout->channel_tiles;
@@ -67,7 +67,7 @@ static int count_blocks(const GemmProblem *problem, GemmLayout *layout) {
   const int resident = blocks_at_once(problem, layout), pairs = divide_up(layout->channel_tiles, 2);
   layout->paired =
       problem->most_cluster > 1 &&
-      properties_of(layout->row)->tile_m.max >= LEAST_PAIRED_TILE + multiplies_fp8(layout->row) &&
+      properties_of(layout->row)->tile_m.max >= LEAST_PAIRED_TILE + has_8_bit_x(problem->args) &&
       layout->token_tiles > 2 && resident > 1 &&
       divide_up((int64_t)layout->token_tiles * pairs, resident / 2) <= divide_up(tiles, resident);
   if (layout->paired)
@@ -104,12 +104,11 @@ static cubinet_status map_matrix(TensorMap *map, MatrixParams matrix, int rows, 
 static cubinet_status map_matrices(const KernelRow *row, GemmParams *gemm) {
   Sm90GemmParams *params = (Sm90GemmParams *)gemm;
   const int tokens = properties_of(row)->tile_m.max, channels = properties_of(row)->tile_n.max;
-  TRY(map_matrix(&params->x, gemm->x, gemm->m, gemm->k, multiplies_fp8(row) ? 1 : 2,
-                 gemm->box_tokens));
-  if (has_dense_weights(row))
-    TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, 2, DENSE_BOX_ROWS));
+  TRY(map_matrix(&params->x, gemm->x, gemm->m, gemm->k, x_bytes(row), gemm->box_tokens));
   if (properties_of(row)->weight.max == CUBINET_E4M3)
     TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, 1, BOX_ROWS_OF(channels)));
+  else if (multiplies_weights_in_place(row))
+    TRY(map_matrix(&params->w, gemm->w, gemm->n, gemm->k, x_bytes(row), DENSE_BOX_ROWS));
   if (!STORES_IN_BOXES(multiplies_fp8(row), tokens, channels) || gemm->parts.value > 1 ||
       !gemm->out.is_aligned)
     return CUBINET_OK;

@@ -2,6 +2,7 @@
 
 #include "driver.h"
 #include "ops/pack/pack.h"
+#include "pack/params.h"
 
 static cubinet_status resolve_blocks(cubinet_pack_args *args) {
   static const char reason[] = "FP4 and MXFP8 weights have none";
@@ -15,11 +16,25 @@ static cubinet_status resolve_blocks(cubinet_pack_args *args) {
   args->group_size = block;
   TRY(CHECK_UNSET(args, zeros, reason));
   TRY(CHECK_UNSET(args, group_index, reason));
+  TRY(CHECK_UNSET(args, groups, reason));
   TRY(check_unset("scale_dtype or CUBINET_PACK_FP32_SCALES",
                   args->scale_dtype != 0 || args->flags & CUBINET_PACK_FP32_SCALES,
                   "the format fixes the type of its scales"));
   args->scale_dtype = args->w_dtype == CUBINET_NVFP4 ? CUBINET_E4M3 : CUBINET_E8M0;
   return check_range("scale_layout", args->scale_layout, 0, CUBINET_SCALE_LAYOUT_128X4);
+}
+
+static cubinet_status check_uneven_groups(const cubinet_pack_args *args) {
+  TRY(check_required("group_index", args->group_index, 1));
+  TRY(check_range("groups", args->groups, 1, MOST_UNEVEN_GROUPS));
+  TRY(check_range("padded_k", args->padded_k, args->k, (int64_t)args->k + MOST_PADDING));
+  if (args->group_size > 0 && args->group_size % LEAST_GROUP == 0 &&
+      args->padded_k % args->group_size == 0)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT,
+              "group_size is %d; with uneven groups it must be a multiple of 16 that divides "
+              "padded_k (%d)",
+              args->group_size, args->padded_k);
 }
 
 static cubinet_status resolve_integers(cubinet_pack_args *args) {
@@ -35,15 +50,18 @@ static cubinet_status resolve_integers(cubinet_pack_args *args) {
                 args->scale_dtype, cubinet_dtype_name(args->scale_dtype));
   if (args->layout == CUBINET_LAYOUT_AWQ && args->w_dtype != CUBINET_INT4)
     return FAIL(CUBINET_UNSUPPORTED, "w_dtype is int8; AWQ's layout holds int4");
-  if (size < 0 || (size < args->k && size % 32 != 0))
+  if (args->groups != 0)
+    return check_uneven_groups(args);
+  if (size < 0 || (size < args->k && size % LEAST_GROUP != 0))
     return FAIL(size < 0 ? CUBINET_INVALID_ARGUMENT : CUBINET_UNSUPPORTED,
-                "group_size is %d; accepted: multiples of 32, or 0 for a whole channel", size);
+                "group_size is %d; accepted: multiples of 16, or 0 for a whole channel", size);
   args->group_size = size == 0 || size > args->k ? args->k : size;
   return CUBINET_OK;
 }
 
 Packing choose_packing(const cubinet_pack_args *args) {
-  const bool is_grouped = is_block_scaled(args->w_dtype) || args->group_size < args->k;
+  const bool is_grouped =
+      is_block_scaled(args->w_dtype) || args->group_size < args->k || args->groups != 0;
   const int zeros = args->zeros == NULL                    ? ZEROS_NONE
                     : args->layout == CUBINET_LAYOUT_PLAIN ? ZEROS_ADDENDS
                                                            : ZEROS_POINTS;
@@ -56,6 +74,7 @@ Packing choose_packing(const cubinet_pack_args *args) {
                    .w_dtype = args->w_dtype,
                    .n = args->n,
                    .k = args->k,
+                   .depth = args->groups != 0 ? args->padded_k : least_depth(args->k),
                    .group_shift = __builtin_ctz((unsigned)columns),
                    .has_scales = has_scales,
                    .is_fine = has_scales && outgrows_bf16 && args->dtype == CUBINET_BF16,
@@ -65,8 +84,9 @@ Packing choose_packing(const cubinet_pack_args *args) {
 
 cubinet_status resolve_pack(void *given, bool *is_empty) {
   cubinet_pack_args *args = given;
+  const uint32_t global_flags = CUBINET_PACK_GLOBAL_DIVIDES | CUBINET_PACK_GLOBAL_OF_ROWS;
   *is_empty = false;
-  TRY(check_flags(args->flags, CUBINET_PACK_FP32_SCALES | CUBINET_PACK_GLOBAL_DIVIDES));
+  TRY(check_flags(args->flags, CUBINET_PACK_FP32_SCALES | global_flags));
   TRY(check_16_bits(args->dtype));
   if (!needs_packing(args->w_dtype))
     return FAIL(CUBINET_UNSUPPORTED,
@@ -75,10 +95,18 @@ cubinet_status resolve_pack(void *given, bool *is_empty) {
                 args->w_dtype == CUBINET_E4M3 ? ". e4m3 needs no packing" : "");
   TRY(check_range("layout", args->layout, 0, CUBINET_LAYOUT_COMPRESSED_TENSORS));
   TRY(check_range("n", args->n, 1, GEMM_MOST_N));
-  TRY(check_width("k", args->k, args->dtype));
+  TRY(check_range("k", args->k, 1, GEMM_MOST_K));
+  if (args->k % 8 != 0 || args->groups != 0) {
+    TRY(check_range("n, with uneven groups or a k that is no multiple of 8,", args->n, 1,
+                    MOST_PADDED_N));
+    TRY(check_range("k, with uneven groups or if it is no multiple of 8,", args->k, 1,
+                    MOST_PADDED_K));
+  }
+  if (args->groups == 0)
+    TRY(CHECK_UNSET(args, padded_k, "groups is 0"));
   if (args->w_dtype != CUBINET_NVFP4)
-    TRY(check_unset("global_scale or CUBINET_PACK_GLOBAL_DIVIDES",
-                    args->global_scale != NULL || args->flags & CUBINET_PACK_GLOBAL_DIVIDES,
+    TRY(check_unset("global_scale or one of its flags",
+                    args->global_scale != NULL || args->flags & global_flags,
                     "the weights are not NVFP4"));
   return is_block_scaled(args->w_dtype) ? resolve_blocks(args) : resolve_integers(args);
 }
@@ -95,33 +123,47 @@ cubinet_status check_pack_memory(const void *resolved) {
   return CUBINET_OK;
 }
 
-static cubinet_status count_members(const int32_t *index, int k, int group_size, int32_t *members) {
-  const int groups = divide_up(k, group_size);
-  for (int i = 0; i < k; ++i) {
+static cubinet_status check_members(const cubinet_pack_args *args, const int32_t *members) {
+  const int size = args->group_size;
+  int64_t padded = 0;
+  for (int group = 0; group < groups_of(args); ++group) {
+    padded += (int64_t)divide_up(members[group], size) * size;
+    if (args->groups == 0 && members[group] != size && group + 1 < groups_of(args))
+      return FAIL(CUBINET_UNSUPPORTED,
+                  "group_index gives group %d %d columns; every group but the last needs all %d, "
+                  "unless groups and padded_k are set",
+                  group, members[group], size);
+  }
+  if (args->groups == 0 || padded == args->padded_k)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT,
+              "padded_k is %d, but the groups, each padded to a multiple of %d, have %" PRId64
+              " columns",
+              args->padded_k, size, padded);
+}
+
+static cubinet_status count_members(const cubinet_pack_args *args, const int32_t *index,
+                                    int32_t *members) {
+  const int groups = groups_of(args);
+  for (int i = 0; i < args->k; ++i) {
     if (index[i] < 0 || index[i] >= groups)
       return FAIL(CUBINET_INVALID_ARGUMENT, "group_index[%d] is %d; the groups are 0 to %d", i,
                   index[i], groups - 1);
     ++members[index[i]];
   }
-  for (int group = 0; group + 1 < groups; ++group)
-    if (members[group] != group_size)
-      return FAIL(
-          CUBINET_UNSUPPORTED,
-          "group_index gives group %d %d columns; every group but the last needs all %d, so "
-          "sort the columns before cutting a layer along k",
-          group, members[group], group_size);
-  return CUBINET_OK;
+  return check_members(args, members);
 }
 
-cubinet_status check_group_index(const int32_t *group_index, int k, int group_size, void *stream) {
+cubinet_status check_group_index(const cubinet_pack_args *args, void *stream) {
+  const size_t k = (size_t)args->k;
   TRY(DRIVER_CALL(cuStreamSynchronize, stream));
-  int32_t *index = calloc(2 * (size_t)k, sizeof *index);
+  int32_t *index = calloc(k + (size_t)groups_of(args), sizeof *index);
   if (index == NULL)
     return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory to check group_index");
   cubinet_status status =
-      DRIVER_CALL(cuMemcpyDtoH_v2, index, (uintptr_t)group_index, sizeof *index * (size_t)k);
+      DRIVER_CALL(cuMemcpyDtoH_v2, index, (uintptr_t)args->group_index, sizeof *index * k);
   if (status == CUBINET_OK)
-    status = count_members(index, k, group_size, index + k);
+    status = count_members(args, index, index + k);
   free(index);
   return status;
 }

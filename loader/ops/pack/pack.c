@@ -38,6 +38,8 @@ static void describe_sources(const cubinet_pack_args *args, PackParams *params) 
   const int number_bits = params->scale_dtype == PACK_FP32 ? 32 : 16;
   const Rows scale_rows = layouts[layout].scale_rows;
   params->codes = source(n, args->k, bits, layouts[layout].code_rows, layouts[layout].code_words);
+  if (layout == CUBINET_LAYOUT_PLAIN)
+    params->codes.channel_stride = 8 * (int64_t)divide_up((int64_t)args->k * bits, 8);
   params->scales = source(n, params->groups, number_bits, scale_rows, NO_WORDS);
   params->zeros = layout == CUBINET_LAYOUT_PLAIN
                       ? source(n, params->groups, number_bits, scale_rows, NO_WORDS)
@@ -58,14 +60,17 @@ static cubinet_status plan_pack(void *resolved, Plan *plan) {
   PackParams *params = store(plan, sizeof *params);
   *params = (PackParams){.n = args->n,
                          .k = args->k,
-                         .k_blocks = divide_up(args->k, K_BLOCK),
+                         .depth = packing.depth,
+                         .k_blocks = divide_up(packing.depth, K_BLOCK),
                          .group_size = args->group_size,
-                         .groups = divide_up(args->k, args->group_size),
+                         .groups = groups_of(args),
                          .scale_dtype = args->scale_dtype == CUBINET_FP32   ? PACK_FP32
                                         : args->scale_dtype == CUBINET_E8M0 ? PACK_E8M0
                                                                             : args->scale_dtype,
                          .scale_layout = args->scale_layout,
                          .global_divides = (args->flags & CUBINET_PACK_GLOBAL_DIVIDES) != 0,
+                         .global_stride = (args->flags & CUBINET_PACK_GLOBAL_OF_ROWS) != 0,
+                         .is_uneven = args->groups != 0,
                          .packed.tag = packing_tag(&packing)};
   describe_sources(args, params);
   if (packing.has_order) {
@@ -89,7 +94,12 @@ static cubinet_status bind(const void *given, Plan *plan) {
   params->packed = packed_params(params->packed.tag, args->packed);
   if (args->group_index == NULL)
     return CUBINET_OK;
-  return check_group_index(args->group_index, params->k, params->group_size, plan->scope->stream);
+  const Args shape = {.k = params->k,
+                      .group_size = params->group_size,
+                      .group_index = args->group_index,
+                      .groups = args->groups,
+                      .padded_k = args->padded_k};
+  return check_group_index(&shape, plan->scope->stream);
 }
 
 static void describe(const void *args, const Plan *plan, Explanation *said) {

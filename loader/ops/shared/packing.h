@@ -10,12 +10,20 @@ typedef struct Packing {
   cubinet_dtype w_dtype;
   int n;
   int k;
+  int depth;       /* the columns of the buffer, padding included: k, or else a multiple of 16 */
   int group_shift; /* as in PackedParams */
   int has_scales;  /* in its K blocks */
   int is_fine;     /* those are fp16, under bf16 activations */
   int zeros;
   int has_order;
 } Packing;
+
+/* What a tag has room for, where k is no multiple of 8 or the groups are uneven. */
+enum { MOST_PADDED_N = (1 << 19) - 1, MOST_PADDED_K = (1 << 17) - 1, MOST_PADDING = 1023 * 16 };
+
+static inline int least_depth(int k) {
+  return k % 8 == 0 ? k : (k + LEAST_GROUP - 1) & -LEAST_GROUP;
+}
 
 uint64_t packing_tag(const Packing *packing);
 Packing read_tag(uint64_t tag);

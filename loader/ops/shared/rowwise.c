@@ -6,13 +6,15 @@ static cubinet_status check_scales(const Args *args) {
   static const char no_nvfp4[] = "out_dtype is not nvfp4", no_e4m3[] = "out_dtype is not e4m3";
   if (args->out_dtype != CUBINET_NVFP4) {
     TRY(CHECK_UNSET(args, nvfp4_scales, no_nvfp4));
-    TRY(CHECK_UNSET(args, global_scale, no_nvfp4));
+    if (args->out_dtype != CUBINET_INT8)
+      TRY(CHECK_UNSET(args, global_scale, no_nvfp4));
     TRY(CHECK_UNSET(args, scale_layout, no_nvfp4));
     TRY(check_unset("CUBINET_QUANTIZE_GLOBAL_DIVIDES",
                     args->flags & CUBINET_QUANTIZE_GLOBAL_DIVIDES, no_nvfp4));
   }
   if (args->out_dtype != CUBINET_E4M3) {
-    TRY(check_unset("scales", has_scales(&args->scales), no_e4m3));
+    if (args->out_dtype != CUBINET_INT8)
+      TRY(check_unset("scales", has_scales(&args->scales), no_e4m3));
     TRY(check_unset("CUBINET_QUANTIZE_POWERS_OF_TWO", args->flags & CUBINET_QUANTIZE_POWERS_OF_TWO,
                     no_e4m3));
   }
@@ -34,13 +36,7 @@ static int padded_pieces(const Args *args) {
   return divide_up(args->k, (int64_t)PIECE_COLUMNS * tile) * tile;
 }
 
-cubinet_status resolve_rows(const Args *args, const char *width, int64_t *out_stride) {
-  TRY(check_16_bits(args->dtype));
-  if (args->out_dtype != args->dtype && args->out_dtype != CUBINET_E4M3 &&
-      args->out_dtype != CUBINET_NVFP4)
-    return FAIL(CUBINET_UNSUPPORTED, "out_dtype is %d (%s); accepted: %s, e4m3, nvfp4",
-                args->out_dtype, cubinet_dtype_name(args->out_dtype),
-                cubinet_dtype_name(args->dtype));
+cubinet_status resolve_any_rows(const Args *args, const char *width, int64_t *out_stride) {
   TRY(check_range("m", args->m, 0, GEMM_MOST_M));
   TRY(check_width(width, args->k, args->out_dtype));
   TRY(check_scales(args));
@@ -50,10 +46,20 @@ cubinet_status resolve_rows(const Args *args, const char *width, int64_t *out_st
                         args->out_dtype == CUBINET_NVFP4 ? 16 : 8);
 }
 
+cubinet_status resolve_rows(const Args *args, const char *width, int64_t *out_stride) {
+  TRY(check_16_bits(args->dtype));
+  if (args->out_dtype != args->dtype && args->out_dtype != CUBINET_E4M3 &&
+      args->out_dtype != CUBINET_NVFP4)
+    return FAIL(CUBINET_UNSUPPORTED, "out_dtype is %d (%s); accepted: %s, e4m3, nvfp4",
+                args->out_dtype, cubinet_dtype_name(args->out_dtype),
+                cubinet_dtype_name(args->dtype));
+  return resolve_any_rows(args, width, out_stride);
+}
+
 /* One axis must run inside the other, or scales would overwrite each other. */
 static cubinet_status check_apart(const Args *args) {
-  const int64_t blocks = divide_up(args->k, FP8_BLOCK), row = args->scales.row_stride,
-                block = args->scales.k_stride;
+  const int64_t blocks = args->out_dtype == CUBINET_INT8 ? 1 : divide_up(args->k, FP8_BLOCK),
+                row = args->scales.row_stride, block = args->scales.k_stride;
   if (((blocks == 1 || block > 0) && (args->m == 1 || row > (blocks - 1) * block)) ||
       (row > 0 && block > (args->m - 1) * row))
     return CUBINET_OK;
@@ -67,7 +73,7 @@ static cubinet_status check_apart(const Args *args) {
 cubinet_status check_rows_memory(const Args *args) {
   if (args->out_dtype == CUBINET_NVFP4)
     return check_required("nvfp4_scales", args->nvfp4_scales, 1);
-  if (args->out_dtype != CUBINET_E4M3)
+  if (args->out_dtype == args->dtype)
     return CUBINET_OK;
   TRY(check_required("scales.data", args->scales.data, 1));
   return check_apart(args);

@@ -33,6 +33,10 @@ enum { QUANTIZE_FLAGS = CUBINET_QUANTIZE_POWERS_OF_TWO | CUBINET_QUANTIZE_GLOBAL
 cubinet_status resolve_rows(const cubinet_quantize_args *rows, const char *width,
                             int64_t *out_stride);
 
+/* The same, for a caller that has checked both types. */
+cubinet_status resolve_any_rows(const cubinet_quantize_args *rows, const char *width,
+                                int64_t *out_stride);
+
 cubinet_status check_rows_memory(const cubinet_quantize_args *rows);
 
 /* Without addresses. */

@@ -19,12 +19,14 @@ class Scheme:
         layout: Of a `qweight`: "gptq", "gptq_v2", "awq" or "awq_gemv".
         group_sizes: Those that any layer may have, besides a whole channel.
         quantizes_input: FP8 layers are W8A8.
+        int8_input: "symmetric" or "asymmetric", if layers of plain int8 are W8A8.
         ignores_zeros: `qzeros` holds nothing, and the weights are symmetric.
     """
 
     layout: str = ""
     group_sizes: frozenset[int] = frozenset()
     quantizes_input: bool = False
+    int8_input: str = ""
     ignores_zeros: bool = False
 
 
@@ -178,12 +180,14 @@ def read_scheme(config: Config) -> Scheme:
     method = reader.choose("quant_method", *METHODS)
     layout = _READERS[method](reader)
     reader.refuse_the_rest()
-    inputs = _values_of("input_activations", config)
+    inputs = [each for each in _values_of("input_activations", config) if each.get("num_bits") == 8]
+    symmetries = [each.get("symmetric", True) for each in inputs if each.get("type") == "int"]
     algorithms = {str(name).lower() for name in _values_of("quant_algo", config)}
     return Scheme(
         layout,
         frozenset(size for size in _values_of("group_size", config) if size > 0),
         method == "fp8"
-        or any(each.get("num_bits") == 8 for each in inputs)
+        or len(inputs) > len(symmetries)
         or not algorithms.isdisjoint(("fp8", "fp8_per_channel_per_token")),
+        "" if not symmetries else "symmetric" if all(symmetries) else "asymmetric",
     )

@@ -9,7 +9,7 @@ from cubinet.ops import PackedWeights, pack
 from cubinet.ops._description import ceil_div
 from cubinet.ops._operator import device_facts
 
-# Activations stay in 16 bits, or get scales of their own for each 128 channels.
+# Except with int8, activations stay in 16 bits, or get scales of their own for each 128 channels.
 UNUSED = {
     "weight_shape",
     "input_scale",
@@ -38,8 +38,11 @@ def _bits_of(words: int, items: int) -> int:
     raise ValueError(f"it has {words} words for {items} weights; accepted: 4 or 8 bits for each")
 
 
-def _group_size(scheme: Scheme, k: int, groups: int) -> int:
+def _group_size(scheme: Scheme, k: int, groups: int, order: Tensor | None = None) -> int:
+    """A shard of an act-order layer has the groups of the whole."""
     sizes = sorted(size for size in scheme.group_sizes if ceil_div(k, size) == groups)
+    if order is not None and not sizes:
+        sizes = [size for size in scheme.group_sizes if ceil_div(k, size) < groups]
     if groups != 1 and len(sizes) != 1:
         raise ValueError(
             f"it has {groups} groups for {k} columns, which {len(sizes)} of the config's group "
@@ -75,14 +78,12 @@ def _gptq_or_awq(tensors: _Tensors, scheme: Scheme, k: int, dtype: torch.dtype) 
         tensors.pop("g_idx", None),
     )
     bits = 4 if layout == "awq" else _bits_of(len(codes), k)
-    size, zeros = _group_size(scheme, k, len(scales)), tensors.take("qzeros")
-    # Zero points in the middle, and an index in order, say nothing and would cost time.
+    zeros = tensors.take("qzeros")
+    # Zero points in the middle say nothing, and would cost time.
     middle = (1 << bits - 1) - (layout == "gptq")
     is_symmetric = (
         scheme.ignores_zeros or (zeros.view(torch.uint8) == middle * (17 if bits == 4 else 1)).all()
     )
-    if order is not None and (order == torch.arange(k, device=order.device) // (size or k)).all():
-        order = None
     return pack(
         codes,
         scales,
@@ -90,7 +91,8 @@ def _gptq_or_awq(tensors: _Tensors, scheme: Scheme, k: int, dtype: torch.dtype) 
         format=f"int{bits}",
         layout=layout,
         dtype=dtype,
-        group_size=size,
+        k=k,
+        group_size=_group_size(scheme, k, len(scales), order),
         group_index=order,
     )
 
@@ -99,7 +101,7 @@ def _packed_integers(
     tensors: _Tensors, scheme: Scheme, k: int, dtype: torch.dtype
 ) -> PackedWeights:
     codes, scales = tensors.take("weight_packed"), tensors.take("weight_scale")
-    scales = scales.expand(len(codes), -1).contiguous()
+    scales, order = scales.expand(len(codes), -1).contiguous(), tensors.pop("weight_g_idx", None)
     return pack(
         codes,
         scales,
@@ -107,8 +109,9 @@ def _packed_integers(
         format=f"int{_bits_of(codes.shape[1], k)}",
         layout="compressed_tensors",
         dtype=dtype,
-        group_size=_group_size(scheme, k, scales.shape[1]),
-        group_index=tensors.pop("weight_g_idx", None),
+        k=k,
+        group_size=_group_size(scheme, k, scales.shape[1], order),
+        group_index=order,
     )
 
 
@@ -147,6 +150,14 @@ def _fp8(
         quantize_input=scheme.quantizes_input and has_fp8_cores,
         dtype=dtype,
     )
+
+
+def _is_w8a8(tensors: _Tensors, scheme: Scheme) -> bool:
+    """The integer sums span all of k, so weights in groups keep 16-bit activations."""
+    weight, scales = tensors.get("weight"), tensors.get("weight_scale")
+    if not scheme.int8_input or weight is None or scales is None:
+        return False
+    return weight.dtype == torch.int8 and (scales.dim() < 2 or scales.shape[1] == 1)
 
 
 def _is_plain_fp8(tensors: _Tensors, k: int) -> bool:
@@ -189,6 +200,17 @@ def make_linear(
     bias = left.pop("bias", None)
     if _is_plain_fp8(left, k):
         layer = _fp8(left, scheme, bias, dtype)
+    elif _is_w8a8(left, scheme):
+        is_symmetric = scheme.int8_input == "symmetric"
+        layer = nn.Int8Linear(
+            left.take("weight"),
+            left.take("weight_scale"),
+            bias,
+            input_scale=tensors.get("input_scale"),
+            input_zero_point=None if is_symmetric else tensors.get("input_zero_point"),
+            symmetric_input=is_symmetric,
+            dtype=dtype,
+        )
     else:
         layer = nn.PackedLinear(
             _pack(left, scheme, k, dtype), bias, left.pop("pre_quant_scale", None)

@@ -147,10 +147,10 @@ class Description:
         if not self.check(name, shape=shape).is_contiguous():
             raise self._bad_strides(name, "it must be contiguous")
 
-    def scalar(self, name: str) -> None:
-        """An optional fp32 number."""
+    def scalar(self, name: str, dtype: torch.dtype = torch.float32) -> None:
+        """An optional number."""
         if name in self.tensors:
-            self.packed(name, torch.float32, (1,) * self.tensors[name].dim())
+            self.packed(name, dtype, (1,) * self.tensors[name].dim())
 
     def fp4_scales(self, name: str, field: str) -> None:
         """Those of NVFP4 activations."""

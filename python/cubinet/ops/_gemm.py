@@ -8,6 +8,7 @@ from cubinet import capi
 from cubinet.ops._backward import forward_only
 from cubinet.ops._description import (
     ACTIVATIONS,
+    EIGHT_BITS,
     SCALE_LAYOUTS,
     SIXTEEN_BITS,
     Description,
@@ -46,18 +47,21 @@ def _describe_block_scales(call: Description, name: str, rows: int, block_rows: 
 def _describe_weights(call: Description, format: str, packing: int, n: int, k: int) -> None:
     args = call.args
     call.set(args, n=n, k=k)
+    if call.require("w").dtype != torch.int8:
+        call.forbid("x_zero_points w_sums", "w is not a matrix of int8")
     if format == "dense":
         call.forbid("w_scales", "16-bit weights have none")
         args.w_dtype = call.dtype("w", SIXTEEN_BITS)
         call.check("w", shape=(*call.tensors["w"].shape[:-2][:1], n, k))
         return call.point("w", args, "w")
-    if format != "e4m3":
+    if format != "bytes":
         call.forbid("w_scales", "packed weights have their own")
         args.w_dtype, args.w_packing = choose("format", format, FORMATS), packing
         call.packed("w", torch.uint8, (None,))
         return
-    call.check("w", torch.float8_e4m3fn, shape=(n, k))
-    args.w_dtype = capi.E4M3
+    args.w_dtype = call.dtype("w", EIGHT_BITS)
+    call.check("w", shape=(n, k))
+    call.packed("w_sums", torch.int32, (n,))
     call.point("w", args, "w")
     _point_to_scales(call, "w_scales")
     args.flags |= (
@@ -95,14 +99,20 @@ def _describe_strides(call: Description) -> None:
 def _describe_activations(call: Description, dtype: torch.dtype) -> None:
     args = call.args
     own = {capi.E4M3: torch.float8_e4m3fn, capi.NVFP4: torch.uint8}.get(args.w_dtype, dtype)
-    args.x_dtype = call.dtype("x", {own: args.w_dtype, dtype: args.dtype})
+    is_w8a8 = call.tensors["w"].dtype == torch.int8
+    args.x_dtype = call.dtype(
+        "x", {torch.int8: capi.INT8} if is_w8a8 else {own: args.w_dtype, dtype: args.dtype}
+    )
     leading = call.require("x").shape[:-1]
     call.check("x", shape=(*leading, _depth(args)))
     call.check("out", shape=(*leading, _width(args)))
     call.point("x", args, "x")
     call.scalar("x_global_scale")
-    if args.x_dtype == capi.E4M3:
+    if args.x_dtype in EIGHT_BITS.values():
         _point_to_scales(call, "x_scales")
+        if call.has("x_zero_points"):
+            call.check("x_zero_points", torch.int32)
+            call.point("x_zero_points", args, "x_zero_points")
     elif args.x_dtype == capi.NVFP4:
         call.fp4_scales("x_scales", "x_nvfp4_scales")
     else:
@@ -136,6 +146,15 @@ def _describe(call: Description, options: Options) -> None:
     call.packed("input_scales", dtype, (options.k,))
 
 
+def _check_zero_points(call: Description) -> None:
+    scales, points = call.tensors["x_scales"], call.tensors.get("x_zero_points")
+    if points is None:
+        return
+    call.check("x_zero_points", shape=scales.shape)
+    if scales.numel() > 1 and points.stride(0) != scales.stride(0):
+        raise ValueError("x_zero_points must have the stride of x_scales")
+
+
 def _count(call: Description) -> None:
     args, shape = call.args, call.tensors["x"].shape
     call.set(args, m=math.prod(shape[:-1]))
@@ -149,6 +168,9 @@ def _count(call: Description) -> None:
         call.count(("out", "residual"), _width(args))
     if args.x_dtype == capi.E4M3:
         _describe_block_scales(call, "x_scales", args.m, args.m)
+    elif args.x_dtype == capi.INT8:
+        _describe_block_scales(call, "x_scales", args.m, args.m)
+        _check_zero_points(call)
     elif args.x_dtype == capi.NVFP4:
         call.count_fp4_scales("x_scales", args.x_scale_layout, args.k)
 
@@ -160,6 +182,8 @@ def gemm(
     *,
     w_scales: Tensor | None = None,
     x_scales: Tensor | None = None,
+    x_zero_points: Tensor | None = None,
+    w_sums: Tensor | None = None,
     x_global_scale: Tensor | None = None,
     global_divides: bool = False,
     x_scale_layout: str = "linear",
@@ -179,23 +203,27 @@ def gemm(
 
     Args:
         x: `[..., k]` in fp16 or bf16, or the values from `quantize`.
-        w: The result of `pack`, or a matrix `[n, k]` of e4m3, fp16 or bf16. In 16 bits it may
-            also be a batch `[b, n, k]`, for an `x` of `[b, m, k]`.
+        w: The result of `pack`, or a matrix `[n, k]` of e4m3, fp16, bf16 or, for an `x` of int8,
+            of int8. In 16 bits it may also be a batch `[b, n, k]`, for an `x` of `[b, m, k]`.
         bias: `[n]`, of the result's dtype.
-        w_scales: For e4m3 weights, fp32 scales of each 128 x 128 block, each row, or the whole.
-        x_scales: The scales of a quantised `x`, as `quantize` returns them. For e4m3 there may
+        w_scales: For an 8-bit matrix, fp32 scales of each row, of the whole or, for e4m3, of each
+            128 x 128 block.
+        x_scales: The scales of a quantised `x`, as `quantize` returns them. For 8 bits there may
             also be one for each row, or for the whole.
+        x_zero_points: For an `x` of int8, int32 in the shape of `x_scales`.
+        w_sums: With those, the sum of each row of `w`, in int32.
         x_global_scale: The fp32 global scale of NVFP4 activations.
         global_divides: That scale divides, as in compressed-tensors.
         x_scale_layout: Of NVFP4 `x_scales`: "linear", "8x4" or "128x4".
         input_scales: `[k]`, of the result's dtype, which multiply `x` first, as AWQ's do.
         alpha: Multiplies the product.
-        activation: None, "relu" or "gelu_tanh"; with 16-bit weights, any of `activation`'s.
-        gated: With 16-bit weights, "halves" or "interleaved", as for `activation`. The result
+        activation: None, "relu" or "gelu_tanh"; with a 16-bit or int8 matrix, any of
+            `activation`'s.
+        gated: With such a matrix, "halves" or "interleaved", as for `activation`. The result
             then has n / 2 columns.
         gate_limit: As for `activation`.
         up_limit: The same.
-        residual: With 16-bit weights, it is added last. It may be `out`.
+        residual: With such a matrix, it is added last. It may be `out`.
         out: Where to write the result.
         dtype: Of the result; by default that of `out`, of the packing or of `x`, or else bf16.
             With 16-bit weights it may be fp32.
@@ -210,12 +238,12 @@ def gemm(
     else:
         if w.dim() < 2:
             raise ValueError("w must come from pack, or be a matrix")
-        packing, format, (n, k) = 0, "dense" if w.dtype in SIXTEEN_BITS else "e4m3", w.shape[-2:]
+        packing, format, (n, k) = 0, "dense" if w.dtype in SIXTEEN_BITS else "bytes", w.shape[-2:]
         own_dtype = x.dtype if x.dtype in SIXTEEN_BITS else torch.bfloat16
     dtype = dtype or (own_dtype if out is None else out.dtype)
     new = _OPERATOR.run(
-        (x, w, bias, w_scales, x_scales, x_global_scale, input_scales, residual,
-         NEW if out is None else out),
+        (x, w, bias, w_scales, x_scales, x_zero_points, w_sums, x_global_scale, input_scales,
+         residual, NEW if out is None else out),
         (global_divides, x_scale_layout, alpha, activation, gated, gate_limit, up_limit, dtype,
          sm_budget, dependent_launch, format, packing, n, k),
         lambda: {"out": ((*x.shape[:-1], n if gated is None else n // 2), dtype)},
@@ -229,5 +257,5 @@ _OPERATOR = Operator(
     parameters_of(gemm) | {"format": str, "packing": int, "n": int, "k": int},
     "out",
     _describe,
-    Counts(rows="x residual out", loose="x_scales", fill=_count),
+    Counts(rows="x residual out", loose="x_scales x_zero_points", fill=_count),
 )

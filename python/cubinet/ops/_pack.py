@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from cubinet import capi
+from cubinet.ops import _gpu
 from cubinet.ops._description import (
     SCALE_LAYOUTS,
     SIXTEEN_BITS,
@@ -51,15 +52,17 @@ class PackedWeights(NamedTuple):
     k: int
 
 
-def _shape(codes: Tensor, scales: Tensor, format: str, layout: str) -> tuple[int, int]:
+def _shape(
+    codes: Tensor, scales: Tensor, format: str, layout: str, k: int | None
+) -> tuple[int, int]:
     if codes.dim() != 2 or scales.dim() == 0:
         raise ValueError("codes must have two axes, and scales at least one")
     per_byte = 1 if format in ("int8", "mxfp8") else 2
-    if layout == "awq":
-        return scales.shape[-1], codes.shape[0]
-    if layout in ("gptq", "gptq_v2"):
-        return codes.shape[1], codes.shape[0] * 4 * per_byte
-    return codes.shape[0], codes.shape[1] * per_byte * (1 if layout == "plain" else 4)
+    per_item = {"awq": 1, "plain": per_byte}.get(layout, 4 * per_byte)
+    n, items = codes.shape[::-1] if layout in ("awq", "gptq", "gptq_v2") else codes.shape
+    if k is not None and ceil_div(k, per_item) != items:
+        raise ValueError(f"k is {k}, but codes has room for {items * per_item} columns")
+    return scales.shape[-1] if layout == "awq" else n, k or items * per_item
 
 
 def _only_group_size(k: int, groups: int) -> int:
@@ -75,6 +78,35 @@ def _only_group_size(k: int, groups: int) -> int:
     return int(sizes.pop())
 
 
+class _Groups(NamedTuple):
+    """As in cubinet_pack_args."""
+
+    size: int
+    count: int = 0
+    padded_k: int = 0
+
+
+def _read_groups(index: Tensor, count: int, size: int | None, bits: int) -> _Groups | None:
+    """Returns None for an index that is not valid, which the operator then refuses.
+
+    Only a shard has uneven groups, and it has more of them than its columns would fill.
+    """
+    if index.dtype != torch.int32 or ((index < 0) | (index >= count)).any():
+        return None
+    sizes = torch.bincount(index, minlength=count).tolist()
+    usual = (size or len(index)) if size is not None else sizes[0]
+    if set(sizes[:-1]) <= {usual} and 0 < sizes[-1] <= usual:
+        return _Groups(usual)
+    if not size or count <= ceil_div(len(index), size):
+        return None
+    paddings = [
+        _Groups(unit, count, unit * sum(ceil_div(own, unit) for own in sizes))
+        for unit in (128, 64, 32, 16)
+    ]
+    # The fewest bits, with 32 of scale and zero point for each unit.
+    return min(paddings, key=lambda groups: groups.padded_k * (bits + 32 / groups.size))
+
+
 def _struct(
     format: str,
     layout: str,
@@ -82,9 +114,13 @@ def _struct(
     n: int,
     k: int,
     group_size: int,
+    groups: int,
+    padded_k: int,
     scale_dtype: torch.dtype,
 ) -> Any:
-    args = capi.sized(capi.PackArgs, n=n, k=k, group_size=group_size)
+    args = capi.sized(
+        capi.PackArgs, n=n, k=k, group_size=group_size, groups=groups, padded_k=padded_k
+    )
     args.w_dtype = choose("format", format, FORMATS)
     args.layout = choose("layout", layout, _LAYOUTS)
     args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
@@ -110,7 +146,7 @@ def _describe_blocks(call: Description) -> None:
     if args.w_dtype == capi.MXFP8:
         call.packed("codes", torch.float8_e4m3fn, (args.n, args.k))
     else:
-        call.packed("codes", torch.uint8, (args.n, args.k // 2))
+        call.packed("codes", torch.uint8, (args.n, ceil_div(args.k, 2)))
     own = torch.float8_e4m3fn if is_nvfp4 else getattr(torch, "float8_e8m0fnu", torch.uint8)
     scales, blocks = (
         call.check("scales", own, torch.uint8),
@@ -125,7 +161,7 @@ def _describe_blocks(call: Description) -> None:
 
 def _describe_integers(call: Description, layout: str) -> None:
     args = call.args
-    groups = ceil_div(args.k, args.group_size or args.k)
+    groups = args.groups or ceil_div(args.k, args.group_size or args.k)
     across = ceil_div(args.n, 8 if args.w_dtype == capi.INT4 else 4)
     scales = call.check("scales", *SIXTEEN_BITS, torch.float32)
     by_channel = -1 if layout == "compressed_tensors" else 1
@@ -143,15 +179,20 @@ def _describe_integers(call: Description, layout: str) -> None:
 
 def _describe(call: Description, options: Options) -> None:
     codes, scales = call.require("codes"), call.require("scales")
-    n, k = _shape(codes, scales, options.format, options.layout)
+    n, k = _shape(codes, scales, options.format, options.layout, options.k)
+    groups = options.group_size, options.groups, options.padded_k
     args = call.args = _struct(
-        options.format, options.layout, options.dtype, n, k, options.group_size, scales.dtype
+        options.format, options.layout, options.dtype, n, k, *groups, scales.dtype
     )
     args.flags |= bool(options.global_divides) * capi.PACK_GLOBAL_DIVIDES
     args.scale_layout = choose("scale_layout", options.scale_layout, SCALE_LAYOUTS)
     args.packed_bytes = call.require("packed").numel()
     call.packed("packed", torch.uint8, (None,))
-    call.scalar("global_scale")
+    if call.has("global_scale") and call.tensors["global_scale"].numel() != 1:
+        args.flags |= capi.PACK_GLOBAL_OF_ROWS
+        call.packed("global_scale", torch.float32, (n,))
+    else:
+        call.scalar("global_scale")
     if options.format in ("int4", "int8"):
         _describe_integers(call, options.layout)
     else:
@@ -166,6 +207,7 @@ def pack(
     format: str = "int4",
     layout: str = "plain",
     dtype: torch.dtype = torch.bfloat16,
+    k: int | None = None,
     group_size: int | None = None,
     group_index: Tensor | None = None,
     global_scale: Tensor | None = None,
@@ -182,28 +224,41 @@ def pack(
         format: "int4", "int8", "nvfp4", "mxfp4" or "mxfp8".
         layout: "plain", "gptq", "gptq_v2", "awq" or "compressed_tensors".
         dtype: Of the activations that the weights will meet: fp16 or bf16.
+        k: The input channels, where they leave part of a row's last word or byte unused.
         group_size: 0 for a whole channel. It follows from the shapes, unless several would fit.
-        group_index: int32 `[k]`, the `g_idx` of an act-order checkpoint.
-        global_scale: NVFP4's fp32 scale of the whole tensor.
+        group_index: int32 `[k]`, the `g_idx` of an act-order checkpoint. A shard along k has the
+            scales of all groups, and needs the group_size.
+        global_scale: NVFP4's fp32 scale of the whole tensor, or `[n]` for a fused layer.
         global_divides: That scale divides, as in compressed-tensors.
         scale_layout: Of FP4 and MXFP8 scales: "linear", "8x4" or "128x4".
         dependent_launch: The call may start under the stream's previous kernel (PDL).
     """
-    n, k = _shape(codes, scales, format, layout)
-    if group_size is None:
-        group_size = (
-            _only_group_size(k, scales.numel() // max(n, 1)) if format in ("int4", "int8") else 0
-        )
-    shape = format, layout, dtype, n, k, group_size, scales.dtype
+    n, k = _shape(codes, scales, format, layout, k)
+    count, groups = scales.numel() // max(n, 1), None
+    is_traced = torch.compiler.is_compiling() or _gpu.is_intercepted()
+    if format not in ("int4", "int8"):
+        groups = _Groups(group_size or 0)
+    elif group_index is not None and group_index.shape == (k,) and not is_traced:
+        groups = _read_groups(group_index, count, group_size, int(format[3]))
+        # An index in order says nothing, and would cost each GEMM a launch.
+        if groups is not None and not groups.count and (group_index.diff() >= 0).all():
+            group_index = None
+    groups = groups or _Groups(_only_group_size(k, count) if group_size is None else group_size)
+    shape = format, layout, dtype, n, k, *groups, scales.dtype
     packing, size = _query(zeros is not None, group_index is not None, *shape)
     (packed,) = _OPERATOR.run(
         (codes, scales, zeros, group_index, global_scale, NEW),
-        (format, layout, dtype, group_size, global_divides, scale_layout, dependent_launch),
+        (format, layout, dtype, k, groups.size, global_divides, scale_layout, dependent_launch,
+         groups.count, groups.padded_k),
         lambda: {"packed": ((size,), torch.uint8)},
-    )
+    )  # fmt: skip
     return PackedWeights(packed, packing, format, dtype, n, k)
 
 
 _OPERATOR = Operator(
-    "pack", capi.PackArgs, parameters_of(pack) | {"packed": Tensor}, "packed", _describe
+    "pack",
+    capi.PackArgs,
+    parameters_of(pack) | {"packed": Tensor, "groups": int, "padded_k": int},
+    "packed",
+    _describe,
 )

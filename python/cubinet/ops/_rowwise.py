@@ -18,7 +18,8 @@ from cubinet.ops._description import (
 )
 from cubinet.ops._operator import Options
 
-QUANTISED = {"e4m3": capi.E4M3, "nvfp4": capi.NVFP4}
+QUANTISED = {"e4m3": capi.E4M3, "int8": capi.INT8, "nvfp4": capi.NVFP4}
+_ITEMS = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8, "nvfp4": torch.uint8}
 
 
 def describe_matrix(call: Description, name: str, field: str = "") -> None:
@@ -43,7 +44,7 @@ def describe_rows(call: Description, options: Options) -> None:
     if options.format is None:
         return describe_matrix(call, "out")
     per_item = 2 if args.out_dtype == capi.NVFP4 else 1
-    call.check("out", torch.uint8 if per_item == 2 else torch.float8_e4m3fn)
+    call.check("out", _ITEMS[options.format])
     call.set(args, out_stride=per_item * call.strides("out", 1)[0])
     call.point("out", args, "out")
     if args.out_dtype == capi.NVFP4:
@@ -64,6 +65,9 @@ def count_rows(call: Description, leading: Sequence[int], width: int) -> None:
     elif args.out_dtype == capi.E4M3:
         scales = call.check("scales", shape=(args.m, ceil_div(width, 128)))
         args.scales.row_stride, args.scales.k_stride = scales.stride()
+    elif args.out_dtype == capi.INT8:
+        call.contiguous("scales", (args.m,))
+        args.scales.row_stride = 1
 
 
 def new_rows(
@@ -77,6 +81,8 @@ def new_rows(
         # The Hopper kernels load the scales of neighbouring rows together.
         scales = (m, ceil_div(width, 128)), torch.float32, (1, m)
         return {"out": ((*leading, width), torch.float8_e4m3fn), "scales": scales}
+    if format == "int8":
+        return {"out": ((*leading, width), torch.int8), "scales": ((m,), torch.float32)}
     count = fp4_scale_count(choose("scale_layout", scale_layout, SCALE_LAYOUTS), m, width // 16)
     shape = (m, width // 16) if scale_layout == "linear" else (count,)
     return {"out": ((*leading, width // 2), torch.uint8), "scales": (shape, torch.float8_e4m3fn)}

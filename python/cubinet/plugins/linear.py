@@ -6,7 +6,6 @@ shards and fuses them. Where that method would then repack them for its kernel, 
 
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -40,6 +39,7 @@ _PLAIN_METHODS = frozenset(
         "ModelOptNvFp4W4A16LinearMethod",
         "CompressedTensorsWNA16",
         "CompressedTensorsW8A8Fp8",
+        "CompressedTensorsW8A8Int8",
         "CompressedTensorsW8A16Fp8",
         "CompressedTensorsW4A4Fp4",
         "CompressedTensorsW4A16Fp4",
@@ -49,30 +49,20 @@ _PLAIN_METHODS = frozenset(
 _UNSET = torch.finfo(torch.float32).min  # a scale before it is loaded
 
 
-class _Parts(torch.nn.Module):
-    """A fused layer whose parts have different global scales."""
-
-    def __init__(self, parts: list[torch.nn.Module]) -> None:
-        super().__init__()
-        self.parts = torch.nn.ModuleList(parts)
-
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = torch.cat([part(x) for part in self.parts], -1)
-        return y if bias is None else y + bias
-
-
 def _scheme_of(layer: Any, method: Any) -> Any:
     return layer.scheme if type(method).__name__ == "CompressedTensorsLinearMethod" else method
 
 
-def _widths_of(layer: Any, rows: int) -> list[int]:
-    return list(getattr(layer, "logical_widths", None) or [rows])
-
-
-def _scales_of_parts(scales: Tensor, parts: int) -> Tensor:
-    """A checkpoint that is fused already sets only one of them."""
-    scales = scales.float().flatten().expand(parts)
-    return scales.where(scales > _UNSET, scales.max())
+def _scales_of_rows(layer: Any, scales: Tensor, rows: int) -> Tensor:
+    """From one for each part of a fused layer, of which a fused checkpoint sets only one."""
+    widths = getattr(layer, "logical_widths", None) or [rows]
+    if scales.dim() < 2 and scales.numel() in (1, len(widths)):
+        scales = scales.float().flatten().expand(len(widths))
+        scales = scales.where(scales > _UNSET, scales.max())
+        scales = scales.repeat_interleave(torch.tensor(widths, device=scales.device))
+    if (scales.float() == _UNSET).any():
+        raise ValueError("the engine has not loaded its scales from the checkpoint")
+    return scales
 
 
 def _integers(method: Any, tensors: Tensors) -> Scheme:
@@ -85,47 +75,33 @@ def _integers(method: Any, tensors: Tensors) -> Scheme:
     if not getattr(config, "desc_act", False):
         tensors.pop("g_idx", None)
     is_symmetric = getattr(config, "is_sym", False)
-    order = tensors.get("g_idx", tensors.get("weight_g_idx"))
-    groups = len(tensors["scales"]) if "scales" in tensors else tensors["weight_scale"].shape[1]
-    if order is not None and size > 0 and groups != -(-len(order) // size):
-        raise ValueError("its act-order groups are sharded along k, and so of uneven size")
     layout = "awq" if is_awq else "gptq_v2" if is_second else "gptq"
     return Scheme(layout, frozenset([size] if size > 0 else []), ignores_zeros=is_symmetric)
 
 
-def _fp8(layer: Any, method: Any, tensors: Tensors) -> Scheme:
-    name = "weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"
-    scales, widths = tensors[name], _widths_of(layer, len(tensors["weight"]))
-    if scales.dim() < 2 and scales.numel() in (1, len(widths)):
-        counts = torch.tensor(widths, device=scales.device)
-        tensors[name] = _scales_of_parts(scales, len(widths)).repeat_interleave(counts)
-    if (tensors[name].float() == _UNSET).any():
-        raise ValueError("the engine has not loaded its scales from the checkpoint")
-    return Scheme(quantizes_input="A16" not in type(method).__name__)
-
-
-def _split_by_global_scale(layer: Any, tensors: Tensors, name: str) -> list[Tensors]:
-    widths = _widths_of(layer, len(tensors["weight_scale"]))
-    factors = _scales_of_parts(tensors[name], len(widths))
-    parts, first = [], 0
-    for factor, run in groupby(zip(factors.tolist(), widths, strict=True), lambda part: part[0]):
-        rows = slice(first, first := first + sum(width for _, width in run))
-        own = {key: value[rows] if value.dim() == 2 else value for key, value in tensors.items()}
-        parts.append(own | {name: factors.new_tensor(factor)})
-    return parts
+def _keep_largest_input_step(tensors: Tensors) -> None:
+    """The parts of a fused layer each bring one."""
+    if "input_scale" in tensors:
+        part = tensors["input_scale"].argmax()
+        for name in {"input_scale", "input_zero_point"} & set(tensors):
+            tensors[name] = tensors[name].flatten()[part]
 
 
 def _convert(layer: Any, method: Any, tensors: Tensors) -> torch.nn.Module:
-    scheme, parts = Scheme(), [tensors]
     if "qweight" in tensors or hasattr(method, "pack_factor"):
         scheme = _integers(method, tensors)
-    elif names := {"weight_scale_2", "weight_global_scale"} & set(tensors):
-        parts = _split_by_global_scale(layer, tensors, names.pop())
     else:
-        scheme = _fp8(layer, method, tensors)
+        names = "weight_scale_2", "weight_global_scale", "weight_scale_inv", "weight_scale"
+        name = next(name for name in names if name in tensors)
+        rows = len(tensors["weight_packed" if "weight_packed" in tensors else "weight"])
+        tensors[name] = _scales_of_rows(layer, tensors[name], rows)
+        _keep_largest_input_step(tensors)
+        scheme = Scheme(
+            quantizes_input="A16" not in type(method).__name__,
+            int8_input="symmetric" if getattr(method, "input_symmetric", True) else "asymmetric",
+        )
     k = getattr(layer, "input_size_per_partition", layer.input_size)
-    layers = [make_linear(part, scheme, k, layer.params_dtype) for part in parts]
-    return layers[0] if len(layers) == 1 else _Parts(layers)
+    return make_linear(tensors, scheme, k, layer.params_dtype)
 
 
 class _Serving:

@@ -21,7 +21,7 @@ static cubinet_plan plan = {.size = sizeof plan};
 
 static void require(cubinet_status status) {
   if (status != CUBINET_OK)
-    fail(cubinet->last_error());
+    fail("%s", cubinet->last_error());
 }
 
 static uint16_t *halves(size_t count, uint16_t value) {
@@ -32,7 +32,7 @@ static uint16_t *halves(size_t count, uint16_t value) {
 }
 
 static bool all_are(const void *block, size_t count, uint16_t value) {
-  uint16_t values[HEAD_DIM];
+  uint16_t values[HEAD_DIM] = {0};
   from_device(values, block, 2 * count);
   while (count > 0 && values[count - 1] == value)
     --count;

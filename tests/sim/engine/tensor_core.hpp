@@ -33,4 +33,11 @@ inline void accumulate(float *fragment, const float (&products)[16][8], unsigned
   }
 }
 
+// Of int8, whose 32 products are exact in a float.
+inline void accumulate(u32 *fragment, const float (&products)[16][8], unsigned lane, bool adds) {
+  for (unsigned i = 0; i < 4; ++i)
+    fragment[i] =
+        (adds ? fragment[i] : 0) + u32(int(products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]));
+}
+
 } // namespace sim

@@ -29,12 +29,13 @@ const auto kE4m3Values = []() noexcept {
 // The 32 bytes of K that an MMA covers, of every row of `a` or column of `b`.
 template <MmaType kType>
 struct Operand {
-  static constexpr unsigned kDepth = kType == MmaType::kE4m3 ? 32 : 16;
-  using Code = std::conditional_t<kType == MmaType::kE4m3, unsigned char, u16>;
+  static constexpr unsigned kDepth = kType >= MmaType::kE4m3 ? 32 : 16;
+  using Code = std::conditional_t<kDepth == 32, unsigned char, u16>;
   static constexpr unsigned kChunkCodes = kChunkBytes / sizeof(Code);
 
   static float value(Code code) {
     return kType == MmaType::kE4m3   ? kE4m3Values[code & 0xff]
+           : kType == MmaType::kS8   ? float(static_cast<signed char>(code))
            : kType == MmaType::kBf16 ? bf16_value(code)
                                      : fp16_value(code);
   }
@@ -65,6 +66,8 @@ struct Operand {
         a[row][k] = value(codes[row][k]);
   }
 
+  using Sum = std::conditional_t<kType == MmaType::kS8, u32, float>;
+
   // Eight columns, from `first` on.
   static void read_b(float (&b)[kDepth][8], const Mma &mma, unsigned first) {
     Code codes[kDepth][8];
@@ -88,7 +91,8 @@ struct Operand {
       float products[kRows][8];
       multiply_tiles(products, a, b);
       for (unsigned lane = 0; lane < kLanes; ++lane)
-        accumulate(lanes[lane]->c[fragment], products, lane, lanes[0]->adds);
+        accumulate(static_cast<Sum(*)[4]>(lanes[lane]->c)[fragment], products, lane,
+                   lanes[0]->adds);
     }
   }
 };
@@ -109,6 +113,7 @@ void finish_mmas(void *const (&operands)[kLanes]) {
     // A fence that comes after the MMA has started does not count.
     const uint64_t last_fence = std::exchange(running->order.last_fence, lanes[0]->last_fence);
     (lanes[0]->type == MmaType::kE4m3   ? Operand<MmaType::kE4m3>::multiply
+     : lanes[0]->type == MmaType::kS8   ? Operand<MmaType::kS8>::multiply
      : lanes[0]->type == MmaType::kBf16 ? Operand<MmaType::kBf16>::multiply
                                         : Operand<MmaType::kFp16>::multiply)(lanes);
     running->order.last_fence = last_fence;

@@ -1,5 +1,6 @@
 """GEMM: cuBLAS on bf16 weights; Marlin, Machete, Humming and PyTorch's kernel on packed ones;
-DeepGEMM and cuBLASLt on block-scaled FP8. Marlin, Machete and DeepGEMM come from vLLM.
+DeepGEMM and cuBLASLt on block-scaled FP8; CUTLASS on int8 W8A8. Marlin, Machete, DeepGEMM and CUTLASS
+come from vLLM.
 
 Every call has its own weights, activations and result, as in cubinet-check.
 """
@@ -180,10 +181,23 @@ def deep_gemm(layer: Layer) -> list[Call]:
     return layer.fp8_calls(multiply)
 
 
+def cutlass_int8(layer: Layer) -> list[Call]:
+    from vllm import _custom_ops as ops
+
+    x, w = ((40 * noise(rows, layer.k)).clamp(-128, 127).char() for rows in (layer.m, layer.n))
+    x_scales, w_scales = (torch.rand(rows, 1, device="cuda") / 50 for rows in (layer.m, layer.n))
+    layer.expect(x * x_scales, w * w_scales)
+    return [
+        partial(ops.cutlass_scaled_mm, x.clone(), w.clone().t(), x_scales, w_scales, torch.bfloat16)
+        for _ in layer.copies(8, 8)
+    ]
+
+
 OF_INTEGERS = {"Marlin": marlin, "Machete": machete, "Humming": humming}
 PEERS = {
     "int4": OF_INTEGERS | {"PyTorch int4": pytorch_int4},
     "int8": OF_INTEGERS,
+    "w8a8": {"CUTLASS int8": cutlass_int8},
     "nvfp4": {"Marlin": marlin},
     "e4m3": {"DeepGEMM": deep_gemm, "cuBLASLt FP8": cublaslt_fp8},
 }

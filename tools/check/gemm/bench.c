@@ -67,9 +67,10 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
     cubinet_plan plan = {.size = sizeof plan};
     cubinet_gemm_match(&test->args, &gpu.device, &plan);
     result->kernel = main_kernel(&plan).name;
-    result->request = json_pack("{s:s, s:i, s:i, s:i, s:i, s:b}", "weight",
-                                cubinet_dtype_name(spec->w_dtype), "group_size", spec->group_size,
-                                "m", spec->m, "n", spec->n, "k", spec->k, "plain", bench.plain);
+    result->request = json_pack(
+        "{s:s, s:i, s:i, s:i, s:i, s:b}", "weight",
+        spec->x_dtype == CUBINET_INT8 ? "w8a8" : cubinet_dtype_name(spec->w_dtype), "group_size",
+        spec->group_size, "m", spec->m, "n", spec->n, "k", spec->k, "plain", bench.plain);
     result->bytes = (double)checkpoint_bytes(test);
     result->us = time_calls(queue_gemm, &rotation, rotation.copies);
     result->floor_us = time_read_floor(checkpoint_bytes(test));

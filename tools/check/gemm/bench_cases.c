@@ -15,20 +15,38 @@
 #define UP_TO_128(layer) UP_TO_16(layer), layer "/m64", layer "/m128"
 #define PREFILL(layer) layer "/m1024", layer "/m4096"
 #define DENSE(layer) UP_TO_16(layer), layer "/m64", layer "/m256", layer "/m4096"
+#define W8A8(layer) UP_TO_16(layer), layer "/m256", layer "/m4096"
 #define QUANTISED_X(layer) layer "/m1/nvfp4", layer "/m16/nvfp4"
 
-const char *const usual_gemm_cases[] = {
-    LLAMA(UP_TO_64, "int4/g128"), LLAMA(UP_TO_64, "int8/channel"),
-    "int4/g128/28672x4096/m1024", "int8/channel/28672x4096/m1024",
-    LLAMA(UP_TO_16, "nvfp4"),     LLAMA(QUANTISED_X, "nvfp4"),
-    DEEPSEEK(UP_TO_128),          DEEPSEEK(PREFILL),
-    DENSE("bf16/4096x4096"),      DENSE("bf16/6144x4096"),
-    DENSE("bf16/28672x4096"),     DENSE("bf16/4096x14336"),
-    DENSE("bf16/128256x4096"),    NULL};
+const char *const usual_gemm_cases[] = {LLAMA(UP_TO_64, "int4/g128"),
+                                        LLAMA(UP_TO_64, "int8/channel"),
+                                        "int4/g128/28672x4096/m1024",
+                                        "int8/channel/28672x4096/m1024",
+                                        LLAMA(UP_TO_16, "nvfp4"),
+                                        LLAMA(QUANTISED_X, "nvfp4"),
+                                        DEEPSEEK(UP_TO_128),
+                                        DEEPSEEK(PREFILL),
+                                        DENSE("bf16/4096x4096"),
+                                        DENSE("bf16/6144x4096"),
+                                        DENSE("bf16/28672x4096"),
+                                        DENSE("bf16/4096x14336"),
+                                        DENSE("bf16/128256x4096"),
+                                        LLAMA(W8A8, "w8a8"),
+                                        NULL};
 
 enum { LARGEST = 1 << 20 };
 
+static bool take_shape(const char **text, GemmSpec *spec) {
+  return take_number(text, 1, LARGEST, &spec->n, "x") &&
+         take_number(text, 1, LARGEST, &spec->k, "");
+}
+
 static bool take_weights(const char **text, GemmSpec *spec) {
+  if (take_word(text, "w8a8/")) {
+    spec->w_dtype = spec->x_dtype = CUBINET_INT8;
+    spec->w_scales = spec->x_scales = OF_ROWS;
+    return take_shape(text, spec);
+  }
   spec->w_dtype = take_word(text, "int4/")    ? CUBINET_INT4
                   : take_word(text, "int8/")  ? CUBINET_INT8
                   : take_word(text, "nvfp4/") ? CUBINET_NVFP4
@@ -45,17 +63,19 @@ static bool take_weights(const char **text, GemmSpec *spec) {
   return spec->w_dtype != 0 &&
          (!has_groups || take_word(text, "channel/") ||
           (take_word(text, "g") && take_number(text, 1, LARGEST, &spec->group_size, "/"))) &&
-         take_number(text, 1, LARGEST, &spec->n, "x") &&
-         take_number(text, 1, LARGEST, &spec->k, "");
+         take_shape(text, spec);
 }
 
 static bool take_option(const char **text, GemmSpec *spec) {
   const struct {
     const char *word;
     bool *flag;
-  } switches[] = {{"/zeros", &spec->zeros},         {"/order", &spec->shuffled},
-                  {"/scaled", &spec->input_scales}, {"/bias", &spec->bias},
-                  {"/overlap", &spec->overlaps},    {"/portable", &spec->portable},
+  } switches[] = {{"/zeros", spec->x_dtype == CUBINET_INT8 ? &spec->x_zero_points : &spec->zeros},
+                  {"/order", &spec->shuffled},
+                  {"/scaled", &spec->input_scales},
+                  {"/bias", &spec->bias},
+                  {"/overlap", &spec->overlaps},
+                  {"/portable", &spec->portable},
                   {"/fp32", &spec->fp32_out}};
   for (int i = 0; i < COUNT(switches); ++i)
     if (take_word(text, switches[i].word))
@@ -87,7 +107,7 @@ bool parse_gemm_case(const char *name, bool of_packing, GemmBench *result) {
   *result = (GemmBench){.spec = {.dtype = CUBINET_BF16, .m = 1}};
   GemmSpec *spec = &result->spec;
   bool understood = of_packing ? take_word(&name, "pack/") && take_weights(&name, spec) &&
-                                     spec->w_dtype != CUBINET_E4M3 && !has_16_bit_weights(spec)
+                                     spec->w_dtype != CUBINET_E4M3 && !has_dense_weights(spec)
                                : take_weights(&name, spec) && take_word(&name, "/m") &&
                                      take_number(&name, 1, LARGEST, &spec->m, "");
   result->plain = *name == '\0';

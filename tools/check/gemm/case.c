@@ -37,9 +37,10 @@ static Buffer create_numbers(cubinet_dtype dtype, size_t count, double size, int
   return numbers;
 }
 
-static Buffer create_global(GlobalScale global, double size, Random *random) {
+static Buffer create_global(GlobalScale global, int count, double size, Random *random) {
   const double stored = global == GLOBAL_DIVIDES ? 1 / size : size;
-  return global == NO_GLOBAL ? (Buffer){0} : create_floats(1, stored, 1.5 * stored, random);
+  return global == NO_GLOBAL ? (Buffer){0}
+                             : create_floats((size_t)count, stored, 1.5 * stored, random);
 }
 
 static Buffer create_shuffled_groups(int k, int group_size, Random *random) {
@@ -52,6 +53,22 @@ static Buffer create_shuffled_groups(int k, int group_size, Random *random) {
   }
   upload(&buffer);
   return buffer;
+}
+
+/* Later groups are smaller, and the second of several is empty. */
+static void create_uneven_groups(GemmCase *test, Random *random) {
+  const GemmSpec *spec = &test->spec;
+  int *sizes = allocate((size_t)spec->groups, sizeof *sizes);
+  test->group_index = create_input(sizeof(int32_t) * (size_t)spec->k);
+  test->pack.groups = spec->groups;
+  for (int i = 0; i < spec->k; ++i) {
+    const int drawn = random_below(random, 1 + random_below(random, spec->groups));
+    const int group = drawn == 1 ? 0 : drawn;
+    ((int32_t *)test->group_index.host)[i] = group;
+    test->pack.padded_k += sizes[group]++ % spec->group_size == 0 ? spec->group_size : 0;
+  }
+  upload(&test->group_index);
+  free(sizes);
 }
 
 /* Input scales round x. Were all of a channel's weights far to one side, as no checkpoint's are,
@@ -68,7 +85,8 @@ static void create_integers(GemmCase *test, double size, Random *random) {
   const GemmSpec *spec = &test->spec;
   const int per_word = 32 / (int)format_bits(spec->w_dtype);
   const int group_size = spec->group_size > 0 ? spec->group_size : spec->k;
-  const size_t groups = ceiling(spec->k, group_size), across = ceiling(spec->n, per_word);
+  const size_t groups = spec->groups > 0 ? (size_t)spec->groups : ceiling(spec->k, group_size),
+               across = ceiling(spec->n, per_word);
   const cubinet_dtype other = spec->dtype == CUBINET_FP16 ? CUBINET_BF16 : CUBINET_FP16;
   const cubinet_dtype type = spec->scale_bits == 32 ? 0
                              : spec->scale_bits < 0 ? other
@@ -85,7 +103,9 @@ static void create_integers(GemmCase *test, double size, Random *random) {
     test->zeros = spec->layout == CUBINET_LAYOUT_PLAIN
                       ? create_numbers(type, groups * (size_t)spec->n, size / 2, 2, random)
                       : create_zero_points(spec, 4 * groups * across, random);
-  if (spec->shuffled)
+  if (spec->groups > 0)
+    create_uneven_groups(test, random);
+  else if (spec->shuffled)
     test->group_index = create_shuffled_groups(spec->k, group_size, random);
 }
 
@@ -95,10 +115,12 @@ static void create_floats_in_blocks(GemmCase *test, double size, Random *random)
                                    ceiling(spec->k, spec->w_dtype == CUBINET_NVFP4 ? 16 : 32));
   const bool is_fp8 = spec->w_dtype == CUBINET_MXFP8;
   test->codes = is_fp8 ? create_matrix(CUBINET_E4M3, spec->n, spec->k, 0, 100, random)
-                       : create_noise((size_t)spec->n * (size_t)spec->k / 2, random);
+                       : create_noise((size_t)spec->n * ceiling(spec->k, 2), random);
   if (spec->w_dtype == CUBINET_NVFP4) {
-    test->pack.flags = spec->global == GLOBAL_DIVIDES ? CUBINET_PACK_GLOBAL_DIVIDES : 0;
-    test->w_global = create_global(spec->global, size / 600, random);
+    test->pack.flags = (spec->global == GLOBAL_DIVIDES ? CUBINET_PACK_GLOBAL_DIVIDES : 0U) |
+                       (spec->global_of_rows ? CUBINET_PACK_GLOBAL_OF_ROWS : 0U);
+    test->w_global =
+        create_global(spec->global, spec->global_of_rows ? spec->n : 1, size / 600, random);
     test->scales =
         create_numbers(CUBINET_E4M3, count, spec->global != NO_GLOBAL ? 200 : size / 3, 16, random);
     return;
@@ -155,9 +177,35 @@ static cubinet_block_scales create_block_scales(Buffer *buffer, Fp8Scales kind, 
                                 kind == OF_BLOCKS_TRANSPOSED ? (int64_t)rows : kind == OF_BLOCKS};
 }
 
-static void create_e4m3_weights(GemmCase *test, double size, Random *random) {
+/* int8 takes all its values, in the gaps too. */
+static Buffer create_bytes(cubinet_dtype dtype, int rows, int k, int gap, Random *random) {
+  return dtype == CUBINET_INT8 ? create_noise((size_t)rows * (size_t)(k + gap), random)
+                               : create_matrix(dtype, rows, k, gap, 100, random);
+}
+
+static void create_zero_points_of_x(GemmCase *test, Random *random) {
   const GemmSpec *spec = &test->spec;
-  test->codes = create_matrix(CUBINET_E4M3, spec->n, spec->k, spec->w_gap, 100, random);
+  const size_t count = spec->x_scales == OF_TENSOR ? 1 : (size_t)spec->m;
+  test->x_zero_points = create_input(sizeof(int32_t) * count);
+  for (size_t i = 0; i < count; ++i)
+    ((int32_t *)test->x_zero_points.host)[i] = random_below(random, 256) - 128;
+  test->w_sums = create_input(sizeof(int32_t) * (size_t)spec->n);
+  for (size_t row = 0; row < (size_t)spec->n; ++row) {
+    int32_t sum = 0;
+    for (size_t i = 0; i < (size_t)spec->k; ++i)
+      sum += (int8_t)
+                 test->codes.host[(row * (size_t)(spec->k + spec->w_gap) + i) % test->codes.period];
+    ((int32_t *)test->w_sums.host)[row] = sum;
+  }
+  upload(&test->x_zero_points);
+  upload(&test->w_sums);
+  test->args.x_zero_points = device_pointer(&test->x_zero_points, 0);
+  test->args.w_sums = device_pointer(&test->w_sums, 0);
+}
+
+static void create_8_bit_weights(GemmCase *test, double size, Random *random) {
+  const GemmSpec *spec = &test->spec;
+  test->codes = create_bytes(spec->w_dtype, spec->n, spec->k, spec->w_gap, random);
   test->args.w = device_pointer(&test->codes, 0);
   test->args.w_stride = spec->w_gap > 0 ? spec->k + spec->w_gap : 0;
   test->args.flags |= spec->w_scales == OF_ROWS ? CUBINET_GEMM_ROW_SCALES : 0;
@@ -166,7 +214,7 @@ static void create_e4m3_weights(GemmCase *test, double size, Random *random) {
                                             spec->k, size / 100, random);
 }
 
-static void create_dense_weights(GemmCase *test, double size, Random *random) {
+static void create_16_bit_weights(GemmCase *test, double size, Random *random) {
   const GemmSpec *spec = &test->spec;
   test->codes =
       create_matrix(spec->dtype, products_of(spec) * spec->n, spec->k, spec->w_gap, size, random);
@@ -218,19 +266,21 @@ static void create_activations(GemmCase *test, Random *random) {
     test->x_scales = create_numbers(
         CUBINET_E4M3, scale_count(spec->scale_layout, (size_t)spec->m, (size_t)spec->k / 16),
         spec->global != NO_GLOBAL ? 200 : 0.3, 16, random);
-    test->x_global = create_global(spec->global, 1.0 / 600, random);
+    test->x_global = create_global(spec->global, 1, 1.0 / 600, random);
     args->flags |= spec->global == GLOBAL_DIVIDES ? CUBINET_GEMM_GLOBAL_DIVIDES : 0;
     args->x_nvfp4_scales = device_pointer(&test->x_scales, 0);
     args->x_global_scale = device_pointer(&test->x_global, 0);
     args->x_scale_layout = spec->scale_layout;
+  } else if (spec->x_dtype == spec->dtype) {
+    test->x =
+        create_matrix(spec->dtype, products_of(spec) * spec->m, spec->k, spec->x_gap, 1, random);
   } else {
-    const bool is_e4m3 = spec->x_dtype == CUBINET_E4M3;
-    test->x = create_matrix(spec->x_dtype, products_of(spec) * spec->m, spec->k, spec->x_gap,
-                            is_e4m3 ? 100 : 1, random);
-    if (is_e4m3)
-      args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m,
-                                           spec->k, 0.01, random);
+    test->x = create_bytes(spec->x_dtype, spec->m, spec->k, spec->x_gap, random);
+    args->x_scales = create_block_scales(&test->x_scales, spec->x_scales, (size_t)spec->m, spec->k,
+                                         0.01, random);
   }
+  if (spec->x_zero_points)
+    create_zero_points_of_x(test, random);
   if (spec->input_scales)
     test->input_scales = create_numbers(spec->dtype, (size_t)spec->k, 1, 16, random);
   args->x = device_pointer(&test->x, 0);
@@ -259,10 +309,10 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
   cubinet_gemm_args *args = &test->args;
   test->spec.x_dtype = spec->x_dtype != 0 ? spec->x_dtype : spec->dtype;
   const double size = 1 / sqrt(spec->k); /* of a weight, for results near 1 */
-  if (spec->w_dtype == CUBINET_E4M3)
-    create_e4m3_weights(test, size, random);
+  if (spec->w_dtype == CUBINET_E4M3 || spec->x_dtype == CUBINET_INT8)
+    create_8_bit_weights(test, size, random);
   else if (has_16_bit_weights(spec))
-    create_dense_weights(test, size, random);
+    create_16_bit_weights(test, size, random);
   else if (!pack_weights(test, size, random, verdict))
     return false;
   create_activations(test, random);
@@ -280,10 +330,23 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
 }
 
 void destroy_gemm_case(GemmCase *test) {
-  Buffer *buffers[] = {
-      &test->codes,        &test->scales,   &test->zeros,    &test->group_index, &test->w_global,
-      &test->packed,       &test->x,        &test->x_scales, &test->x_global,    &test->bias,
-      &test->input_scales, &test->residual, &test->y,        &test->workspace,   NULL};
+  Buffer *buffers[] = {&test->codes,
+                       &test->scales,
+                       &test->zeros,
+                       &test->group_index,
+                       &test->w_global,
+                       &test->packed,
+                       &test->x,
+                       &test->x_scales,
+                       &test->x_global,
+                       &test->bias,
+                       &test->input_scales,
+                       &test->residual,
+                       &test->y,
+                       &test->workspace,
+                       &test->x_zero_points,
+                       &test->w_sums,
+                       NULL};
   for (int i = 0; buffers[i] != NULL; ++i)
     destroy_buffer(buffers[i]);
 }

@@ -24,7 +24,10 @@ typedef struct GemmSpec {
   int scale_layout;
   bool zeros;
   bool shuffled; /* the columns' groups, as with act-order */
+  int groups;    /* unless 0, so many of uneven size, each padded to a multiple of group_size */
   GlobalScale global;
+  bool global_of_rows;
+  bool x_zero_points;
   Fp8Scales w_scales;
   Fp8Scales x_scales;
 
@@ -36,7 +39,7 @@ typedef struct GemmSpec {
   int w_gap;
   int y_gap;
 
-  /* With 16-bit weights. */
+  /* With dense weights. */
   Gating gating;
   float gate_limit, up_limit;
   Residual residual;
@@ -57,11 +60,16 @@ typedef struct GemmCase {
   cubinet_pack_args pack;
   cubinet_gemm_args args;
   Buffer codes, scales, zeros, group_index, w_global, packed;
+  Buffer x_zero_points, w_sums;
   Buffer x, x_scales, x_global, bias, input_scales, residual, y, workspace;
 } GemmCase;
 
 static inline bool has_16_bit_weights(const GemmSpec *spec) {
   return spec->w_dtype == spec->dtype;
+}
+
+static inline bool has_dense_weights(const GemmSpec *spec) {
+  return has_16_bit_weights(spec) || spec->x_dtype == CUBINET_INT8;
 }
 
 static inline int products_of(const GemmSpec *spec) {

@@ -10,16 +10,22 @@ int any_value(const cubinet_kernel *kernel, const char *name, Random *random) {
 }
 
 void draw_weights(GemmSpec *spec, int turn, Random *random) {
-  static const int group_sizes[] = {128, 32, 0, 64, 256, 192, 96}, scale_bits[] = {0, 0, -16, 32};
+  static const int group_sizes[] = {128, 32, 0, 64, 16, 256, 192, 96, 48},
+                   scale_bits[] = {0, 0, -16, 32};
   if (has_16_bit_weights(spec))
     return;
-  if (spec->w_dtype == CUBINET_E4M3) {
+  if (spec->x_dtype == CUBINET_INT8) {
+    spec->w_scales = turn % 3 != 2 ? OF_ROWS : OF_TENSOR;
+    spec->x_scales = one_in(random, 4) ? OF_TENSOR : OF_ROWS;
+    spec->x_zero_points = turn % 4 != 3;
+  } else if (spec->w_dtype == CUBINET_E4M3) {
     spec->w_scales = (Fp8Scales)(turn % 4);
     spec->x_scales = (Fp8Scales)random_below(random, 4);
   } else if (spec->w_dtype >= CUBINET_NVFP4) {
     spec->scale_layout = turn % 3;
     spec->global =
         spec->w_dtype == CUBINET_NVFP4 ? (GlobalScale)random_below(random, 3) : NO_GLOBAL;
+    spec->global_of_rows = spec->global != NO_GLOBAL && one_in(random, 2);
   } else {
     spec->layout = turn % 5 == CUBINET_LAYOUT_AWQ && spec->w_dtype == CUBINET_INT8 ? 0 : turn % 5;
     spec->group_size = group_sizes[turn % COUNT(group_sizes)];
@@ -39,7 +45,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
   spec->sm_budget = one_in(random, 4) ? 1 + random_below(random, 40) : 0;
   spec->k_parts =
       random_below(random, 1 + (units < MOST_CLUSTER_BLOCKS ? units : MOST_CLUSTER_BLOCKS));
-  if (spec->w_dtype == CUBINET_E4M3 || has_16_bit_weights(spec)) {
+  if (spec->w_dtype == CUBINET_E4M3 || has_dense_weights(spec)) {
     spec->w_gap = one_in(random, 2) ? 0 : 16;
     return;
   }
@@ -49,7 +55,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
     spec->x_dtype = CUBINET_NVFP4;
 }
 
-/* Of 16-bit weights. A residual in y needs gaps of NaN, which a large matrix does not have. */
+/* Of dense weights. A residual in y needs gaps of NaN, which a large matrix does not have. */
 static void draw_fusion(GemmSpec *spec, int turn, bool may_batch, Random *random) {
   spec->gating = (Gating)(turn % 3);
   spec->n += spec->gating != NOT_GATED ? spec->n % 2 : 0;
@@ -66,6 +72,26 @@ static void draw_fusion(GemmSpec *spec, int turn, bool may_batch, Random *random
     spec->batch = 1 + random_below(random, 3);
     spec->rows_inside = one_in(random, 2);
   }
+}
+
+/* The columns that share a scale in a K block of packed integers, as the table counts them. */
+static int columns_of_scale(const GemmSpec *spec) {
+  const int bits =
+      spec->groups > 0 || spec->group_size < spec->k ? spec->group_size | K_BLOCK : K_BLOCK;
+  return bits & -bits;
+}
+
+static bool serves_groups(const cubinet_kernel *kernel, const GemmSpec *spec) {
+  return property_accepts(find_property(kernel, "group_size"), columns_of_scale(spec));
+}
+
+static void fit_groups(GemmSpec *spec, const cubinet_kernel *kernel, int turn) {
+  const int most = find_property(kernel, "group_size")->max;
+  if (serves_groups(kernel, spec))
+    return;
+  spec->group_size = most + (most < K_BLOCK ? turn % 2 * 32 : 0);
+  if (most < K_BLOCK && spec->k <= spec->group_size)
+    spec->k += spec->group_size;
 }
 
 /* Below, at and above the edges of a tile and of a K block; then several tiles for each of a few
@@ -100,6 +126,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
   for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
     const int turn = i % COUNT(shapes);
     GemmSpec spec = {.dtype = any_value(&kernel, "dtype", random),
+                     .x_dtype = find_property(&kernel, "act_dtype")->max,
                      .w_dtype = any_value(&kernel, "weight", random),
                      .m = shapes[turn].m < most_m ? shapes[turn].m : most_m,
                      .n = shapes[turn].n,
@@ -107,23 +134,20 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                      .kernel_name = kernel.name};
     draw_weights(&spec, i, random);
     draw_options(&spec, random);
-    if (!property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))
-      spec.group_size = 128;
-    if (turn == PERSISTENT) {
-      spec.sm_budget = 4;
+    fit_groups(&spec, &kernel, turn);
+    spec.sm_budget = turn == PERSISTENT ? 4 : spec.sm_budget;
+    if (turn == PERSISTENT && spec.x_dtype == CUBINET_E4M3)
       spec.x_scales = OF_BLOCKS_TRANSPOSED; /* which TMA loads */
-    }
     if (i >= COUNT(shapes) || turn == PERSISTENT) {
       spec.k_parts = 1;
       spec.y_gap &= 8;
     }
-    if (find_property(&kernel, "act_dtype")->max == CUBINET_E4M3)
-      spec.x_dtype = CUBINET_E4M3;
     if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
       spec.x_gap = spec.w_gap = 8;
     run_gemm_case(&spec, random, verdict);
-    if (has_16_bit_weights(&spec)) {
-      draw_fusion(&spec, i, kernel.features & CUBINET_KERNEL_PORTABLE, random);
+    if (has_dense_weights(&spec)) {
+      draw_fusion(&spec, i, has_16_bit_weights(&spec) && kernel.features & CUBINET_KERNEL_PORTABLE,
+                  random);
       run_gemm_case(&spec, random, verdict);
     }
   }
@@ -139,7 +163,9 @@ void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict)
         property_accepts(find_property(&kernel, "weight"), spec.w_dtype) &&
         property_accepts(find_property(&kernel, "dtype"), spec.dtype) &&
         (packs || (property_accepts(find_property(&kernel, "m"), spec.m) &&
-                   property_accepts(find_property(&kernel, "group_size"), spec.group_size % 128))))
+                   find_property(&kernel, "act_dtype")->max ==
+                       (spec.x_dtype == CUBINET_INT8 ? CUBINET_INT8 : spec.dtype) &&
+                   serves_groups(&kernel, &spec))))
       *(packs ? &spec.pack_kernel_name : &spec.kernel_name) = kernel.name;
   }
   run_gemm_case(&spec, random, verdict);
@@ -155,6 +181,22 @@ void check_prepare(int index, Random *random, Verdict *verdict) {
     spec.shuffled = turn >= 6 && turn % 3 != 1;
     draw_weights(&spec, turn, random);
     run_with_helper(index, spec, random, verdict);
+  }
+  /* Padded weights, with whichever kernel the library chooses. */
+  for (int turn = 0; turn < 15; ++turn) {
+    static const cubinet_dtype formats[] = {CUBINET_INT4, CUBINET_INT8, CUBINET_INT4,
+                                            CUBINET_NVFP4};
+    GemmSpec spec = {turn % 2 ? CUBINET_FP16 : CUBINET_BF16,
+                     0,
+                     formats[turn % 4],
+                     turn % 3 ? 1 + turn : 90,
+                     72,
+                     250 + turn,
+                     .input_scales = turn % 5 == 1,
+                     .x_gap = turn == 6 || turn == 14 ? 8 : turn % 3};
+    draw_weights(&spec, turn, random);
+    spec.groups = spec.group_size > 0 && turn % 3 != 1 ? 7 : 0;
+    run_gemm_case(&spec, random, verdict);
   }
 }
 
@@ -173,6 +215,9 @@ void check_combine_dense(int index, Random *random, Verdict *verdict) {
     const int parts = 2 + turn / 3;
     GemmSpec spec = {
         dtype, 0, dtype, parts, 512 + 4 * turn + turn % 2, 1024, .bias = true, .k_parts = parts};
+    if (turn % 4 == 3)
+      spec.w_dtype = spec.x_dtype = CUBINET_INT8;
+    draw_weights(&spec, turn / 4, random);
     draw_fusion(&spec, turn, false, random);
     run_with_helper(index, spec, random, verdict);
   }

@@ -71,7 +71,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
   const size_t channels = (size_t)shape->n, depth = (size_t)shape->k;
   const size_t bits = shape->w_dtype == CUBINET_INT8 || shape->w_dtype == CUBINET_MXFP8 ? 8 : 4,
                per_word = 32 / bits;
-  const size_t groups = ceiling(depth, (size_t)shape->group_size);
+  const size_t groups =
+      shape->groups > 0 ? (size_t)shape->groups : ceiling(depth, (size_t)shape->group_size);
   const size_t group = weights->group_index != NULL ? (size_t)weights->group_index[k]
                                                     : k / (size_t)shape->group_size;
   const size_t across = ceiling(channels, per_word);
@@ -84,7 +85,8 @@ double weight_at(const Checkpoint *weights, size_t n, size_t k) {
 
   switch (shape->layout) {
   case CUBINET_LAYOUT_PLAIN:
-    code = field(byte_at(weights->codes, (n * depth + k) * bits / 8), bits == 4 ? k % 2 : 0, bits);
+    code = field(byte_at(weights->codes, n * ceiling(depth * bits, 8) + k * bits / 8),
+                 bits == 4 ? k % 2 : 0, bits);
     if (shape->w_dtype >= CUBINET_NVFP4) {
       const unsigned scale =
           byte_at(weights->scales, scale_place(shape->scale_layout, n, group, groups));

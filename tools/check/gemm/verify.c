@@ -12,29 +12,26 @@ static Bytes bytes_of(const Buffer *buffer) {
   return (Bytes){buffer->host, buffer->period};
 }
 
-static double global_of(const Buffer *buffer, GlobalScale global) {
-  return global == GLOBAL_DIVIDES ? 1 / float_at(buffer, 0, 1) : float_at(buffer, 0, 1);
+static double global_of(const Buffer *buffer, GlobalScale global, size_t index) {
+  return global == GLOBAL_DIVIDES ? 1 / float_at(buffer, index, 1) : float_at(buffer, index, 1);
 }
 
-static void read_e4m3(const Buffer *codes, size_t first, const Buffer *scales,
-                      const cubinet_block_scales *strides, size_t scale_row, size_t k,
-                      double *values) {
-  read_values(codes, CUBINET_E4M3, first, k, values);
+static void apply_scales(double *values, size_t k, double zero_point, const Buffer *scales,
+                         const cubinet_block_scales *strides, size_t row) {
   for (size_t i = 0; i < k; ++i)
-    values[i] *= float_at(
-        scales, scale_row * (size_t)strides->row_stride + i / 128 * (size_t)strides->k_stride, 1);
+    values[i] =
+        (values[i] - zero_point) *
+        float_at(scales, row * (size_t)strides->row_stride + i / 128 * (size_t)strides->k_stride,
+                 1);
 }
 
 static void read_channel(const GemmCase *test, size_t n, double *values) {
   const GemmSpec *spec = &test->spec;
   const size_t k = (size_t)spec->k;
-  if (has_16_bit_weights(spec)) {
-    read_values(&test->codes, spec->dtype, n * (k + (size_t)spec->w_gap), k, values);
-    return;
-  }
-  if (spec->w_dtype == CUBINET_E4M3) {
-    read_e4m3(&test->codes, n * (k + (size_t)spec->w_gap), &test->scales, &test->args.w_scales,
-              spec->w_scales == OF_ROWS ? n : n / 128, k, values);
+  if (has_dense_weights(spec) || spec->w_dtype == CUBINET_E4M3) {
+    read_values(&test->codes, spec->w_dtype, n * (k + (size_t)spec->w_gap), k, values);
+    apply_scales(values, k, 0, &test->scales, &test->args.w_scales,
+                 spec->w_scales == OF_ROWS ? n : n / 128);
     return;
   }
   Checkpoint weights = {test->pack,
@@ -42,7 +39,7 @@ static void read_channel(const GemmCase *test, size_t n, double *values) {
                         bytes_of(&test->scales),
                         bytes_of(&test->zeros),
                         (const int32_t *)test->group_index.host,
-                        global_of(&test->w_global, spec->global)};
+                        global_of(&test->w_global, spec->global, spec->global_of_rows ? n : 0)};
   if (weights.shape.scale_dtype == 0)
     weights.shape.scale_dtype = spec->dtype;
   if (spec->group_size == 0)
@@ -56,17 +53,19 @@ static void read_channel(const GemmCase *test, size_t n, double *values) {
 static void read_token(const GemmCase *test, size_t m, double *values) {
   const GemmSpec *spec = &test->spec;
   const size_t k = (size_t)spec->k, first = m * (k + (size_t)spec->x_gap);
-  if (spec->x_dtype == CUBINET_E4M3)
-    read_e4m3(&test->x, first, &test->x_scales, &test->args.x_scales, m, k, values);
-  else if (spec->x_dtype != CUBINET_NVFP4)
-    read_values(&test->x, spec->dtype, first, k, values);
+  const int32_t *points = (const int32_t *)test->x_zero_points.host;
+  if (spec->x_dtype != CUBINET_NVFP4) {
+    read_values(&test->x, spec->x_dtype, first, k, values);
+    apply_scales(values, k, points != NULL ? points[m * (size_t)test->args.x_scales.row_stride] : 0,
+                 &test->x_scales, &test->args.x_scales, m);
+  }
   for (size_t i = 0; i < k; ++i) {
     double scale = 1;
     if (spec->x_dtype == CUBINET_NVFP4) {
       read_values(&test->x_scales, CUBINET_E4M3, scale_place(spec->scale_layout, m, i / 16, k / 16),
                   1, &scale);
       values[i] = e2m1_value(test->x.host[(first + i) / 2 % test->x.period] >> i % 2 * 4 & 15) *
-                  scale * global_of(&test->x_global, spec->global);
+                  scale * global_of(&test->x_global, spec->global, 0);
     }
     if (spec->input_scales) {
       read_values(&test->input_scales, spec->dtype, i, 1, &scale);

@@ -9,19 +9,21 @@ static void check_pack(int index, Random *random, Verdict *verdict) {
                      .w_dtype = any_value(&kernel, "weight", random),
                      .m = 2,
                      .n = 64 + random_below(random, 70),
-                     .k = 8 + 8 * random_below(random, 70),
+                     .k = 8 + 8 * random_below(random, 70) + turn % 2 * random_below(random, 8),
                      .pack_kernel_name = kernel.name};
     draw_weights(&spec, turn, random);
     spec.shuffled = spec.w_dtype < CUBINET_NVFP4 && turn % 4 == 3;
+    spec.groups = spec.group_size > 0 && turn % 4 == 2 ? 1 + random_below(random, 9) : 0;
     run_gemm_case(&spec, random, verdict);
   }
 }
 
 static void check_order(int index, Random *random, Verdict *verdict) {
-  for (int group_size = 32; group_size <= 256; group_size *= 2)
+  for (int turn = 0; turn < 10; ++turn)
     run_with_helper(index,
-                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000, CUBINET_LAYOUT_GPTQ,
-                               group_size, .zeros = true, .shuffled = true},
+                    (GemmSpec){CUBINET_FP16, 0, CUBINET_INT4, 2, 64, 1000 + turn % 3,
+                               CUBINET_LAYOUT_GPTQ, 16 << turn / 2, .zeros = true, .shuffled = true,
+                               .groups = turn % 2 * 70 / (1 + turn / 3)},
                     random, verdict);
 }
 

@@ -10,7 +10,7 @@ static bool is_nvfp4(const cubinet_quantize_args *args) {
 }
 
 static size_t block_size(const cubinet_quantize_args *args) {
-  return is_nvfp4(args) ? 16 : 128;
+  return args->out_dtype == CUBINET_INT8 ? (size_t)args->k : is_nvfp4(args) ? 16 : 128;
 }
 
 static size_t blocks_of(const cubinet_quantize_args *args) {
@@ -51,7 +51,20 @@ void create_quantize_case(QuantizeCase *test, const cubinet_quantize_args *shape
     args->scales.data = device_pointer(&test->scales, 0);
 }
 
+void add_zero_points(QuantizeCase *test, Random *random) {
+  test->zero_points = create_output(test->scales.bytes);
+  test->args.zero_points = device_pointer(&test->zero_points, 0);
+  if (test->args.global_scale == NULL)
+    return;
+  test->global_zero_point = create_input(sizeof(int32_t));
+  *(int32_t *)test->global_zero_point.host = random_below(random, 256) - 128;
+  upload(&test->global_zero_point);
+  test->args.global_zero_point = device_pointer(&test->global_zero_point, 0);
+}
+
 void destroy_quantize_case(QuantizeCase *test) {
+  destroy_buffer(&test->zero_points);
+  destroy_buffer(&test->global_zero_point);
   destroy_buffer(&test->x);
   destroy_buffer(&test->out);
   destroy_buffer(&test->scales);
@@ -93,6 +106,35 @@ static double read_scale(const QuantizeCase *test, size_t index, double largest,
   return fabs(stored - right) <= 2e-7 * right ? stored : NAN;
 }
 
+static bool rounds_to(int code, double value) {
+  return fabs(code - fmin(fmax(value, -128), 127)) <= 0.5 + 1e-4;
+}
+
+static bool is_int8_row_right(const QuantizeCase *test, size_t row, double *x) {
+  const cubinet_quantize_args *args = &test->args;
+  const size_t k = (size_t)args->k, index = scale_index(args, row, 0);
+  const int8_t *codes = (const int8_t *)test->out.host + row * (size_t)args->out_stride;
+  const int point =
+      args->zero_points != NULL ? ((const int32_t *)test->zero_points.host)[index] : 0;
+  const double scale = float_at(&test->scales, index, 0);
+  double least = 0, most = 0;
+  read_values(&test->x, args->dtype, row * (size_t)args->x_stride, k, x);
+  for (size_t i = 0; i < k; ++i) {
+    least = fmin(least, x[i]);
+    most = fmax(most, x[i]);
+  }
+  const double range = args->zero_points != NULL ? most - least : 2 * fmax(most, -least);
+  const double right_scale = float_at(&test->global, 0, fmax(range, 2e-30) / 255);
+  bool right = fabs(scale - right_scale) <= 3e-7 * right_scale;
+  if (args->global_zero_point != NULL)
+    right &= point == *(const int32_t *)test->global_zero_point.host;
+  else if (args->zero_points != NULL)
+    right &= rounds_to(point, -128 - least / scale);
+  for (size_t i = 0; i < (size_t)args->out_stride; ++i)
+    right &= i < k ? rounds_to(codes[i], x[i] / scale + point) : (uint8_t)codes[i] == POISON;
+  return right;
+}
+
 static bool is_row_right(const QuantizeCase *test, size_t row, double *x) {
   const cubinet_quantize_args *args = &test->args;
   const size_t k = (size_t)args->k, size = block_size(args), first = row * (size_t)args->out_stride;
@@ -121,11 +163,12 @@ static bool is_row_right(const QuantizeCase *test, size_t row, double *x) {
 void verify_quantize_case(const QuantizeCase *test, int step, Verdict *verdict) {
   const cubinet_quantize_args *args = &test->args;
   GPU_CALL(cuStreamSynchronize, gpu.stream);
-  if (!download(&test->out) || !download(&test->scales))
+  if (!download(&test->out) || !download(&test->scales) ||
+      (args->zero_points != NULL && !download(&test->zero_points)))
     fail(verdict, "guard bytes were overwritten");
   double *x = allocate((size_t)args->k, sizeof *x);
   for (int row = 0; row < args->m; row += step)
-    if (!is_row_right(test, (size_t)row, x))
+    if (!(args->out_dtype == CUBINET_INT8 ? is_int8_row_right : is_row_right)(test, (size_t)row, x))
       fail(verdict, "row %d of %d x %d is wrong, with flags %u and layout %d", row, args->m,
            args->k, args->flags, args->scale_layout);
   free(x);

@@ -12,7 +12,7 @@ static void queue_case(const void *test, Verdict *verdict) {
 static void check_quantize(int index, Random *random, Verdict *verdict) {
   static const struct {
     int m, k;
-  } shapes[] = {{1, 16}, {3, 128}, {9, 144}, {130, 80}, {7, 1040}, {5, 232}, {33, 512}};
+  } shapes[] = {{1, 16}, {3, 128}, {9, 144}, {130, 80}, {7, 1040}, {5, 232}, {33, 512}, {2, 33000}};
   const cubinet_kernel kernel = kernel_at(index);
   for (int i = 0; i < 3 * COUNT(shapes); ++i) {
     const int m = shapes[i / 3].m, turn = i % 3;
@@ -28,6 +28,9 @@ static void check_quantize(int index, Random *random, Verdict *verdict) {
       args.scale_layout = (turn + i / 3) % 3;
       args.flags = turn == 2 ? CUBINET_QUANTIZE_GLOBAL_DIVIDES : 0;
       global = turn == 0 ? 0 : turn == 1 ? 1.3e-3 : 700;
+    } else if (args.out_dtype == CUBINET_INT8) {
+      args.scales.row_stride = 1 + turn % 2;
+      global = turn == 2 ? 0.01 : 0;
     } else {
       args.flags = turn == 2 ? CUBINET_QUANTIZE_POWERS_OF_TWO : 0;
       args.scales = turn == 1 ? (cubinet_block_scales){NULL, 1, m + 1}
@@ -37,6 +40,8 @@ static void check_quantize(int index, Random *random, Verdict *verdict) {
     args.out_stride = args.k + 16 * random_below(random, 2);
     QuantizeCase test;
     create_quantize_case(&test, &args, global, random);
+    if (args.out_dtype == CUBINET_INT8 && i % 2 == 1)
+      add_zero_points(&test, random);
     check_when_busy(
         &(Call){"quantize", queue_case, &test, &test.args.flags, {&test.out, &test.scales}},
         verdict);
@@ -52,19 +57,26 @@ static void queue_quantize(void *context, int copy) {
 }
 
 static bool parse_case(const char *name, cubinet_quantize_args *args) {
-  const bool is_nvfp4 = take_word(&name, "quantize/nvfp4/");
+  const bool is_nvfp4 = take_word(&name, "quantize/nvfp4/"),
+             is_int8 = !is_nvfp4 && take_word(&name, "quantize/int8/");
   int m = 0, k = 0;
-  const bool is_known = (is_nvfp4 || take_word(&name, "quantize/e4m3/")) &&
+  const bool is_known = (is_nvfp4 || is_int8 || take_word(&name, "quantize/e4m3/")) &&
                         take_number(&name, 1, 1 << 20, &m, "x") &&
                         take_number(&name, 1, 1 << 20, &k, "");
   *args = (cubinet_quantize_args){.size = sizeof *args,
                                   .dtype = take_word(&name, "/fp16") ? CUBINET_FP16 : CUBINET_BF16,
-                                  .out_dtype = is_nvfp4 ? CUBINET_NVFP4 : CUBINET_E4M3,
+                                  .out_dtype = is_nvfp4  ? CUBINET_NVFP4
+                                               : is_int8 ? CUBINET_INT8
+                                                         : CUBINET_E4M3,
                                   .m = m,
                                   .k = k,
                                   .x_stride = k,
                                   .out_stride = k,
-                                  .scales = {NULL, is_nvfp4 ? 0 : (k + 127) / 128, !is_nvfp4}};
+                                  .scales = {NULL,
+                                             is_nvfp4  ? 0
+                                             : is_int8 ? 1
+                                                       : (k + 127) / 128,
+                                             !is_nvfp4 && !is_int8}};
   return is_known && *name == '\0';
 }
 
@@ -84,7 +96,10 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
     return;
   }
   result->kernel = main_kernel(&plan).name;
-  result->bytes = (double)args.m * args.k * (2 + (is_nvfp4 ? 9.0 / 16 : 132.0 / 128));
+  result->bytes = (double)args.m * args.k *
+                  (2 + (is_nvfp4                         ? 9.0 / 16
+                        : args.out_dtype == CUBINET_INT8 ? 1
+                                                         : 132.0 / 128));
   const int count = copies_for((size_t)result->bytes);
   QuantizeCase *copies = allocate((size_t)count, sizeof *copies);
   for (int i = 0; i < count; ++i)
@@ -97,7 +112,8 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
   free(copies);
 }
 
-const Checks quantize_checks = {
-    (const Role[]){{"quantize", check_quantize}, {NULL}},
-    (const char *const[]){"quantize/e4m3/8192x7168", "quantize/nvfp4/8192x7168", NULL}, is_case,
-    bench};
+const Checks quantize_checks = {(const Role[]){{"quantize", check_quantize}, {NULL}},
+                                (const char *const[]){"quantize/e4m3/8192x7168",
+                                                      "quantize/nvfp4/8192x7168",
+                                                      "quantize/int8/8192x7168", NULL},
+                                is_case, bench};

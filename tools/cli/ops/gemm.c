@@ -11,7 +11,7 @@ static const Flag
     act_dtype_flag = {"act-dtype",
                       "TYPE",
                       &activation_dtypes,
-                      "GEMM: of the activations, also e4m3 or nvfp4; --dtype by default",
+                      "GEMM: of the activations, also e4m3, int8 or nvfp4; --dtype by default",
                       true,
                       "act_dtype"},
     group_size_flag = {"group-size", "N",
@@ -43,9 +43,10 @@ static cubinet_pack_args read_weights(Request *request) {
   const int act_dtype = value_or(&act_dtype_flag, 0);
   if (act_dtype == ANY_DTYPE)
     misused("--act-dtype any is for list-kernels; a request has one type");
-  const int w_dtype =
-      value_or(&weight_flag,
-               act_dtype == CUBINET_E4M3 || act_dtype == CUBINET_NVFP4 ? act_dtype : CUBINET_INT4);
+  const int w_dtype = value_or(&weight_flag, act_dtype != 0 && act_dtype != CUBINET_FP16 &&
+                                                     act_dtype != CUBINET_BF16
+                                                 ? act_dtype
+                                                 : CUBINET_INT4);
   const cubinet_pack_args weights = {.size = sizeof weights,
                                      .dtype = dtype_of(),
                                      .w_dtype = w_dtype,
@@ -81,8 +82,14 @@ static cubinet_status match_gemm(Request *request) {
     request->refusal = "group_size is set, but 16-bit weights have no scales";
     return CUBINET_INVALID_ARGUMENT;
   }
+  const bool is_w8a8 = args.w_dtype == CUBINET_INT8 && args.x_dtype == CUBINET_INT8;
+  if (is_w8a8 && weights.group_size != 0) {
+    request->refusal = "no gemm kernel serves that group_size with int8 activations; accepted: 0, "
+                       "for a whole channel";
+    return CUBINET_UNSUPPORTED;
+  }
   size_t bytes = 0;
-  const cubinet_status status = args.w_dtype == CUBINET_E4M3 || is_dense
+  const cubinet_status status = args.w_dtype == CUBINET_E4M3 || is_dense || is_w8a8
                                     ? CUBINET_OK
                                     : cubinet_pack_query(&weights, &args.w_packing, &bytes);
   return status != CUBINET_OK ? status
@@ -103,8 +110,9 @@ static cubinet_status match_quantize(Request *request) {
                                 .m = value_or(&m_flag, USUAL_M),
                                 .k = value_or(&k_flag, USUAL_SIDE),
                                 .kernel_name = text_of(&kernel_flag)};
-  if (args.out_dtype == CUBINET_E4M3)
-    args.scales = (cubinet_block_scales){.row_stride = 1, .k_stride = args.m};
+  if (args.out_dtype != CUBINET_NVFP4)
+    args.scales = (cubinet_block_scales){.row_stride = 1,
+                                         .k_stride = args.out_dtype == CUBINET_E4M3 ? args.m : 0};
   add_text(request, "%d x %d of %s to %s", args.m, args.k, cubinet_dtype_name(args.dtype),
            cubinet_dtype_name(args.out_dtype));
   return cubinet_quantize_match(&args, &request->device, &request->plan);

@@ -4,11 +4,11 @@
 
 namespace sim {
 
-enum class MmaType { kFp16, kBf16, kE4m3 };
+enum class MmaType { kFp16, kBf16, kE4m3, kS8 };
 
 // One thread's part of a wgmma.
 struct Mma {
-  float (*c)[4];
+  void *c;  // fragments of float, or for kS8 of u32
   u64 a, b; // descriptors
   u32 a_registers[4];
   unsigned columns;
@@ -24,7 +24,7 @@ void wgmma_wait(unsigned pending_groups);
 template <int kColumns, MmaType kType>
 struct Wgmma {
   template <bool kAdds>
-  static void start(float (*c)[4], u64 a, u64 b) {
+  static void start(void *c, u64 a, u64 b) {
     start_mma({c, a, b, {}, kColumns, kType, kAdds});
   }
 

@@ -157,7 +157,7 @@ def _is_w8a8(tensors: _Tensors, scheme: Scheme) -> bool:
     weight, scales = tensors.get("weight"), tensors.get("weight_scale")
     if not scheme.int8_input or weight is None or scales is None:
         return False
-    return weight.dtype == torch.int8 and (scales.dim() < 2 or scales.shape[1] == 1)
+    return bool(weight.dtype == torch.int8 and (scales.dim() < 2 or scales.shape[1] == 1))
 
 
 def _is_plain_fp8(tensors: _Tensors, k: int) -> bool:

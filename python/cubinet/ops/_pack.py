@@ -82,7 +82,7 @@ class _Groups(NamedTuple):
     """As in cubinet_pack_args."""
 
     size: int
-    count: int = 0
+    uneven: int = 0  # their count
     padded_k: int = 0
 
 
@@ -241,7 +241,7 @@ def pack(
     elif group_index is not None and group_index.shape == (k,) and not is_traced:
         groups = _read_groups(group_index, count, group_size, int(format[3]))
         # An index in order says nothing, and would cost each GEMM a launch.
-        if groups is not None and not groups.count and (group_index.diff() >= 0).all():
+        if groups is not None and not groups.uneven and (group_index.diff() >= 0).all():
             group_index = None
     groups = groups or _Groups(_only_group_size(k, count) if group_size is None else group_size)
     shape = format, layout, dtype, n, k, *groups, scales.dtype
@@ -249,7 +249,7 @@ def pack(
     (packed,) = _OPERATOR.run(
         (codes, scales, zeros, group_index, global_scale, NEW),
         (format, layout, dtype, k, groups.size, global_divides, scale_layout, dependent_launch,
-         groups.count, groups.padded_k),
+         groups.uneven, groups.padded_k),
         lambda: {"packed": ((size,), torch.uint8)},
     )  # fmt: skip
     return PackedWeights(packed, packing, format, dtype, n, k)

@@ -1,6 +1,6 @@
 """GEMM: cuBLAS on bf16 weights; Marlin, Machete, Humming and PyTorch's kernel on packed ones;
-DeepGEMM and cuBLASLt on block-scaled FP8; CUTLASS on int8 W8A8. Marlin, Machete, DeepGEMM and CUTLASS
-come from vLLM.
+DeepGEMM and cuBLASLt on block-scaled FP8; CUTLASS on int8 W8A8. Marlin, Machete, DeepGEMM and
+CUTLASS come from vLLM.
 
 Every call has its own weights, activations and result, as in cubinet-check.
 """

@@ -88,6 +88,11 @@ static inline void copy_to_device(void *block, const void *data, size_t bytes) {
   synchronise();
 }
 
+static inline void copy_on_device(void *block, const void *source, size_t bytes) {
+  CALL_DRIVER("cuMemcpyDtoD_v2", (void *, const void *, size_t), block, source, bytes);
+  synchronise();
+}
+
 static inline void *to_device(const void *data, size_t bytes) {
   void *block = device_memory(bytes);
   copy_to_device(block, data, bytes);

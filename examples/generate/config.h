@@ -18,6 +18,8 @@ static struct {
   int layers, width, inner_width, heads, kv_heads, head_dim, vocabulary;
   float epsilon;
   bool has_qkv_bias, has_output_bias, has_mlp_bias, has_head_norms, ties_head;
+  int experts, top_k, expert_width; /* 0 without experts */
+  bool normalises_top_k;
 
   Method method;
   int layout, bits, group_size; /* of GPTQ and AWQ */
@@ -130,10 +132,10 @@ static void read_quantisation(const json_t *json) {
         choice_of(json, either(json, "checkpoint_format", "format"), 0, "gptq, gptq_v2");
 }
 
-enum { LLAMA, MISTRAL, QWEN2, QWEN3 };
+enum { LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE };
 
 static int family(void) {
-  return choice_of(config.json, "model_type", -1, "llama, mistral, qwen2, qwen3");
+  return choice_of(config.json, "model_type", -1, "llama, mistral, qwen2, qwen3, qwen3_moe");
 }
 
 /* The keys that a layer's queries see; 0 for all. */
@@ -145,10 +147,26 @@ static int window_of(int layer) {
   const json_t *full_layers = member(json, "max_window_layers");
   const char *type = json_string_value(json_array_get(types, (size_t)layer));
   const bool slides =
-      family() == MISTRAL ||
+      family() == MISTRAL || family() == QWEN3_MOE ||
       (type != NULL ? strcmp(type, "sliding_attention") == 0
                     : layer >= (full_layers != NULL ? json_integer_value(full_layers) : 28));
   return slides ? size_of(json, "sliding_window", 4096, INT_MAX) : 0;
+}
+
+static void read_experts(const json_t *json) {
+  config.experts = size_of(json, either(json, "num_local_experts", "num_experts"), 0, 4096);
+  config.top_k = size_of(json, "num_experts_per_tok", 0, 32);
+  config.expert_width = size_of(json, "moe_intermediate_size", 0, 1 << 20);
+  config.normalises_top_k = flag_of(json, "norm_topk_prob", false);
+}
+
+static bool has_experts(int layer) {
+  const json_t *plain = member(config.json, "mlp_only_layers");
+  bool has =
+      config.experts > 0 && (layer + 1) % size_of(config.json, "decoder_sparse_step", 1, 1024) == 0;
+  for (size_t i = 0; i < json_array_size(plain); ++i)
+    has &= json_integer_value(json_array_get(plain, i)) != layer;
+  return has;
 }
 
 static void read_config(const char *folder) {
@@ -156,7 +174,7 @@ static void read_config(const char *folder) {
   const json_t *json = config.json = read_json("config.json");
   const char *architecture = json_string_value(json_array_get(member(json, "architectures"), 0));
   const char *const known[] = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM",
-                               "Qwen3ForCausalLM"};
+                               "Qwen3ForCausalLM", "Qwen3MoeForCausalLM"};
   if (strcasecmp(known[family()], architecture != NULL ? architecture : known[family()]) != 0)
     refuse(json, "architectures", known[family()]);
   choice_of(json, "hidden_act", 0, "silu, swish");
@@ -173,10 +191,12 @@ static void read_config(const char *folder) {
   config.vocabulary = size_of(json, "vocab_size", 0, 1 << 23);
   config.epsilon = (float)number_of(json, "rms_norm_eps", 1e-6);
   config.has_output_bias =
-      (family() == LLAMA || family() == QWEN3) && flag_of(json, "attention_bias", false);
+      (family() == LLAMA || family() >= QWEN3) && flag_of(json, "attention_bias", false);
   config.has_qkv_bias = config.has_output_bias || family() == QWEN2;
   config.has_mlp_bias = family() == LLAMA && flag_of(json, "mlp_bias", false);
-  config.has_head_norms = family() == QWEN3;
+  config.has_head_norms = family() >= QWEN3;
+  if (family() == QWEN3_MOE)
+    read_experts(json);
   config.ties_head = flag_of(json, "tie_word_embeddings", false);
   if (member(json, "quantization_config") != NULL)
     read_quantisation(member(json, "quantization_config"));

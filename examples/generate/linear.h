@@ -9,6 +9,7 @@ enum { MOST_PARTS = 3, SCALE_BLOCK = 128 };
 typedef struct Part {
   char name[96];
   int n;
+  bool is_router;
 } Part;
 
 /* Layers whose results lie side by side. */
@@ -24,6 +25,11 @@ typedef struct Linear {
   int n;
 } Linear;
 
+/* The bytes of a GEMM's weights, and of their separate scales. */
+typedef struct Sizes {
+  size_t w, scales;
+} Sizes;
+
 static int divided_up(int count, int by) {
   return (count + by - 1) / by;
 }
@@ -35,10 +41,11 @@ static int width_of(Parts parts) {
   return n;
 }
 
-/* A quantised checkpoint may leave any layer as it was, and nearly always leaves the head. */
+/* A quantised checkpoint may leave any layer as it was, and nearly always leaves the head and the
+ * routers. */
 static Method method_of(const Part *part) {
   if (entries == NULL)
-    return strcmp(part->name, "lm_head") == 0 ? UNQUANTISED : config.method;
+    return strcmp(part->name, "lm_head") == 0 || part->is_router ? UNQUANTISED : config.method;
   const cubinet_dtype plain = stored_type(part->name, "weight");
   return plain == 0 || (plain == CUBINET_E4M3 && config.method == FP8) ? config.method
                                                                        : UNQUANTISED;
@@ -85,7 +92,7 @@ static const char *order_of(const Part *part, int k) {
   return NULL;
 }
 
-static void load_integers(cubinet_gemm_args *gemm, Parts parts) {
+static Sizes load_integers(cubinet_gemm_args *gemm, Parts parts) {
   const int k = parts.k, per_word = 32 / config.bits;
   const int groups = config.group_size != 0 ? divided_up(k, config.group_size) : 1;
   const cubinet_dtype stored = stored_type(parts.of->name, "scales");
@@ -117,6 +124,7 @@ static void load_integers(cubinet_gemm_args *gemm, Parts parts) {
   const void *const sources[] = {pack.codes, pack.scales, pack.zeros, pack.group_index};
   for (int i = 0; i < 4; ++i)
     free_on_device(sources[i]);
+  return (Sizes){bytes};
 }
 
 static const char *fp8_scale_name(const Part *part) {
@@ -132,7 +140,7 @@ static bool has_scale_blocks(const Part *part) {
 }
 
 /* Activations stay in 16 bits, so the checkpoint's input scales have no use. */
-static void load_fp8(cubinet_gemm_args *gemm, Parts parts) {
+static Sizes load_fp8(cubinet_gemm_args *gemm, Parts parts) {
   const bool in_blocks = has_scale_blocks(parts.of);
   const int rows_each = in_blocks ? SCALE_BLOCK : 1,
             columns = in_blocks ? divided_up(parts.k, SCALE_BLOCK) : 1;
@@ -151,6 +159,7 @@ static void load_fp8(cubinet_gemm_args *gemm, Parts parts) {
   gemm->w = stack_rows(parts, "weight", CUBINET_E4M3, parts.k);
   gemm->w_scales = (cubinet_block_scales){to_device(scales, bytes), columns, in_blocks};
   free(scales);
+  return (Sizes){(size_t)gemm->n * (size_t)parts.k, bytes};
 }
 
 static cubinet_gemm_args plain_gemm(int n, int k) {
@@ -162,13 +171,18 @@ static cubinet_gemm_args plain_gemm(int n, int k) {
                              .k = k};
 }
 
-static cubinet_gemm_args load_gemm(Parts parts, bool has_bias) {
-  cubinet_gemm_args gemm = plain_gemm(width_of(parts), parts.k);
+static Sizes load_matrix(cubinet_gemm_args *gemm, Parts parts) {
   const Method method = method_of(parts.of);
-  if (method == UNQUANTISED)
-    gemm.w = stack_rows(parts, "weight", config.dtype, parts.k);
-  else
-    (method == FP8 ? load_fp8 : load_integers)(&gemm, parts);
+  *gemm = plain_gemm(width_of(parts), parts.k);
+  if (method != UNQUANTISED)
+    return (method == FP8 ? load_fp8 : load_integers)(gemm, parts);
+  gemm->w = stack_rows(parts, "weight", config.dtype, parts.k);
+  return (Sizes){sizeof(uint16_t) * (size_t)gemm->n * (size_t)parts.k};
+}
+
+static cubinet_gemm_args load_gemm(Parts parts, bool has_bias) {
+  cubinet_gemm_args gemm;
+  load_matrix(&gemm, parts);
   if (has_bias)
     gemm.bias = stack_rows(parts, "bias", config.dtype, 1);
   return gemm;

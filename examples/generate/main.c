@@ -97,12 +97,13 @@ static void replay_decode(int count) {
 }
 
 static void write_logits(const Request *request, int row) {
-  const size_t count = (size_t)config.vocabulary, bytes = count * item_bytes(logit_type());
+  const size_t count = (size_t)config.vocabulary,
+               bytes = count * item_bytes(logit_type(&model.head));
   const long place =
       (request - requests) * options.max_tokens + request->length - request->prompt_length;
   char *stored = host_memory(bytes), *floats = host_memory(count * sizeof(float));
   from_device(stored, (const char *)model.logits + (size_t)row * bytes, bytes);
-  convert(floats, CUBINET_FP32, &(Tensor){logit_type(), stored, count}, 0, count);
+  convert(floats, CUBINET_FP32, &(Tensor){logit_type(&model.head), stored, count}, 0, count);
   if (fseek(server.logits, place * (long)(count * sizeof(float)), SEEK_SET) != 0 ||
       fwrite(floats, sizeof(float), count, server.logits) != count || fflush(server.logits) != 0)
     fail("%s: %s", options.logits, strerror(errno));

@@ -1,7 +1,7 @@
 /* The model: its weights and KV cache on the GPU, and the calls that make one step. */
 #pragma once
 
-#include "linear.h"
+#include "experts.h"
 
 enum { PAGE_SIZE = 16, MOST_REQUESTS = 256, MOST_TOKENS = 2048 }; /* of a step */
 
@@ -27,6 +27,8 @@ typedef struct Layer {
   const void *attention_norm, *mlp_norm;
   const float *q_norm, *k_norm;
   Linear qkv, output, gate_up, down;
+  Linear router; /* with the experts, in place of the last two */
+  cubinet_moe_args experts;
   int window;
   void *keys, *values;
 } Layer;
@@ -43,7 +45,8 @@ static struct {
 
   Step *step;
   uint16_t *residual, *update, *normed, *qkv, *attended, *gate_up, *inner;
-  float *logits;
+  float *logits, *router_logits, *expert_weights;
+  int32_t *expert_ids;
   int32_t *chosen;
   void *workspace; /* until it exists, a step only asks how much of it it needs */
   size_t workspace_bytes;
@@ -77,6 +80,13 @@ static void load_layer(Layer *layer, int i) {
   }
   layer->qkv = load_linear((Parts){parts, 3, width}, config.has_qkv_bias);
   layer->output = load_linear((Parts){parts + 3, 1, q}, config.has_output_bias);
+  if (has_experts(i)) {
+    Part router = part_of(i, "mlp.gate", config.experts);
+    router.is_router = true;
+    layer->router = load_linear((Parts){&router, 1, width}, false);
+    layer->experts = load_experts(i);
+    return;
+  }
   layer->gate_up = load_linear((Parts){parts + 4, 2, width}, config.has_mlp_bias);
   layer->down = load_linear((Parts){parts + 6, 1, inner}, config.has_mlp_bias);
 }
@@ -219,16 +229,42 @@ static void feed_forward(const Layer *layer, int m) {
   multiply(&layer->down, model.inner, model.update, m, 0);
 }
 
-/* A quantised head gives its logits in 16 bits. */
-static cubinet_dtype logit_type(void) {
-  return is_dense(&model.head) ? CUBINET_FP32 : config.dtype;
+/* Quantised weights give their logits in 16 bits. */
+static cubinet_dtype logit_type(const Linear *linear) {
+  return is_dense(linear) ? CUBINET_FP32 : config.dtype;
+}
+
+static void make_logits(const Linear *linear, const void *x, float *logits, int m) {
+  multiply(linear, x, logits, m, is_dense(linear) ? CUBINET_GEMM_FP32_OUT : 0);
+}
+
+static void mix_experts(const Layer *layer, int m) {
+  const cubinet_route_args route = {
+      .size = sizeof route,
+      .flags = CUBINET_DEPENDENT_LAUNCH | (config.normalises_top_k ? CUBINET_ROUTE_NORMALIZE : 0U),
+      .dtype = logit_type(&layer->router),
+      .m = m,
+      .experts = config.experts,
+      .top_k = config.top_k,
+      .logits = model.router_logits,
+      .ids = model.expert_ids,
+      .weights = model.expert_weights};
+  cubinet_moe_args experts = layer->experts;
+  experts.m = m;
+  experts.x = model.normed;
+  experts.out = model.update;
+  experts.ids = model.expert_ids;
+  experts.weights = model.expert_weights;
+  make_logits(&layer->router, model.normed, model.router_logits, m);
+  LAUNCH(route, &route);
+  LAUNCH_WITH_WORKSPACE(moe, &experts);
 }
 
 static void choose_tokens(Shape shape) {
   const Step *step = model.step;
   cubinet_sample_args sample = {.size = sizeof sample,
                                 .flags = CUBINET_DEPENDENT_LAUNCH,
-                                .dtype = logit_type(),
+                                .dtype = logit_type(&model.head),
                                 .m = shape.requests,
                                 .n = config.vocabulary,
                                 .logits = model.logits,
@@ -241,8 +277,8 @@ static void choose_tokens(Shape shape) {
                                 .positions = step->kv_lens};
   if (shape.is_ragged)
     look_up(model.normed, shape.tokens, step->last_tokens, model.update, shape.requests);
-  multiply(&model.head, shape.is_ragged ? model.update : model.normed, model.logits, shape.requests,
-           is_dense(&model.head) ? CUBINET_GEMM_FP32_OUT : 0);
+  make_logits(&model.head, shape.is_ragged ? model.update : model.normed, model.logits,
+              shape.requests);
   LAUNCH_WITH_WORKSPACE(sample, &sample);
 }
 
@@ -252,7 +288,7 @@ static void queue_step(Shape shape) {
     normalise(layer->attention_norm, layer > model.layers ? model.update : NULL, shape.tokens);
     attend(layer, shape);
     normalise(layer->mlp_norm, model.update, shape.tokens);
-    feed_forward(layer, shape.tokens);
+    (layer->router.count > 0 ? mix_experts : feed_forward)(layer, shape.tokens);
   }
   normalise(model.final_norm, model.update, shape.tokens);
   choose_tokens(shape);
@@ -277,6 +313,9 @@ static void allocate_buffers(int requests, int tokens, int64_t wanted_pages) {
   model.gate_up = activations(tokens, 2 * config.inner_width);
   model.inner = activations(tokens, config.inner_width);
   model.logits = device_memory(sizeof(float) * (size_t)requests * (size_t)config.vocabulary);
+  model.router_logits = device_memory(sizeof(float) * (size_t)(tokens * config.experts));
+  model.expert_weights = device_memory(sizeof(float) * (size_t)(tokens * config.top_k));
+  model.expert_ids = device_memory(sizeof(int32_t) * (size_t)(tokens * config.top_k));
   model.chosen = device_memory(sizeof(int32_t) * (size_t)requests);
   model.table_rows = requests;
   model.table_width = divided_up(model.longest, PAGE_SIZE);

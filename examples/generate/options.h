@@ -11,7 +11,7 @@ static const char usage[] =
     "\n"
     "Continues a prompt of token ids with the Hugging Face checkpoint in FOLDER, and prints the "
     "new\n"
-    "ids. It serves Llama, Mistral, Qwen2 and Qwen3, in 16 bits, AWQ, GPTQ or FP8.\n"
+    "ids. It serves Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, in 16 bits, AWQ, GPTQ or FP8.\n"
     "\n"
     "  --prompts FILE    more prompts, one on each line; - for standard input\n"
     "  --max-tokens N    new ones for each prompt; 32 by default\n"

@@ -10,10 +10,13 @@
 #include "cubinet/core.h"
 #include "cubinet/gather.h"
 #include "cubinet/gemm.h"
+#include "cubinet/grouped_gemm.h"
 #include "cubinet/merge.h"
+#include "cubinet/moe.h"
 #include "cubinet/norm.h"
 #include "cubinet/pack.h"
 #include "cubinet/quantize.h"
+#include "cubinet/route.h"
 #include "cubinet/sample.h"
 
 #ifdef __cplusplus
@@ -82,6 +85,19 @@ typedef struct cubinet_api {
   cubinet_status (*sample_workspace)(const cubinet_sample_args *args, const cubinet_device *device,
                                      size_t *bytes);
   cubinet_status (*sample)(const cubinet_sample_args *args, void *stream);
+  cubinet_status (*route_match)(const cubinet_route_args *args, const cubinet_device *device,
+                                cubinet_plan *plan);
+  cubinet_status (*route)(const cubinet_route_args *args, void *stream);
+  cubinet_status (*grouped_gemm_match)(const cubinet_grouped_gemm_args *args,
+                                       const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*grouped_gemm_workspace)(const cubinet_grouped_gemm_args *args,
+                                           const cubinet_device *device, size_t *bytes);
+  cubinet_status (*grouped_gemm)(const cubinet_grouped_gemm_args *args, void *stream);
+  cubinet_status (*moe_match)(const cubinet_moe_args *args, const cubinet_device *device,
+                              cubinet_plan *plan);
+  cubinet_status (*moe_workspace)(const cubinet_moe_args *args, const cubinet_device *device,
+                                  size_t *bytes);
+  cubinet_status (*moe)(const cubinet_moe_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

@@ -5,6 +5,7 @@
 #include "common/activation/functions.cuh"
 #include "common/formats.cuh"
 #include "gemm/dense/epilogue.cuh"
+#include "gemm/grouped/epilogue.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
@@ -80,10 +81,13 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
                                         : cell.w,
                            epilogue_terms[i % 4].factor, epilogue_terms[i % 4].bias);
   }
-  if constexpr (kDense) {
+  if constexpr (kDense || kGrouped) {
 #pragma unroll
     for (int cell = 0; cell < kCount; ++cell)
-      if (token + cell * step < end)
+      if (kGrouped && token + cell * step < end)
+        finish_grouped<4>(params, token + cell * step, channel,
+                          {{y[cell][0], y[cell][1], y[cell][2], y[cell][3]}});
+      else if (token + cell * step < end)
         finish_dense_cell(params, token + cell * step, channel, y[cell]);
     return;
   }
@@ -130,6 +134,8 @@ DEVICE void deliver_value(const GemmParams &params, int token, int channel, floa
                           EpilogueTerms terms) {
   const OutputParams &out = params.out;
   float y = fmaf(sum, terms.factor, terms.bias);
+  if (kGrouped)
+    return finish_grouped<1>(params, token, channel, {{y}});
   if (out.activation != CUBINET_ACTIVATION_NONE)
     y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
   if (out.partials != nullptr)

@@ -32,6 +32,8 @@ struct WarpSums {
   // Only the widest tile is ever one of several.
   static constexpr int kMostTokens = kTokens < 16 ? kTokens : MOST_NARROW_TILES * kTokens;
 
+  static_assert(!kGrouped || kMostTokens == kTokens, "there, block z has an expert's tile");
+
   static DEVICE int first_token() { return kMostTokens > kTokens ? int(blockIdx.z) * kTokens : 0; }
 
   // The channel that a lane delivers.
@@ -67,5 +69,5 @@ struct WarpSums {
 
 // clang-format off
 #define NARROW_TRAITS(Shared, ...)                                                                 \
-  KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND, .params_bytes = sizeof(GemmParams), .threads = kMostWarps * kWarpLanes, .shared_bytes = kMostWarps * sizeof(Shared), .blocks_per_sm = 1, .is_dependent_launch = ptx::kHasDependentLaunch) \
+  KERNEL_TRAITS(.op = GEMM_OPERATOR, .role = GEMM_OPERATOR, .backend = PORTABLE_BACKEND, .params_bytes = sizeof(EntryParams), .threads = kMostWarps * kWarpLanes, .shared_bytes = kMostWarps * sizeof(Shared), .blocks_per_sm = 1, .is_dependent_launch = ptx::kHasDependentLaunch) \
   GEMM_PROPERTIES(__VA_ARGS__)

@@ -57,6 +57,38 @@ struct alignas(128) RowTile {
   }
 };
 
+// Fetches a tile's x. In a grouped GEMM its rows lie apart, and are made of aligned 16 bytes.
+template <int kTokens, int kThreads>
+class TokenRows {
+public:
+  DEVICE explicit TokenRows(const GemmParams &params) {
+#pragma unroll
+    for (int i = 0; i < kOwn && kGrouped; ++i)
+      rows_[i] = row_of_x(params, token_of(i));
+  }
+
+  template <class Target>
+  DEVICE void fetch(Target &target, const MatrixParams &x, int m, int width, int first_token,
+                    int first_byte) const {
+    if (!kGrouped)
+      return target.template fetch<kThreads>(x, m, width, first_token, first_byte);
+    const int chunk = int(threadIdx.x) % 8, byte = first_byte + 16 * chunk;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      ptx::cp_async(ptx::shared_address(target.bytes) + target.offset(token_of(i), chunk),
+                    u64(x.data) + u64(rows_[i] * x.stride + byte), token_of(i) < m && byte < width);
+  }
+
+private:
+  static constexpr int kOwn = kTokens / (kThreads / 8);
+
+  static DEVICE int token_of(int i) {
+    return int(threadIdx.x) / 8 + i * (kThreads / 8);
+  }
+
+  int rows_[kOwn];
+};
+
 template <class Stage, int kWarps>
 struct TiledStorage {
   // As many as fit the 99 KB of the smallest targets, up to four.

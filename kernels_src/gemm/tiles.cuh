@@ -3,7 +3,7 @@
 
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
-#include "gemm/params.h"
+#include "gemm/grouped/product.cuh"
 
 // A variant for dense weights defines this as the bytes of one.
 #ifndef DENSE
@@ -107,6 +107,8 @@ DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int ch
 // How every main kernel starts. The block's first tile has these channels.
 template <bool kPacked>
 DEVICE void prefetch_and_await(const GemmParams &params, int first_channel, int channels) {
+  if (kGrouped)
+    return; // it has waited, to learn its expert
   if (ptx::kHasDependentLaunch && params.prefetched != 0)
     prefetch_weights<kPacked>(params, first_channel, channels);
   await_previous_kernel();

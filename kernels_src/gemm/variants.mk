@@ -78,3 +78,16 @@ $(foreach format,fp16 bf16 int8,\
     $(call dense_hopper,$(format),m$(tokens)n64,COLUMNS=$(tokens) GROUPS=1 BLOCKS=2))\
   $(foreach tokens,64 128 192 256,\
     $(call dense_hopper,$(format),m$(tokens)n128,COLUMNS=$(tokens) GROUPS=2 BLOCKS=1)))
+
+# The same portable kernels, for a grouped GEMM. It takes the weights, the activations, their folder
+# and its macros.
+grouped = $(call variant,grouped_gemm_narrow_$1_$2_m8n16,gemm/$3/narrow.cu,\
+    GROUPED=1 $4 TOKENS=8 STRIPS=1 $(BRIM))\
+  $(foreach tokens,32 64,$(call variant,grouped_gemm_tiled_$1_$2_m$(tokens),gemm/$3/tiled.cu,\
+    GROUPED=1 $4 TOKENS=$(tokens) $(BRIM)))
+
+$(call variant,grouped_gemm_schedule,gemm/grouped/schedule.cu)
+$(foreach format,fp16 bf16,\
+  $(call grouped,$(format),$(format),dense,$(call dense_macros,$(format)))\
+  $(foreach codes,int4 int8 fp4,$(call grouped,$(codes),$(format),packed,CODES=$(codes) FORMAT=$(format))))
+$(foreach format,e4m3 fp16 bf16,$(call grouped,e4m3,$(format),fp8,FORMAT=$(format)))

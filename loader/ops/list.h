@@ -13,5 +13,8 @@
   X(norm, )                                                                                        \
   X(activation, )                                                                                  \
   X(gather, )                                                                                      \
-  X(sample, ALSO(sample_workspace))
+  X(sample, ALSO(sample_workspace))                                                                \
+  X(route, )                                                                                       \
+  X(grouped_gemm, ALSO(grouped_gemm_workspace))                                                    \
+  X(moe, ALSO(moe_workspace))
 /* clang-format on */

@@ -17,11 +17,14 @@ if TYPE_CHECKING:
         cache_write,
         gather,
         gemm,
+        grouped_gemm,
         merge,
+        moe,
         norm,
         pack,
         preload,
         quantize,
+        route,
         sample,
     )
 
@@ -35,13 +38,16 @@ __all__ = [
     "cache_write",
     "gather",
     "gemm",
+    "grouped_gemm",
     "list_kernels",
     "match",
     "merge",
+    "moe",
     "norm",
     "pack",
     "preload",
     "quantize",
+    "route",
     "sample",
 ]
 

@@ -38,6 +38,10 @@ _CONFIGS = {
     "biases": ("qwen2", _SIZES | {"num_hidden_layers": 1}),
     "mistral": ("mistral", _SIZES | {"sliding_window": 12}),
     "qwen3": ("qwen3", _SIZES | {"head_dim": 32, "tie_word_embeddings": True}),
+    "experts": (
+        "qwen3_moe",
+        _SIZES | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    ),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
     "window-and-cap": (
         "gemma2",
@@ -124,6 +128,14 @@ def prompts(*lengths):
     ]
 
 
+def _matrices_of_experts(path, layer):
+    """As checkpoints name them, with views of the model's stacks."""
+    for expert in range(len(layer.down_proj) if path.endswith(".experts") else 0):
+        own = *layer.gate_up_proj.data[expert].chunk(2), layer.down_proj.data[expert]
+        for name, weight in zip(("gate", "up", "down"), own, strict=True):
+            yield f"{path}.{expert}.{name}_proj", weight
+
+
 def _quantise(folder, model, name):
     """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
     config, quantise = (FORMATS | OTHER_FORMATS)[name]
@@ -134,6 +146,11 @@ def _quantise(folder, model, name):
             layer.register_forward_pre_hook(partial(round_input, name))
             del tensors[f"{path}.weight"]
             tensors |= {f"{path}.{key}": value.contiguous() for key, value in stored.items()}
+        for name_in_file, weight in _matrices_of_experts(path, layer):
+            stored, value = quantise(weight)
+            weight.copy_(value)
+            del tensors[f"{name_in_file}.weight"]
+            tensors |= {f"{name_in_file}.{key}": own.contiguous() for key, own in stored.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))

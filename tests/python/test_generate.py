@@ -88,6 +88,8 @@ FAMILIES = {
             "max_window_layers": 1,
         },
     ),
+    "experts in one layer": ("experts", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "experts in every layer": ("experts", {}),
     "qwen3 with yarn": ("qwen3", rope("yarn", **SHORT)),
 }
 
@@ -110,6 +112,11 @@ def test_formats(tmp_path, name, weights):
     for layer in checkpoint.reference.modules():
         layer._forward_pre_hooks.clear()  # the program does not quantise activations
     check_logits(checkpoint, tmp_path, prompts(19))
+
+
+@pytest.mark.parametrize("weights", ["awq", "fp8-block", "fp8-tensor"])
+def test_quantised_experts(tmp_path, weights):
+    test_formats(tmp_path, "experts", weights)
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,8 @@ void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) 
 }
 
 bool is_of(int row, const char *operators) {
-  return strstr(operators, kernel_at(row).op) != NULL;
+  const char *op = kernel_at(row).op, *found = strstr(operators, op);
+  return found != NULL && (found == operators || found[-1] == ' ');
 }
 
 static struct CMUnitTest tests[500];

@@ -8,11 +8,6 @@
 static void *const aligned = (void *)0x1000, *const other = (void *)0x2000,
                    *const odd = (void *)0x1002;
 
-/* Each call here is refused before it needs a driver. */
-#define LAUNCHER(name)                                                                             \
-  static cubinet_status name(const cubinet_##name##_args *args) {                                  \
-    return cubinet_##name(args, NULL);                                                             \
-  }
 LAUNCHER(norm)
 LAUNCHER(activation)
 LAUNCHER(gather)

@@ -48,6 +48,12 @@ void add_test(struct CMUnitTest test);
     assert_refused(call(&changed), CUBINET_##status, #field);                                      \
   } while (0)
 
+/* For calls that are refused before they need a driver. */
+#define LAUNCHER(name)                                                                             \
+  static cubinet_status name(const cubinet_##name##_args *args) {                                  \
+    return cubinet_##name(args, NULL);                                                             \
+  }
+
 cubinet_device model_of(int sm);
 
 /* A GPU that this build serves. */

@@ -9,6 +9,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/streaming.cuh"
 #include "ptx/threads.cuh"
+#include "ptx/tickets.cuh"
 
 namespace {
 
@@ -129,6 +130,9 @@ DEVICE void probe_memory(const u32 *in, ProbeResults &out) {
   ptx::red_add_one(ptx::shared_address(&words[in[3] % 5]));
   ptx::sync_block();
   out.red_add_one[0] = words[thread];
+  const u32 ticket = u32(ptx::atom_shared_add_one(ptx::shared_address(&words[thread])));
+  ptx::sync_warp();
+  out.atom_shared_add_one[0] = ticket * 3 + words[thread];
 
   const SharedAddress row = ptx::shared_address(rows) + in[1] % PROBE_THREADS * 16;
   ptx::ldmatrix(out.ldmatrix, row);

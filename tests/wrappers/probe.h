@@ -18,7 +18,7 @@ enum { PROBE_THREADS = 64, PROBE_INPUTS = 16, PROBE_SHARED_BYTES = 32 * PROBE_TH
   X(mma_s8, 4, 0)                                                                                  \
   X(multiply_add_bf16_pairs, 1, 0) X(repeat_half, 2, 0) X(mma_e4m3, 4, 1e-3) X(load_once, 1, 0)    \
   X(load_ahead, 1, 0) X(max_or_nan, 1, 0) X(match_any, 1, 0) X(sync_block_or, 1, 0)            \
-  X(red_add_one, 1, 0)
+  X(red_add_one, 1, 0) X(atom_shared_add_one, 1, 0)
 /* clang-format on */
 
 #define PROBE_MEMBER(wrapper, words, tolerance) unsigned wrapper[words];

@@ -40,6 +40,19 @@ DEVICE Run<u16, kCount> load_run(const char *row, int column, int count, bool is
   return run;
 }
 
+// From a row of `width` 16-bit columns.
+template <int kCount>
+DEVICE Run<float, kCount> load_results(const GemmParams &params, const char *row, int column,
+                                       int width) {
+  const auto stored = load_run<kCount>(row, column, width - column, params.out.is_aligned);
+  Run<float, kCount> values;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    values.items[i] = params.out.dtype == CUBINET_FP16 ? format::fp16::first(stored.items[i])
+                                                       : format::bf16::first(stored.items[i]);
+  return values;
+}
+
 // Of a row of y that has `width` columns.
 template <int kCount>
 DEVICE void store_results(const GemmParams &params, int token, int column, int width,
@@ -48,12 +61,11 @@ DEVICE void store_results(const GemmParams &params, int token, int column, int w
   const DenseParams &dense = params.dense;
   const bool is_fp16 = out.dtype == CUBINET_FP16;
   if (dense.residual.data != nullptr) {
-    const auto residual = load_run<kCount>(dense.residual.data + token * dense.residual.stride,
-                                           column, width - column, out.is_aligned);
+    const auto residual = load_results<kCount>(
+        params, dense.residual.data + token * dense.residual.stride, column, width);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      y.items[i] +=
-          is_fp16 ? format::fp16::first(residual.items[i]) : format::bf16::first(residual.items[i]);
+      y.items[i] += residual.items[i];
   }
   char *row = out.y + token * out.stride + blockIdx.y * dense.y_batch_stride;
   if (dense.has_fp32_y)

@@ -32,6 +32,9 @@ public:
     for (int i = 0; i < kRows; ++i)
       rows_[i] =
           row_of_channel(params, min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1));
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i)
+      x_rows_[i] = row_of_x(params, token_ + 8 * i);
   }
 
   // What lies beyond byte `end` stays as it is.
@@ -46,8 +49,8 @@ public:
 #pragma unroll
     for (int i = 0; i < kChunks * kColumns; ++i) {
       const int depth = i / kColumns * kChunkDepth, token = token_ + i % kColumns * 8;
-      ptx::load_ahead(batch.x[i / kColumns][i % kColumns], locate(x_, token, byte) + depth,
-                      depth < left && token < m_);
+      ptx::load_ahead(batch.x[i / kColumns][i % kColumns],
+                      locate(x_, x_rows_[i % kColumns], byte) + depth, depth < left && token < m_);
     }
   }
 
@@ -57,7 +60,7 @@ private:
   }
 
   MatrixParams w_, x_;
-  int rows_[kRows];
+  int rows_[kRows], x_rows_[kColumns];
   int token_, m_;
 };
 
@@ -101,7 +104,7 @@ DEVICE void deliver(const GemmParams &params) {
 NARROW_TRAITS(Shared, Format::kDtype, Format::kDtype, Shared::kMostTokens, K_BLOCK, METHOD_NARROW,
               TOKENS, Shared::kChannels, kBatchBlocks / kValueBytes)
 
-KERNEL_ENTRY(GemmParams, 128) {
+GEMM_ENTRY(128) {
   const int warp = find_warp_index();
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params);

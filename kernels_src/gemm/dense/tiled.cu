@@ -51,14 +51,14 @@ DEVICE void multiply_k_block(Totals &totals, const Stage &stage, int warp) {
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+KERNEL_TRAITS(.op = GEMM_OPERATOR, .role = GEMM_OPERATOR, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(EntryParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 2,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_TILED, TOKENS,
                 kChannels, SharedStorage::kStages)
 
-KERNEL_ENTRY(GemmParams, 168) {
+GEMM_ENTRY(168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
@@ -68,14 +68,14 @@ KERNEL_ENTRY(GemmParams, 168) {
   const Accumulation<kWarpStrips, kColumns> accumulation(
       params, tile.token, k_blocks.first == 0,
       [&](int i) { return tile.channel + warp * kWarpChannels + 8 * i + quad_index(); });
+  const TokenRows<TOKENS, kThreads> rows(params);
   Totals totals = {};
   run_ring(
       shared, params, tile, k_blocks.first, k_blocks.end,
       [&](Stage &stage, int k_block) {
         stage.w.fetch<kThreads>(w, params.n, kValueBytes * params.k, tile.channel,
                                 k_block * kRowBytes);
-        stage.x.fetch<kThreads>(x, params.m, kValueBytes * params.k, tile.token,
-                                k_block * kRowBytes);
+        rows.fetch(stage.x, x, params.m, kValueBytes * params.k, tile.token, k_block * kRowBytes);
       },
       [&](const Stage &stage, int) { multiply_k_block(totals, stage, warp); });
   float sums[kWarpStrips][kColumns][4];

@@ -37,7 +37,8 @@ public:
               min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
-      x_[i] = params.x.data + (Shared::first_token() + 8 * i + quad_index()) * params.x.stride;
+      x_[i] = params.x.data +
+              row_of_x(params, Shared::first_token() + 8 * i + quad_index()) * params.x.stride;
   }
 
   // What lies beyond column `end` stays as it is.
@@ -70,9 +71,11 @@ public:
     return {params_.w_scales.data != nullptr
                 ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
                 : 1,
-            kXBytes == 1 ? scale(params_.x_scales,
-                                 min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1))
-                         : 1};
+            kXBytes == 1
+                ? scale(params_.x_scales,
+                        row_of_x(params_,
+                                 min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1)))
+                : 1};
   }
 
 private:
@@ -113,7 +116,7 @@ DEVICE void multiply_k_block(Sums &sums, const KBlock &k_block, float factor, in
 NARROW_TRAITS(Shared, CUBINET_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLOCK, METHOD_NARROW,
               TOKENS, Shared::kChannels, kBatch)
 
-KERNEL_ENTRY(GemmParams, 128) {
+GEMM_ENTRY(128) {
   const int warp = find_warp_index();
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params);

@@ -27,20 +27,23 @@ struct Stage {
 };
 
 using SharedStorage = TiledStorage<Stage, kWarps>;
+using Rows = TokenRows<TOKENS, kThreads>;
 using Sums = float[kWarpStrips][kColumns][4];
 
-DEVICE void fetch_k_block(Stage &stage, const GemmParams &params, const Tile &tile, int k_block) {
+DEVICE void fetch_k_block(Stage &stage, const GemmParams &params, const Tile &tile,
+                          const Rows &rows, int k_block) {
   constexpr int kBytes = Format::kBits / 8;
   stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, k_block * kRowBytes);
 #pragma unroll
   for (int i = 0; i < kBytes; ++i)
-    stage.x[i].fetch<kThreads>(params.x, params.m, kBytes * params.k, tile.token,
-                               (kBytes * k_block + i) * kRowBytes);
+    rows.fetch(stage.x[i], params.x, params.m, kBytes * params.k, tile.token,
+               (kBytes * k_block + i) * kRowBytes);
   const int own = int(threadIdx.x);
   if (!kWideX && own < TOKENS)
-    ptx::cp_async_word(ptx::shared_address(&stage.scales.of_tokens[own]),
-                       u64(locate_scale(params.x_scales, tile.token + own, k_block)),
-                       tile.token + own < params.m);
+    ptx::cp_async_word(
+        ptx::shared_address(&stage.scales.of_tokens[own]),
+        u64(locate_scale(params.x_scales, row_of_x(params, tile.token + own), k_block)),
+        tile.token + own < params.m);
   if (own == kThreads - 1 && params.w_scales.data != nullptr)
     ptx::cp_async_word(ptx::shared_address(stage.scales.of_blocks),
                        u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, k_block)), true);
@@ -103,24 +106,25 @@ DEVICE void multiply_k_block(Sums &sums, const Stage &stage, const GemmParams &p
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+KERNEL_TRAITS(.op = GEMM_OPERATOR, .role = GEMM_OPERATOR, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(EntryParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 2,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 GEMM_PROPERTIES(CUBINET_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_TILED, TOKENS,
                 kChannels, SharedStorage::kStages)
 
-KERNEL_ENTRY(GemmParams, TOKENS > 32 ? 240 : 168) {
+GEMM_ENTRY(GROUPED ? 255 : TOKENS > 32 ? 240 : 168) {
   static_assert(kChannels == FP8_BLOCK);
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
   const KBlocks k_blocks = own_k_blocks(params);
   prefetch_and_await<false>(params, tile.channel, kChannels);
+  const Rows rows(params);
   Sums sums = {};
   run_ring(
       shared, params, tile, k_blocks.first, k_blocks.end,
-      [&](Stage &stage, int k_block) { fetch_k_block(stage, params, tile, k_block); },
+      [&](Stage &stage, int k_block) { fetch_k_block(stage, params, tile, rows, k_block); },
       [&](const Stage &stage, int) { multiply_k_block(sums, stage, params, warp); });
   deliver_tile(shared, params, tile, warp, sums);
 }

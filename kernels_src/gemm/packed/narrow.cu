@@ -46,7 +46,7 @@ public:
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       const int token = Shared::first_token() + 8 * i + quad_index();
-      x_[i] = params.x.data + token * params.x.stride + 2 * i64(column_);
+      x_[i] = params.x.data + row_of_x(params, token) * params.x.stride + 2 * i64(column_);
       x_end_[i] = token < params.m ? min(params.k, end_) : 0;
     }
   }
@@ -177,7 +177,7 @@ DEVICE void multiply_k_blocks(Sums &sums, const GemmParams &params, const Packed
 NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, LEAST_GROUP,
               METHOD_NARROW, TOKENS, Shared::kChannels, kBlocksAhead)
 
-KERNEL_ENTRY(GemmParams, 128) {
+GEMM_ENTRY(128) {
   const int warp = find_warp_index();
   KBlocks k_blocks = own_k_blocks(params);
   k_blocks.first += warp;

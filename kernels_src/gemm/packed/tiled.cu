@@ -25,10 +25,12 @@ struct Stage {
 };
 
 using SharedStorage = TiledStorage<Stage, kWarps>;
+using Rows = TokenRows<TOKENS, kThreads>;
 using Sums = float[kWarpStrips][kColumns][4];
 
 // The warps of a panel copy it.
-DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile, int slice) {
+DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile, const Rows &rows,
+                        int slice) {
   const int panel = int(threadIdx.x) / kPanelThreads, own = int(threadIdx.x) % kPanelThreads * 16;
   const u64 k_block =
       u64(locate_k_block(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
@@ -42,7 +44,7 @@ DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile
     if (kCodeBytes<Codes> + own + i < params.packed.k_block_bytes)
       ptx::cp_async(ptx::shared_address(target.scales + own + i), k_block + (kCodeBytes<Codes> + i),
                     true);
-  stage.x.fetch<kThreads>(params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
+  rows.fetch(stage.x, params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
 }
 
 DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &params, int slice,
@@ -72,23 +74,24 @@ DEVICE void multiply_slice(Sums &sums, const Stage &stage, const GemmParams &par
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+KERNEL_TRAITS(.op = GEMM_OPERATOR, .role = GEMM_OPERATOR, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(EntryParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 3,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, Codes::kSmallestGroup, METHOD_TILED,
                 TOKENS, kChannels, SharedStorage::kStages)
 
-KERNEL_ENTRY(GemmParams, 168) {
+GEMM_ENTRY(168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
   const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
   const KBlocks k_blocks = own_k_blocks(params);
   prefetch_and_await<true>(params, tile.channel, kChannels);
+  const Rows rows(params);
   Sums sums = {};
   run_ring(
       shared, params, tile, 2 * k_blocks.first, 2 * k_blocks.end,
-      [&](Stage &stage, int slice) { fetch_slice(stage, params, tile, slice); },
+      [&](Stage &stage, int slice) { fetch_slice(stage, params, tile, rows, slice); },
       [&](const Stage &stage, int slice) { multiply_slice(sums, stage, params, slice, warp); });
   deliver_tile(shared, params, tile, warp, sums);
 }

@@ -3,7 +3,7 @@
 
 typedef cubinet_gemm_args Args;
 
-static void bind_weights(const Args *args, GemmParams *params) {
+void bind_gemm_weights(const Args *args, GemmParams *params) {
   if (is_packed(args)) {
     params->packed = packed_params(args->w_packing, args->w);
     params->out.channel_scales = (const float *)(params->packed.header + PACKED_HEADER_BYTES);
@@ -21,7 +21,7 @@ static cubinet_status bind(const void *given, Plan *plan) {
   const Args *args = given;
   const GemmCall *call = (const GemmCall *)plan->storage;
   GemmParams *params = call->params;
-  bind_weights(args, params);
+  bind_gemm_weights(args, params);
   params->x_scales.data = args->x_scales.data;
   params->out.y = args->y;
   params->out.bias = args->bias;

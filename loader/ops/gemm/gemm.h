@@ -125,3 +125,11 @@ static inline bool is_fused(const cubinet_gemm_args *args) {
 /* plan.c */
 cubinet_status plan_gemm(void *args, Plan *plan);
 size_t most_gemm_workspace(const void *args, const cubinet_device *device);
+
+/* The steps of those that a grouped GEMM takes too. The parameters get no addresses. */
+GemmProblem gemm_problem(const cubinet_gemm_args *args, int sm_count);
+GemmRequest gemm_request(const GemmProblem *problem);
+void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, GemmParams *params);
+
+/* gemm.c */
+void bind_gemm_weights(const cubinet_gemm_args *args, GemmParams *params);

@@ -51,20 +51,24 @@ static float cost(const KernelRow *row, const void *problem) {
   return fastest_layout(problem, row).nanoseconds;
 }
 
-static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_device *device,
-                                    const KernelRow **row) {
+GemmRequest gemm_request(const GemmProblem *problem) {
   const cubinet_gemm_args *args = problem->args;
   const int64_t strides = has_8_bit_x(args) ? args->x_stride | args->w_stride
                                             : args->w_stride * dtype_bits(args->w_dtype) / 8;
-  const GemmRequest request = {.weight = args->w_dtype,
-                               .act_dtype = has_8_bit_x(args) ? args->x_dtype : args->dtype,
-                               .dtype = args->dtype,
-                               .m = args->m > 0 ? args->m : 1,
-                               .n = args->n,
-                               .k = problem->k,
-                               .group_size = problem->group_size,
-                               .row_alignment =
-                                   strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
+  return (GemmRequest){.weight = args->w_dtype,
+                       .act_dtype = has_8_bit_x(args) ? args->x_dtype : args->dtype,
+                       .dtype = args->dtype,
+                       .m = args->m > 0 ? args->m : 1,
+                       .n = args->n,
+                       .k = problem->k,
+                       .group_size = problem->group_size,
+                       .row_alignment = strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
+}
+
+static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_device *device,
+                                    const KernelRow **row) {
+  const cubinet_gemm_args *args = problem->args;
+  const GemmRequest request = gemm_request(problem);
   const KernelQuery query = {.op = "gemm",
                              .role = "gemm",
                              .request = &request,
@@ -121,11 +125,9 @@ static bool lie_in_chunks(const cubinet_block_scales *scales, int m) {
              0;
 }
 
-static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
-                        const GemmCall *call) {
+void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, GemmParams *params) {
   const cubinet_gemm_args *args = problem->args;
   const int tile_m = properties_of(layout->row)->tile_m.max;
-  GemmParams *params = call->params;
   *params = (GemmParams){.m = args->m,
                          .n = args->n,
                          .k = problem->k,
@@ -159,13 +161,14 @@ static void fill_params(const GemmProblem *problem, const GemmLayout *layout,
     params->w_scales = scale_strides(&args->w_scales);
   if (is_dense(args))
     params->dense = dense_params(args);
-  if (call->prepares) {
-    params->prepare = (PrepareParams){.x = params->x,
-                                      .scale_layout = args->x_scale_layout,
-                                      .columns = args->k,
-                                      .chunks = divisor(problem->k / 8)};
-    params->x.stride = 2 * (int64_t)problem->k;
-  }
+}
+
+static void fill_prepare_params(const GemmProblem *problem, GemmParams *params) {
+  params->prepare = (PrepareParams){.x = params->x,
+                                    .scale_layout = problem->args->x_scale_layout,
+                                    .columns = problem->args->k,
+                                    .chunks = divisor(problem->k / 8)};
+  params->x.stride = 2 * (int64_t)problem->k;
 }
 
 /* On an H200, so many bytes for each SM save up to 0.4 us, and eight times as many delay the first
@@ -197,15 +200,19 @@ static bool is_y_aligned(const cubinet_gemm_args *args) {
          0;
 }
 
-cubinet_status plan_gemm(void *resolved, Plan *plan) {
-  const cubinet_gemm_args *args = resolved;
-  GemmProblem problem = {
+GemmProblem gemm_problem(const cubinet_gemm_args *args, int sm_count) {
+  return (GemmProblem){
       .args = args,
       .k = depth_of(args),
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
       .has_aligned_y = is_y_aligned(args),
-      .sm_count = usable_sms(plan, args->sm_budget),
+      .sm_count = sm_count,
       .most_cluster = MOST_CLUSTER_BLOCKS};
+}
+
+cubinet_status plan_gemm(void *resolved, Plan *plan) {
+  const cubinet_gemm_args *args = resolved;
+  GemmProblem problem = gemm_problem(args, usable_sms(plan, args->sm_budget));
   Launch main = {0};
   GemmLayout layout;
   TRY(choose_kernel(&problem, plan->device, &main.row));
@@ -219,10 +226,11 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
                      .prepares = needs_preparing(args, is_narrow(main.row)),
                      .combines = layout.parts > 1 && main.cluster == 0,
                      .nanoseconds = layout.nanoseconds};
-  fill_params(&problem, &layout, call);
+  fill_gemm_params(&problem, &layout, call->params);
   call->params->prefetched = plan->starts_early ? prefetched_k_blocks(&problem, &layout) : 0;
   const KernelRow *helper = NULL;
   if (call->prepares) {
+    fill_prepare_params(&problem, call->params);
     TRY(find_helper(main.row, "prepare", plan->device, &helper));
     add_launch(plan, helper, main.params,
                divide_up((int64_t)args->m * (problem.k / 8), helper->threads), 1, 1);

@@ -5,11 +5,14 @@ from cubinet.ops._attention import attention
 from cubinet.ops._cache_write import cache_write
 from cubinet.ops._gather import gather
 from cubinet.ops._gemm import gemm
+from cubinet.ops._grouped_gemm import grouped_gemm
 from cubinet.ops._merge import merge
+from cubinet.ops._moe import moe
 from cubinet.ops._norm import norm
 from cubinet.ops._operator import preload
 from cubinet.ops._pack import PackedWeights, pack
 from cubinet.ops._quantize import quantize
+from cubinet.ops._route import route
 from cubinet.ops._sample import sample
 
 __all__ = [
@@ -19,10 +22,13 @@ __all__ = [
     "cache_write",
     "gather",
     "gemm",
+    "grouped_gemm",
     "merge",
+    "moe",
     "norm",
     "pack",
     "preload",
     "quantize",
+    "route",
     "sample",
 ]

@@ -1,4 +1,5 @@
 import ctypes
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ class PackedWeights(NamedTuple):
     """What `gemm` reads. It may move between GPUs, but is no storage format.
 
     Args:
-        data: The packed bytes.
+        data: The packed bytes; after `stack`, a row of them for each expert.
         packing: The tag that says how they are packed.
         format: "int4", "int8", "nvfp4", "mxfp4" or "mxfp8".
         dtype: Of the activations.
@@ -50,6 +51,19 @@ class PackedWeights(NamedTuple):
     dtype: torch.dtype
     n: int
     k: int
+
+    @staticmethod
+    def stack(experts: "Sequence[PackedWeights]") -> "PackedWeights":
+        """Joins the matrices of a layer's experts, for `moe` and `grouped_gemm`.
+
+        Args:
+            experts: All packed alike.
+        """
+        for number, own in enumerate(experts):
+            if own.packing != experts[0].packing:
+                raise ValueError(f"expert {number} is not packed as the first is")
+        data = torch.stack([own.data for own in experts])
+        return experts[0]._replace(data=data)
 
 
 def _shape(

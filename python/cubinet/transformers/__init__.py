@@ -1,12 +1,14 @@
-"""Importing this lets models of transformers 5 take attn_implementation="cubinet"."""
+"""Importing this adds "cubinet" to transformers' attn_implementation and experts_implementation."""
 
 import sys
 from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from cubinet.transformers._attention import attend, attend_paged
+from cubinet.transformers._experts import run_experts
 from cubinet.transformers._masks import make_mask
 
 # What a model has during continuous batching. It has no mask function, so none is made.
@@ -45,3 +47,4 @@ AttentionInterface.register(
     "paged|cubinet", attend_paged
 )  # a manager with no such method picks this
 AttentionMaskInterface.register("cubinet", make_mask)
+ALL_EXPERTS_FUNCTIONS.register("cubinet", run_experts)

@@ -41,11 +41,11 @@ static bool take_shape(const char **text, GemmSpec *spec) {
          take_number(text, 1, LARGEST, &spec->k, "");
 }
 
-static bool take_weights(const char **text, GemmSpec *spec) {
+bool take_format(const char **text, GemmSpec *spec) {
   if (take_word(text, "w8a8/")) {
     spec->w_dtype = spec->x_dtype = CUBINET_INT8;
     spec->w_scales = spec->x_scales = OF_ROWS;
-    return take_shape(text, spec);
+    return true;
   }
   spec->w_dtype = take_word(text, "int4/")    ? CUBINET_INT4
                   : take_word(text, "int8/")  ? CUBINET_INT8
@@ -62,8 +62,11 @@ static bool take_weights(const char **text, GemmSpec *spec) {
   spec->global = spec->w_dtype == CUBINET_NVFP4 ? GLOBAL_MULTIPLIES : NO_GLOBAL;
   return spec->w_dtype != 0 &&
          (!has_groups || take_word(text, "channel/") ||
-          (take_word(text, "g") && take_number(text, 1, LARGEST, &spec->group_size, "/"))) &&
-         take_shape(text, spec);
+          (take_word(text, "g") && take_number(text, 1, LARGEST, &spec->group_size, "/")));
+}
+
+static bool take_weights(const char **text, GemmSpec *spec) {
+  return take_format(text, spec) && take_shape(text, spec);
 }
 
 static bool take_option(const char **text, GemmSpec *spec) {

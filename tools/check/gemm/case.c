@@ -75,7 +75,7 @@ static void create_uneven_groups(GemmCase *test, Random *random) {
  * its sum would cancel and those roundings would not. */
 static Buffer create_zero_points(const GemmSpec *spec, size_t bytes, Random *random) {
   const Buffer points = create_noise(bytes, random);
-  for (size_t i = 0; i < points.period && spec->input_scales; ++i)
+  for (size_t i = 0; i < points.period && (spec->input_scales || spec->centred); ++i)
     points.host[i] = (unsigned char)(0x66 + (points.host[i] & 0x33));
   upload(&points);
   return points;

@@ -27,6 +27,7 @@ typedef struct GemmSpec {
   int groups;    /* unless 0, so many of uneven size, each padded to a multiple of group_size */
   GlobalScale global;
   bool global_of_rows;
+  bool centred; /* the zero points lie near the middle, as a checkpoint's do */
   bool x_zero_points;
   Fp8Scales w_scales;
   Fp8Scales x_scales;
@@ -91,6 +92,9 @@ bool create_gemm_case(GemmCase *test, const GemmSpec *spec, Random *random, Verd
 void destroy_gemm_case(GemmCase *test);
 
 void launch_gemm_case(const GemmCase *test, Verdict *verdict);
+
+/* The k weights of channel n, from the checkpoint's own tensors. */
+void read_channel(const GemmCase *test, size_t n, double *values);
 
 /* Waits for the stream. Of a large result it checks a sample of the rows and channels. */
 void verify_gemm_case(const GemmCase *test, Verdict *verdict);

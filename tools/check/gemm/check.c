@@ -85,7 +85,7 @@ static bool serves_groups(const cubinet_kernel *kernel, const GemmSpec *spec) {
   return property_accepts(find_property(kernel, "group_size"), columns_of_scale(spec));
 }
 
-static void fit_groups(GemmSpec *spec, const cubinet_kernel *kernel, int turn) {
+void fit_groups(GemmSpec *spec, const cubinet_kernel *kernel, int turn) {
   const int most = find_property(kernel, "group_size")->max;
   if (serves_groups(kernel, spec))
     return;

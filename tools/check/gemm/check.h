@@ -12,6 +12,9 @@ int any_value(const cubinet_kernel *kernel, const char *name, Random *random);
 /* Case `turn` goes through the groups and layouts in order; the rest is drawn. */
 void draw_weights(GemmSpec *spec, int turn, Random *random);
 
+/* Changes groups that the kernel does not serve, and perhaps k. */
+void fit_groups(GemmSpec *spec, const cubinet_kernel *kernel, int turn);
+
 /* A helper is reached through a main kernel of its own target. */
 void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict);
 
@@ -22,7 +25,8 @@ typedef struct GemmBench {
 
 extern const char *const usual_gemm_cases[];
 
-/* docs/performance.md has the grammar. */
+/* docs/performance.md has the grammar. The first reads a format of weights, and its slash. */
+bool take_format(const char **text, GemmSpec *spec);
 bool parse_gemm_case(const char *name, bool of_packing, GemmBench *result);
 
 static inline size_t checkpoint_bytes(const GemmCase *test) {

@@ -25,7 +25,7 @@ static void apply_scales(double *values, size_t k, double zero_point, const Buff
                  1);
 }
 
-static void read_channel(const GemmCase *test, size_t n, double *values) {
+void read_channel(const GemmCase *test, size_t n, double *values) {
   const GemmSpec *spec = &test->spec;
   const size_t k = (size_t)spec->k;
   if (has_dense_weights(spec) || spec->w_dtype == CUBINET_E4M3) {

@@ -1,0 +1,26 @@
+// Reads a token's choices of experts, and numbers of any float type.
+#pragma once
+
+#include "common/experts.h"
+#include "common/formats.cuh"
+#include "ptx/memory.cuh"
+
+DEVICE i64 load_integer(const void *array, bool is_int64, u64 index) {
+  return is_int64 ? ptx::load_fresh(static_cast<const i64 *>(array) + index)
+                  : ptx::load_fresh(static_cast<const int *>(array) + index);
+}
+
+DEVICE float load_float(const void *array, int dtype, u64 index) {
+  if (dtype == CUBINET_FP32)
+    return ptx::load_fresh(static_cast<const float *>(array) + index);
+  const u32 bits = ptx::load_fresh(static_cast<const u16 *>(array) + index);
+  return dtype == CUBINET_FP16 ? format::fp16::first(bits) : format::bf16::first(bits);
+}
+
+// The slot's local expert, or -1 if it has none.
+DEVICE int expert_of(const ExpertIds &ids, u32 slot) {
+  i64 id = load_integer(ids.ids, ids.is_int64, slot);
+  if (ids.map != nullptr)
+    id = u64(id) < u64(ids.mapped) ? ptx::load_fresh(ids.map + id) : -1;
+  return u64(id) < u64(ids.experts) ? int(id) : -1;
+}

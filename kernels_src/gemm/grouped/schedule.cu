@@ -1,0 +1,124 @@
+// Cuts each expert's rows into tiles and, where slots name their experts, sorts the slots into a
+// list. There is one block. The order of an expert's slots may differ from call to call, but no
+// result depends on it.
+//
+// Shared memory holds three numbers for each expert, and the warps' totals for a running sum. A
+// barrier ends each step.
+#include "common/experts.cuh"
+#include "common/kernel.cuh"
+#include "common/warp.cuh"
+#include "gemm/grouped/params.h"
+#include "ptx/tickets.cuh"
+
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kOwnExperts = MOST_EXPERTS / kThreads; // adjacent ones
+
+struct SharedStorage {
+  int counts[MOST_EXPERTS];
+  int firsts[MOST_EXPERTS];
+  int first_tiles[MOST_EXPERTS];
+  int of_warps[2][kThreads / kWarpLanes];
+};
+
+// Several loads are in flight before the first is used.
+template <class Use>
+DEVICE void for_each_slot(const ScheduleParams &params, Use use) {
+  constexpr int kLoads = 4;
+#pragma unroll 1
+  for (int first = int(threadIdx.x); first < params.rows; first += kLoads * kThreads) {
+    int experts[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      experts[i] = first + i * kThreads < params.rows
+                       ? expert_of(params.ids, u32(first + i * kThreads))
+                       : -1;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      if (experts[i] >= 0)
+        use(first + i * kThreads, experts[i]);
+  }
+}
+
+// Numbers outside the matrix are cut off at its ends.
+DEVICE void read_ranges(SharedStorage &shared, const ScheduleParams &params) {
+  const auto number = [&](int expert) {
+    return clamped(ptx::load_fresh(params.numbers + expert), 0, params.rows);
+  };
+  for (int expert = int(threadIdx.x); expert < params.ids.experts; expert += kThreads) {
+    const int before = params.grouping == ROWS_BY_END && expert > 0 ? number(expert - 1) : 0;
+    const int first = (before + params.alignment - 1) / params.alignment * params.alignment;
+    shared.firsts[expert] = first;
+    shared.counts[expert] = params.grouping == ROWS_BY_ID ? 0 : max(number(expert) - first, 0);
+  }
+}
+
+// Writes the sum of size(e) over the experts before each.
+template <class Size>
+DEVICE void sum_before(int (&sums)[MOST_EXPERTS], int (&of_warps)[kWarpLanes], int experts,
+                       Size size) {
+  const int first = int(threadIdx.x) * kOwnExperts, end = min(first + kOwnExperts, experts);
+  int own = 0;
+  for (int expert = first; expert < end; ++expert)
+    own += size(expert);
+  const int in_warp = running_sum(own), warp = int(threadIdx.x) / kWarpLanes;
+  if (lane_index() == kWarpLanes - 1)
+    of_warps[warp] = in_warp;
+  ptx::sync_block();
+  const int earlier_warps = running_sum(lane_index() < warp ? of_warps[lane_index()] : 0);
+  int sum = from_lane(earlier_warps, kWarpLanes - 1) + in_warp - own;
+  for (int expert = first; expert < end; ++expert) {
+    sums[expert] = sum;
+    sum += size(expert);
+  }
+}
+
+// It belongs to the last expert that starts at or before it.
+DEVICE GroupTile find_tile(const SharedStorage &shared, const ScheduleParams &params, int tile) {
+  int expert = 0;
+#pragma unroll 1
+  for (int step = MOST_EXPERTS / 2; step > 0; step /= 2)
+    if (expert + step < params.ids.experts && shared.first_tiles[expert + step] <= tile)
+      expert += step;
+  const int before = (tile - shared.first_tiles[expert]) * params.tile_tokens;
+  return {expert, shared.firsts[expert] + before,
+          clamped(shared.counts[expert] - before, 0, params.tile_tokens)};
+}
+
+} // namespace
+
+KERNEL_TRAITS(.op = "grouped_gemm", .role = "schedule", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(ScheduleParams), .threads = kThreads,
+              .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = 1,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+
+KERNEL_ENTRY(ScheduleParams, 64) {
+  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  const bool sorts = params.grouping == ROWS_BY_ID;
+  await_previous_kernel();
+  read_ranges(shared, params);
+  ptx::sync_block();
+  if (sorts) {
+    for_each_slot(params, [&](int, int expert) {
+      ptx::red_add_one(ptx::shared_address(&shared.counts[expert]));
+    });
+    ptx::sync_block();
+    sum_before(shared.firsts, shared.of_warps[0], params.ids.experts,
+               [&](int expert) { return shared.counts[expert]; });
+  }
+  // The bound keeps ends that go back and forth from overflowing the sum.
+  sum_before(shared.first_tiles, shared.of_warps[1], params.ids.experts, [&](int expert) {
+    return min((shared.counts[expert] + params.tile_tokens - 1) / params.tile_tokens,
+               params.tile_count);
+  });
+  ptx::sync_block();
+  for (int tile = int(threadIdx.x); tile < params.tile_count; tile += kThreads)
+    params.tiles[tile] = find_tile(shared, params, tile);
+  if (!sorts)
+    return;
+  ptx::sync_block();
+  for_each_slot(params, [&](int slot, int expert) {
+    params.slots[ptx::atom_shared_add_one(ptx::shared_address(&shared.firsts[expert]))] = slot;
+  });
+}

@@ -1,0 +1,200 @@
+/* The experts of a mixture, in four launches: the schedule; gate and up, from x to the intermediate
+ * activations, in the schedule's order; down, from those to each slot's output; and their sum. */
+#include "cubinet/moe.h"
+
+#include "match.h"
+#include "moe/params.h"
+#include "ops/experts/projection.h"
+#include "ops/shared/nonlinearity.h"
+
+typedef cubinet_moe_args Args;
+
+enum { UP, DOWN, PROJECTIONS };
+
+_Static_assert(2 * (size_t)PARAMS_ALIGNMENT + PROJECTIONS * sizeof(GroupedParams) <=
+                   PLAN_STORAGE_BYTES,
+               "a plan has room");
+
+static int slots_of(const Args *args) {
+  return args->m * args->top_k;
+}
+
+static size_t bytes_of_slots(const Args *args, int width) {
+  return 2 * (size_t)slots_of(args) * (size_t)width;
+}
+
+static cubinet_status read_projections(const Args *args, Projection *projections) {
+  const cubinet_gemm_args shape = {.dtype = args->dtype, .m = slots_of(args)};
+  projections[UP] = (Projection){"up", &args->up, shape};
+  projections[DOWN] = (Projection){"down", &args->down, shape};
+  projections[UP].gemm.k = projections[DOWN].gemm.n = args->hidden;
+  projections[UP].gemm.n = projections[DOWN].gemm.k = args->intermediate;
+  TRY(resolve_projection(&projections[UP], args->experts));
+  return resolve_projection(&projections[DOWN], args->experts);
+}
+
+static cubinet_status resolve(void *given, bool *is_empty) {
+  Args *args = given;
+  *is_empty = args->m == 0;
+  TRY(check_flags(args->flags,
+                  CUBINET_MOE_BATCH_INVARIANT | CUBINET_MOE_INT64_IDS | CUBINET_MOE_WEIGHTS_INPUT));
+  TRY(CHECK_UNSET(args, unused, "it has no meaning yet"));
+  TRY(check_16_bits(args->dtype));
+  TRY(resolve_float_dtype("weights_dtype", &args->weights_dtype));
+  TRY(check_range("experts", args->experts, 1, MOST_EXPERTS));
+  TRY(check_range("top_k", args->top_k, 1, MOST_TOP_K));
+  TRY(check_range("m", args->m, 0, MOST_SLOTS / args->top_k));
+  TRY(check_width("hidden", args->hidden, args->dtype));
+  TRY(check_width("intermediate", args->intermediate, args->dtype));
+  TRY(check_range("global_experts", args->global_experts, 0, INT32_MAX));
+  if (args->global_experts == 0)
+    TRY(CHECK_UNSET(args, expert_map, "global_experts is 0"));
+  TRY(check_nonlinearity(NONLINEARITY_OF(args), args->gate != NULL));
+  if (args->flags & CUBINET_MOE_WEIGHTS_INPUT)
+    TRY(CHECK_UNSET(args, up.bias, "so is CUBINET_MOE_WEIGHTS_INPUT"));
+  TRY(resolve_stride("x_stride", &args->x_stride, args->m, args->hidden, 8));
+  TRY(resolve_stride("out_stride", &args->out_stride, args->m, args->hidden, 8));
+  TRY(args->addend != NULL
+          ? resolve_stride("addend_stride", &args->addend_stride, args->m, args->hidden, 8)
+          : check_unset("addend_stride", args->addend_stride != 0 && args->m > 0,
+                        "addend is null"));
+  return read_projections(args, (Projection[PROJECTIONS]){0});
+}
+
+static cubinet_status check_of_gate(const char *name, const void *own, bool is_needed) {
+  return is_needed ? check_required(name, own, 1)
+                   : check_unset(name, own != NULL, "there is no gate, or up has none");
+}
+
+static cubinet_status check_launch(const void *resolved) {
+  const Args *args = resolved;
+  Projection projections[PROJECTIONS];
+  TRY(read_projections(args, projections));
+  TRY(check_projection_memory(&projections[UP]));
+  TRY(check_projection_memory(&projections[DOWN]));
+  TRY(check_of_gate("gate_scales", args->gate_scales,
+                    args->gate != NULL && args->up.scales.data != NULL));
+  TRY(check_of_gate("gate_bias", args->gate_bias, args->gate != NULL && args->up.bias != NULL));
+  if (args->global_experts != 0)
+    TRY(check_required("expert_map", args->expert_map, 1));
+  TRY(check_aligned("ids", args->ids, args->flags & CUBINET_MOE_INT64_IDS ? 8 : 4));
+  return check_aligned("weights", args->weights, (uintptr_t)dtype_bits(args->weights_dtype) / 8);
+}
+
+static cubinet_status plan_sum(const Args *args, const ExpertIds *ids, Plan *plan) {
+  const ExpertSumRequest request = {.dtype = args->dtype};
+  const KernelRow *row = NULL;
+  TRY(match_kernel(&(KernelQuery){"moe", "sum", &request}, plan->device, &row));
+  ExpertSumParams *params = store(plan, sizeof *params);
+  *params = (ExpertSumParams){.ids = *ids,
+                              .addend_stride = 2 * args->addend_stride,
+                              .out_stride = 2 * args->out_stride,
+                              .chunks = args->hidden / 8,
+                              .top_k = args->top_k,
+                              .weight_dtype = args->weights_dtype};
+  add_launch(plan, row, params, args->m, divide_up(params->chunks, row->threads), 1);
+  return CUBINET_OK;
+}
+
+static cubinet_status plan_moe(void *resolved, Plan *plan) {
+  const Args *args = resolved;
+  const float local_share =
+      args->global_experts > args->experts ? (float)args->experts / (float)args->global_experts : 1;
+  const Load load = {.experts = args->experts,
+                     .most_rows = slots_of(args),
+                     .usual_rows = local_share * (float)slots_of(args),
+                     .is_invariant = (args->flags & CUBINET_MOE_BATCH_INVARIANT) != 0,
+                     .kernel_name = args->kernel_name};
+  Projection projections[PROJECTIONS];
+  ScheduleParams *schedule = NULL;
+  GroupedParams *params[PROJECTIONS];
+  TRY(read_projections(args, projections));
+  TRY(plan_projections(projections, PROJECTIONS, &load, plan, &schedule, params));
+  schedule->ids.is_int64 = (args->flags & CUBINET_MOE_INT64_IDS) != 0;
+  schedule->ids.mapped = args->global_experts;
+  params[UP]->gathers = params[DOWN]->scatters = true;
+  params[UP]->top_k = divisor(args->top_k);
+  params[UP]->is_gated = args->gate != NULL;
+  params[UP]->weight_dtype = args->weights_dtype;
+  params[UP]->gemm.x.stride = 2 * args->x_stride;
+  params[UP]->gemm.dense.function = with_limits(NONLINEARITY_OF(args));
+  reserve(plan, bytes_of_slots(args, args->intermediate) + bytes_of_slots(args, args->hidden));
+  return plan_sum(args, &schedule->ids, plan);
+}
+
+static int64_t distance(const void *from, const void *to) {
+  return (int64_t)((uintptr_t)to - (uintptr_t)from);
+}
+
+static cubinet_status bind(const void *given, Plan *plan) {
+  const Args *args = given;
+  ScheduleParams *schedule = plan->launches[0].params;
+  GroupedParams *up = plan->launches[1].params, *down = plan->launches[2].params;
+  ExpertSumParams *sum = plan->launches[3].params;
+  sum->ids.ids = schedule->ids.ids = args->ids;
+  sum->ids.map = schedule->ids.map = args->expert_map;
+  bind_schedule(schedule, args->workspace);
+  bind_projection(&args->up, args->dtype, schedule, up);
+  bind_projection(&args->down, args->dtype, schedule, down);
+  up->gate_w = distance(args->up.w, args->gate);
+  up->gate_w_scales =
+      args->up.packing != 0 ? up->gate_w : distance(args->up.scales.data, args->gate_scales);
+  up->gate_bias = distance(args->up.bias, args->gate_bias);
+  *(args->flags & CUBINET_MOE_WEIGHTS_INPUT ? &up->slot_weights : &sum->weights) = args->weights;
+
+  /* Both lie at the end of the workspace. */
+  char *outputs =
+      (char *)args->workspace + plan->workspace_bytes - bytes_of_slots(args, args->hidden);
+  up->gemm.x.data = args->x;
+  down->gemm.x.data = up->gemm.out.y = outputs - bytes_of_slots(args, args->intermediate);
+  sum->outputs = down->gemm.out.y = outputs;
+  sum->addend = args->addend;
+  sum->out = args->out;
+  return CUBINET_OK;
+}
+
+static void describe(const void *resolved, const Plan *plan, Explanation *said) {
+  const Args *args = resolved;
+  (void)plan;
+  phrase_add(&said->request, "%d tokens, each on %d of %d experts of %d x %d of %s", args->m,
+             args->top_k, args->experts, args->intermediate, args->hidden,
+             cubinet_dtype_name(args->up.dtype));
+  phrase_add(&said->reason, "the fastest for an expert's likely rows");
+}
+
+static size_t workspace_bound(const void *resolved, const cubinet_device *device) {
+  const Args *args = resolved;
+  (void)device;
+  return most_schedule_bytes(args->experts, slots_of(args)) +
+         bytes_of_slots(args, args->intermediate) + bytes_of_slots(args, args->hidden);
+}
+
+const Operator moe_operator = {
+    .name = "moe",
+    OPERATOR_ARGS(cubinet_moe_args, kernel_name),
+    .workspace = offsetof(Args, workspace),
+    .operands = (const Operand[]){REQUIRED(out, 16),
+                                  REQUIRED(x, 16),
+                                  REQUIRED(ids, 4),
+                                  REQUIRED(weights, 2),
+                                  EXPERT_OPERANDS(up),
+                                  EXPERT_OPERANDS(down),
+                                  OPTIONAL(gate, 16),
+                                  OPTIONAL(gate_scales, 4),
+                                  OPTIONAL(gate_bias, 2),
+                                  OPTIONAL(addend, 16),
+                                  OPTIONAL(expert_map, 4),
+                                  OPTIONAL(workspace, 16),
+                                  {0}},
+    .resolve = resolve,
+    .plan = plan_moe,
+    .bind = bind,
+    .describe = describe,
+    .check_launch = check_launch,
+    .workspace_bound = workspace_bound,
+};
+
+cubinet_status cubinet_moe_workspace(const Args *args, const cubinet_device *device,
+                                     size_t *bytes) {
+  return workspace_call(&moe_operator, args, device, bytes);
+}

@@ -1,0 +1,217 @@
+#include "ops/experts/projection.h"
+
+#include <math.h>
+
+#include "match.h"
+
+/* The least that any kernel's tile has. */
+enum { LEAST_TILE_TOKENS = 8 };
+
+static void take_weights(cubinet_gemm_args *gemm, const cubinet_expert_weights *weights) {
+  gemm->flags = weights->flags & CUBINET_EXPERTS_ROW_SCALES ? CUBINET_GEMM_ROW_SCALES : 0;
+  gemm->w_dtype = weights->dtype;
+  gemm->w = weights->w;
+  gemm->w_stride = weights->stride;
+  gemm->w_packing = weights->packing;
+  gemm->w_scales = weights->scales;
+  gemm->bias = weights->bias;
+}
+
+static cubinet_status check_expert_strides(const Projection *projection, int experts) {
+  const cubinet_expert_weights *weights = projection->weights;
+  const cubinet_gemm_args *gemm = &projection->gemm;
+  const Packing packing = read_tag(weights->packing);
+  /* Other weights may have the rows of all experts in turn. */
+  const int64_t least =
+      weights->packing != 0 ? (int64_t)packed_bytes(&packing) : weights->w != NULL;
+  TRY(check_stride("expert_bytes", (Axis){weights->expert_bytes, experts, least, 16}));
+  if (gemm->w_dtype != CUBINET_E4M3)
+    TRY(CHECK_UNSET(weights, scales_expert_stride, "the weights are not e4m3"));
+  if (weights->bias == NULL)
+    TRY(CHECK_UNSET(weights, bias_expert_stride, "bias is null"));
+  TRY(check_stride("scales_expert_stride", (Axis){weights->scales_expert_stride, experts, 0, 1}));
+  return check_stride("bias_expert_stride", (Axis){weights->bias_expert_stride, experts, 0, 1});
+}
+
+/* There is no launch that rewrites x, and no split-K. */
+static cubinet_status resolve_as_gemm(Projection *projection, int experts) {
+  cubinet_gemm_args *gemm = &projection->gemm;
+  const uint32_t unknown = projection->weights->flags & ~(uint32_t)CUBINET_EXPERTS_ROW_SCALES;
+  TRY(check_unset("an unknown bit of flags", unknown != 0, "it has no meaning yet"));
+  take_weights(gemm, projection->weights);
+  gemm->k_parts = 1;
+  TRY(resolve_gemm(gemm, &(bool){false}));
+  if (read_tag(gemm->w_packing).has_order)
+    return FAIL(CUBINET_UNSUPPORTED, "packing has a group_index; experts take no act-order");
+  return check_expert_strides(projection, experts);
+}
+
+static cubinet_status named(const Projection *projection, cubinet_status status) {
+  if (status == CUBINET_OK)
+    return status;
+  Phrase cause = {0};
+  phrase_add(&cause, "%s", cubinet_last_error());
+  return FAIL(status, "in the GEMM of each expert's %s, %s", projection->name, cause.text);
+}
+
+cubinet_status resolve_projection(Projection *projection, int experts) {
+  return named(projection, resolve_as_gemm(projection, experts));
+}
+
+cubinet_status check_projection_memory(const Projection *projection) {
+  return named(projection, check_gemm_memory(&projection->gemm));
+}
+
+/* Every expert may end in a tile that has a single row. */
+static int most_tiles(int experts, int rows, int tile_tokens) {
+  const int used = (int)smaller(experts, rows);
+  return used + (rows - used) / tile_tokens;
+}
+
+size_t most_schedule_bytes(int experts, int rows) {
+  return sizeof(GroupTile) * (size_t)most_tiles(experts, rows, LEAST_TILE_TOKENS) +
+         TENSOR_ALIGNMENT * (size_t)divide_up(rows, TENSOR_ALIGNMENT / sizeof(int));
+}
+
+/* A projection as a batch of equal products: one for each expert that is likely to have rows. */
+typedef struct Work {
+  const Load *load;
+  const cubinet_device *device;
+  cubinet_gemm_args gemm;
+  GemmProblem problem;
+  int tile_tokens;   /* that the kernel must have, or 0 */
+  struct Work *next; /* which must then have the same; or null */
+} Work;
+
+/* An expert's rows scatter by about their root, which fills further tiles. */
+static void describe_work(Work *work, const Projection *projection, const Load *load,
+                          const cubinet_device *device) {
+  const float experts = (float)load->experts, mean = load->usual_rows / experts;
+  const float used = experts * mean / (mean + 1 / (1 + mean / 2)); /* near 1 - exp(-mean) of them */
+  const float rows = used > 0 ? load->usual_rows / used : 1;
+  *work = (Work){load, device, projection->gemm};
+  work->gemm.batch = (int64_t)(used + 0.5F);
+  work->gemm.m = (int)(rows + __builtin_sqrtf(rows > 1 ? rows - 1 : 0) / 2 + 0.5F);
+  work->problem = gemm_problem(&work->gemm, device->sm_count);
+}
+
+static int tile_tokens_of(const KernelRow *row) {
+  return properties_of(row)->tile_m.max;
+}
+
+static GemmLayout lay_out(const Work *work, const KernelRow *row) {
+  GemmLayout layout = {row, .token_tiles = divide_up(work->gemm.m, tile_tokens_of(row)),
+                       .channel_tiles = divide_up(work->gemm.n, properties_of(row)->tile_n.max),
+                       .parts = 1};
+  gemm_sm80.time(&work->problem, &layout);
+  return layout;
+}
+
+/* The tiled kernels add along K in one order, whatever their tile. The narrow ones go by their
+ * warps. */
+static const char *obstacle_to(const KernelRow *row, const Work *work) {
+  const Load *load = work->load;
+  if (load->is_invariant && is_narrow(row))
+    return "is not batch-invariant";
+  if (work->tile_tokens != 0 && work->tile_tokens != tile_tokens_of(row))
+    return "has another tile than the first projection's";
+  return most_tiles(load->experts, load->most_rows, tile_tokens_of(row)) > MOST_GROUP_TILES
+             ? "cannot take so many rows"
+             : NULL;
+}
+
+static float cost(const KernelRow *row, const void *work);
+
+static KernelQuery query_of(const Work *work, GemmRequest *request) {
+  *request = gemm_request(&work->problem);
+  request->m = 1; /* an expert has as many tiles as it needs */
+  return (KernelQuery){"grouped_gemm",          "grouped_gemm", request,
+                       work->load->kernel_name, .cost = cost,   .work = work};
+}
+
+static float cost(const KernelRow *row, const void *of_work) { /* NOLINT(misc-no-recursion) */
+  const Work *work = of_work;
+  if (row == NULL || obstacle_to(row, work) != NULL)
+    return INFINITY;
+  const float own = lay_out(work, row).nanoseconds;
+  if (work->next == NULL)
+    return own;
+  work->next->tile_tokens = tile_tokens_of(row);
+  const KernelQuery query = query_of(work->next, &(GemmRequest){0});
+  return own + cost(find_kernel(&query, work->device), work->next);
+}
+
+static cubinet_status choose_kernel(const Work *work, const KernelRow **row) {
+  const KernelQuery query = query_of(work, &(GemmRequest){0});
+  TRY(match_kernel(&query, work->device, row));
+  const char *obstacle = obstacle_to(*row, work);
+  return obstacle == NULL ? CUBINET_OK
+                          : FAIL(CUBINET_UNSUPPORTED, "%s, the kernel for this call, %s",
+                                 (*row)->name, obstacle);
+}
+
+static Launch plan_projection(const Projection *projection, const Work *work, const KernelRow *row,
+                              GroupedParams *params) {
+  const cubinet_expert_weights *weights = projection->weights;
+  GemmLayout layout = lay_out(work, row);
+  layout.token_tiles = 1;
+  fill_gemm_params(&work->problem, &layout, &params->gemm);
+  params->gemm.is_batched = false;
+  params->strides =
+      (ExpertStrides){.w = weights->expert_bytes,
+                      .w_scales = is_packed(&work->gemm) ? weights->expert_bytes
+                                                         : 4 * weights->scales_expert_stride,
+                      .bias = 2 * weights->bias_expert_stride};
+  params->top_k = divisor(1);
+  const int tiles = most_tiles(work->load->experts, work->load->most_rows, tile_tokens_of(row));
+  return (Launch){row,
+                  params,
+                  {(uint32_t)layout.channel_tiles, 1, (uint32_t)tiles},
+                  (uint32_t)(layout.warps > 0 ? 32 * layout.warps : row->threads)};
+}
+
+cubinet_status plan_projections(const Projection *projections, int count, const Load *load,
+                                Plan *plan, ScheduleParams **schedule, GroupedParams **params) {
+  const KernelRow *row = NULL, *helper = NULL;
+  *schedule = store(plan, sizeof **schedule);
+  plan->main_launch = plan->launch_count = 1;
+  Work works[MOST_PROJECTIONS];
+  for (int i = 0; i < count; ++i) {
+    describe_work(&works[i], &projections[i], load, plan->device);
+    works[i].next = i + 1 < count ? &works[i + 1] : NULL;
+  }
+  int tile_tokens = 0;
+  for (int i = 0; i < count; ++i) {
+    works[i].tile_tokens = tile_tokens;
+    TRY(choose_kernel(&works[i], &row));
+    tile_tokens = tile_tokens_of(row);
+    params[i] = store(plan, sizeof **params);
+    plan->launches[plan->launch_count++] =
+        plan_projection(&projections[i], &works[i], row, params[i]);
+  }
+  TRY(find_helper(row, "schedule", plan->device, &helper));
+  plan->launches[0] = (Launch){helper, *schedule, {1, 1, 1}, (uint32_t)helper->threads};
+  **schedule = (ScheduleParams){.ids.experts = load->experts,
+                                .rows = load->most_rows,
+                                .alignment = 1,
+                                .tile_tokens = tile_tokens,
+                                .tile_count = (int)plan->launches[1].grid[2]};
+  reserve(plan, sizeof(GroupTile) * (size_t)(*schedule)->tile_count);
+  reserve(plan, sizeof(int) * (size_t)load->most_rows);
+  return CUBINET_OK;
+}
+
+void bind_schedule(ScheduleParams *schedule, void *workspace) {
+  schedule->tiles = workspace;
+  schedule->slots = (int *)(schedule->tiles + schedule->tile_count);
+}
+
+void bind_projection(const cubinet_expert_weights *weights, cubinet_dtype dtype,
+                     const ScheduleParams *schedule, GroupedParams *params) {
+  cubinet_gemm_args gemm = {.dtype = dtype};
+  take_weights(&gemm, weights);
+  bind_gemm_weights(&gemm, &params->gemm);
+  params->gemm.out.bias = weights->bias;
+  params->tiles = schedule->tiles;
+  params->slots = schedule->slots;
+}

@@ -1,0 +1,48 @@
+/* What grouped_gemm and moe share: a schedule of tiles, and projections that follow it. Each is
+ * checked, timed and described as the GEMM of one expert. */
+#pragma once
+
+#include "cubinet/grouped_gemm.h"
+#include "gemm/grouped/params.h"
+#include "ops/gemm/gemm.h"
+
+typedef struct Projection {
+  const char *name; /* of its weights among the arguments */
+  const cubinet_expert_weights *weights;
+  cubinet_gemm_args gemm; /* of which the caller sets the types, the shape, x and y */
+} Projection;
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): it names a member. */
+#define EXPERT_OPERANDS(matrix)                                                                    \
+  REQUIRED(matrix.w, 16), OPTIONAL(matrix.scales.data, 4), OPTIONAL(matrix.bias, 2)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Completes `gemm`. */
+cubinet_status resolve_projection(Projection *projection, int experts);
+cubinet_status check_projection_memory(const Projection *projection);
+
+/* The rows of a call, over all experts. */
+typedef struct Load {
+  int experts;
+  int most_rows;
+  float usual_rows;
+  bool is_invariant;
+  const char *kernel_name; /* or null */
+} Load;
+
+enum { MOST_PROJECTIONS = 2 };
+
+/* Adds the schedule's launch, and those of the resolved projections, which get one size of tile so
+ * that they can share it. Stores `schedule` and each of `params`; the caller adds what is its own.
+ */
+cubinet_status plan_projections(const Projection *projections, int count, const Load *load,
+                                Plan *plan, ScheduleParams **schedule, GroupedParams **params);
+
+/* The workspace starts with the tiles and then the slots, which take at most so many bytes. */
+size_t most_schedule_bytes(int experts, int rows);
+
+void bind_schedule(ScheduleParams *schedule, void *workspace);
+
+/* Binds the weights, and the schedule that has been bound. */
+void bind_projection(const cubinet_expert_weights *weights, cubinet_dtype dtype,
+                     const ScheduleParams *schedule, GroupedParams *params);

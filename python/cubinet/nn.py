@@ -4,15 +4,24 @@ Arguments have the names that checkpoints use. The layers are for inference: the
 in a form that is not for storing, so asking for their state dicts raises an error.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cubinet.ops import PackedWeights, gemm, pack, quantize
+from cubinet.ops import PackedWeights, gemm, moe, pack, quantize
 from cubinet.ops._backward import forward_only
 
-__all__ = ["AWQLinear", "FP8Linear", "GPTQLinear", "Int8Linear", "NVFP4Linear", "PackedLinear"]
+__all__ = [
+    "AWQLinear",
+    "Experts",
+    "FP8Linear",
+    "GPTQLinear",
+    "Int8Linear",
+    "NVFP4Linear",
+    "PackedLinear",
+]
 
 
 class _Linear(torch.nn.Module):
@@ -315,3 +324,85 @@ class Int8Linear(_Linear):
             dependent_launch=True,
         )
         return forward_only(y, x)
+
+
+class _Projection(_Linear):
+    """The same layer of every expert."""
+
+    def __init__(self, layers: Sequence[PackedLinear | FP8Linear]) -> None:
+        first = layers[0]
+        for number, layer in enumerate(layers):
+            if not isinstance(layer, (PackedLinear, FP8Linear)):
+                raise TypeError(
+                    f"expert {number} is a {type(layer).__name__}; accepted: packed or FP8"
+                )
+            if getattr(layer, "input_scales", None) is not None:
+                raise ValueError(f"expert {number} has input scales, which experts do not take")
+            if _form_of(layer) != _form_of(first):
+                raise ValueError(f"expert {number} is not quantised as the first is")
+        super().__init__(first.out_features, first.in_features, None, torch.float32)
+        for name, _ in first.named_buffers():
+            self._keep(name, torch.stack([getattr(layer, name) for layer in layers]))
+        self._description = getattr(first, "_description", None)
+
+    def operands(self) -> tuple[Any, Tensor | None]:
+        """The weights, and their scales."""
+        if self._description is not None:
+            return PackedWeights(self.packed, *self._description), None
+        return self.codes.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
+
+
+def _form_of(layer: torch.nn.Module) -> object:
+    shapes = {name: tensor.shape for name, tensor in layer.named_buffers()}
+    return getattr(layer, "_description", None), shapes
+
+
+class Experts(torch.nn.Module):
+    """The quantised experts of a layer, copied from their linear layers. Activations keep 16 bits.
+
+    Args:
+        gates: A packed or FP8 layer for each expert, without act-order; or None for no gate.
+        ups: The same, in the format of the gates.
+        downs: The same, in any format.
+        activation: Any of `cubinet.activation`'s.
+        gate_limit: As for that.
+        up_limit: The same.
+    """
+
+    def __init__(
+        self,
+        gates: Sequence[PackedLinear | FP8Linear] | None,
+        ups: Sequence[PackedLinear | FP8Linear],
+        downs: Sequence[PackedLinear | FP8Linear],
+        *,
+        activation: str | None = "silu",
+        gate_limit: float = 0.0,
+        up_limit: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.gate = None if gates is None else _Projection(gates)
+        self.up, self.down = _Projection(ups), _Projection(downs)
+        self.activation, self.gate_limit, self.up_limit = activation, gate_limit, up_limit
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """As for `cubinet.moe`."""
+        gate, gate_scales = (None, None) if self.gate is None else self.gate.operands()
+        (up, up_scales), (down, down_scales) = self.up.operands(), self.down.operands()
+        return moe(
+            x.contiguous(),
+            ids.contiguous(),
+            weights.contiguous(),
+            gate,
+            up,
+            down,
+            gate_scales=gate_scales,
+            up_scales=up_scales,
+            down_scales=down_scales,
+            gate_bias=None if self.gate is None else self.gate.bias,
+            up_bias=self.up.bias,
+            down_bias=self.down.bias,
+            activation=self.activation,
+            gate_limit=self.gate_limit,
+            up_limit=self.up_limit,
+            dependent_launch=True,
+        )

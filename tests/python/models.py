@@ -26,6 +26,7 @@ _SIZES = {
     "head_dim": 64,
     "max_position_embeddings": 512,
 }
+_FEW_EXPERTS = _SIZES | {"num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2}
 _SHARED = {
     "vocab_size": 256,
     "initializer_range": 0.08,
@@ -42,6 +43,8 @@ _CONFIGS = {
         "qwen3_moe",
         _SIZES | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
     ),
+    "mixtral": ("mixtral", _FEW_EXPERTS),
+    "gpt-oss": ("gpt_oss", _FEW_EXPERTS | {"intermediate_size": 96}),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
     "window-and-cap": (
         "gemma2",

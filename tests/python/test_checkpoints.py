@@ -54,7 +54,7 @@ def rewrite(folder, tensors=(), **settings):
     save_file(kept, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")
     config = settings_of(folder)
-    config["quantization_config"] |= settings
+    config["quantization_config"] = config.get("quantization_config", {}) | settings
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -83,6 +83,75 @@ def test_each_w8a8_layer_rounds_as_its_format_says(tmp_path, weights):
         wanted = reference.get_submodule(name)(x.cpu().double())
         assert_close(model.get_submodule(name)(x), wanted.to(DEVICE))
     assert len(names) >= 7
+
+
+def assert_loads_and_saves(first, second, reference):
+    model, stored = load(first), contents(first)
+    assert_matches(model, reference, None)
+    model.save_pretrained(second)
+    assert contents(second) == stored
+
+
+@pytest.mark.parametrize(
+    "weights", ["gptq", "compressed-int4", "modelopt-nvfp4", "modelopt-blocks", "compressed-int8"]
+)
+def test_quantised_experts(tmp_path, weights):
+    checkpoint = make_checkpoint(tmp_path / "first", "experts", weights, num_hidden_layers=1)
+    assert_loads_and_saves(tmp_path / "first", tmp_path / "second", checkpoint.reference)
+
+
+@pytest.mark.parametrize(
+    ("weights", "tensors", "words"),
+    [
+        ("gptq-act-order", {}, "act-order"),
+        ("modelopt-awq", {}, "input scales"),
+        (
+            "compressed-int8",
+            {"5.up_proj.weight": None, "5.up_proj.weight_scale": None},
+            "expert 5 has no up",
+        ),
+        ("compressed-int8", {"6.up_proj.weight": torch.ones(2, 2)}, "no up projection of expert 6"),
+    ],
+)
+def test_experts_that_are_not_served_are_named(tmp_path, weights, tensors, words):
+    make_checkpoint(tmp_path, "experts", weights, num_hidden_layers=1)
+    rewrite(tmp_path, {f"model.layers.0.mlp.experts.{name}": t for name, t in tensors.items()})
+    with pytest.raises(ValueError, match=f"mlp.experts: .*{words}"):
+        load(tmp_path)
+
+
+def test_experts_that_transformers_renames(tmp_path):
+    first = tmp_path / "first"
+    reference, quantised = make_checkpoint(first, "mixtral").reference, {}
+    experts = reference.model.layers[0].mlp.experts
+    for number in range(len(experts.down_proj)):
+        own = *experts.gate_up_proj.data[number].chunk(2), experts.down_proj.data[number]
+        for name, weight in zip(("w1", "w3", "w2"), own, strict=True):
+            stored, value = OTHER_FORMATS["compressed-int8"][1](weight)
+            weight.copy_(value)
+            owner = f"model.layers.0.block_sparse_moe.experts.{number}.{name}"
+            quantised |= {f"{owner}.{key}": tensor for key, tensor in stored.items()}
+    rewrite(first, quantised, **OTHER_FORMATS["compressed-int8"][0])
+    assert_loads_and_saves(first, tmp_path / "second", reference)
+
+
+def test_gpt_oss(tmp_path):
+    """The reference has the weights that transformers' own reader makes of the tensors."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    first = tmp_path / "first"
+    reference, quantised = make_checkpoint(first, "gpt-oss").reference, {}
+    for name in ("gate_up_proj", "down_proj"):
+        path = f"model.layers.0.mlp.experts.{name}"
+        experts, k, n = reference.get_parameter(path).shape
+        blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+        reference.get_parameter(path).data.copy_(convert_moe_packed_tensors(blocks, scales))
+        quantised |= {path: None, f"{path}_blocks": blocks, f"{path}_scales": scales}
+    # transformers keeps this model's norms in fp32.
+    quantised |= {name: own.data for name, own in reference.named_parameters() if "norm" in name}
+    rewrite(first, quantised, quant_method="mxfp4", modules_to_not_convert=["lm_head"])
+    assert_loads_and_saves(first, tmp_path / "second", reference)
 
 
 def test_a_layer_left_alone_a_quantised_head_and_kv_scales(tmp_path):
@@ -175,7 +244,7 @@ def test_a_file_that_was_written_to_is_not_saved_from(tmp_path):
             "fp8-block",
             {},
             {"model.layers.0.mlp.experts.0.w1.weight": torch.ones(2, 2).to(E4M3)},
-            "no experts",
+            "experts interface",
         ),
         ("compressed-int4", {"transform_config": {"config_groups": {}}}, {}, "'transform_config'"),
         ("compressed-int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, {}, "sparse-24"),

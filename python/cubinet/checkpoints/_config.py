@@ -168,6 +168,7 @@ _READERS: dict[str, Callable[[_Reader], str]] = {
     "awq": _awq,
     "auto-round": _auto_round,
     "fp8": _fp8,
+    "mxfp4": lambda reader: "",
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
 }

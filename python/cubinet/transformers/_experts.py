@@ -51,17 +51,19 @@ def _identify_plain(module: Any) -> tuple[str, float, bool] | None:
     return (names[0], 0.0, False) if names else None
 
 
-def _prepare(module: Any) -> None:
-    """Notes the activation, its limit, and whether gates and ups alternate.
-
-    Transposed weights keep their shape and values, but are laid out with the inputs innermost.
-    """
+def identify(module: Any) -> tuple[str, float, bool]:
+    """Returns the activation, its limit, and whether gates and ups alternate."""
     form = _identify_gate(module) if module.has_gate else _identify_plain(module)
     if form is None or getattr(module, "has_post_expert_norm", False):
         raise NotImplementedError(
-            f"{type(module).__name__} has an activation or a norm that cubinet's experts lack; "
-            "use another experts_implementation"
+            f"{type(module).__name__} has an activation or a norm that cubinet's experts lack"
         )
+    return form
+
+
+def _prepare(module: Any) -> None:
+    """Transposed weights keep their shape and values, but get the inputs innermost."""
+    form = identify(module)
     for name, weights in module.named_parameters(recurse=False):
         if module.is_transposed and name.endswith("_proj"):
             weights.data = weights.data.mT.contiguous().mT

@@ -25,58 +25,21 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from transformers.utils.versions import require_version
 
 from cubinet import capi
-from cubinet.checkpoints import METHODS, make_linear, read_scheme
-from cubinet.ops import _gpu
+from cubinet.checkpoints import METHODS, read_scheme
+from cubinet.transformers._modules import Quantized, QuantizedExperts, QuantizedLinear, Tensors
 
 require_version("transformers>=5.12")
 
-Tensors = dict[str, Tensor]
-
 # transformers' KV cache has 16 bits, so these are only kept.
 _OF_THE_CACHE = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point|bias)$")
+_OF_EXPERTS = re.compile(r"(.*\.experts)\.(\d+\.\w+\.\w+)")
 _OF_QUANTISED_LAYERS = {"qweight", "weight_packed", "weight_scale", "weight_scale_inv"}
 
 
 def _is_quantised(name: str, tensor: Tensor) -> bool:
     """Some older models store their causal masks, as `bias`."""
     has_codes = tensor.element_size() == 1 and tensor.dim() > 1 and name != "bias"
-    return has_codes or name in _OF_QUANTISED_LAYERS
-
-
-class QuantizedLinear(torch.nn.Module):
-    """Takes the place of a linear layer. Its state dict is the checkpoint's."""
-
-    def __init__(self, replaced: torch.nn.Linear, stored: Tensors) -> None:
-        super().__init__()
-        self.in_features, self.out_features = replaced.in_features, replaced.out_features
-        self.stored, self.is_loaded = stored, False
-        # Until then, this tells a device map the layer's size, and us the layer's device.
-        room = torch.empty(sum(t.nbytes for t in stored.values()), dtype=torch.uint8, device="meta")
-        self.register_buffer("room", room, persistent=False)
-
-    def load(self, scheme: Any, dtype: torch.dtype) -> None:
-        device = self.room.device if self.room.is_cuda else _gpu.DEVICE_TYPE
-        del self.room
-        tensors = {name: tensor.to(device, copy=True) for name, tensor in self.stored.items()}
-        self.layer = make_linear(tensors, scheme, self.in_features, dtype)
-        if self.layer.out_features != self.out_features:
-            raise ValueError(
-                f"it has {self.layer.out_features} outputs, and the model {self.out_features}"
-            )
-        self.dtype, self.is_loaded = dtype, True
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x.to(self.dtype) if torch.is_autocast_enabled(x.device.type) else x)
-
-    def state_dict(
-        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:
-        """With keep_vars, torch.export and its like are listing the tensors that are in use."""
-        if keep_vars or not self.is_loaded:
-            return super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        destination = {} if destination is None else destination
-        destination.update({prefix + name: tensor for name, tensor in self.stored.items()})
-        return destination
+    return has_codes or name.rpartition(".")[2] in _OF_QUANTISED_LAYERS
 
 
 class _Config(QuantizationConfigMixin):
@@ -112,32 +75,39 @@ class _Files:
 
 def _refuse_layer(owner: str) -> NotImplementedError:
     return NotImplementedError(
-        f"{owner} is quantised, and cubinet serves only plain linear layers: no experts, no "
-        "embeddings, and none that transformers splits or joins"
+        f"{owner} is quantised, and cubinet serves only plain linear layers, and experts that "
+        "go through transformers' experts interface"
     )
 
 
-def _path_in(model: Any, owner: str, known: Tensors, conversions: list[Any]) -> str:
-    """transformers renames some of a checkpoint's layers."""
+def _path_in(model: Any, owner: str, name: str, known: Tensors, conversions: list[Any]) -> str:
+    """Of the module that gets the owner's tensor `name`: transformers renames some layers."""
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if not isinstance(each, WeightRenaming)]
-    given = f"{owner}.weight"
+    given = f"{owner}.{name}"
     key, converter = rename_source_key(given, renamings, converters, model.base_model_prefix, known)
-    if converter is not None:
+    if converter is not None and name == "weight":
         raise _refuse_layer(owner)
-    return owner if key not in known and given in known else str(key).removesuffix(".weight")
+    return owner if key not in known and given in known else str(key).rpartition(".")[0]
 
 
-def _replace(model: Any, owner: str, path: str, tensors: Tensors) -> list[str]:
+def _replace(
+    model: Any, owner: str, tensors: Tensors, known: Tensors, conversions: list[Any]
+) -> list[str]:
     """Returns patterns for the layer's tensors, by either of its names."""
+    are_experts = owner.endswith(".experts")
+    path = _path_in(model, owner, "down_proj" if are_experts else "weight", known, conversions)
     layer = dict(model.named_modules()).get(path)
     if layer is None and "experts" not in owner:
         return []  # such as the head, under AutoModel
-    if type(layer) is not torch.nn.Linear:
+    if not (hasattr(layer, "has_gate") if are_experts else type(layer) is torch.nn.Linear):
         raise _refuse_layer(owner)
-    model.set_submodule(path, QuantizedLinear(layer, tensors))
+    model.set_submodule(
+        path, (QuantizedExperts if are_experts else QuantizedLinear)(layer, tensors)
+    )
     model.all_tied_weights_keys.pop(f"{path}.weight", None)
-    return [rf"(^|\.){re.escape(name)}\.\w+$" for name in {owner, path}]
+    rest = "" if are_experts else r"\w+$"
+    return [rf"(^|\.){re.escape(name)}\.{rest}" for name in {owner, path}]
 
 
 class _Quantizer(HfQuantizer):
@@ -176,7 +146,8 @@ class _Quantizer(HfQuantizer):
         known, conversions = model.state_dict(), get_model_conversion_mapping(model)
         owners: dict[str, Tensors] = defaultdict(dict)
         for key, tensor in self._files.tensors.items():
-            owner, _, name = key.rpartition(".")
+            of_expert = _OF_EXPERTS.fullmatch(key)
+            owner, name = of_expert.groups() if of_expert else key.rpartition(".")[::2]
             if _OF_THE_CACHE.search(key) and key not in known:
                 self._kept[key] = tensor
             else:
@@ -184,7 +155,7 @@ class _Quantizer(HfQuantizer):
         taken = [f"{re.escape(key)}$" for key in self._kept]
         for owner, tensors in owners.items():
             if any(_is_quantised(*item) for item in tensors.items()):
-                taken += _replace(model, owner, _path_in(model, owner, known, conversions), tensors)
+                taken += _replace(model, owner, tensors, known, conversions)
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *taken,
@@ -192,7 +163,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **others: Any) -> Any:
         for path, layer in list(model.named_modules()):
-            if isinstance(layer, QuantizedLinear):
+            if isinstance(layer, Quantized):
                 try:
                     layer.load(self._scheme, self._dtype)
                 except (ValueError, TypeError, capi.Error) as error:
@@ -203,7 +174,7 @@ class _Quantizer(HfQuantizer):
         """With copies, since the files that are about to be written may be the mapped ones."""
         self._files.check_unchanged()
         for layer in model.modules():
-            if isinstance(layer, QuantizedLinear):
+            if isinstance(layer, Quantized):
                 layer.stored = {name: tensor.clone() for name, tensor in layer.stored.items()}
         self._kept = {key: tensor.clone() for key, tensor in self._kept.items()}
         self._files.release()

@@ -384,8 +384,8 @@ class Experts(torch.nn.Module):
         self.up, self.down = _Projection(ups), _Projection(downs)
         self.activation, self.gate_limit, self.up_limit = activation, gate_limit, up_limit
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """As for `cubinet.moe`."""
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        """As for `cubinet.moe`, whose other options it passes on."""
         gate, gate_scales = (None, None) if self.gate is None else self.gate.operands()
         (up, up_scales), (down, down_scales) = self.up.operands(), self.down.operands()
         return moe(
@@ -405,4 +405,5 @@ class Experts(torch.nn.Module):
             gate_limit=self.gate_limit,
             up_limit=self.up_limit,
             dependent_launch=True,
+            **options,
         )

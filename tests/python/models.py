@@ -139,10 +139,23 @@ def _matrices_of_experts(path, layer):
             yield f"{path}.{expert}.{name}_proj", weight
 
 
-def _quantise(folder, model, name):
-    """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
+def _quantise_gpt_oss(model, tensors):
+    """The model gets what transformers' own reader makes of the tensors."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    for path, weights in model.named_parameters():
+        if path.endswith("_proj"):
+            experts, k, n = weights.shape
+            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+            weights.data.copy_(convert_moe_packed_tensors(blocks, scales))
+            del tensors[path]
+            tensors |= {f"{path}_blocks": blocks, f"{path}_scales": scales}
+    return {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+
+
+def _quantise_layers(model, tensors, name):
     config, quantise = (FORMATS | OTHER_FORMATS)[name]
-    tensors = load_file(folder / "model.safetensors")
     for path, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear) and path != "lm_head":
             stored, layer.weight.data = quantise(layer.weight.data)
@@ -154,6 +167,17 @@ def _quantise(folder, model, name):
             weight.copy_(value)
             del tensors[f"{name_in_file}.weight"]
             tensors |= {f"{name_in_file}.{key}": own.contiguous() for key, own in stored.items()}
+    return config
+
+
+def _quantise(folder, model, name):
+    """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
+    tensors = load_file(folder / "model.safetensors")
+    config = (
+        _quantise_gpt_oss(model, tensors)
+        if name == "mxfp4"
+        else _quantise_layers(model, tensors, name)
+    )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))

@@ -136,22 +136,11 @@ def test_experts_that_transformers_renames(tmp_path):
 
 
 def test_gpt_oss(tmp_path):
-    """The reference has the weights that transformers' own reader makes of the tensors."""
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    first = tmp_path / "first"
-    reference, quantised = make_checkpoint(first, "gpt-oss").reference, {}
-    for name in ("gate_up_proj", "down_proj"):
-        path = f"model.layers.0.mlp.experts.{name}"
-        experts, k, n = reference.get_parameter(path).shape
-        blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
-        reference.get_parameter(path).data.copy_(convert_moe_packed_tensors(blocks, scales))
-        quantised |= {path: None, f"{path}_blocks": blocks, f"{path}_scales": scales}
+    checkpoint = make_checkpoint(tmp_path / "first", "gpt-oss", "mxfp4")
     # transformers keeps this model's norms in fp32.
-    quantised |= {name: own.data for name, own in reference.named_parameters() if "norm" in name}
-    rewrite(first, quantised, quant_method="mxfp4", modules_to_not_convert=["lm_head"])
-    assert_loads_and_saves(first, tmp_path / "second", reference)
+    norms = {n: own.data for n, own in checkpoint.reference.named_parameters() if "norm" in n}
+    rewrite(tmp_path / "first", norms)
+    assert_loads_and_saves(tmp_path / "first", tmp_path / "second", checkpoint.reference)
 
 
 def test_a_layer_left_alone_a_quantised_head_and_kv_scales(tmp_path):

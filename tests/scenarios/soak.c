@@ -7,13 +7,13 @@
 #include <string.h>
 
 #include "check/cache_write/case.h"
-#include "check/gemm/case.h"
+#include "check/experts/moe_case.h"
 #include "check/quantize/case.h"
 #include "scenarios/scenario.h"
 
 enum { THREADS = 8, MOST_BATCH = 24 };
 
-typedef enum Kind { DECODE, APPEND, LATENT, WRITE, GEMM, QUANTIZE, KINDS } Kind;
+typedef enum Kind { DECODE, APPEND, LATENT, WRITE, GEMM, QUANTIZE, MOE, KINDS } Kind;
 
 typedef struct Extent {
   int jobs;   /* of a thread */
@@ -34,6 +34,7 @@ typedef struct Job {
     WriteCase write;
     GemmCase gemm;
     QuantizeCase quantize;
+    MoeCase moe;
   };
   const Buffer *output;
   unsigned char *bits; /* the right ones, then room for as many */
@@ -78,11 +79,16 @@ static AttentionSpec draw_layer(Job *job) {
 }
 
 static GemmSpec draw_gemm(void) {
-  static const cubinet_dtype weights[] = {CUBINET_INT4, CUBINET_INT8, CUBINET_E4M3, CUBINET_NVFP4,
-                                          CUBINET_MXFP4};
+  static const cubinet_dtype weights[] = {
+      CUBINET_INT4, CUBINET_INT8, CUBINET_E4M3, CUBINET_NVFP4, CUBINET_MXFP4, CUBINET_MXFP8, 0};
   GemmSpec spec = {.dtype = any_16_bits()};
   spec.w_dtype = weights[random_below(&draws, COUNT(weights))];
+  spec.w_dtype = spec.w_dtype != 0 ? spec.w_dtype : spec.dtype;
   spec.x_dtype = spec.w_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : 0;
+  if (spec.w_dtype == CUBINET_INT8 && one_in(&draws, 2)) {
+    spec.x_dtype = CUBINET_INT8;
+    spec.w_scales = spec.x_scales = OF_ROWS;
+  }
   spec.group_size = spec.w_dtype == CUBINET_INT4 ? 128 : 0;
   spec.m = up_to(one_in(&draws, 2) ? 4 : extent.tokens);
   spec.n = 64 + up_to(extent.channels);
@@ -99,9 +105,22 @@ static cubinet_quantize_args draw_quantize(void) {
   return args;
 }
 
+static MoeSpec draw_mixture(void) {
+  MoeSpec spec = {.weights.dtype = any_16_bits(), .kinds = 2, .is_gated = true};
+  spec.weights.w_dtype = one_in(&draws, 2) ? spec.weights.dtype : CUBINET_MXFP4;
+  spec.weights.n = 64 + 8 * up_to(extent.channels / 32);
+  spec.weights.k = 64 + 8 * up_to(extent.channels / 32);
+  spec.args.m = up_to(extent.tokens);
+  spec.args.experts = 1 + up_to(extent.batch);
+  spec.args.top_k = 2;
+  spec.args.activation = CUBINET_ACTIVATION_SILU;
+  return spec;
+}
+
 static cubinet_status launch(const Job *job, DriverStream stream) {
   return job->kind == WRITE      ? cubinet_cache_write(&job->write.args, stream)
          : job->kind == GEMM     ? cubinet_gemm(&job->gemm.args, stream)
+         : job->kind == MOE      ? cubinet_moe(&job->moe.args, stream)
          : job->kind == QUANTIZE ? cubinet_quantize(&job->quantize.args, stream)
                                  : cubinet_attention(&job->attention.args, stream);
 }
@@ -119,6 +138,12 @@ static void create_job(Job *job, Kind kind) {
     launch_gemm_case(&job->gemm, verdict);
     verify_gemm_case(&job->gemm, verdict);
     job->output = &job->gemm.y;
+  } else if (kind == MOE) {
+    const MoeSpec spec = draw_mixture();
+    EXPECT(create_moe_case(&job->moe, &spec, &draws, verdict));
+    queue_moe(&job->moe.args, verdict);
+    verify_moe_case(&job->moe, 3, verdict);
+    job->output = &job->moe.out;
   } else if (kind == QUANTIZE) {
     const cubinet_quantize_args args = draw_quantize();
     create_quantize_case(&job->quantize, &args, 0, &draws);
@@ -205,6 +230,6 @@ SCENARIO("soak", soak, OPEN_GPU) {
   const long calls = (long)THREADS * extent.calls;
   printf("%ld calls, %d checked; the heap grew by %ld bytes, and device memory by %ld\n", calls,
          checked, last.host - warm.host, last.device - warm.device);
-  /* The driver and libc share the heap. A leak is 32 bytes in a sixth of the calls, or more. */
+  /* The driver and libc share the heap. A leak is 32 bytes in a seventh of the calls, or more. */
   EXPECT(checked > 0 && last.host - warm.host < 4 * calls && last.device <= warm.device);
 }

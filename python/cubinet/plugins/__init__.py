@@ -3,7 +3,8 @@ they do nothing more until CUBINET_PLUGIN asks for it."""
 
 import os
 
-PARTS = ("attention", "linear")
+USUAL_PARTS = ("attention", "linear")
+PARTS = (*USUAL_PARTS, "experts")
 
 
 def chosen_parts() -> list[str]:
@@ -13,12 +14,10 @@ def chosen_parts() -> list[str]:
     if words <= {"0", "false", "no", "off", "none"}:
         return []
     if words <= {"1", "true", "yes", "on", "all"}:
-        return list(PARTS)
+        return list(USUAL_PARTS)
     if words <= set(PARTS):
         return sorted(words)
-    raise SystemExit(
-        f"CUBINET_PLUGIN is {text!r}; accepted: 1, 0, or a list of {' and '.join(PARTS)}"
-    )
+    raise SystemExit(f"CUBINET_PLUGIN is {text!r}; accepted: 1, 0, or a list of {', '.join(PARTS)}")
 
 
 def choose_vllm_platform() -> str | None:
@@ -39,6 +38,8 @@ def register_in_sglang() -> None:
     parts = chosen_parts()
     if not parts:
         return
+    if "experts" in parts:
+        raise SystemExit("CUBINET_PLUGIN has experts, which cubinet serves only in vLLM")
     try:
         from cubinet.plugins.sglang import register
 

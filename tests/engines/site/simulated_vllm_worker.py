@@ -12,6 +12,8 @@ from vllm.platforms.interface import PlatformEnum
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu import buffer_utils
 
+import cubinet
+
 
 def _gather(
     src_cache,
@@ -36,6 +38,10 @@ def _gather_as_stored(src_cache, dst, block_table, cu_seq_lens, batch_size, seq_
     _gather(src_cache, dst, block_table, cu_seq_lens, request, len(request), "auto", 1, seq_starts)
 
 
+def _topk_softmax(weights, ids, _, logits, renormalize, *others, **named):
+    ids[:], weights[:] = cubinet.route(logits, ids.shape[1], normalize=renormalize)
+
+
 def _unpinned(make):
     return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
 
@@ -54,6 +60,7 @@ _offer_marlin()
 InterpretedFunction.constexprs = ()  # only a compiled kernel's launcher uses them
 _custom_ops.gather_and_maybe_dequant_cache = _gather
 _custom_ops.cp_gather_cache = _gather_as_stored
+_custom_ops.topk_softmax = _topk_softmax
 buffer_utils.is_uva_available = lambda: True
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 

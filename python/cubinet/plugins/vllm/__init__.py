@@ -29,6 +29,10 @@ def register(parts: list[str]) -> None:
         register_backend(AttentionBackendEnum.CUSTOM, DENSE_BACKEND)
         prefill.register_mla_prefill_backend(prefill.MLAPrefillBackendEnum.CUSTOM, _MLA_PREFILL)
         torch.nn.modules.module.register_module_module_registration_hook(_check_attention_layer)
+    if "experts" in parts:
+        from cubinet.plugins.vllm.experts import serve_experts
+
+        serve_experts()
     if "linear" in parts:
         serve_linear_layers(
             linear.LinearBase,

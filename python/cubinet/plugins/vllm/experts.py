@@ -32,6 +32,8 @@ _ACTIVATIONS = {
 def _refusal(layer: Any, quantisation: str | None) -> str | None:
     config, activation = layer.moe_config, layer.activation.value
     parallel = config.moe_parallel_config
+    if type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts"):
+        return f"it is a {type(layer).__name__}, which may do more than a plain layer"
     if quantisation not in (None, _MXFP4):
         return f"the checkpoint is quantised with {quantisation}; accepted: none, gpt-oss's MXFP4"
     if activation not in _ACTIVATIONS:

@@ -47,6 +47,7 @@ def engine(checkpoint, **options):
         vllm.distributed.destroy_model_parallel()
         vllm.distributed.destroy_distributed_environment()
         torch._dynamo.reset()
+        torch.set_default_dtype(torch.float32)  # a failed start leaves the model's
         type(vllm.platforms.current_platform)._global_graph_pool = None
         if IS_OLDEST:
             import_module("vllm.compilation.monitor").set_cudagraph_capturing_enabled(True)

@@ -146,6 +146,14 @@ FORMATS = {
         ),
         partial(_fp8, name="weight_scale", rows=1, columns=0),
     ),
+    "dynamic-w8a8": (
+        _compressed(
+            "int-quantized",
+            _INT8 | {"strategy": "channel"},
+            _INT8 | {"strategy": "token", "dynamic": True},
+        ),
+        _int8,
+    ),
     "static-w8a8": (
         _compressed(
             "int-quantized",
@@ -261,10 +269,6 @@ OTHER_FORMATS = {
     ),
     "awq-gemv": (FORMATS["awq"][0] | {"version": "GEMV"}, _awq_gemv),
     "compressed-int8": (_compressed("naive-quantized", _INT8 | {"strategy": "channel"}), _int8),
-    "dynamic-w8a8": (
-        _compressed("int-quantized", _INT8 | {"strategy": "channel"}, _INT8 | {"dynamic": True}),
-        _int8,
-    ),
     "compressed-mxfp4": (
         _compressed("mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32}),
         _mxfp4,

@@ -79,14 +79,6 @@ def _integers(method: Any, tensors: Tensors) -> Scheme:
     return Scheme(layout, frozenset([size] if size > 0 else []), ignores_zeros=is_symmetric)
 
 
-def _keep_largest_input_step(tensors: Tensors) -> None:
-    """The parts of a fused layer each bring one."""
-    if "input_scale" in tensors:
-        part = tensors["input_scale"].argmax()
-        for name in {"input_scale", "input_zero_point"} & set(tensors):
-            tensors[name] = tensors[name].flatten()[part]
-
-
 def _convert(layer: Any, method: Any, tensors: Tensors) -> torch.nn.Module:
     if "qweight" in tensors or hasattr(method, "pack_factor"):
         scheme = _integers(method, tensors)
@@ -95,7 +87,6 @@ def _convert(layer: Any, method: Any, tensors: Tensors) -> torch.nn.Module:
         name = next(name for name in names if name in tensors)
         rows = len(tensors["weight_packed" if "weight_packed" in tensors else "weight"])
         tensors[name] = _scales_of_rows(layer, tensors[name], rows)
-        _keep_largest_input_step(tensors)
         scheme = Scheme(
             quantizes_input="A16" not in type(method).__name__,
             int8_input="symmetric" if getattr(method, "input_symmetric", True) else "asymmetric",

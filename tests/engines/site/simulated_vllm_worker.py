@@ -46,17 +46,21 @@ def _unpinned(make):
     return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
 
 
-def _offer_marlin():
+def _offer_kernels():
     """A layer picks one of vLLM's kernels when it is made, though cubinet then takes over."""
     for name, table in vars(linear).items():
         if name.startswith("_POSSIBLE_"):
-            kernels = [k for k in table.get(PlatformEnum.CUDA, ()) if "Marlin" in k.__name__]
+            kernels = [
+                kernel
+                for kernel in table.get(PlatformEnum.CUDA, ())
+                if "Marlin" in kernel.__name__ or "CutlassInt8" in kernel.__name__
+            ]
             for kernel in kernels:
                 kernel.is_supported = kernel.can_implement = classmethod(lambda *any: (True, None))
             table[PlatformEnum.OOT] = kernels
 
 
-_offer_marlin()
+_offer_kernels()
 InterpretedFunction.constexprs = ()  # only a compiled kernel's launcher uses them
 _custom_ops.gather_and_maybe_dequant_cache = _gather
 _custom_ops.cp_gather_cache = _gather_as_stored

@@ -14,6 +14,10 @@ target_compile_options(sim_engine PUBLIC $<$<COMPILE_LANGUAGE:CXX>:
   -fno-exceptions -fno-rtti -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas
   -Wno-sign-conversion -Wno-psabi>)
 
+file(GLOB_RECURSE wrappers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ptx/*.cuh)
+list(TRANSFORM wrappers REPLACE ".+" "#include \"\\0\"")
+list(JOIN wrappers "\n" wrappers)
+
 # Writes the file that compiles a variant for the host, and sets `host_source` to its path.
 function(write_host_source name source macros)
   list(TRANSFORM macros REPLACE "([^=]+)=(.*)" "#define \\1 \\2")

@@ -8,6 +8,8 @@
 #include "engine/block.hpp"
 #include "ptx/vectors.cuh"
 
+#define DEVICE inline
+
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;

@@ -21,7 +21,12 @@ from bench.programs import GEMM_TIMINGS, Row
 from bench.timing import noise
 from cubinet import capi
 
-WEIGHTS = [("int4", 128), ("e4m3", 0), ("int8", 0), ("nvfp4", 0), ("e4m3", 0), ("int4", 32)]
+# The weights, their group size and the activations, each as often as it needs shapes.
+FORMATS = [
+    *3 * [("int4", 128, "bf16"), ("int8", 0, "bf16"), ("nvfp4", 0, "bf16"), ("int4", 32, "bf16")],
+    *5 * [("e4m3", 0, "e4m3"), ("bf16", 0, "bf16")],
+    *2 * [("e4m3", 0, "bf16"), ("int8", 0, "int8")],
+]
 MOST_PARTS, CALLS, REPLAYS = 8, 8, 3
 
 
@@ -32,17 +37,26 @@ def random_shapes(count: int) -> Iterator[Row]:
         return round(math.exp(draws.uniform(math.log(least), math.log(most))))
 
     for i in range(count):
-        weight, group_size = WEIGHTS[i % len(WEIGHTS)]
+        weight, group_size, x = FORMATS[i % len(FORMATS)]
         n, k = 64 * spread(8, 448), 128 * spread(4, 128)
         shape = {"m": spread(1, min(4096, 2**36 // (n * k))), "n": n, "k": k}
-        x = "e4m3" if weight == "e4m3" and i % 18 != 1 else "bf16"
         yield {"weight": weight, "group_size": group_size, "x": x, **shape}
+
+
+def matrix(rows: int, columns: int, dtype: str) -> torch.Tensor:
+    if dtype == "int8":
+        return (40 * noise(rows, columns)).clamp(-128, 127).char()
+    return noise(rows, columns, dtype=torch.float8_e4m3fn if dtype == "e4m3" else torch.bfloat16)
+
+
+def is_packed(shape: Row) -> bool:
+    return shape["weight"] not in ("e4m3", shape["x"])
 
 
 def make_weights(shape: Row) -> torch.Tensor:
     weight, n, k = shape["weight"], shape["n"], shape["k"]
-    if weight == "e4m3":
-        return noise(n, k, dtype=torch.float8_e4m3fn)
+    if not is_packed(shape):
+        return matrix(n, k, weight)
     codes = noise(n, k // (2 if weight == "int8" else 4))
     codes = codes.view(torch.int8 if weight == "int8" else torch.uint8)
     scales = noise(k // (shape["group_size"] or k), n)
@@ -60,6 +74,10 @@ def gemm_request(shape: Row, scales: int) -> Any:
         args.x_scales = capi.BlockScales(scales, 1, shape["m"])
     if w_dtype == capi.E4M3:
         args.w_scales = capi.BlockScales(scales, shape["k"] // 128, 1)
+    if x_dtype == capi.INT8:
+        args.x_scales = args.w_scales = capi.BlockScales(scales, 1, 0)
+        args.flags = capi.GEMM_ROW_SCALES
+    if not is_packed(shape):
         return args
     weights = capi.sized(capi.PackArgs, group_size=shape["group_size"], **common)
     packing = ctypes.byref(args, capi.GemmArgs.w_packing.offset)
@@ -88,8 +106,7 @@ def time_graph(args: Any, copies: list[list[torch.Tensor]], eviction: torch.Tens
 
 def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tensor) -> Row:
     m, n, k = shape["m"], shape["n"], shape["k"]
-    w, x = make_weights(shape), noise(m, k)
-    x = x.to(torch.float8_e4m3fn) if shape["x"] == "e4m3" else x
+    w, x = make_weights(shape), matrix(m, k, shape["x"])
     copies = [[w.clone(), x.clone(), noise(m, n)] for _ in range(CALLS * (3 if m < 300 else 1))]
     scales, workspace = noise(k * max(m, n) // 128, dtype=torch.float32), noise(1 << 26)
     args, plan = gemm_request(shape, scales.data_ptr()), capi.sized(capi.Plan)
@@ -112,7 +129,7 @@ def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shapes", type=int, default=240, help="how many to time")
+    parser.add_argument("--shapes", type=int, default=390, help="how many to time")
     parser.add_argument("--output", type=Path, default=GEMM_TIMINGS)
 
 

@@ -4,7 +4,7 @@
 
 #include "context.h"
 
-enum { PLAN_STORAGE_BYTES = 1536, PARAMS_ALIGNMENT = 128 };
+enum { PLAN_STORAGE_BYTES = 2304, PARAMS_ALIGNMENT = 128 };
 
 typedef struct Launch {
   const KernelRow *row;

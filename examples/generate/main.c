@@ -20,6 +20,7 @@ static struct {
 static struct {
   double first_token, decoding; /* in seconds */
   long long new_tokens, decode_steps;
+  int decode_batch; /* the largest so far; only its steps count */
 } totals;
 
 static int pages_of(const Request *request) {
@@ -83,7 +84,7 @@ static Shape plan_step(Step *step) {
   return shape;
 }
 
-static void replay_decode(int count) {
+static void *graph_of_decode(int count) {
   int padded = 1;
   while (padded < count)
     padded += padded < 8 ? padded : 8;
@@ -93,37 +94,45 @@ static void replay_decode(int count) {
     queue_step((Shape){padded, padded, 1, model.longest, false});
     server.graphs[padded] = end_capture(model.stream);
   }
-  replay(server.graphs[padded], model.stream);
+  return server.graphs[padded];
 }
 
 static void write_logits(const Request *request, int row) {
-  const size_t count = (size_t)config.vocabulary,
-               bytes = count * item_bytes(logit_type(&model.head));
+  const size_t count = (size_t)config.vocabulary, bytes = count * sizeof(float);
   const long place =
       (request - requests) * options.max_tokens + request->length - request->prompt_length;
-  char *stored = host_memory(bytes), *floats = host_memory(count * sizeof(float));
-  from_device(stored, (const char *)model.logits + (size_t)row * bytes, bytes);
-  convert(floats, CUBINET_FP32, &(Tensor){logit_type(&model.head), stored, count}, 0, count);
-  if (fseek(server.logits, place * (long)(count * sizeof(float)), SEEK_SET) != 0 ||
+  float *floats = host_memory(bytes);
+  from_device(floats, model.logits + (size_t)row * count, bytes);
+  if (fseek(server.logits, place * (long)bytes, SEEK_SET) != 0 ||
       fwrite(floats, sizeof(float), count, server.logits) != count || fflush(server.logits) != 0)
     fail("%s: %s", options.logits, strerror(errno));
-  free(stored);
   free(floats);
 }
 
+static void count_decode_step(int batch, double duration) {
+  if (batch > totals.decode_batch) {
+    totals.decode_batch = batch;
+    totals.decoding = 0;
+    totals.decode_steps = 0;
+  }
+  totals.decoding += batch == totals.decode_batch ? duration : 0;
+  totals.decode_steps += batch == totals.decode_batch;
+}
+
 static void run_step(void) {
-  const double start = seconds();
   Step step = {0};
   int32_t chosen[MOST_REQUESTS];
   const Shape shape = plan_step(&step);
+  void *graph = shape.is_ragged ? NULL : graph_of_decode(shape.requests);
+  const double start = seconds();
   copy_to_device(model.step, &step, sizeof step);
   if (shape.is_ragged)
     queue_step(shape);
   else
-    replay_decode(shape.requests);
+    replay(graph, model.stream);
   from_device(chosen, model.chosen, sizeof(int32_t) * (size_t)shape.requests);
-  totals.decoding += shape.is_ragged ? 0 : seconds() - start;
-  totals.decode_steps += !shape.is_ragged;
+  if (!shape.is_ragged)
+    count_decode_step(shape.requests, seconds() - start);
   for (int i = 0; i < shape.requests; ++i) {
     Request *request = server.running[step.table_rows[i]];
     if (request->cached < request->length)
@@ -199,7 +208,7 @@ int main(int argc, char **argv) {
   fprintf(stderr, "the first came after %.3f s, and %.3f s more for the weights\n",
           totals.first_token - start - loading, loading);
   if (totals.decode_steps > 0)
-    fprintf(stderr, "a decode step took %.3f ms\n",
+    fprintf(stderr, "a decode step of %d took %.3f ms\n", totals.decode_batch,
             1e3 * totals.decoding / (double)totals.decode_steps);
   return 0;
 }

@@ -107,8 +107,11 @@ static void load_weights(void) {
     load_layer(&model.layers[i], i);
 }
 
-static bool is_dense(const Linear *linear) {
-  return linear->count == 1 && linear->gemms->w_dtype == config.dtype;
+/* Quantised gates must end at the edge of a block. */
+static bool can_gate(const Linear *linear) {
+  cubinet_gemm_args gemm = linear->gemms[0];
+  gemm.flags |= CUBINET_GEMM_GATED;
+  return linear->count == 1 && cubinet->gemm_workspace(&gemm, NULL, &(size_t){0}) == CUBINET_OK;
 }
 
 #define LAUNCH(name, args)                                                                         \
@@ -220,7 +223,7 @@ static void feed_forward(const Layer *layer, int m) {
                                         .up_stride = layer->gate_up.n,
                                         .out = model.inner,
                                         .activation = CUBINET_ACTIVATION_SILU};
-  if (is_dense(&layer->gate_up)) {
+  if (can_gate(&layer->gate_up)) {
     multiply(&layer->gate_up, model.normed, model.inner, m, CUBINET_GEMM_GATED);
   } else {
     multiply(&layer->gate_up, model.normed, model.gate_up, m, 0);
@@ -229,20 +232,11 @@ static void feed_forward(const Layer *layer, int m) {
   multiply(&layer->down, model.inner, model.update, m, 0);
 }
 
-/* Quantised weights give their logits in 16 bits. */
-static cubinet_dtype logit_type(const Linear *linear) {
-  return is_dense(linear) ? CUBINET_FP32 : config.dtype;
-}
-
-static void make_logits(const Linear *linear, const void *x, float *logits, int m) {
-  multiply(linear, x, logits, m, is_dense(linear) ? CUBINET_GEMM_FP32_OUT : 0);
-}
-
 static void mix_experts(const Layer *layer, int m) {
   const cubinet_route_args route = {
       .size = sizeof route,
       .flags = CUBINET_DEPENDENT_LAUNCH | (config.normalises_top_k ? CUBINET_ROUTE_NORMALIZE : 0U),
-      .dtype = logit_type(&layer->router),
+      .dtype = CUBINET_FP32,
       .m = m,
       .experts = config.experts,
       .top_k = config.top_k,
@@ -255,7 +249,7 @@ static void mix_experts(const Layer *layer, int m) {
   experts.out = model.update;
   experts.ids = model.expert_ids;
   experts.weights = model.expert_weights;
-  make_logits(&layer->router, model.normed, model.router_logits, m);
+  multiply(&layer->router, model.normed, model.router_logits, m, CUBINET_GEMM_FP32_OUT);
   LAUNCH(route, &route);
   LAUNCH_WITH_WORKSPACE(moe, &experts);
 }
@@ -264,7 +258,7 @@ static void choose_tokens(Shape shape) {
   const Step *step = model.step;
   cubinet_sample_args sample = {.size = sizeof sample,
                                 .flags = CUBINET_DEPENDENT_LAUNCH,
-                                .dtype = logit_type(&model.head),
+                                .dtype = CUBINET_FP32,
                                 .m = shape.requests,
                                 .n = config.vocabulary,
                                 .logits = model.logits,
@@ -277,8 +271,8 @@ static void choose_tokens(Shape shape) {
                                 .positions = step->kv_lens};
   if (shape.is_ragged)
     look_up(model.normed, shape.tokens, step->last_tokens, model.update, shape.requests);
-  make_logits(&model.head, shape.is_ragged ? model.update : model.normed, model.logits,
-              shape.requests);
+  multiply(&model.head, shape.is_ragged ? model.update : model.normed, model.logits, shape.requests,
+           CUBINET_GEMM_FP32_OUT);
   LAUNCH_WITH_WORKSPACE(sample, &sample);
 }
 

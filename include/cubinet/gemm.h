@@ -15,11 +15,12 @@ enum {
   CUBINET_GEMM_PORTABLE = 1,       /* only kernels that every target has */
   CUBINET_GEMM_ROW_SCALES = 2,     /* w_scales has a scale for each row of w, not for each 128 */
   CUBINET_GEMM_GLOBAL_DIVIDES = 4, /* x_global_scale holds the reciprocal */
+  CUBINET_GEMM_FP32_OUT = 8,       /* y is fp32 */
 
-  /* The rest need dense weights: 16-bit ones, or int8 with int8 activations. */
-  CUBINET_GEMM_FP32_OUT = 8,    /* y is fp32 */
-  CUBINET_GEMM_GATED = 16,      /* w and bias have n / 2 gates, then their ups; y is [m][n / 2] */
-  CUBINET_GEMM_INTERLEAVED = 32 /* with that: each gate is followed by its up */
+  /* w and bias have n / 2 gates, then their ups; y is [m][n / 2]. With packed weights n / 2 is a
+   * multiple of 64, and with scales of blocks one of 128. */
+  CUBINET_GEMM_GATED = 16,
+  CUBINET_GEMM_INTERLEAVED = 32 /* with that, and dense weights: each gate is followed by its up */
 };
 
 /* fp32 scales: of e4m3 one for each 128 columns, of int8 one for all (a k_stride of 0). These
@@ -46,8 +47,8 @@ typedef struct cubinet_gemm_args {
   void *y; /* fastest if its rows are made of aligned 16 bytes */
   int64_t y_stride;
 
-  /* e4m3 and dense weights are used as a checkpoint stores them. All others come from
-   * cubinet_pack, and w_packing is what cubinet_pack_query said of them. */
+  /* e4m3 and dense weights (16 bits, or int8 with int8 x) are used as a checkpoint stores them. All
+   * others come from cubinet_pack, and w_packing is what cubinet_pack_query said of them. */
   const void *w;
   int64_t w_stride;
   uint64_t w_packing;
@@ -55,7 +56,7 @@ typedef struct cubinet_gemm_args {
   const void *bias;         /* [n], or null */
   const void *input_scales; /* [k], or null: multiplies x first. With packed weights */
   float alpha;              /* 0 for 1 */
-  int32_t activation;       /* CUBINET_ACTIVATION_...; after GELU_TANH, with dense weights */
+  int32_t activation;       /* CUBINET_ACTIVATION_... */
 
   cubinet_block_scales w_scales; /* of unpacked 8-bit weights: a row for each 128 rows of e4m3 */
   cubinet_block_scales x_scales; /* of 8-bit activations: a row of scales for each row */
@@ -73,7 +74,6 @@ typedef struct cubinet_gemm_args {
   int32_t sm_budget; /* SMs to plan for, under MPS or in a green context; 0 for all */
   int32_t unused;    /* must be 0 */
 
-  /* The rest need dense weights: 16-bit ones, or int8 with int8 activations. */
   const void *residual; /* of dtype and y's shape, added last; or null. It may be y itself */
   int64_t residual_stride;
   float gate_limit; /* the activation's a and b; 0 for none */

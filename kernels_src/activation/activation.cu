@@ -55,10 +55,10 @@ KERNEL_ENTRY(ActivationParams, 64) {
   unpack_piece<Format>(values, piece.chunks);
   unpack_piece<Format>(ups, up_chunks);
 #pragma unroll
-  for (int i = 0; i < 2; ++i)
+  for (int i = 0; i < 2; ++i) {
+    apply_activation(values[i], params.function);
     if (params.is_interleaved || params.up != nullptr)
-      apply_gated(values[i], ups[i], params.function);
-    else
-      apply_activation(values[i], params.function);
+      multiply_by_ups(values[i], ups[i], params.function);
+  }
   store_result<Format>(rows, piece, values);
 }

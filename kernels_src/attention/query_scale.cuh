@@ -1,5 +1,4 @@
-// For kernels that keep 16 rows of queries as fragments, over a cache with at most one scale for
-// each head.
+// For kernels that keep 16 rows of queries as fragments.
 #pragma once
 
 #include "attention/append/items.cuh"
@@ -19,19 +18,19 @@ public:
   }
 
   DEVICE void settle(const AttentionParams &params, const Item &item) {
-    const int kv_head = item.kv_head;
-    const float scale = score_scale_of(params, item.request.index, kv_head);
-    const float unit =
-        Cache::kBits < 16 ? head_scale(params.k_scales, kv_head) * Cache::upcast_unit() : 1;
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      scale_[side] = scale * unit;
-      if (kConverts) {
-        const Narrowing narrowing(max_over_lanes(__uint_as_float(largest_[side] >> 1), 1, 4));
-        factor_[side] = narrowing.factor;
-        scale_[side] *= narrowing.inverse;
-      }
-    }
+    scale_[0] = scale_[1] = scale_of(params, item);
+    if (kConverts)
+      narrow({__uint_as_float(largest_[0] >> 1), __uint_as_float(largest_[1] >> 1)});
+  }
+
+  // For queries that the caller has measured, and converts with factor().
+  DEVICE void settle(const AttentionParams &params, const Item &item, const float (&largest)[2]) {
+    scale_[0] = scale_[1] = scale_of(params, item);
+    narrow(largest);
+  }
+
+  DEVICE float factor(int side) const {
+    return factor_[side];
   }
 
   DEVICE void convert(u32 (&fragment)[4]) const {
@@ -65,6 +64,21 @@ public:
   }
 
 private:
+  static DEVICE float scale_of(const AttentionParams &params, const Item &item) {
+    const float unit =
+        Cache::kBits < 16 ? head_scale(params.k_scales, item.kv_head) * Cache::upcast_unit() : 1;
+    return score_scale_of(params, item.request.index, item.kv_head) * unit;
+  }
+
+  DEVICE void narrow(const float (&largest)[2]) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const Narrowing narrowing(max_over_lanes(largest[side], 1, 4));
+      factor_[side] = narrowing.factor;
+      scale_[side] *= narrowing.inverse;
+    }
+  }
+
   u32 largest_[2] = {};
   float factor_[2];
   float scale_[2];

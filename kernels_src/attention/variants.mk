@@ -62,18 +62,25 @@ hopper_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$3_w
   $(if $(filter 320,$2),$(CROWDED),$(if $(filter 256 512,$2),$(FULL),$(TIGHT))))
 
 $(call hopper,T,192,128)
-$(foreach dim,96 160 192 320,$(call hopper,T,$(dim),$(dim)))
+$(foreach dim,80 96 160 192 320,$(call hopper,T,$(dim),$(dim)))
 $(foreach cache,T int8 e4m3,$(foreach dim,64 128 256 512,$(call hopper,$(cache),$(dim),$(dim))))
 
-# latent(cache format, rows per block)
-latent = $(call for_formats,latent_variant,$1,$2)
-latent_variant = $(call variant,attention_latent_$(format)_kv$1_d576x512_r$2,\
-  attention/latent/portable.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 TILE_ROWS=$2 $(TIGHT))
+# fine(cache format, largest head dim): for scales of channels or tokens, and for int4
+fine_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$2_fine_wgmma,\
+  attention/append/sm90.cu,\
+  QUERY_FORMAT=$(format) CACHE_FORMAT=$1 HEAD_DIM=$2 HEAD_DIM_V=$2 FINE_SCALES=1 $(FULL))
 
-latent_hopper_variant = $(call variant_for,90a,attention_latent_$(format)_kv$1_d576x512_wgmma,\
-  attention/latent/sm90.cu,QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(FULL))
+$(foreach cache,int8 e4m3 int4,$(foreach dim,64 128,$(call for_formats,fine_variant,$(cache),$(dim))))
 
-$(foreach cache,T e4m3,\
-  $(call latent,$(cache),16)\
-  $(call latent,$(cache),32)\
-  $(call for_formats,latent_hopper_variant,$(cache)))
+# latent(cache format, _token for a scale for each token)
+latent_name = attention_latent_$(format)_kv$1_d576x512$2
+latent_macros = QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(if $2,FINE_SCALES=1)
+latent = $(call for_formats,latent_variants,$1,$2)
+latent_variants = $(foreach rows,16 32,\
+    $(call variant,$(latent_name)_r$(rows),attention/latent/portable.cu,\
+      $(latent_macros) TILE_ROWS=$(rows) $(TIGHT)))\
+  $(call variant_for,90a,$(latent_name)_wgmma,attention/latent/sm90.cu,$(latent_macros) $(FULL))
+
+$(call latent,T)
+$(call latent,e4m3)
+$(call latent,e4m3,_token)

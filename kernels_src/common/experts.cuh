@@ -1,4 +1,4 @@
-// Reads a token's choices of experts, and numbers of any float type.
+// Reads a token's choices of experts.
 #pragma once
 
 #include "common/experts.h"
@@ -8,13 +8,6 @@
 DEVICE i64 load_integer(const void *array, bool is_int64, u64 index) {
   return is_int64 ? ptx::load_fresh(static_cast<const i64 *>(array) + index)
                   : ptx::load_fresh(static_cast<const int *>(array) + index);
-}
-
-DEVICE float load_float(const void *array, int dtype, u64 index) {
-  if (dtype == CUBINET_FP32)
-    return ptx::load_fresh(static_cast<const float *>(array) + index);
-  const u32 bits = ptx::load_fresh(static_cast<const u16 *>(array) + index);
-  return dtype == CUBINET_FP16 ? format::fp16::first(bits) : format::bf16::first(bits);
 }
 
 // The slot's local expert, or -1 if it has none.

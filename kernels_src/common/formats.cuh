@@ -206,3 +206,11 @@ DEVICE uint4 pack_chunk(const float (&values)[8]) {
 }
 
 } // namespace format
+
+// An item of an array of fp32, fp16 or bf16.
+DEVICE float load_float(const void *array, int dtype, i64 index) {
+  if (dtype == CUBINET_FP32)
+    return static_cast<const float *>(array)[index];
+  const u32 bits = static_cast<const u16 *>(array)[index];
+  return dtype == CUBINET_FP16 ? format::fp16::first(bits) : format::bf16::first(bits);
+}

@@ -29,6 +29,9 @@ public:
 
   DEVICE int stage() const { return stage_; }
 
+  // In a ring of twice the stages, which moves with this one.
+  DEVICE int double_stage() const { return stage_ + kStages * int(parity_); }
+
   DEVICE void await_space() const { ptx::mbarrier_wait(empty(), parity_ ^ 1); }
   DEVICE void await_data() const { ptx::mbarrier_wait(full(), parity_); }
 

@@ -1,36 +1,29 @@
 // Adds the parts of K that the main kernel left in the workspace, in their order. A thread has one
-// cell, and block x one token. It waits for the main kernel before it reads the workspace or writes
-// y. There is no shared memory and no barrier.
+// cell of each side, and block x one token. It waits for the main kernel before it reads the
+// workspace or writes y. There is no shared memory and no barrier.
 #include "gemm/epilogue.cuh"
 #include "gemm/tiles.cuh"
-
-#if DENSE
-#define COMBINING_ROLE "combine_dense"
-#else
-#define COMBINING_ROLE "combine_parts"
-#endif
 
 namespace {
 
 constexpr int kThreads = 128;
 constexpr u32 kLoads = 8; // that a thread has in flight
 
-} // namespace
+struct CellTerms {
+  EpilogueTerms of[4];
 
-KERNEL_TRAITS(.op = "gemm", .role = COMBINING_ROLE, .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8,
-              .is_dependent_launch = ptx::kHasDependentLaunch)
+  DEVICE CellTerms(const GemmParams &params, Channel first) {
+    const EpilogueInputs inputs[] = {{params, first},
+                                     {params, {first.side, first.index + 1}},
+                                     {params, {first.side, first.index + 2}},
+                                     {params, {first.side, first.index + 3}}};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      of[i] = inputs[i].terms(params);
+  }
+};
 
-KERNEL_ENTRY(GemmParams, 64) {
-  ptx::griddep_launch_dependents();
-  const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
-  const EpilogueInputs inputs[] = {
-      {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};
-  const EpilogueTerms epilogue_terms[] = {inputs[0].terms(params), inputs[1].terms(params),
-                                          inputs[2].terms(params), inputs[3].terms(params)};
-  ptx::griddep_wait();
-  if (channel >= params.n)
-    return;
+DEVICE float4 add_parts(const GemmParams &params, int token, Channel channel) {
   float4 sums = {};
 #pragma unroll 1
   for (u32 first = 0; first < params.parts.value; first += kLoads) {
@@ -43,5 +36,24 @@ KERNEL_ENTRY(GemmParams, 64) {
     for (const float4 &part : parts)
       add_cell(sums, part);
   }
-  store_cell(params, token, channel, sums, epilogue_terms);
+  return sums;
+}
+
+} // namespace
+
+KERNEL_TRAITS(.op = "gemm", .role = "combine_parts", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 6,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+
+KERNEL_ENTRY(GemmParams, 80) {
+  ptx::griddep_launch_dependents();
+  const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
+  const CellTerms terms(params, {0, channel}), up_terms(params, {params.is_gated, channel});
+  ptx::griddep_wait();
+  if (channel >= params.n)
+    return;
+  const float4 sums = add_parts(params, token, {0, channel});
+  const float4 ups = params.is_gated ? add_parts(params, token, {1, channel}) : float4{};
+  store_cell(params, token, channel, sums_of_cells<1>({sums}, terms.of),
+             sums_of_cells<1>({ups}, up_terms.of));
 }

@@ -4,32 +4,29 @@
 
 #include "common/activation/functions.cuh"
 #include "common/formats.cuh"
-#include "gemm/dense/epilogue.cuh"
-#include "gemm/grouped/epilogue.cuh"
+#include "gemm/fused.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
-
-// y = activation(sum * factor + bias)
-struct alignas(8) EpilogueTerms {
-  float factor;
-  float bias;
-};
 
 // What a channel's EpilogueTerms is made from. Kernels load it at their start and use it at their
 // end, where it then costs no wait.
 class EpilogueInputs {
 public:
-  DEVICE EpilogueInputs(const GemmParams &params, int channel) {
+  DEVICE EpilogueInputs(const GemmParams &params, Channel channel) {
     const OutputParams &out = params.out;
-    const u32 own = u32(row_of_channel(params, min(channel, params.n - 1)));
+    const SideParams &to_ups = params.to_ups;
+    const u32 own = u32(min(channel.index, params.n - 1));
     if (DENSE != 2 && out.channel_scales != nullptr)
-      scale_ = ptx::load_constant(out.channel_scales + own * out.channel_scale_stride);
+      scale_ = ptx::load_constant(on_side(out.channel_scales, channel.side, to_ups.scales) +
+                                  own * out.channel_scale_stride);
     if (out.bias != nullptr)
-      bias_ = ptx::load_constant(out.bias + own);
+      bias_ = ptx::load_constant(on_side(out.bias, channel.side, to_ups.bias) +
+                                 u64(own) * u32(out.channel_step));
     if (!kDense && out.global_scale != nullptr)
       global_ = ptx::load_constant(out.global_scale);
     if (!kDense && params.packed.header != nullptr)
-      tag_ = ptx::load_constant(reinterpret_cast<const u64 *>(params.packed.header));
+      tag_ = ptx::load_constant(reinterpret_cast<const u64 *>(
+          on_side(params.packed.header, channel.side, to_ups.header)));
   }
 
   // A buffer that was not packed as the caller says gives NaN.
@@ -38,7 +35,7 @@ public:
     const float factor =
         out.alpha * scale_ * (out.global_divides ? ptx::reciprocal(global_) : global_);
     return {tag_ == params.packed.tag ? factor : __uint_as_float(0x7fffffff),
-            out.dtype == CUBINET_FP16 ? format::fp16::first(bias_) : format::bf16::first(bias_)};
+            decode_result(params, bias_)};
   }
 
 private:
@@ -65,32 +62,27 @@ DEVICE void add_cell(float4 &sums, float4 more) {
   sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z, sums.w + more.w};
 }
 
-// Cells of the same channels, which must start inside y. Their tokens are `step` apart, and those
-// from `end` on are dropped.
 template <int kCount>
-DEVICE void store_cells(const GemmParams &params, int token, int step, int end, int channel,
-                        const float4 (&sums)[kCount], const EpilogueTerms *epilogue_terms) {
+DEVICE SideSums<kCount, 4> sums_of_cells(const float4 (&cells)[kCount],
+                                         const EpilogueTerms *terms) {
+  SideSums<kCount, 4> sums = {{}, terms};
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    const float4 &cell = cells[i / 4];
+    sums.of[i] = i % 4 == 0 ? cell.x : i % 4 == 1 ? cell.y : i % 4 == 2 ? cell.z : cell.w;
+  }
+  return sums;
+}
+
+// Where nothing is fused. The cells have the same channels, which must start inside y.
+template <int kCount>
+DEVICE void store_cells(const GemmParams &params, Tokens tokens, int channel,
+                        const SideSums<kCount, 4> &sums) {
   const OutputParams &out = params.out;
   float y[kCount][4];
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) {
-    const float4 &cell = sums[i / 4];
-    y[i / 4][i % 4] = fmaf(i % 4 == 0   ? cell.x
-                           : i % 4 == 1 ? cell.y
-                           : i % 4 == 2 ? cell.z
-                                        : cell.w,
-                           epilogue_terms[i % 4].factor, epilogue_terms[i % 4].bias);
-  }
-  if constexpr (kDense || kGrouped) {
-#pragma unroll
-    for (int cell = 0; cell < kCount; ++cell)
-      if (kGrouped && token + cell * step < end)
-        finish_grouped<4>(params, token + cell * step, channel,
-                          {{y[cell][0], y[cell][1], y[cell][2], y[cell][3]}});
-      else if (token + cell * step < end)
-        finish_dense_cell(params, token + cell * step, channel, y[cell]);
-    return;
-  }
+  for (int i = 0; i < 4 * kCount; ++i)
+    y[i / 4][i % 4] = fmaf(sums.of[i], sums.terms[i % 4].factor, sums.terms[i % 4].bias);
   activate(y, out.activation);
   u32 pairs[kCount][2];
 #pragma unroll
@@ -100,58 +92,58 @@ DEVICE void store_cells(const GemmParams &params, int token, int step, int end, 
                                                     : format::bf16::pack(pair[0], pair[1]);
   }
   const auto target = [&](int cell) {
-    return reinterpret_cast<u16 *>(out.y + (token + cell * step) * out.stride) + channel;
+    return reinterpret_cast<u16 *>(out.y + tokens[cell] * out.stride) + channel;
   };
   if (out.is_aligned == 0) {
 #pragma unroll
     for (int i = 0; i < 4 * kCount; ++i)
-      if (token + i / 4 * step < end && channel + i % 4 < params.n)
+      if (tokens.has(i / 4) && channel + i % 4 < params.n)
         target(i / 4)[i % 4] = u16(pairs[i / 4][i % 4 / 2] >> i % 2 * 16);
     return;
   }
 #pragma unroll
   for (int cell = 0; cell < kCount; ++cell)
-    if (token + cell * step < end)
+    if (tokens.has(cell))
       *reinterpret_cast<uint2 *>(target(cell)) = {pairs[cell][0], pairs[cell][1]};
 }
 
-DEVICE void store_cell(const GemmParams &params, int token, int channel, float4 sums,
-                       const EpilogueTerms *epilogue_terms) {
-  store_cells<1>(params, token, 0, token + 1, channel, {sums}, epilogue_terms);
+// A portable grouped kernel has no code for the other case.
+DEVICE bool is_fused(const GemmParams &params) {
+  return kGrouped || params.out.is_fused;
 }
 
-DEVICE float *partial_sum(const GemmParams &params, u32 part, int token, int channel) {
-  const u64 row = part * u32(params.m) + u32(token);
-  return params.out.partials + row * u32(params.out.partial_stride) + channel;
+DEVICE void store_cell(const GemmParams &params, int token, int channel, const SideSums<1, 4> &sums,
+                       const SideSums<1, 4> &ups) {
+  if (is_fused(params))
+    finish_fused(params, {token, 0, token + 1}, channel, sums, ups);
+  else
+    store_cells(params, {token, 0, token + 1}, channel, sums);
 }
 
-DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, int channel) {
+DEVICE float *partial_sum(const GemmParams &params, u32 part, int token, Channel channel) {
+  const u64 row = (u64(part * u32(params.m) + u32(token)) << params.is_gated) + u32(channel.side);
+  return params.out.partials + row * u32(params.out.partial_stride) + channel.index;
+}
+
+DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, Channel channel) {
   return reinterpret_cast<float4 *>(partial_sum(params, part, token, channel));
 }
 
 // To y or, if the block has only a part of K, to the workspace.
-DEVICE void deliver_value(const GemmParams &params, int token, int channel, float sum,
-                          EpilogueTerms terms) {
+DEVICE void deliver_value(const GemmParams &params, int token, int channel,
+                          const SideSums<1, 1> &sum, const SideSums<1, 1> &up) {
   const OutputParams &out = params.out;
-  float y = fmaf(sum, terms.factor, terms.bias);
-  if (kGrouped)
-    return finish_grouped<1>(params, token, channel, {{y}});
-  if (out.activation != CUBINET_ACTIVATION_NONE)
-    y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
-  if (out.partials != nullptr)
-    *partial_sum(params, blockIdx.y, token, channel) = sum;
-  else
+  if (out.partials != nullptr) {
+    *partial_sum(params, blockIdx.y, token, {0, channel}) = sum.of[0];
+    if (params.is_gated)
+      *partial_sum(params, blockIdx.y, token, {1, channel}) = up.of[0];
+  } else if (is_fused(params)) {
+    finish_fused(params, {token, 0, token + 1}, channel, sum, up);
+  } else {
+    float y = fmaf(sum.of[0], sum.terms->factor, sum.terms->bias);
+    if (out.activation != CUBINET_ACTIVATION_NONE)
+      y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
     reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
         u16(out.dtype == CUBINET_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
-}
-
-// The same for a cell. Those outside y are dropped.
-DEVICE void deliver_cell(const GemmParams &params, int token, int channel, float4 sums,
-                         const EpilogueTerms *epilogue_terms) {
-  if (token >= params.m || channel >= params.n)
-    return;
-  if (params.out.partials != nullptr)
-    *partial_cell(params, blockIdx.y, token, channel) = sums;
-  else
-    store_cell(params, token, channel, sums, epilogue_terms);
+  }
 }

@@ -1,6 +1,6 @@
 // The frame of the narrow kernels, which serve a few tokens. A block has a strip or two of
 // channels and tile z of the tokens, and its warps share K; the host launches as many of them as
-// suit the shape.
+// suit the shape. With a gate, each side has that many.
 //
 // Both operands go straight into registers. Each lane loads adjacent columns: their order does not
 // matter to an MMA, as long as both sides agree. Nothing passes through shared memory before the
@@ -17,11 +17,22 @@ DEVICE u32 word_of(const uint4 &chunk, int index) {
   return index == 0 ? chunk.x : index == 1 ? chunk.y : index == 2 ? chunk.z : chunk.w;
 }
 
+struct NarrowWarp {
+  int in_block;
+  int side;
+  int in_side;
+
+  DEVICE explicit NarrowWarp(const GemmParams &params)
+      : in_block(find_warp_index()), side(int(in_block >= params.warps)),
+        in_side(in_block - side * params.warps) {}
+};
+
 template <int kTokens, int kStrips>
 struct WarpSums {
   static constexpr int kChannels = kStrips * STRIP_CHANNELS;
 
   float of[kTokens][kChannels + 4];
+  EpilogueTerms terms[kChannels];
 
   static DEVICE WarpSums &of_warp(int warp) {
     return reinterpret_cast<WarpSums *>(ptx::shared_memory())[warp];
@@ -49,21 +60,31 @@ struct WarpSums {
           [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
   }
 
-  // Adds those of all warps, in their order.
-  static DEVICE void deliver(const GemmParams &params, EpilogueTerms terms) {
-    const int warps = params.warps, tokens = min(params.m - first_token(), kTokens);
+  // `own` are the terms of the warp's side, for the lane's channel.
+  static DEVICE void deliver(const GemmParams &params, const NarrowWarp &warp, EpilogueTerms own) {
+    const int tokens = min(params.m - first_token(), kTokens);
+    if (lane_index() < kChannels)
+      of_warp(warp.in_block).terms[lane_index()] = own;
     ptx::sync_block();
 #pragma unroll 1
     for (int token = int(threadIdx.x / kChannels); token < tokens && own_channel() < params.n;
-         token += warps * (kWarpLanes / kChannels)) {
-      float sum = 0;
+         token += (params.warps << params.is_gated) * (kWarpLanes / kChannels))
+      deliver_value(params, first_token() + token, own_channel(), add_side(params, 0, token),
+                    params.is_gated ? add_side(params, 1, token) : SideSums<1, 1>{});
+  }
+
+private:
+  // In the order of the warps.
+  static DEVICE SideSums<1, 1> add_side(const GemmParams &params, int side, int token) {
+    const int warps = params.warps, channel = lane_index() % kChannels;
+    const WarpSums *of_side = &of_warp(side * warps);
+    float sum = 0;
 #pragma unroll 1
-      for (int first = 0; first < warps; first += 4)
+    for (int first = 0; first < warps; first += 4)
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sum += first + i < warps ? of_warp(first + i).of[token][lane_index() % kChannels] : 0;
-      deliver_value(params, first_token() + token, own_channel(), sum, terms);
-    }
+      for (int i = 0; i < 4; ++i)
+        sum += first + i < warps ? of_side[first + i].of[token][channel] : 0;
+    return {{sum}, &of_side->terms[channel]};
   }
 };
 

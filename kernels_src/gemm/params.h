@@ -17,6 +17,7 @@
   X(k, RANGE)                                                                                      \
   X(group_size, RANGE)    /* 128 stands for its multiples too */                                   \
   X(row_alignment, RANGE) /* in bytes, of x and of weights that are not packed */                  \
+  X(sides, RANGE)         /* 2 with a gate */                                                      \
   X(method, NUMBER)                                                                                \
   X(tile_m, NUMBER) /* tokens of a block */                                                        \
   X(tile_n, NUMBER) /* channels of a block */                                                      \
@@ -32,14 +33,11 @@ enum {
 
 /* Dense weights are those of x's own type, 16 bits or int8, which the tensor cores take as they
  * are. With 16 bits a K block is half as long, so that its rows are 128 bytes too. */
-enum { DENSE_K_BLOCK = K_BLOCK / 2, DENSE_BOX_ROWS = 32 };
+enum { DENSE_K_BLOCK = K_BLOCK / 2 };
 
 enum { MOST_CLUSTER_BLOCKS = 8 };
-enum { MOST_PORTABLE_TILE = 64 * 128 };    /* results */
-enum { BOX_ROWS = 64 };                    /* that TMA usually moves at a time */
-enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
-enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
-enum { MOST_NARROW_TILES = 16 };           /* of tokens */
+enum { MOST_PORTABLE_TILE = 64 * 128 }; /* results */
+enum { MOST_NARROW_TILES = 16 };        /* of tokens */
 
 /* Tensor cores truncate, which costs a sum of like signs about 7e-9 of itself for each column.
  * These lengths keep that under half of the promised error. */
@@ -47,14 +45,6 @@ enum { LONGEST_FP16_SUM = 1 << 16, LONGEST_BF16_SUM = 1 << 18 };
 
 /* So many products of a weight and an activation, less its zero point, always fit 32 bits. */
 enum { LONGEST_INT8_SUM = 1 << 16 };
-
-/* The rows of the boxes in which a side of a Hopper tile is moved. */
-#define BOX_ROWS_OF(side)                                                                          \
-  ((side) % BOX_ROWS == 0 ? BOX_ROWS : (side) < BOX_ROWS ? (side) : (side) / 2)
-
-/* Whether TMA stores a Hopper tile. That saves large e4m3 tiles up to a tenth where K
- * is short. The others are faster with their own stores, and more stages for the buffer's room. */
-#define STORES_IN_BOXES(is_e4m3, tokens, channels) ((is_e4m3) && (tokens) > 64 && (channels) == 128)
 
 typedef struct MatrixParams {
   const char *data;
@@ -90,9 +80,11 @@ typedef struct OutputParams {
   float alpha;
   int activation;
   int dtype;
+  int channel_step;   /* in the bias and the weights' sums: 2 where gates and ups alternate */
+  int is_fused;       /* the epilogue has more to do than this; see FusionParams */
   int is_aligned;     /* every row of y is made of aligned 16-byte chunks */
   int partial_stride; /* in floats */
-  float *partials;    /* [parts][m][partial_stride], where the combining kernel follows */
+  float *partials;    /* [parts][m][sides][partial_stride], where the combining kernel follows */
 } OutputParams;
 
 /* What the preparing kernel turns into the x of the main kernel. */
@@ -105,38 +97,47 @@ typedef struct PrepareParams {
   Divisor chunks; /* of eight columns, in a row of the result */
 } PrepareParams;
 
-/* In both gated forms, the kernels see the gate of result i as channel 2i and its partner as
- * channel 2i + 1. With halves, those are rows i and n / 2 + i of the weights and the bias. */
-enum { GATING_NONE, GATING_INTERLEAVED, GATING_HALVES };
-
 /* Of int8 activations. */
 typedef struct ZeroPointParams {
   const int *of_tokens;   /* with the row stride of their scales; or null */
   const int *weight_sums; /* [n] */
 } ZeroPointParams;
 
-/* What only dense weights take. */
-typedef struct DenseParams {
+/* With a gate the weights have two sides, of n channels each: side 0 has the gates, and side 1 the
+ * ups that they multiply. These offsets lead from the first side's operands to the second's. */
+typedef struct SideParams {
+  long long w; /* or panels */
+  long long header;
+  long long scales; /* of blocks or of channels */
+  long long bias;
+  long long weight_sums;
+} SideParams;
+
+/* What a fused epilogue does. */
+typedef struct FusionParams {
   MatrixParams residual; /* added last; or null */
-  long long x_batch_stride;
-  long long w_batch_stride;
-  long long y_batch_stride;
   Nonlinearity function;
-  int gating;
   int has_fp32_y;
-  int is_fused; /* the epilogue does more than that of other weights can */
-} DenseParams;
+} FusionParams;
+
+/* From one product of a batch to the next. */
+typedef struct BatchStrides {
+  long long x;
+  long long w;
+  long long y;
+} BatchStrides;
 
 typedef struct GemmParams {
   int m;
-  int n;
+  int n; /* of each side */
   int k;
   int k_blocks; /* of K_BLOCK or DENSE_K_BLOCK columns */
   Divisor parts;
-  int warps;      /* narrow: of a block */
+  int warps;      /* narrow: of a block, for each side */
   int paired;     /* sm90: two blocks share their loads of x */
   int prefetched; /* K blocks of weights that a block asks for while the previous kernel runs */
   int is_batched; /* portable, with 16-bit weights: block y has a matrix, not a part of K */
+  int is_gated;
   MatrixParams x;
   PackedParams packed;
   const unsigned short *input_scales; /* narrow: [k], or null */
@@ -152,28 +153,10 @@ typedef struct GemmParams {
   int gathers_scales;  /* sm90: those of x do not lie in aligned chunks along the tokens */
   int stages;          /* sm90: of its ring, those in use */
   int streams_weights; /* sm90: they are the first to leave L2 */
-  union {
-    PrepareParams prepare;
-    DenseParams dense;
-  };
+  SideParams to_ups;
+  FusionParams fusion;
+  BatchStrides batch;
+  PrepareParams prepare;
 } GemmParams;
 
-typedef struct TensorMap {
-#ifdef __cplusplus
-  alignas(128)
-#else
-  _Alignas(128)
-#endif
-      char opaque[128];
-} TensorMap;
-
-/* The other kernels take only its start. */
-typedef struct Sm90GemmParams {
-  GemmParams gemm;
-  TensorMap x;
-  TensorMap w;
-  TensorMap y;
-} Sm90GemmParams;
-
-KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 384 && sizeof(Sm90GemmParams) == 768,
-                     "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(GemmParams) == 480, "host and device must agree on the layout");

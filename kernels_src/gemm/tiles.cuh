@@ -29,6 +29,7 @@ constexpr bool kDense = DENSE != 0;
     .group_size = {SMALL_GROUPS ? LEAST_GROUP : 0, SMALL_GROUPS ? LEAST_GROUP : K_BLOCK,           \
                    least_group},                                                                   \
     .row_alignment = {HAS_BYTE_ROWS(w, x) && (how) != METHOD_TILED ? 16 : 8, 16, 8},               \
+    .sides = {1, (w) == CUBINET_E4M3 && FP8_BLOCK % int(channels) != 0 ? 1 : 2},                   \
     .method = (how), .tile_m = (tokens), .tile_n = (channels), .stages = (depth))
 // clang-format on
 
@@ -39,6 +40,30 @@ struct Tile {
   int token;
   int channel;
 };
+
+struct Channel {
+  int side;
+  int index;
+};
+
+// With a gate, a tile's second half has the ups of the gates in its first.
+template <int kChannels>
+DEVICE Channel channel_of_tile(const GemmParams &params, int first, int row) {
+  const int side = params.is_gated & int(row >= kChannels / 2);
+  return {side, first + row - side * (kChannels / 2)};
+}
+
+// From side 0's operand to that of this side.
+template <class Item>
+DEVICE Item *on_side(Item *pointer, int side, i64 offset) {
+  return moved(pointer, side != 0 ? offset : 0);
+}
+
+DEVICE MatrixParams weights_of(const GemmParams &params, int side) {
+  return {on_side(params.w.data, side, params.to_ups.w) +
+              (kDense ? blockIdx.y * params.batch.w : 0),
+          params.w.stride};
+}
 
 DEVICE Tile locate_tile(const TileParams &tiles, u32 index, int tokens, int channels) {
   const u32 band = divide(index, tiles.band), within = index - band * tiles.band.value;
@@ -55,6 +80,8 @@ struct KBlocks {
 
 // Block y has part y of K.
 DEVICE KBlocks own_k_blocks(const GemmParams &params) {
+  if (kGrouped)
+    return {0, params.k_blocks};
   const u32 start =
       params.paired || (kDense && params.is_batched) ? 0 : blockIdx.y * u32(params.k_blocks);
   return {int(divide(start, params.parts)),
@@ -63,9 +90,9 @@ DEVICE KBlocks own_k_blocks(const GemmParams &params) {
 
 // Of packed weights, the K block of the panel that holds `channel`. Panels beyond the last repeat
 // it.
-DEVICE const char *locate_k_block(const GemmParams &params, int channel, int k_block) {
-  const u64 panel = u32(min(channel, params.n - 1)) / PANEL_CHANNELS;
-  return params.packed.panels +
+DEVICE const char *locate_k_block(const GemmParams &params, Channel channel, int k_block) {
+  const u64 panel = u32(min(channel.index, params.n - 1)) / PANEL_CHANNELS;
+  return on_side(params.packed.panels, channel.side, params.to_ups.w) +
          (panel * u32(params.k_blocks) + u32(k_block)) * u32(params.packed.k_block_bytes);
 }
 
@@ -73,38 +100,32 @@ DEVICE int strip_of(int channel) {
   return int(u32(channel) % PANEL_CHANNELS / STRIP_CHANNELS);
 }
 
-// The row of the weights, and of the bias, that a channel has; see GATING_HALVES.
-DEVICE int row_of_channel(const GemmParams &params, int channel) {
-  return kDense && params.dense.gating == GATING_HALVES
-             ? int(u32(channel) / 2 + u32(channel) % 2 * (u32(params.n) / 2))
-             : channel;
-}
-
 // A thread asks for a row of the weights. Of packed ones, a strip stands for a quarter of its
 // panel.
 template <bool kPacked>
-DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int channels) {
-  const int own = int(threadIdx.x) * (kPacked ? STRIP_CHANNELS : 1), channel = first_channel + own;
-  if (own >= channels || channel >= params.n)
+DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int side_channels) {
+  const int own = int(threadIdx.x) * (kPacked ? STRIP_CHANNELS : 1),
+            side = int(own >= side_channels);
+  const Channel channel = {side, first_channel + own - side * side_channels};
+  if (own >= side_channels << params.is_gated || channel.index >= params.n)
     return;
   const KBlocks k_blocks = own_k_blocks(params);
   const int count = min(k_blocks.end - k_blocks.first, params.prefetched);
   if constexpr (kPacked) {
     const u32 quarter = u32(count * params.packed.k_block_bytes) / 4;
     ptx::prefetch_l2(locate_k_block(params, channel, k_blocks.first) +
-                         u64(strip_of(channel)) * quarter,
+                         u64(strip_of(channel.index)) * quarter,
                      quarter);
   } else {
     const int first = k_blocks.first * K_BLOCK,
               bytes = min(count * K_BLOCK, (DENSE == 2 ? 2 : 1) * params.k - first) & -16;
+    const char *start = weights_of(params, side).data + channel.index * params.w.stride + first;
     if (bytes > 0)
-      ptx::prefetch_l2(params.w.data +
-                           ((row_of_channel(params, channel) * params.w.stride + first) & -16),
-                       u32(bytes));
+      ptx::prefetch_l2(start - u64(start) % 16, u32(bytes));
   }
 }
 
-// How every main kernel starts. The block's first tile has these channels.
+// How every main kernel starts. The block's first tile has these channels of each side.
 template <bool kPacked>
 DEVICE void prefetch_and_await(const GemmParams &params, int first_channel, int channels) {
   if (kGrouped)

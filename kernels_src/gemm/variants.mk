@@ -12,7 +12,7 @@ packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
 packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
-  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1)
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 256,$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
   $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
@@ -22,7 +22,7 @@ $(foreach format,fp16 bf16,\
     $(call packed_narrow,$(codes),$(format),16,16)\
     $(call packed_narrow,$(codes),$(format),16,32)\
     $(foreach tokens,32 64,$(call packed_tiled,$(codes),$(format),$(tokens)))\
-    $(foreach tokens,32 64 96 128 160 192 $(if $(filter %8,$(codes)),,256),\
+    $(foreach tokens,32 64 96 128 160 192 $(if $(filter int8,$(codes)),224) $(if $(filter %8,$(codes)),,256),\
       $(call packed_hopper,$(codes),$(format),$(tokens)))))
 
 # Integers in groups of 16 are rare. The narrow kernels serve them, and a few tiles of their own.
@@ -60,7 +60,7 @@ fp8_upcast = $(call variant_for,90a,gemm_hopper_e4m3_$1_m$2,gemm/fp8/upcast_sm90
   FORMAT=$1 COLUMNS=$2 GROUPS=2 SLABS=1 BLOCKS=1)
 
 $(foreach tokens,32 64 96 128 160,$(foreach format,fp16 bf16,$(call fp8_upcast,$(format),$(tokens))))
-$(call fp8_upcast,bf16,192)
+$(foreach tokens,192 224,$(call fp8_upcast,bf16,$(tokens)))
 
 # Dense weights. Each takes the format, the tile's name and its macros.
 dense_macros = FORMAT=$1 DENSE=$(if $(filter int8,$1),1,2)
@@ -68,7 +68,6 @@ dense = $(call variant,gemm_$1_$2_$2_$3,gemm/dense/$1.cu,$(call dense_macros,$2)
 dense_hopper = $(call variant_for,90a,gemm_hopper_$1_$1_$2,gemm/dense/sm90.cu,\
   $(call dense_macros,$1) SLABS=1 $3)
 
-$(call variant,gemm_combine_dense,gemm/combine.cu,DENSE=1)
 $(foreach format,fp16 bf16 int8,\
   $(call dense,narrow,$(format),m8n16,TOKENS=8 STRIPS=1)\
   $(call dense,narrow,$(format),m16n16,TOKENS=16 STRIPS=1)\
@@ -91,3 +90,18 @@ $(foreach format,fp16 bf16,\
   $(call grouped,$(format),$(format),dense,$(call dense_macros,$(format)))\
   $(foreach codes,int4 int8 fp4,$(call grouped,$(codes),$(format),packed,CODES=$(codes) FORMAT=$(format))))
 $(foreach format,e4m3 fp16 bf16,$(call grouped,e4m3,$(format),fp8,FORMAT=$(format)))
+
+# The same Hopper kernels. It takes the weights, the activations, the source, the tokens of a tile
+# and its macros.
+grouped_hopper = $(call variant_for,90a,grouped_gemm_hopper_$1_$2_m$4,gemm/$3.cu,\
+  GROUPED=1 SLABS=1 $(if $(findstring GROUPS,$5),,COLUMNS=$4 GROUPS=2 BLOCKS=1) $5)
+
+# An expert often has about a power of two of tokens, so a large tile has a few more.
+$(foreach format,fp16 bf16,$(foreach tokens,64 144,\
+  $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,$(tokens),FORMAT=$(format))\
+  $(call grouped_hopper,$(format),$(format),dense/sm90,$(tokens),$(call dense_macros,$(format)))))
+$(foreach format,fp16 bf16,$(foreach codes,int4 int8 fp4,$(foreach tokens,32 96 144,\
+  $(call grouped_hopper,$(codes),$(format),packed/sm90,$(tokens),\
+    CODES=$(codes) FORMAT=$(format) $(BRIM)))))
+$(call grouped_hopper,e4m3,e4m3,fp8/sm90,32,COLUMNS=32 GROUPS=1 BLOCKS=2)
+$(call grouped_hopper,e4m3,e4m3,fp8/sm90,128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 BLOCKS=1)

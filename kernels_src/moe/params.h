@@ -10,7 +10,8 @@ DECLARE_ROLE(ExpertSum, EXPERT_SUM_ROLE);
 
 typedef struct ExpertSumParams {
   ExpertIds ids;
-  const char *outputs; /* [slots][hidden] */
+  const char *outputs; /* [slots][hidden], in the schedule's order */
+  const int *places;   /* of each slot in that order */
   const void *weights; /* [slots], or null for 1 */
   const char *addend;  /* or null */
   long long addend_stride;
@@ -22,4 +23,4 @@ typedef struct ExpertSumParams {
   int unused;
 } ExpertSumParams;
 
-KERNEL_STATIC_ASSERT(sizeof(ExpertSumParams) == 96, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(ExpertSumParams) == 104, "host and device must agree on the layout");

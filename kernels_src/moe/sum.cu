@@ -35,7 +35,8 @@ KERNEL_PROPERTIES(ExpertSumProperties, .dtype = Format::kDtype)
 KERNEL_ENTRY(ExpertSumParams, 64) {
   await_previous_kernel();
   const u32 token = blockIdx.x, chunk = blockIdx.y * kThreads + threadIdx.x;
-  const u32 first_slot = token * u32(params.top_k), slot = first_slot + u32(lane_index());
+  const u32 slot = token * u32(params.top_k) + u32(lane_index());
+  const int place = lane_index() < params.top_k ? ptx::load_fresh(params.places + slot) : 0;
   const bool is_local = lane_index() < params.top_k && expert_of(params.ids, slot) >= 0;
   const float weight = !is_local ? 0
                        : params.weights != nullptr
@@ -49,10 +50,11 @@ KERNEL_ENTRY(ExpertSumParams, 64) {
   for (int first = 0; first < params.top_k; first += kLoads) {
     uint4 chunks[kLoads] = {};
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i)
+    for (int i = 0; i < kLoads; ++i) {
+      const u32 row = u32(from_lane(place, first + i));
       if (exists && (locals >> (first + i) & 1) != 0)
-        chunks[i] =
-            ptx::load_fresh(outputs + (first_slot + u32(first + i)) * u64(params.chunks) + chunk);
+        chunks[i] = ptx::load_fresh(outputs + row * u64(params.chunks) + chunk);
+    }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
       add_chunk(sums, chunks[i], from_lane(weight, first + i));

@@ -3,6 +3,10 @@
 
 #define DEVICE __device__ __forceinline__
 
+// For a long lambda, which the compiler might otherwise call. Asynchronous MMAs cannot cross a
+// call.
+#define INLINED __attribute__((always_inline))
+
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;

@@ -21,6 +21,8 @@ USUAL_FILTERS = [
     "fp8/*",
     "w8a8/*",
     "bf16/*",
+    "moe/*",
+    "sample/*",
 ]
 NOISE = 1.02
 
@@ -84,17 +86,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
 
 
+def time_peers(row: Row, wanted: str) -> dict[str, Row]:
+    from bench.peers import attention, experts, gemm, latent, sampling
+
+    families = {"decode": attention, "append": attention, "mla": latent, "moe": experts}
+    family = (families | {"sample": sampling}).get(row["case"].partition("/")[0])
+    if family is None and "weight" not in row["request"]:
+        return {}
+    times: dict[str, Row] = (family or gemm).time_peers(row["request"], int(row["bytes"]), wanted)
+    return times
+
+
 def run(options: argparse.Namespace) -> None:
     device, rows = time_cubinet(options.check, options.filter or USUAL_FILTERS)
     try:
         from bench import timing
-        from bench.peers import attention, gemm, latent
     except ImportError as error:
         sys.exit(f"timing the peers needs PyTorch ({error})")
     for row in rows:
-        is_latent = row["case"].startswith("mla/")
-        family = gemm if "weight" in row["request"] else latent if is_latent else attention
-        row["peers"] = family.time_peers(row["request"], int(row["bytes"]), options.peers)
+        row["peers"] = time_peers(row, options.peers)
         print(format_table([row]).splitlines()[2], file=sys.stderr)  # a run can take minutes
 
     versions = timing.versions()

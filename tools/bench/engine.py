@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from bench.generate import Generate
 from bench.programs import ROOT, markdown_table
 
 _LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "rope_theta": 5e5}
@@ -41,6 +42,37 @@ SHAPES: dict[str, dict[str, Any]] = {
         "q_lora_rank": None,
         "vocab_size": 102400,
     },
+    "qwen3-30b-a3b": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "rope_theta": 1e6,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    # Every other layer has a sliding window.
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "vocab_size": 201088,
+    },
 }
 WEIGHTS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
@@ -54,6 +86,7 @@ WEIGHTS: dict[str, dict[str, Any] | None] = {
         "modules_in_block_to_quantize": ["_proj"],
     },
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "mxfp4": {"quant_method": "mxfp4"},
 }
 CASES = ["decode/1x256", "decode/32x2000", "decode/128x400", "prefill/1x30000"]
 
@@ -76,7 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engines",
         nargs="+",
         default=["default", "cubinet"],
-        help="default, cubinet, or a value of vLLM's --linear-backend such as marlin",
+        help="default, cubinet, generate (cubinet-generate; decode only), or a value of vLLM's --linear-backend such as marlin",
     )
     parser.add_argument(
         "--together", action="store_true", help="start them at once; they are still timed in turns"
@@ -154,9 +187,10 @@ class Engine:
 
 def measure(folder: Path, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """The engines take turns at each case, since a warm card is slower."""
-    engines, results = [], {}
+    engines: list[Engine | Generate] = []
+    results = {}
     for name in options.engines:
-        engines.append(Engine(name, folder, options))
+        engines.append(Generate(folder) if name == "generate" else Engine(name, folder, options))
         if not options.together:
             results[name] = engines[-1].receive()
     for engine in engines if options.together else []:
@@ -193,7 +227,7 @@ def report(results: dict[str, dict[str, Any]]) -> str:
         lines += [
             ["log-probability error", *(f"{r['logprob_error']:.4f}" for r in results.values())]
         ]
-    text = [f"{first['device']}, vLLM {first['version']}", markdown_table(lines)]
+    text = [f"{first['device']}, {first['version']}", markdown_table(lines)]
     for engine, result in results.items():
         for name, kernels in result.get("kernels", {}).items():
             text.append(f"{engine}, {name}: µs in all, launches, µs each")
@@ -207,6 +241,9 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 def run(options: argparse.Namespace) -> None:
     if options.accuracy and options.weights != "bf16":
         sys.exit("--accuracy needs --weights bf16")
+    is_plain = options.kv_cache == "auto" and not (options.accuracy or options.profile)
+    if "generate" in options.engines and not (is_plain and "prefill" not in str(options.cases)):
+        sys.exit("generate takes only decode cases, and no --kv-cache, --accuracy or --profile")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_config(options)))
         results = measure(Path(folder), options)

@@ -62,7 +62,7 @@ class Runner:
         self.facts = {
             "first_token_s": time.time() - started,
             "device": torch.cuda.get_device_name(),
-            "version": vllm.__version__,
+            "version": f"vLLM {vllm.__version__}",
         }
         gc.freeze()  # as vLLM's server does
 

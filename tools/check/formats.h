@@ -5,6 +5,11 @@
 
 size_t format_bits(cubinet_dtype dtype);
 
+/* The promised relative L2 error of a row of 16-bit results. */
+static inline double row_tolerance(cubinet_dtype dtype) {
+  return dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
+}
+
 double decode_value(cubinet_dtype dtype, uint16_t code);
 
 /* Rounds a finite value to the nearest code, ties to even, saturating. */

@@ -10,23 +10,29 @@
 // On an H200, a third stage gains 1% in a prefill and loses as much where memory is the bound.
 constexpr int kFeedStages = 2;
 
-// 8-bit codes are copied to a ring of their own, kAhead steps early. Each thread upcasts those that
-// it copied, so that ring needs no barrier. A quad takes one row's part of a panel.
+// Codes are copied to a ring of their own, kAhead steps early. Each thread upcasts those that it
+// copied, so that ring needs no barrier. A quad takes a piece of 64 bytes of one row.
 template <class Cache, int kTokens, int kChannels, int kAhead>
 struct Feed {
   using Tile = PanelTile<kTokens, kChannels>;
-  static constexpr int kRounds = Tile::kWarpRows / 8, kChunks = kRounds * Tile::kPanels;
+  static constexpr int kLaneChannels = 128 / Cache::kBits;
+  static constexpr int kPieces = (kChannels - 1) / (4 * kLaneChannels) + 1;
+  static constexpr int kRounds = Tile::kWarpRows / 8, kChunks = kRounds * kPieces;
 
   char tiles[kFeedStages][Tile::kBytes];
   uint4 codes[kAhead][kChunks][kWarpgroupThreads];
 
+  // `offsets` has those of each chunk of an int4 V.
   DEVICE void feed(Pipeline<kFeedStages> &pipeline, TokenCursor<kTokens> &cursor, int step,
-                   int steps, int warp, int channels) {
+                   int steps, int warp, int channels, const uint4 *offsets = nullptr) {
     uint4 *own = &codes[u32(step) % kAhead][0][threadIdx.x];
     if (u32(step) < u32(steps)) {
       ptx::cp_async_wait<2 * kAhead - 1>();
       pipeline.await_space();
-      upcast(tiles[pipeline.stage()], own, warp);
+      if constexpr (Cache::kBits == 4)
+        upcast_nibbles(tiles[pipeline.stage()], own, warp, offsets);
+      else
+        upcast(tiles[pipeline.stage()], own, warp);
       pipeline.publish();
       pipeline.advance();
     }
@@ -45,18 +51,18 @@ private:
   // As PanelTile::copy.
   template <bool kHasAllRows>
   static DEVICE void fetch(SharedAddress own, u64 own_source, int channels) {
-    const int channel = 16 * lane_in_quad();
+    const int byte = 16 * lane_in_quad(), bytes = channels * Cache::kBits / 8;
     u64 sources[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
       sources[round] = from_lane(own_source, 8 * round + quad_index());
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const u64 source = sources[i / Tile::kPanels];
-      const int panel = i % Tile::kPanels * kPanelChannels;
+      const u64 source = sources[i / kPieces];
+      const int piece = i % kPieces * 64;
       ptx::cp_async(u32(own + i * sizeof(codes[0][0])),
-                    u64(reinterpret_cast<const char *>(source) + u32(channel) + panel),
-                    (kHasAllRows || source != 0) && panel + channel < channels);
+                    u64(reinterpret_cast<const char *>(source) + u32(byte) + piece),
+                    (kHasAllRows || source != 0) && piece + byte < bytes);
     }
   }
 
@@ -81,6 +87,34 @@ private:
       }
     }
   }
+
+  // A lane's codes make four chunks. The lanes of the second panel start with their third, so that
+  // the stores of two rows cover all banks.
+  static DEVICE void upcast_nibbles(char *tile, const uint4 *own, int warp, const uint4 *offsets) {
+    static_assert(kPieces == 1);
+    const int panel = lane_in_quad() / 2, first = 4 * lane_in_quad() + 2 * panel;
+    if (panel >= Tile::kPanels)
+      return;
+    char *row = tile + panel * Tile::kPanelBytes + (warp * Tile::kWarpRows + quad_index()) * 128;
+#pragma unroll
+    for (int half = 0; half < 4; half += 2) {
+      const int chunk = first ^ half;
+      uint2 words[kRounds];
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round)
+        words[round] =
+            reinterpret_cast<const uint2 *>(own + i64(round) * kWarpgroupThreads)[chunk % 4 / 2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint4 of_chunk = offsets != nullptr ? offsets[chunk + i] : plain_offsets();
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round)
+          *reinterpret_cast<uint4 *>(row +
+                                     (round * 8 * 128 + ((chunk + i) % 8 ^ quad_index()) * 16)) =
+              upcast_chunk<Cache>({i == 0 ? words[round].x : words[round].y}, of_chunk);
+      }
+    }
+  }
 };
 
 // 16-bit values go straight to their tile.
@@ -91,7 +125,7 @@ struct Feed<Cache, kTokens, kChannels, 0> {
   char tiles[kFeedStages][Tile::kBytes];
 
   DEVICE void feed(Pipeline<kFeedStages> &pipeline, TokenCursor<kTokens> &cursor, int step,
-                   int steps, int warp, int channels) {
+                   int steps, int warp, int channels, const uint4 * = nullptr) {
     if (u32(step) >= u32(steps))
       return;
     const u64 source = cursor.row();

@@ -1,9 +1,9 @@
-// Prefill attention for Hopper, over a 16-bit cache or an 8-bit one with a scale for each head.
+// Prefill attention for Hopper, over a 16-bit cache or a quantised one.
 //
 // One block on each SM takes items of 128 rows from the schedule (items.cuh). Its first warpgroup
 // only loads: it finds the next item, and keeps rings of Q, K and V tiles full (feed.cuh), across
 // items too. It copies row by row, so that every page size and layout takes the same path and
-// nothing past a request's end is touched. It upcasts 8-bit codes on their way.
+// nothing past a request's end is touched. It upcasts codes on their way.
 //
 // The other two warpgroups own 64 rows each. Each starts S = Q K' for one step together with O += P
 // V for the step before, and then does its softmax (optimistic.cuh). They start their MMAs in turns
@@ -20,9 +20,10 @@
 // item's description is free when all three groups are done with it.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT, and HEAD_DIM and HEAD_DIM_V, to which it pads.
+// One with FINE_SCALES serves int4, and scales of channels and of tokens (fine_scales.cuh).
 #include "attention/append/feed.cuh"
+#include "attention/append/fine_scales.cuh"
 #include "attention/append/optimistic.cuh"
-#include "attention/query_scale.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
 #include "ptx/sm90/wgmma.cuh"
@@ -42,15 +43,19 @@ constexpr int kStepTokens = HEAD_DIM_V > 256 ? 32 : HEAD_DIM_V > 128 ? 64 : 128;
 
 // Queries in registers spare shared memory some traffic and free their tile at once. With 128
 // channels that causes spills outside the loop, and pays only where upcasting adds to the traffic.
-constexpr bool kHoldsQueries = HEAD_DIM <= (kQuantised ? 128 : 64);
+constexpr bool kHoldsQueries = HEAD_DIM <= (kQuantised ? 128 : 96);
 
 constexpr int kItemStages = 2;
-constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 ? 1 : 2; // as far as shared memory allows
+constexpr bool kTokenScales = kFineScales && Cache::kBits == 8, kNibbles = Cache::kBits == 4;
+
+// As far as shared memory allows.
+constexpr int kAhead = !kQuantised ? 0 : HEAD_DIM > 128 || kTokenScales ? 1 : 2;
 
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 constexpr int kRegisters = (kProducerRegisters + 2 * kConsumerRegisters) / 3;
 
 static_assert(kGroupChannels <= 256 || kGroupChannels == 320);
+static_assert(!kFineScales || (kHoldsQueries && kStepTokens == kWarpgroupThreads));
 static_assert(!kSharesRows || HEAD_DIM == HEAD_DIM_V, "the groups convert half of Q each");
 
 using QueryTile = PanelTile<kTileRows, HEAD_DIM>;
@@ -65,12 +70,15 @@ constexpr int kFirstChannels = kGroupChannels > 256 ? 192 : kGroupChannels;
 template <int kChannels>
 using OutputMma = ptx::Wgmma<kChannels, Operand::kDtype == CUBINET_BF16>;
 
+using Scales = StepScales<kStepTokens>;
 using ConsumerCarry = RowCarry<kGroupChannels / 8, false>;
 
 struct SharedStorage {
   char queries[QueryTile::kBytes];
   KeyFeed keys;
   ValueFeed values;
+  alignas(Scales) char scales[kTokenScales ? sizeof(Scales) * 2 * kFeedStages : 1];
+  uint4 value_offsets[kNibbles ? 4 : 1][kNibbles ? HEAD_DIM_V / 8 : 1]; // for each loading warp
   Item items[kItemStages];
   PipelineBarriers<kItemStages> item_barriers;
   PipelineBarriers<1> query_barriers;
@@ -87,7 +95,41 @@ struct Pipelines {
         values(shared.value_barriers) {}
 };
 
+DEVICE bool has_token_scales(const AttentionParams &params) {
+  return kTokenScales && (params.k_fine.of_tokens != nullptr || params.v_fine.of_tokens != nullptr);
+}
+
 // The producer warpgroup
+
+// A thread has one token of each step.
+class ScaleFeed {
+public:
+  DEVICE ScaleFeed(const AttentionParams &params, const Item &item)
+      : keys_(params, params.k, params.k_fine, item, int(threadIdx.x)),
+        values_(params, params.v, params.v_fine, item, int(threadIdx.x)) {}
+
+  // Before the step's keys.
+  DEVICE void feed(SharedStorage &shared, const Pipeline<kFeedStages> &keys, int step, int steps) {
+    const float of_key = keys_.next(), of_value = values_.next();
+    if (u32(step) >= u32(steps))
+      return;
+    keys.await_space();
+    reinterpret_cast<Scales *>(shared.scales)[keys.double_stage()].store(int(threadIdx.x), of_key,
+                                                                         of_value);
+  }
+
+private:
+  ScaleStream<kStepTokens> keys_, values_;
+};
+
+DEVICE const uint4 *store_value_offsets(const AttentionParams &params, SharedStorage &shared,
+                                        const Item &item, int warp) {
+  ptx::sync_warp();
+  if (lane_index() < HEAD_DIM_V / 8)
+    shared.value_offsets[warp][lane_index()] = value_offsets(params, item.kv_head, lane_index());
+  ptx::sync_warp();
+  return shared.value_offsets[warp];
+}
 
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
   Pipelines pipelines(shared);
@@ -110,15 +152,20 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
 
     TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
     TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
+    ScaleFeed scales(params, item);
     pipelines.queries.await_space();
     copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
     pipelines.queries.publish_copies();
+    const uint4 *offsets = kNibbles ? store_value_offsets(params, shared, item, warp) : nullptr;
 #pragma unroll 1
     for (int step = -kAhead; step <= steps; ++step) {
+      if (has_token_scales(params))
+        scales.feed(shared, pipelines.keys, step, steps);
       shared.keys.feed(pipelines.keys, keys, step, steps, warp, params.head_dim);
       if (step == steps && warp == 0)
         number = schedule.take_ticket(number);
-      shared.values.feed(pipelines.values, values, step - 1, steps, warp, params.head_dim_v);
+      shared.values.feed(pipelines.values, values, step - 1, steps, warp, params.head_dim_v,
+                         offsets);
     }
   }
   ptx::cp_async_commit();
@@ -169,8 +216,13 @@ private:
     ptx::fence_proxy_async();
     start_scores();
     finish_scores<0>();
-    softmax_.prepare(scores_, unit());
-    softmax_.make_weights(weights_, scores_, unit(), true);
+    if (has_token_scales(params_)) {
+      softmax_.weigh(scores_, unit());
+      make_scaled_weights();
+    } else {
+      softmax_.prepare(scores_, unit());
+      softmax_.make_weights(weights_, scores_, unit(), true);
+    }
 #pragma unroll 1
     while (--steps != 0 && !opens_stretch<kStepTokens>(key_)) {
       pipelines_.keys.await_data();
@@ -184,7 +236,7 @@ private:
         end_turn(warp_ / 4);
       weigh_step(finish_scores<1>());
     }
-    if (!kHoldsQueries && steps == 0)
+    if ((!kHoldsQueries || refines()) && steps == 0)
       pipelines_.queries.release();
     pipelines_.values.await_data();
     ptx::fence_proxy_async();
@@ -196,6 +248,8 @@ private:
   // is slower. In a chunk-invariant call a row's bits must not depend on the rest of its warp, so
   // no step is optimistic.
   DEVICE void weigh_step(bool is_masked) {
+    if (has_token_scales(params_))
+      return weigh_scaled_step();
     bool is_prepared = is_masked || !softmax_.is_calm() || params_.append.step_mask != 0;
     if (is_prepared)
       softmax_.prepare(scores_, unit());
@@ -205,6 +259,32 @@ private:
       softmax_.prepare(scores_, unit());
     if (is_prepared && softmax_.has_moved())
       softmax_.rescale(sums_);
+  }
+
+  // Lifted scores say nothing of the sums of the weights, so no step is optimistic.
+  DEVICE void weigh_scaled_step() {
+    softmax_.weigh(scores_, unit());
+    finish_sums();
+    make_scaled_weights();
+    if (softmax_.has_moved())
+      softmax_.rescale(sums_);
+  }
+
+  DEVICE const Scales &scales() const {
+    return reinterpret_cast<const Scales *>(shared_.scales)[scale_stage_];
+  }
+
+  DEVICE void make_scaled_weights() {
+    scales().make_weights(weights_, softmax_.sum, scores_);
+  }
+
+  // Then the tile of queries keeps what their fragments lack.
+  DEVICE bool refines() const {
+    return kFineScales && refines_queries<Cache>(params_);
+  }
+
+  DEVICE bool has_offsets() const {
+    return kNibbles && params_.k_fine.zero_points != nullptr;
   }
 
   DEVICE int first_row() const {
@@ -225,7 +305,7 @@ private:
 
   DEVICE Units unit() const {
     if (kQuantised)
-      return scale_.units();
+      return has_token_scales(params_) ? 1.0f : scale_.units();
     return params_.append.shapes_scores ? 1.0f : params_.score_scale;
   }
 
@@ -243,9 +323,12 @@ private:
 #pragma unroll
       for (int i = 0; i < HEAD_DIM / 16; ++i)
         ptx::ldmatrix(queries_[i], query_fragment(i));
-      pipelines_.queries.release();
+      if (!refines())
+        pipelines_.queries.release();
     }
-    if constexpr (Scale::kConverts && kHoldsQueries)
+    if (refines() || has_offsets())
+      fold_held_queries();
+    else if constexpr (Scale::kConverts && kHoldsQueries)
       narrow_held_queries();
     else if constexpr (Scale::kConverts)
       narrow_query_tile();
@@ -253,6 +336,15 @@ private:
       scale_.settle(params_, item_);
     if constexpr (kQuantised)
       scale_.defer(!params_.append.shapes_scores);
+  }
+
+  DEVICE void fold_held_queries() {
+    if constexpr (kFineScales)
+      fold_channels(queries_, offsets_, scale_, params_, item_, [&](const u32(&rest)[4], int i) {
+        if (refines())
+          ptx::stmatrix(query_fragment(i), rest);
+      });
+    sync_rows();
   }
 
   DEVICE void narrow_held_queries() {
@@ -305,6 +397,11 @@ private:
 #pragma unroll
     for (int channel = 16; channel < HEAD_DIM; channel += 16)
       start_score_mma<true>(queries, keys, channel);
+    if (refines())
+#pragma unroll
+      for (int channel = 0; channel < HEAD_DIM; channel += 16)
+        ScoreMma::start<true>(scores_, queries + QueryTile::to_channels(channel),
+                              keys + KeyTile::to_channels(channel));
     ptx::wgmma_commit();
   }
 
@@ -312,7 +409,14 @@ private:
   template <int kPending>
   DEVICE bool finish_scores() {
     ptx::wgmma_wait<kPending>(scores_);
+    scale_stage_ = pipelines_.keys.double_stage();
     pipelines_.keys.release();
+    if (has_offsets())
+#pragma unroll
+      for (int i = 0; i < kStepTokens / 2; ++i)
+        scores_[i / 4][i % 4] += offsets_[i % 4 / 2];
+    if (has_token_scales(params_))
+      scales().scale_products(scores_);
     if (kQuantised && scale_.is_applied())
       scale_.apply(scores_, scores_);
     if (params_.append.shapes_scores) {
@@ -328,6 +432,8 @@ private:
       if (params_.queries.tree_mask != nullptr)
         apply_tree(scores_, params_, item_, first_row(), key_);
     }
+    if (has_token_scales(params_))
+      scales().lift_scores(scores_, scale_.units());
     key_ += kStepTokens;
     return is_masked;
   }
@@ -365,6 +471,8 @@ private:
 
   u32 queries_[kHoldsQueries ? HEAD_DIM / 16 : 1][4];
   Scale scale_; // if kQuantised
+  float offsets_[2] = {};
+  int scale_stage_; // of the latest scores
   float scores_[kStepTokens / 8][4];
   u32 weights_[kStepTokens / 16][4];
   float sums_[kGroupChannels / 8][4] = {};
@@ -432,8 +540,8 @@ KERNEL_TRAITS(.op = "attention", .role = "append", .backend = 90,
               .params_bytes = sizeof(AttentionParams), .threads = 3 * kWarpgroupThreads,
               .shared_bytes = sizeof(SharedStorage) + kTileAlignment, .blocks_per_sm = 1,
               .is_dependent_launch = true, .local_bytes = sizeof(ConsumerCarry))
-ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX, CUBINET_SCALE_PER_HEAD, kTileRows,
-                     0)
+ATTENTION_PROPERTIES(HEAD_DIM, HEAD_DIM_V, ATTENTION_MAX_INDEX,
+                     kFineScales ? CUBINET_SCALE_PER_TOKEN : CUBINET_SCALE_PER_HEAD, kTileRows, 0)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   if (params.has_options == 0) // never; this tells the compiler so

@@ -26,7 +26,7 @@ struct PanelTile {
   // Warp w fills rows w * kWarpRows on, four at a time. Lane r has the source of the r-th.
   static constexpr int kWarpRows = kRows / 4;
   static constexpr int kRounds = kWarpRows / 4;
-  static_assert(kChannels % 32 == 0 && kRounds >= 1 && kWarpRows <= kWarpLanes);
+  static_assert(kChannels % 16 == 0 && kRounds >= 1 && kWarpRows <= kWarpLanes);
 
   static DEVICE int source_row(int warp) { return warp * kWarpRows + lane_index() % kWarpRows; }
   static DEVICE int filled_row(int warp, int round) {

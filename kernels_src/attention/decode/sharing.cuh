@@ -14,7 +14,7 @@
 #include "attention/decode/schedule.cuh"
 
 // As long as so many steps, in each share, the extra passes take.
-constexpr float kSharingOverhead = 6;
+constexpr float kSharingOverhead = 16;
 
 // A lane's request, as far as sharing needs it. Its length is 0 unless it has exactly one query.
 class Candidate {

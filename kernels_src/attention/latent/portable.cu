@@ -10,7 +10,8 @@
 // of the item, and frees the tile before and the quarters; the other publishes the quarters. A
 // third frees the copy of the item. The combining kernel waits for this whole grid.
 //
-// A variant defines QUERY_FORMAT, CACHE_FORMAT and TILE_ROWS.
+// A variant defines QUERY_FORMAT, CACHE_FORMAT and TILE_ROWS. One with FINE_SCALES takes a scale
+// for each token.
 #include "attention/latent/scores.cuh"
 #include "attention/latent/stream.cuh"
 #include "attention/strays.cuh"
@@ -240,6 +241,7 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
                         const Item &item, const Queries &queries, WarpCarry &carry, int warp) {
   const int end = item.keys.begin + item.steps * kStepTokens, first_row = warp / 4 * 16;
   LazySoftmax<Operand> softmax;
+  TileScales scales(params, item);
   Sums sums = {};
 #pragma unroll 1
   for (int key = item.keys.begin;;) {
@@ -252,7 +254,8 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
       add_quarters(scores, shared, warp);
       ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
       Weights weights;
-      if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key))
+      if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key,
+                             scales.next()))
         softmax.rescale(sums);
       multiply_values(sums, tile, weights, warp);
       key += kTileTokens;
@@ -305,7 +308,7 @@ LATENT_PROPERTIES(TILE_ROWS)
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   await_previous_kernel();
   WarpCarry carry;
-  if (params.has_options != 0)
+  if (kFineScales || params.has_options != 0)
     attend_share(knowing_options(params, true, true), carry);
   else
     attend_share(knowing_options(params, false), carry);

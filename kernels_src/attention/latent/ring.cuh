@@ -55,9 +55,11 @@ private:
            chunk / 8 * RingTile::kPanelBytes;
   }
 
-  // A lane's 16 codes of a panel become two chunks, and wait in the first.
-  static DEVICE u32 place_of_codes(u32 tile, int panel, int which) {
-    return place_of(tile, 2 * Stream::lane_in_row(), 8 * panel + which);
+  // A row's 64 codes of a panel wait in one half of its place, in their order: copies that scatter
+  // a sector fetch it twice. Odd rows take the other half, and so the other banks.
+  static DEVICE u32 place_of_codes(u32 tile, int panel) {
+    const int row = Stream::own_row();
+    return place_of(tile, (Stream::lane_in_row() + row % 2 * 4) ^ row, 8 * panel);
   }
 
   DEVICE TileKind fetch() {
@@ -81,7 +83,7 @@ private:
     if (Cache::kBits == 8 && has_keys) {
 #pragma unroll
       for (int panel = 0; panel < RingTile::kPanels; ++panel)
-        copy(place_of_codes(tile, panel, 0), row.address, kPanelChannels * panel);
+        copy(place_of_codes(tile, panel), row.address, kPanelChannels * panel);
       return;
     }
     constexpr int kTailChunk = kValueChannels / 8;
@@ -98,14 +100,16 @@ private:
   static DEVICE void upcast(char *tile) {
     constexpr int kAtOnce = 3;
     const auto chunk = [&](int panel, int which) {
-      return reinterpret_cast<uint4 *>(tile + place_of_codes(0, panel, which));
+      return reinterpret_cast<uint4 *>(tile +
+                                       place_of(0, 2 * Stream::lane_in_row(), 8 * panel + which));
     };
 #pragma unroll
     for (int first = 0; first < RingTile::kPanels; first += kAtOnce) {
       uint4 codes[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i)
-        codes[i] = *chunk(first + i, 0);
+        codes[i] = *reinterpret_cast<const uint4 *>(tile + place_of_codes(0, first + i));
+      ptx::sync_warp();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         *chunk(first + i, 0) = upcast_chunk<Cache>({codes[i].x, codes[i].y});

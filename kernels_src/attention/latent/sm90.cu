@@ -17,7 +17,8 @@
 // for the MMAs that read it. A named barrier among the scorers frees the tail. The combining kernel
 // waits for this whole grid.
 //
-// A variant defines QUERY_FORMAT and CACHE_FORMAT.
+// A variant defines QUERY_FORMAT and CACHE_FORMAT. One with FINE_SCALES takes a scale for each
+// token.
 #include "attention/latent/ring.cuh"
 #include "attention/latent/scores.cuh"
 #include "attention/strays.cuh"
@@ -126,6 +127,7 @@ public:
   // `item` is the copy of `found` in shared memory.
   DEVICE void run(const Item &item, const Item &found) {
     const int end = found.keys.begin + found.steps * kStepTokens;
+    TileScales scales(params_, item);
     if (kOverlaps) {
       start_mmas();
       ptx::wgmma_wait<0>(products_);
@@ -134,7 +136,7 @@ public:
     for (int key = found.keys.begin; key < end; end_stretch()) {
 #pragma unroll 1
       do {
-        score_tile(item, found.unmasked, key, end);
+        score_tile(item, found.unmasked, key, end, scales);
         key += kRingTileRows;
       } while (u32(end - key) % kStretchKeys != 0);
     }
@@ -143,7 +145,8 @@ public:
 private:
   using Scale = QueryScale<Query, Cache>;
 
-  DEVICE void score_tile(const Item &item, const Span &unmasked, int key, int end) {
+  DEVICE void score_tile(const Item &item, const Span &unmasked, int key, int end,
+                         TileScales &scales) {
     if (!kOverlaps) {
       // The MMAs overwrite them, but the compiler would keep the old ones through the softmax.
 #pragma unroll
@@ -159,8 +162,8 @@ private:
     if (kOverlaps && key + kRingTileRows < end)
       start_mmas();
     u32 weights[kRingTileRows / 16][4];
-    const bool moved =
-        softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_, key);
+    const bool moved = softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_,
+                                           key, scales.next());
     pipelines_.weights.await_space();
 #pragma unroll
     for (int i = 0; i < kRingTileRows / 16; ++i)
@@ -344,7 +347,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   }
   await_previous_kernel();
   GatherCarry carry;
-  if (params.has_options != 0)
+  if (kFineScales || params.has_options != 0)
     attend_share(knowing_options(params, true, true), shared, carry);
   else
     attend_share(knowing_options(params, false), shared, carry);

@@ -53,11 +53,10 @@ DEVICE void apply_activation(float (&values)[kCount], const Nonlinearity &how) {
   }
 }
 
-// The result replaces the gates.
+// The gates have had their activation, and the result replaces them.
 template <int kCount>
-DEVICE void apply_gated(float (&gates)[kCount], const float (&ups)[kCount],
-                        const Nonlinearity &how) {
-  apply_activation(gates, how);
+DEVICE void multiply_by_ups(float (&gates)[kCount], const float (&ups)[kCount],
+                            const Nonlinearity &how) {
   if (how.kind == CUBINET_ACTIVATION_SITU) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)

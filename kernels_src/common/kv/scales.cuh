@@ -22,14 +22,6 @@ DEVICE float score_scale_of(const AttentionParams &params, int request, int kv_h
                             : params.score_scale;
 }
 
-// An item of a table of fp32, fp16 or bf16.
-DEVICE float load_float(const void *table, int dtype, i64 index) {
-  if (dtype == CUBINET_FP32)
-    return ptx::load_constant(static_cast<const float *>(table) + index);
-  const u32 bits = ptx::load_constant(static_cast<const unsigned short *>(table) + index);
-  return dtype == CUBINET_FP16 ? format::fp16::first(bits) : format::bf16::first(bits);
-}
-
 DEVICE float4 load_four(const float *values) {
   return ptx::load_constant(reinterpret_cast<const float4 *>(values));
 }

@@ -25,13 +25,12 @@ struct Batch {
 // Rows of the weights beyond the last repeat it.
 class Operands {
 public:
-  DEVICE explicit Operands(const GemmParams &params)
-      : w_(own_weights(params)), x_(own_x(params)), token_(Shared::first_token() + quad_index()),
-        m_(params.m) {
+  DEVICE Operands(const GemmParams &params, int side)
+      : w_(weights_of(params, side)), x_(own_x(params)),
+        token_(Shared::first_token() + quad_index()), m_(params.m) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      rows_[i] =
-          row_of_channel(params, min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1));
+      rows_[i] = min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1);
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
       x_rows_[i] = row_of_x(params, token_ + 8 * i);
@@ -79,42 +78,24 @@ DEVICE void multiply(Totals &totals, const Batch &batch) {
     }
 }
 
-// A gate needs its neighbour, so a thread adds whole cells, in the order of the warps.
-DEVICE void deliver(const GemmParams &params) {
-  constexpr int kRowCells = Shared::kChannels / 4;
-  const int in_block = lane_index() % kRowCells * 4, channel = Shared::first_channel() + in_block;
-  const EpilogueInputs inputs[] = {
-      {params, channel}, {params, channel + 1}, {params, channel + 2}, {params, channel + 3}};
-  ptx::sync_block();
-  const EpilogueTerms terms[] = {inputs[0].terms(params), inputs[1].terms(params),
-                                 inputs[2].terms(params), inputs[3].terms(params)};
-#pragma unroll 1
-  for (int token = int(threadIdx.x / kRowCells); token < TOKENS;
-       token += params.warps * (kWarpLanes / kRowCells)) {
-    float4 sums = {};
-#pragma unroll 4
-    for (int warp = 0; warp < params.warps; ++warp)
-      add_cell(sums, *reinterpret_cast<const float4 *>(&Shared::of_warp(warp).of[token][in_block]));
-    deliver_cell(params, Shared::first_token() + token, channel, sums, terms);
-  }
-}
-
 } // namespace
 
 NARROW_TRAITS(Shared, Format::kDtype, Format::kDtype, Shared::kMostTokens, K_BLOCK, METHOD_NARROW,
               TOKENS, Shared::kChannels, kBatchBlocks / kValueBytes)
 
 GEMM_ENTRY(128) {
-  const int warp = find_warp_index();
+  const NarrowWarp warp(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  const Operands operands(params);
+  const Operands operands(params, warp.side);
   prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
   const Accumulation<STRIPS, kColumns> accumulation(
-      params, Shared::first_token(), k_blocks.first + warp == 0,
-      [](int i) { return Shared::first_channel() + 8 * i + quad_index(); });
+      params, Shared::first_token(), k_blocks.first + warp.in_side == 0, [&](int i) {
+        return Channel{warp.side, Shared::first_channel() + 8 * i + quad_index()};
+      });
+  const EpilogueInputs inputs(params, {warp.side, Shared::own_channel()});
   Totals totals = {};
 #pragma unroll 1
-  for (int first = k_blocks.first + kBatchBlocks * warp; first < k_blocks.end;
+  for (int first = k_blocks.first + kBatchBlocks * warp.in_side; first < k_blocks.end;
        first += kBatchBlocks * params.warps) {
     Batch batch = {};
     operands.fetch(batch, first, min(kValueBytes * params.k, k_blocks.end * kBlockBytes));
@@ -123,6 +104,6 @@ GEMM_ENTRY(128) {
   }
   float sums[STRIPS][kColumns][4];
   accumulation.finish(sums, totals);
-  Shared::of_warp(warp).store(sums);
-  deliver(params);
+  Shared::of_warp(warp.in_block).store(sums);
+  Shared::deliver(params, warp, inputs.terms(params));
 }

@@ -18,11 +18,7 @@ static_assert(kValueBytes == DENSE);
 
 // In a batch, block y of a portable kernel has its own.
 DEVICE MatrixParams own_x(const GemmParams &params) {
-  return {params.x.data + blockIdx.y * params.dense.x_batch_stride, params.x.stride};
-}
-
-DEVICE MatrixParams own_weights(const GemmParams &params) {
-  return {params.w.data + blockIdx.y * params.dense.w_batch_stride, params.w.stride};
+  return {params.x.data + blockIdx.y * params.batch.x, params.x.stride};
 }
 
 // An Accumulation leads from the MMAs of a warp's kStrips by kColumns fragments, whose rows are
@@ -74,8 +70,11 @@ public:
     }
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
-      const int row = row_of_channel(params, min(channel_of(i), params.n - 1));
-      weight_sums_[i] = has_points_ ? ptx::load_constant(params.zero_points.weight_sums + row) : 0;
+      const Channel channel = channel_of(i);
+      const int *sums =
+          on_side(params.zero_points.weight_sums, channel.side, params.to_ups.weight_sums);
+      const int place = min(channel.index, params.n - 1) * params.out.channel_step;
+      weight_sums_[i] = has_points_ ? ptx::load_constant(sums + place) : 0;
     }
   }
 

@@ -1,6 +1,5 @@
 // Dense weights, as a checkpoint stores them, on Hopper (sm90/block.cuh). The tensor cores read
-// both operands from shared memory. A group's 64 channels arrive as two boxes; with halves, one has
-// the gates and the other their partners.
+// both operands from shared memory.
 #include "gemm/dense/operands.cuh"
 #include "gemm/sm90/epilogue.cuh"
 #include "ptx/sm90/integer_wgmma.cuh"
@@ -8,23 +7,23 @@
 namespace {
 
 #if DENSE == 2
-using Mma = ptx::Wgmma<COLUMNS, format::kSame<Format, format::bf16>>;
+template <int kColumns>
+using Mma = ptx::Wgmma<kColumns, format::kSame<Format, format::bf16>>;
 #else
-using Mma = ptx::WgmmaS8<COLUMNS>;
+template <int kColumns>
+using Mma = ptx::WgmmaS8<kColumns>;
 #endif
 
 using Totals = Accumulator[kFragments][4];
 
 constexpr int kBlockColumns = kBlockBytes / kValueBytes;
-constexpr int kBoxes = kChannels / DENSE_BOX_ROWS;
-constexpr int kBoxBytes = DENSE_BOX_ROWS * kRowBytes;
 
-static_assert(kSlabs == 1 && !kTokenRows && kGroupChannels == 2 * DENSE_BOX_ROWS);
+static_assert(kSlabs == 1 && !kTokenRows);
 
 struct Stage {
   struct Tiles {
     char x[kTokens * kRowBytes];
-    char w[kBoxes][kBoxBytes];
+    char w[kChannels * kRowBytes];
   };
   struct alignas(1) Rest {};
 };
@@ -32,54 +31,46 @@ struct Stage {
 using SharedStorage = BlockStorage<Stage>;
 using Ring = Cursor<SharedStorage>;
 
-// Boxes beyond the last channel are left as they are, and what comes of them is dropped.
 class TileLoader {
 public:
-  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
-      : params_(params), tokens_(params, tile), channel_(tile.channel) {
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box)
-      boxes_ += int(first_channel(box) < params.gemm.n);
-  }
+  static constexpr bool kPacked = false;
+  static constexpr int kXBytes = kValueBytes;
+
+  static DEVICE int arrivals(const GemmParams &) { return 1; }
+
+  DEVICE TileLoader(const Sm90GemmParams &all, const GemmParams &params, const Tile &tile)
+      : tokens_(all, tile), weights_(all, params, tile) {}
 
   DEVICE void load(const Ring &ring, int k_block) const {
     if (!ptx::elect_sync())
       return;
-    ptx::mbarrier_arrive_expect_tx(ring.full(), u32(boxes_ * kBoxBytes) + tokens_.bytes());
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box)
-      if (box < boxes_)
-        ptx::tma_load_2d(ptx::shared_address(ring.tiles().w[box]), &params_.w,
-                         row_of_channel(params_.gemm, first_channel(box)), k_block * kBlockColumns,
-                         ring.full(), weight_policy(params_.gemm));
+    ptx::mbarrier_arrive_expect_tx(ring.full(), weights_.bytes() + tokens_.bytes());
+    weights_.load(ring.tiles().w, k_block * kBlockColumns, ring.full());
     tokens_.load(ring.tiles().x, k_block * kBlockColumns, ring.full());
   }
 
 private:
-  DEVICE int first_channel(int box) const {
-    return channel_ + box / 2 * kGroupChannels +
-           box % 2 * (params_.gemm.dense.gating == GATING_HALVES ? 1 : DENSE_BOX_ROWS);
-  }
-
-  const Sm90GemmParams &params_;
   TokenBoxes tokens_;
-  int channel_;
-  int boxes_ = 0;
+  WeightBoxes weights_;
 };
 
 // A stage is released once the next one's MMAs have been started.
-DEVICE void multiply_tile(Totals &sums, Ring &ring, const GemmParams &params, int group) {
+template <int kColumns = kLeastWidth>
+DEVICE void multiply_k_blocks(Totals &sums, Ring &ring, const GemmParams &params, int group) {
+  if constexpr (kColumns < COLUMNS)
+    if (params.m > kColumns)
+      return multiply_k_blocks<COLUMNS>(sums, ring, params, group);
   const KBlocks k_blocks = own_k_blocks(params);
   const u32 weights = u32(kTokens + group * kGroupChannels) * kRowBytes;
   SharedAddress previous = 0;
   ptx::pin(sums);
 #pragma unroll 1
   for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
-    ring.await_data();
+    ring.await_operands();
     ptx::wgmma_fence();
 #pragma unroll
     for (u32 byte = 0; byte < kRowBytes; byte += 32)
-      Mma::start<true>(sums, ring.operand(weights + byte), ring.operand(byte));
+      Mma<kColumns>::template start<true>(sums, ring.operand(weights + byte), ring.operand(byte));
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>(sums);
     if (k_block > k_blocks.first)
@@ -90,38 +81,26 @@ DEVICE void multiply_tile(Totals &sums, Ring &ring, const GemmParams &params, in
   ring.release_warp(previous);
 }
 
-// Of row 8 * i + quad_index() of a warp. `first` is its group's.
-DEVICE int channel_of_row(const GemmParams &params, int first, int warp, int i) {
-  const int row = warp % 4 * 16 + 8 * i + quad_index();
-  return first + (params.dense.gating == GATING_HALVES
-                      ? row % DENSE_BOX_ROWS * 2 + row / DENSE_BOX_ROWS
-                      : row);
+DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, const Tile &tile,
+                          int warp) {
+  const Accumulation<1, kFragments> accumulation(
+      params, tile.token, own_k_blocks(params).first == 0,
+      [&](int i) { return channel_of(params, tile, 16 * warp + 8 * i + quad_index()); });
+  Totals totals[1] = {};
+  multiply_k_blocks(totals[0], ring, params, warp / 4);
+  accumulation.finish(sums, totals);
 }
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
-              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
-              .is_dependent_launch = true)
-GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_WGMMA, kTokens,
-                kChannels, SharedStorage::kStages)
+HOPPER_TRAITS(SharedStorage, Format::kDtype, Format::kDtype, K_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  if (threadIdx.x == kConsumerThreads)
-    ptx::prefetch_tensormap(&params.w);
-  run_roles<64, false>(
-      shared, params, 1, [&](int warp) { keep_loading<TileLoader>(shared, params, warp); },
-      [&](int warp) {
-        Ring ring(shared, params.gemm);
-        WarpgroupEpilogue<SharedStorage>(shared, params, warp)
-            .run([&](Sums &sums, const Tile &tile) {
-              const Accumulation<1, kFragments> accumulation(
-                  params.gemm, tile.token, own_k_blocks(params.gemm).first == 0,
-                  [&](int i) { return channel_of_row(params.gemm, tile.channel, warp, i); });
-              Totals totals[1] = {};
-              multiply_tile(totals[0], ring, params.gemm, warp / 4);
-              accumulation.finish(sums, totals);
-            });
-      });
+  run_roles<TileLoader, 96>(shared, params, [&](int warp) {
+    consume_tiles(shared, params, warp,
+                  [&](Sums &sums, Ring &ring, const GemmParams &own, const Tile &tile) {
+                    multiply_tile(sums, ring, own, tile, warp);
+                  });
+  });
 }

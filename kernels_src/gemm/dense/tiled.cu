@@ -6,36 +6,21 @@
 
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kChannels = kWarps * kWarpChannels;
 constexpr int kColumns = TOKENS / 8;
 
 struct Stage {
-  RowTile<kChannels> w;
+  WeightTile w;
   RowTile<TOKENS> x;
 };
 
-using SharedStorage = TiledStorage<Stage, kWarps>;
+using SharedStorage = TiledStorage<Stage>;
 using Totals = Accumulator[kWarpStrips][kColumns][4];
-
-// The matrix whose rows are the channels. A thread fetches only even ones or only odd ones, and
-// with halves those are half a row apart for each channel.
-DEVICE MatrixParams view_channels(const GemmParams &params) {
-  const MatrixParams w = own_weights(params);
-  if (params.dense.gating != GATING_HALVES)
-    return w;
-  const bool is_up = threadIdx.x / 8 % 2 != 0;
-  return {w.data + (is_up ? (params.n - 1) * (w.stride / 2) : 0), w.stride / 2};
-}
 
 DEVICE void multiply_k_block(Totals &totals, const Stage &stage, int warp) {
 #pragma unroll
   for (int step = 0; step < kBlockBytes / 32; ++step) {
     u32 w[kWarpStrips][4];
-#pragma unroll
-    for (int strip = 0; strip < kWarpStrips; ++strip)
-      stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
+    stage.w.load(w, warp, step);
 #pragma unroll
     for (int column = 0; column < kColumns; column += 2) {
       u32 x[4];
@@ -61,20 +46,20 @@ GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_TIL
 GEMM_ENTRY(168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
-  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const Tile tile = start_tile<false, TOKENS>(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  const MatrixParams w = view_channels(params), x = own_x(params);
-  prefetch_and_await<false>(params, tile.channel, kChannels);
+  const MatrixParams x = own_x(params);
   const Accumulation<kWarpStrips, kColumns> accumulation(
-      params, tile.token, k_blocks.first == 0,
-      [&](int i) { return tile.channel + warp * kWarpChannels + 8 * i + quad_index(); });
-  const TokenRows<TOKENS, kThreads> rows(params);
+      params, tile.token, k_blocks.first == 0, [&](int i) {
+        return channel_of_tile<kChannels>(params, tile.channel,
+                                          warp * kWarpChannels + 8 * i + quad_index());
+      });
+  const TokenRows<TOKENS> rows(params);
   Totals totals = {};
   run_ring(
       shared, params, tile, k_blocks.first, k_blocks.end,
       [&](Stage &stage, int k_block) {
-        stage.w.fetch<kThreads>(w, params.n, kValueBytes * params.k, tile.channel,
-                                k_block * kRowBytes);
+        stage.w.fetch(params, tile, kValueBytes * params.k, k_block * kRowBytes);
         rows.fetch(stage.x, x, params.m, kValueBytes * params.k, tile.token, k_block * kRowBytes);
       },
       [&](const Stage &stage, int) { multiply_k_block(totals, stage, warp); });

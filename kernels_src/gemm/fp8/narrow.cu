@@ -30,10 +30,10 @@ constexpr int kBatch = sizeof(KBlock) <= 128 ? 2 : 1;
 // Rows beyond the last repeat it.
 class Operands {
 public:
-  DEVICE explicit Operands(const GemmParams &params) : params_(params) {
+  DEVICE Operands(const GemmParams &params, int side) : params_(params), side_(side) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      w_[i] = params.w.data +
+      w_[i] = weights_of(params, side).data +
               min(Shared::first_channel() + 8 * i + quad_index(), params.n - 1) * params.w.stride;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i)
@@ -65,21 +65,19 @@ public:
   // Lane u * TOKENS + t gets those of K block u of the batch and token t.
   DEVICE float2 fetch_scales(int first, int end) const {
     const int k_block = min(first + lane_index() / TOKENS, end - 1);
-    const auto scale = [&](const BlockScaleParams &scales, int row) {
-      return ptx::load_constant(locate_scale(scales, row, k_block));
-    };
+    const int token = min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1);
     return {params_.w_scales.data != nullptr
-                ? scale(params_.w_scales, Shared::first_channel() / FP8_BLOCK)
+                ? ptx::load_constant(
+                      locate_weight_scale(params_, {side_, Shared::first_channel()}, k_block))
                 : 1,
-            kXBytes == 1
-                ? scale(params_.x_scales,
-                        row_of_x(params_,
-                                 min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1)))
-                : 1};
+            kXBytes == 1 ? ptx::load_constant(
+                               locate_scale(params_.x_scales, row_of_x(params_, token), k_block))
+                         : 1};
   }
 
 private:
   const GemmParams &params_;
+  int side_;
   const char *w_[kRows];
   const char *x_[kColumns];
 };
@@ -117,14 +115,14 @@ NARROW_TRAITS(Shared, CUBINET_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLO
               TOKENS, Shared::kChannels, kBatch)
 
 GEMM_ENTRY(128) {
-  const int warp = find_warp_index();
+  const NarrowWarp warp(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  const Operands operands(params);
+  const Operands operands(params, warp.side);
   prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
-  const EpilogueInputs inputs(params, Shared::own_channel());
+  const EpilogueInputs inputs(params, {warp.side, Shared::own_channel()});
   Sums sums = {};
 #pragma unroll 1
-  for (int first = k_blocks.first + kBatch * warp; first < k_blocks.end;
+  for (int first = k_blocks.first + kBatch * warp.in_side; first < k_blocks.end;
        first += kBatch * params.warps) {
     KBlock batch[kBatch] = {};
     operands.fetch_codes(batch, first, min(params.k, k_blocks.end * K_BLOCK));
@@ -134,6 +132,6 @@ GEMM_ENTRY(128) {
     for (int i = 0; i < kBatch; ++i)
       multiply_k_block(sums, batch[i], scales.x * scales.y * upcast_unit<Format>(), i * TOKENS);
   }
-  Shared::of_warp(warp).store(sums);
-  Shared::deliver(params, inputs.terms(params));
+  Shared::of_warp(warp.in_block).store(sums);
+  Shared::deliver(params, warp, inputs.terms(params));
 }

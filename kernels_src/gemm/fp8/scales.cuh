@@ -8,10 +8,15 @@ DEVICE const float *locate_scale(const BlockScaleParams &scales, int row, int k_
   return scales.data + (u32(row) * u64(scales.row_stride) + u32(k_block) * u64(scales.k_stride));
 }
 
+DEVICE const float *locate_weight_scale(const GemmParams &params, Channel channel, int k_block) {
+  return on_side(locate_scale(params.w_scales, int(u32(channel.index) / FP8_BLOCK), k_block),
+                 channel.side, params.to_ups.scales);
+}
+
 template <int kTokens>
 struct alignas(16) KBlockScales {
   float of_tokens[kTokens];
-  float of_blocks[2]; // of the weights; only some of the Hopper kernels' tiles reach a second
+  float of_blocks[2]; // of the weights; the second is the ups', or else the next block's
 
   // Weights with a scale for each channel get it at the end.
   DEVICE float of_weights(const GemmParams &params, int block) const {

@@ -3,20 +3,19 @@
 // sums in fp32, while another group's are under way.
 //
 // Large tiles have TOKEN_ROWS: a thread then needs the scales of two tokens a slab, not of 32.
-#include "gemm/fp8/weights_sm90.cuh"
 #include "gemm/sm90/epilogue.cuh"
 
 namespace {
 
-// A tile may reach into a second block of the weights, but a run of so many channels never does.
-constexpr int kRunChannels = kChannels & -kChannels;
+// A tile may have a second block's scale, but a run of so many channels never does.
+constexpr int kRunChannels = FP8_BLOCK % kChannels == 0 ? kChannels / 2 : kChannels & -kChannels;
 constexpr int kRuns = kChannels / kRunChannels;
-static_assert(kChannels <= FP8_BLOCK && (kRuns == 1 || kTokenRows));
+static_assert(kChannels <= FP8_BLOCK && (kRuns == 2 || kTokenRows));
 
 using Mma = ptx::WgmmaE4m3<COLUMNS>;
 
 // Whether the registers hold two sets of products.
-constexpr bool kOverlaps = kSlabs == 1 && kGroups <= 2;
+constexpr bool kOverlaps = kSlabs == 1 && kGroups <= (kGrouped ? 1 : 2);
 
 struct Stage {
   struct Tiles {
@@ -31,8 +30,15 @@ using Ring = Cursor<SharedStorage>;
 
 class TileLoader {
 public:
-  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
-      : gemm_(params.gemm), boxes_(params, tile), weights_(params, tile),
+  static constexpr bool kPacked = false;
+  static constexpr int kXBytes = 1;
+
+  static DEVICE int arrivals(const GemmParams &params) {
+    return 2 + params.gathers_scales * kWarpLanes;
+  }
+
+  DEVICE TileLoader(const Sm90GemmParams &all, const GemmParams &params, const Tile &tile)
+      : gemm_(params), boxes_(all, tile), weights_(all, params, tile),
         tokens_(min(gemm_.m - tile.token, kTokens)),
         bytes_(weights_.bytes() + boxes_.bytes() + (gemm_.gathers_scales ? 0 : 4 * u32(tokens_))),
         x_scales_(locate_scale(gemm_.x_scales, tile.token, 0)) {}
@@ -46,7 +52,7 @@ public:
       if (!gemm_.gathers_scales)
         ptx::tma_load_1d(ptx::shared_address(ring.rest().of_tokens), x_scales, 4 * u32(tokens_),
                          ring.full(), ptx::usual_policy());
-      weights_.copy_scales<(kRuns > 1 ? 2 : 1)>(ring.rest().of_blocks, k_block);
+      weights_.copy_scales(ring.rest().of_blocks, k_block);
       ptx::cp_async_mbarrier_arrive(ring.full());
     }
     if (!gemm_.gathers_scales)
@@ -54,7 +60,8 @@ public:
 #pragma unroll 2
     for (int i = lane_index(); i < tokens_; i += kWarpLanes)
       ptx::cp_async_word(ptx::shared_address(ring.rest().of_tokens + i),
-                         u64(x_scales + u32(i) * u64(gemm_.x_scales.row_stride)), true);
+                         u64(x_scales + u32(row_of_x(gemm_, i)) * u64(gemm_.x_scales.row_stride)),
+                         true);
     ptx::cp_async_mbarrier_arrive(ring.full());
   }
 
@@ -78,6 +85,8 @@ DEVICE void start_mmas(Fragments &products, const Ring &ring, int slab) {
   for (u32 byte = 32; byte < kRowBytes; byte += 32)
     Mma::start<true>(products, ring.operand(rows + byte), ring.operand(columns + byte));
   ptx::wgmma_commit();
+  // Without it, the assembler reads the scales and waits for them between the first two MMAs.
+  ptx::sync_warp();
 }
 
 // Adds a slab's products to its sums. It calls await() before it uses them, and release() once it
@@ -86,8 +95,8 @@ template <class Await, class Release>
 DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &scales,
                     const GemmParams &params, int edge, int slab, int warp, Await await,
                     Release release) {
-  const float of_weights = scales.of_weights(params, 0);
   if constexpr (kTokenRows) {
+    const float of_weights = scales.of_weights(params, 0);
     const float *own = &scales.of_tokens[slab * kSlabRows + warp % 4 * 16 + quad_index()];
     const float beyond_edge = scales.of_weights(params, 1);
     float factors[kRuns][2];
@@ -104,6 +113,7 @@ DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &sca
       sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4],
                                 factors[i / 4 * 8 / kRunChannels][i % 4 / 2], sums[i / 4][i % 4]);
   } else {
+    const float of_weights = scales.of_weights(params, int(16 * warp >= edge));
     await();
     scales.promote(sums, products, of_weights, true);
     release();
@@ -116,7 +126,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int 
   Fragments products = {};
 #pragma unroll 1
   for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
-    ring.await_data();
+    ring.await_operands();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int in_block = warp / 4 * kSlabs + slab;
@@ -140,7 +150,7 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
   const auto step = [&](Fragments &ready, Fragments &next) {
     const Ring stage = ring;
     ring.move_on();
-    ring.await_data();
+    ring.await_operands();
     start_mmas(next, ring, warp / 4);
     promote(
         sums[0], ready, stage.rest(), params, edge, warp / 4, warp,
@@ -155,7 +165,7 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
   int left = k_blocks.end - k_blocks.first;
 #pragma unroll 1
   for (; left >= 4; left -= 4) {
-    ring.await_data();
+    ring.await_operands();
     start_mmas(even, ring, warp / 4);
     step(even, odd);
     step(odd, even);
@@ -164,7 +174,7 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
   }
 #pragma unroll 1
   for (; left > 0; --left) {
-    ring.await_data();
+    ring.await_operands();
     start_mmas(even, ring, warp / 4);
     finish(even);
   }
@@ -172,32 +182,18 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
-              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
-              .is_dependent_launch = true)
-GEMM_PROPERTIES(CUBINET_E4M3, CUBINET_E4M3, GEMM_MOST_M, FP8_BLOCK, METHOD_WGMMA, kTokens,
-                kChannels, SharedStorage::kStages)
+HOPPER_TRAITS(SharedStorage, CUBINET_E4M3, CUBINET_E4M3, FP8_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  if (threadIdx.x == kConsumerThreads)
-    ptx::prefetch_tensormap(&params.w);
-  run_roles<(kOverlaps ? COLUMNS : COLUMNS / 2) + 40, false>(
-      shared, params, 2 + params.gemm.gathers_scales * kWarpLanes,
-      [&](int warp) {
-        keep_loading<TileLoader>(shared, params, warp);
-        ptx::cp_async_commit();
-        ptx::cp_async_wait<0>();
-      },
-      [&](int warp) {
-        Ring ring(shared, params.gemm);
-        WarpgroupEpilogue<SharedStorage>(shared, params, warp)
-            .run([&](Sums &sums, const Tile &tile) {
-              const int edge = FP8_BLOCK - tile.channel % FP8_BLOCK;
-              if constexpr (kOverlaps)
-                multiply_overlapped(sums, ring, params.gemm, edge, warp);
-              else
-                multiply_tile(sums, ring, params.gemm, edge, warp);
-            });
-      });
+  run_roles<TileLoader, (kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(shared, params, [&](int warp) {
+    consume_tiles(shared, params, warp,
+                  [&](Sums &sums, Ring &ring, const GemmParams &own, const Tile &tile) {
+                    const int edge = WeightBoxes::edge(own, tile);
+                    if constexpr (kOverlaps)
+                      multiply_overlapped(sums, ring, own, edge, warp);
+                    else
+                      multiply_tile(sums, ring, own, edge, warp);
+                  });
+  });
 }

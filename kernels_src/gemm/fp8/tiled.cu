@@ -14,26 +14,23 @@ namespace {
 using Format = format::FORMAT;
 
 constexpr bool kWideX = Format::kBits == 16;
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kChannels = kWarps * kWarpChannels;
 constexpr int kColumns = TOKENS / 8;
 constexpr int kSteps = K_BLOCK / 32;
 
 struct Stage {
-  RowTile<kChannels> w;
+  WeightTile w;
   RowTile<TOKENS, Format::kBits / 8> x[Format::kBits / 8];
   KBlockScales<TOKENS> scales;
 };
 
-using SharedStorage = TiledStorage<Stage, kWarps>;
-using Rows = TokenRows<TOKENS, kThreads>;
+using SharedStorage = TiledStorage<Stage>;
+using Rows = TokenRows<TOKENS>;
 using Sums = float[kWarpStrips][kColumns][4];
 
 DEVICE void fetch_k_block(Stage &stage, const GemmParams &params, const Tile &tile,
                           const Rows &rows, int k_block) {
   constexpr int kBytes = Format::kBits / 8;
-  stage.w.fetch<kThreads>(params.w, params.n, params.k, tile.channel, k_block * kRowBytes);
+  stage.w.fetch(params, tile, params.k, k_block * kRowBytes);
 #pragma unroll
   for (int i = 0; i < kBytes; ++i)
     rows.fetch(stage.x[i], params.x, params.m, kBytes * params.k, tile.token,
@@ -44,9 +41,10 @@ DEVICE void fetch_k_block(Stage &stage, const GemmParams &params, const Tile &ti
         ptx::shared_address(&stage.scales.of_tokens[own]),
         u64(locate_scale(params.x_scales, row_of_x(params, tile.token + own), k_block)),
         tile.token + own < params.m);
-  if (own == kThreads - 1 && params.w_scales.data != nullptr)
-    ptx::cp_async_word(ptx::shared_address(stage.scales.of_blocks),
-                       u64(locate_scale(params.w_scales, tile.channel / FP8_BLOCK, k_block)), true);
+  if (const int side = kThreads - 1 - own;
+      side <= params.is_gated && params.w_scales.data != nullptr)
+    ptx::cp_async_word(ptx::shared_address(stage.scales.of_blocks + side),
+                       u64(locate_weight_scale(params, {side, tile.channel}, k_block)), true);
 }
 
 DEVICE void multiply_codes(float (&products)[4], const u32 (&w)[4], const u32 (&x)[2]) {
@@ -93,12 +91,11 @@ DEVICE void multiply_k_block(Sums &sums, const Stage &stage, const GemmParams &p
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     u32 w[kWarpStrips][4];
-#pragma unroll
-    for (int strip = 0; strip < kWarpStrips; ++strip)
-      stage.w.load(w[strip], warp * kWarpChannels + strip * STRIP_CHANNELS, step, true);
+    stage.w.load(w, warp, step);
     multiply_step(products, stage, w, step);
   }
-  const float factor = stage.scales.of_weights(params, 0) * upcast_unit<Format>();
+  const float factor =
+      stage.scales.of_weights(params, params.is_gated & warp / 2) * upcast_unit<Format>();
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
     stage.scales.promote(sums[strip], products[strip], factor, !kWideX);
@@ -117,9 +114,8 @@ GEMM_ENTRY(GROUPED ? 255 : TOKENS > 32 ? 240 : 168) {
   static_assert(kChannels == FP8_BLOCK);
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
-  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const Tile tile = start_tile<false, TOKENS>(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  prefetch_and_await<false>(params, tile.channel, kChannels);
   const Rows rows(params);
   Sums sums = {};
   run_ring(

@@ -1,9 +1,8 @@
-// e4m3 weights times 16-bit activations on Hopper (sm90/block.cuh and slices.cuh). A tile has one
-// block of channels, so each K block has one scale.
+// e4m3 weights times 16-bit activations on Hopper (sm90/block.cuh and slices.cuh). A group's
+// channels lie in one block, so each of its K blocks has one scale.
 //
 // bf16 has the range to take that scale with the weights, which are then rounded once. In fp16 the
 // codes are multiplied as they are, and each K block's products are scaled and added in fp32.
-#include "gemm/fp8/weights_sm90.cuh"
 #include "gemm/sm90/slices.cuh"
 
 namespace {
@@ -17,7 +16,9 @@ struct Stage {
     char x[2][kTokens * kRowBytes];
     char w[kChannels * kRowBytes];
   };
-  using Rest = float;
+  struct Rest {
+    float scales[2];
+  };
 };
 
 using SharedStorage = BlockStorage<Stage>;
@@ -25,8 +26,13 @@ using Ring = Cursor<SharedStorage>;
 
 class TileLoader {
 public:
-  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
-      : boxes_(params, tile), weights_(params, tile) {}
+  static constexpr bool kPacked = false;
+  static constexpr int kXBytes = 2;
+
+  static DEVICE int arrivals(const GemmParams &) { return 2; }
+
+  DEVICE TileLoader(const Sm90GemmParams &all, const GemmParams &params, const Tile &tile)
+      : boxes_(all, tile), weights_(all, params, tile) {}
 
   DEVICE void load(const Ring &ring, int k_block) const {
     if (!ptx::elect_sync())
@@ -34,7 +40,7 @@ public:
     ptx::mbarrier_arrive_expect_tx(ring.full(), weights_.bytes() + 2 * boxes_.bytes());
     weights_.load(ring.tiles().w, k_block * K_BLOCK, ring.full());
     load_slices(boxes_, ring.tiles().x, k_block, ring.full());
-    weights_.copy_scales<1>(&ring.rest(), k_block);
+    weights_.copy_scales(ring.rest().scales, k_block);
     ptx::cp_async_mbarrier_arrive(ring.full());
   }
 
@@ -50,7 +56,8 @@ struct Slice {
   float scale;
 
   DEVICE Slice(const Ring &ring, const GemmParams &params, int half, int warp)
-      : scale(params.w_scales.data != nullptr ? ring.rest() : 1) {
+      : scale(params.w_scales.data != nullptr ? ring.rest().scales[params.is_gated & warp / 4]
+                                              : 1) {
     const char *own =
         ring.tiles().w + ((16 * warp + quad_index()) * kRowBytes + 2 * lane_in_quad());
 #pragma unroll
@@ -74,13 +81,17 @@ DEVICE void upcast(Weights &weights, const Slice &slice) {
 }
 
 // The other group has the tensor cores while this one adds.
+template <int kColumns = kLeastWidth>
 DEVICE void multiply_and_scale(Fragments &sums, Ring &ring, const GemmParams &params, int warp) {
+  if constexpr (kColumns < COLUMNS)
+    if (params.m > kColumns)
+      return multiply_and_scale<COLUMNS>(sums, ring, params, warp);
   const KBlocks k_blocks = own_k_blocks(params);
-  Fragments products = {};
+  float products[kColumns / 8][4] = {};
 #pragma unroll 1
   for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
     Weights weights[2];
-    ring.await_data();
+    ring.await_operands();
     upcast(weights[0], Slice(ring, params, 0, warp));
     const Slice second(ring, params, 1, warp);
     ptx::pin(products);
@@ -90,39 +101,28 @@ DEVICE void multiply_and_scale(Fragments &sums, Ring &ring, const GemmParams &pa
     ptx::wgmma_wait<0>(products);
     ring.release_warp(ring.empty());
 #pragma unroll
-    for (int i = 0; i < 4 * kFragments; ++i)
+    for (int i = 0; i < kColumns / 2; ++i)
       sums[i / 4][i % 4] = fmaf(products[i / 4][i % 4], second.scale, sums[i / 4][i % 4]);
   }
 }
 
+DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params, int warp) {
+  if constexpr (kScalesWeights)
+    multiply_slices(
+        sums, ring, params, [&](int half) { return Slice(ring, params, half, warp); }, upcast);
+  else
+    multiply_and_scale(sums, ring, params, warp);
+}
+
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
-              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
-              .is_dependent_launch = true)
-GEMM_PROPERTIES(CUBINET_E4M3, Format::kDtype, GEMM_MOST_M, FP8_BLOCK, METHOD_WGMMA, kTokens,
-                kChannels, SharedStorage::kStages)
+HOPPER_TRAITS(SharedStorage, CUBINET_E4M3, Format::kDtype, FP8_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  if (threadIdx.x == kConsumerThreads)
-    ptx::prefetch_tensormap(&params.w);
-  run_roles<128, false>(
-      shared, params, 2,
-      [&](int warp) {
-        keep_loading<TileLoader>(shared, params, warp);
-        ptx::cp_async_commit();
-        ptx::cp_async_wait<0>();
-      },
-      [&](int warp) {
-        Ring ring(shared, params.gemm);
-        WarpgroupEpilogue<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {
-          if constexpr (kScalesWeights)
-            multiply_slices(
-                sums[0], ring, params.gemm,
-                [&](int half) { return Slice(ring, params.gemm, half, warp); }, upcast);
-          else
-            multiply_and_scale(sums[0], ring, params.gemm, warp);
-        });
-      });
+  run_roles<TileLoader, kGrouped ? 160 : 128>(shared, params, [&](int warp) {
+    consume_tiles(shared, params, warp, [&](Sums &sums, Ring &ring, const GemmParams &own, Tile) {
+      multiply_tile(sums[0], ring, own, warp);
+    });
+  });
 }

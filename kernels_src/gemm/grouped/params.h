@@ -27,6 +27,7 @@ typedef struct ScheduleParams {
   const int *numbers; /* the ends or the counts */
   GroupTile *tiles;
   int *slots;
+  int *places; /* of each slot in that list; or null */
   int grouping;
   int rows; /* or slots */
   int alignment;
@@ -45,22 +46,22 @@ typedef struct ExpertStrides {
   long long y;
 } ExpertStrides;
 
-typedef struct GroupedParams {
-  GemmParams gemm; /* of expert 0 and one tile; with a gate, of the up projection */
+typedef struct GroupParams {
   const GroupTile *tiles;
   const int *slots;
   const void *slot_weights; /* which multiply each slot's sums; or null */
   ExpertStrides strides;
-  long long gate_w; /* these three lead from the up projection to the gate */
-  long long gate_w_scales;
-  long long gate_bias;
   Divisor top_k;
+  int experts;
   int weight_dtype;
   int gathers;  /* a slot's row of x is slot / top_k, not its place in the list */
   int scatters; /* its row of y is the slot itself */
-  int is_gated;
-  int unused;
+} GroupParams;
+
+typedef struct GroupedParams {
+  GemmParams gemm; /* of expert 0 and one tile */
+  GroupParams group;
 } GroupedParams;
 
-KERNEL_STATIC_ASSERT(sizeof(ScheduleParams) == 80 && sizeof(GroupedParams) == 512,
+KERNEL_STATIC_ASSERT(sizeof(ScheduleParams) == 88 && sizeof(GroupedParams) == 584,
                      "host and device must agree on the layout");

@@ -1,9 +1,5 @@
-// Runs a portable GEMM kernel on one tile of a grouped GEMM. Block z has tile z of the schedule,
-// and sees it as a whole product: one expert's weights times a few tokens.
-//
-// With a gate, the block makes two products. The first stores the up projection in y, and the
-// second multiplies that by its activated gate. Both give each result to the same thread, so only
-// shared memory needs the barrier between them.
+// Runs a GEMM kernel on the tiles of a grouped GEMM. It sees each tile of the schedule as a whole
+// product: one expert's weights times a few tokens. Block z of a portable kernel has tile z.
 //
 // A variant defines GROUPED as 1, or else the kernel has the caller's product as it is.
 #pragma once
@@ -19,73 +15,73 @@
 constexpr bool kGrouped = GROUPED;
 
 struct Product : GemmParams {
-  const GroupedParams *all;
+  const GroupParams *group;
   const int *slots; // from the tile's first on
   int first;
-  bool is_gate;
+  int expert;
 
   // In a grouped kernel, every GemmParams is one.
   static DEVICE const Product &of(const GemmParams &params) {
     return static_cast<const Product &>(params);
   }
 
-  // Tokens beyond the last repeat it.
-  DEVICE int slot_of(int token) const { return ptx::load_fresh(slots + min(token, m - 1)); }
+  // Tokens beyond the last repeat it. After a load from L2 in a divergent loop, the assembler would
+  // no longer keep a warp's common values in uniform registers.
+  DEVICE int slot_of(int token) const { return slots[min(token, m - 1)]; }
 };
 
 DEVICE int row_of_x(const GemmParams &params, int token) {
   if (!kGrouped)
     return token;
   const Product &product = Product::of(params);
-  return product.all->gathers ? int(divide(u32(product.slot_of(token)), product.all->top_k))
-                              : product.first + token;
+  return product.group->gathers ? int(divide(u32(product.slot_of(token)), product.group->top_k))
+                                : product.first + token;
 }
 
-DEVICE int row_of_y(const Product &product, int token) {
-  return product.all->scatters ? product.slot_of(token) : product.first + token;
+DEVICE int row_of_y(const GemmParams &params, int token) {
+  return kGrouped && Product::of(params).group->scatters ? Product::of(params).slot_of(token)
+                                                         : token;
+}
+
+template <class Item>
+DEVICE Item *moved(Item *pointer, i64 bytes) {
+  return reinterpret_cast<Item *>(u64(pointer) + u64(bytes));
 }
 
 // Null stays null.
 template <class Item>
 DEVICE void move_by(Item *&pointer, i64 bytes) {
-  pointer = pointer != nullptr ? reinterpret_cast<Item *>(u64(pointer) + u64(bytes)) : nullptr;
+  pointer = pointer != nullptr ? moved(pointer, bytes) : nullptr;
 }
 
-DEVICE Product make_product(const GroupedParams &all, const GroupTile &tile, bool is_gate) {
-  Product own = {all.gemm, &all, all.slots, tile.first, is_gate};
-  const ExpertStrides &strides = all.strides;
-  const i64 w = tile.expert * strides.w + (is_gate ? all.gate_w : 0);
-  const i64 w_scales = tile.expert * strides.w_scales + (is_gate ? all.gate_w_scales : 0);
+DEVICE GroupTile load_tile(const GroupParams &group, u32 index) {
+  const uint4 words = ptx::load_fresh(reinterpret_cast<const uint4 *>(group.tiles) + index);
+  return {int(words.x), int(words.y), int(words.z)};
+}
+
+DEVICE Product make_product(const GemmParams &first, const GroupParams &group,
+                            const GroupTile &tile) {
+  Product own = {first, &group, group.slots, tile.first, tile.expert};
+  const ExpertStrides &strides = group.strides;
+  const i64 w = tile.expert * strides.w, w_scales = tile.expert * strides.w_scales;
   move_by(own.slots, tile.first * i64(sizeof(int)));
   move_by(own.w.data, w);
   move_by(own.packed.header, w);
   move_by(own.packed.panels, w);
   move_by(own.w_scales.data, w_scales);
   move_by(own.out.channel_scales, w_scales);
-  move_by(own.out.bias, tile.expert * strides.bias + (is_gate ? all.gate_bias : 0));
+  move_by(own.out.bias, tile.expert * strides.bias);
   move_by(own.x.data, tile.expert * strides.x);
   move_by(own.x_scales.data, tile.expert * strides.x_scales);
-  move_by(own.out.y, tile.expert * strides.y);
+  move_by(own.out.y, tile.expert * strides.y + (group.scatters ? 0 : tile.first * own.out.stride));
   own.m = tile.tokens;
   // The compiler drops the code for what these turn off.
   own.input_scales = nullptr;
   own.out.partials = nullptr;
   own.out.global_scale = nullptr;
-  own.dense = {.function = all.gemm.dense.function};
+  own.fusion = {.function = first.fusion.function};
+  own.batch = {};
   return own;
-}
-
-template <class Multiply>
-DEVICE void for_each_product(const GroupedParams &all, Multiply multiply) {
-  await_previous_kernel();
-  const uint4 words = ptx::load_fresh(reinterpret_cast<const uint4 *>(all.tiles) + blockIdx.z);
-  const GroupTile tile = {int(words.x), int(words.y), int(words.z)};
-#pragma unroll 1
-  for (int pass = 0; pass <= all.is_gated && tile.tokens > 0; ++pass) {
-    if (pass > 0)
-      ptx::sync_block();
-    multiply(make_product(all, tile, pass > 0));
-  }
 }
 
 // Opens the body of a portable main kernel, whose one argument is the GemmParams `params`.
@@ -95,7 +91,9 @@ using EntryParams = GroupedParams;
 #define GEMM_ENTRY(registers)                                                                      \
   static DEVICE void multiply_product(const GemmParams &params);                                   \
   KERNEL_ENTRY(GroupedParams, registers) {                                                         \
-    for_each_product(params, [](const Product &product) { multiply_product(product); });           \
+    await_previous_kernel();                                                                       \
+    if (const GroupTile tile = load_tile(params.group, blockIdx.z); tile.tokens > 0)               \
+      multiply_product(make_product(params.gemm, params.group, tile));                             \
   }                                                                                                \
   static DEVICE void multiply_product(const GemmParams &params)
 #else

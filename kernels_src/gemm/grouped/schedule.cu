@@ -25,7 +25,7 @@ struct SharedStorage {
 // Several loads are in flight before the first is used.
 template <class Use>
 DEVICE void for_each_slot(const ScheduleParams &params, Use use) {
-  constexpr int kLoads = 4;
+  constexpr int kLoads = 8;
 #pragma unroll 1
   for (int first = int(threadIdx.x); first < params.rows; first += kLoads * kThreads) {
     int experts[kLoads];
@@ -119,6 +119,9 @@ KERNEL_ENTRY(ScheduleParams, 64) {
     return;
   ptx::sync_block();
   for_each_slot(params, [&](int slot, int expert) {
-    params.slots[ptx::atom_shared_add_one(ptx::shared_address(&shared.firsts[expert]))] = slot;
+    const int place = int(ptx::atom_shared_add_one(ptx::shared_address(&shared.firsts[expert])));
+    params.slots[place] = slot;
+    if (params.places != nullptr)
+      params.places[slot] = place;
   });
 }

@@ -26,10 +26,10 @@ struct Batch {
 };
 
 // K blocks beyond the last repeat it, with an x of zeros.
-DEVICE void fetch(Batch &batch, const GemmParams &params, int first, int end) {
+DEVICE void fetch(Batch &batch, const GemmParams &params, int side, int first, int end) {
   const PackedParams &packed = params.packed;
   const int strip = strip_of(Shared::first_channel());
-  const char *panel = locate_k_block(params, Shared::first_channel(), 0);
+  const char *panel = locate_k_block(params, {side, Shared::first_channel()}, 0);
   const auto k_block_offset = [&](int i) {
     return u32(min(first + i, end - 1) * packed.k_block_bytes);
   };
@@ -108,13 +108,13 @@ NARROW_TRAITS(Shared, CUBINET_INT4, Format::kDtype, kTokens, K_BLOCK, METHOD_GEM
               STRIP_CHANNELS, kBatch)
 
 KERNEL_ENTRY(GemmParams, 128) {
-  const int warp = find_warp_index();
+  const NarrowWarp warp(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  int first = k_blocks.first + kBatch * warp;
+  int first = k_blocks.first + kBatch * warp.in_side;
   Batch batch = {};
   prefetch_and_await<true>(params, Shared::first_channel(), Shared::kChannels);
-  fetch(batch, params, first, k_blocks.end);
-  const EpilogueInputs inputs(params, Shared::own_channel());
+  fetch(batch, params, warp.side, first, k_blocks.end);
+  const EpilogueInputs inputs(params, {warp.side, Shared::own_channel()});
 
   Sums sums = {};
 #pragma unroll 1
@@ -122,13 +122,13 @@ KERNEL_ENTRY(GemmParams, 128) {
     multiply(sums, batch, params.packed);
     first += kBatch * params.warps;
     if (first < k_blocks.end)
-      fetch(batch, params, first, k_blocks.end);
+      fetch(batch, params, warp.side, first, k_blocks.end);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float sum = sum_over_lanes(sums[0][i], 1, 4);
     if (lane_in_quad() == 0)
-      Shared::of_warp(warp).of[i % 2][i / 2 * 8 + quad_index()] = sum;
+      Shared::of_warp(warp.in_block).of[i % 2][i / 2 * 8 + quad_index()] = sum;
   }
-  Shared::deliver(params, inputs.terms(params));
+  Shared::deliver(params, warp, inputs.terms(params));
 }

@@ -35,10 +35,10 @@ DEVICE bool has_one_group(const PackedParams &packed) {
 // A warp's walk along K.
 class Stream {
 public:
-  DEVICE Stream(const GemmParams &params, int channel, int first_k_block, int end_k_block)
+  DEVICE Stream(const GemmParams &params, Channel channel, int first_k_block, int end_k_block)
       : params_(params), column_(first_k_block * K_BLOCK + 16 * lane_in_quad()),
         end_(end_k_block * K_BLOCK) {
-    const int strip = strip_of(channel);
+    const int strip = strip_of(channel.index);
     const char *k_block = locate_k_block(params, channel, first_k_block);
     codes_ = k_block + (strip * kStripBytes<Codes> + chunk_offset(quad_index(), lane_in_quad()));
     scales_ = k_block + (kCodeBytes<Codes> + entry_offset<Codes>(params.packed, 16 * lane_in_quad(),
@@ -178,10 +178,10 @@ NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, LEAST_
               METHOD_NARROW, TOKENS, Shared::kChannels, kBlocksAhead)
 
 GEMM_ENTRY(128) {
-  const int warp = find_warp_index();
+  const NarrowWarp warp(params);
   KBlocks k_blocks = own_k_blocks(params);
-  k_blocks.first += warp;
-  Stream stream(params, Shared::first_channel(), k_blocks.first, k_blocks.end);
+  k_blocks.first += warp.in_side;
+  Stream stream(params, {warp.side, Shared::first_channel()}, k_blocks.first, k_blocks.end);
   Slice slices[2 * kBlocksAhead] = {};
   prefetch_and_await<true>(params, Shared::first_channel(), Shared::kChannels);
 #pragma unroll
@@ -191,12 +191,13 @@ GEMM_ENTRY(128) {
       entries = Codes::absent();
     stream.fetch(slices[i], params.packed, i % 2);
   }
-  const EpilogueTerms terms = EpilogueInputs(params, Shared::own_channel()).terms(params);
+  const EpilogueTerms terms =
+      EpilogueInputs(params, {warp.side, Shared::own_channel()}).terms(params);
 
   Sums sums = {};
   with_known_groups<Codes, true>(params.packed, [&](const PackedParams &known) {
     multiply_k_blocks(sums, params, known, stream, slices, k_blocks);
   });
-  Shared::of_warp(warp).store(sums);
-  Shared::deliver(params, terms);
+  Shared::of_warp(warp.in_block).store(sums);
+  Shared::deliver(params, warp, terms);
 }

@@ -22,11 +22,16 @@ using Ring = Cursor<SharedStorage>;
 // Panels beyond the last repeat it.
 class TileLoader {
 public:
-  DEVICE TileLoader(const Sm90GemmParams &params, const Tile &tile)
-      : params_(params.gemm), boxes_(params, tile) {
+  static constexpr bool kPacked = true;
+  static constexpr int kXBytes = 2;
+
+  static DEVICE int arrivals(const GemmParams &) { return 1; }
+
+  DEVICE TileLoader(const Sm90GemmParams &all, const GemmParams &params, const Tile &tile)
+      : params_(params), boxes_(all, tile) {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i)
-      panels_[i] = locate_k_block(params_, tile.channel + i * PANEL_CHANNELS, 0);
+      panels_[i] = locate_k_block(params, channel_of(params, tile, i * PANEL_CHANNELS), 0);
   }
 
   DEVICE void load(const Ring &ring, int k_block) const {
@@ -55,29 +60,24 @@ DEVICE StagedSlice<Codes> read_slice(const Ring &ring, const PackedParams &known
           half * SLICE_DEPTH, warp % 4};
 }
 
+// Each copy of the loop keeps registers of its own for its weights, so there is no narrow one.
+DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params, int warp) {
+  with_known_groups<Codes, false>(params.packed, [&](const PackedParams &known) INLINED {
+    multiply_slices<COLUMNS>(
+        sums, ring, params, [&](int half) { return read_slice(ring, known, half, warp); },
+        [&](Weights &weights, const StagedSlice<Codes> &slice) { slice.upcast(weights, known); });
+  });
+}
+
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "gemm", .backend = 90, .params_bytes = sizeof(Sm90GemmParams),
-              .threads = kThreads, .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = BLOCKS,
-              .is_dependent_launch = true)
-GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, Codes::kSmallestGroup, METHOD_WGMMA,
-                kTokens, kChannels, SharedStorage::kStages)
+HOPPER_TRAITS(SharedStorage, Codes::kDtype, Format::kDtype, Codes::kSmallestGroup)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  run_roles<128, true>(
-      shared, params, 1, [&](int warp) { keep_loading<TileLoader>(shared, params, warp); },
-      [&](int warp) {
-        Ring ring(shared, params.gemm);
-        WarpgroupEpilogue<SharedStorage>(shared, params, warp).run([&](Sums &sums, const Tile &) {
-          with_known_groups<Codes, false>(params.gemm.packed, [&](const PackedParams &known) {
-            multiply_slices(
-                sums[0], ring, params.gemm,
-                [&](int half) { return read_slice(ring, known, half, warp); },
-                [&](Weights &weights, const StagedSlice<Codes> &slice) {
-                  slice.upcast(weights, known);
-                });
-          });
-        });
-      });
+  run_roles<TileLoader, kGrouped ? 160 : 128>(shared, params, [&](int warp) INLINED {
+    consume_tiles(shared, params, warp,
+                  [&](Sums &sums, Ring &ring, const GemmParams &own, Tile)
+                      INLINED { multiply_tile(sums[0], ring, own, warp); });
+  });
 }

@@ -10,9 +10,6 @@ namespace {
 using Format = format::FORMAT;
 using Codes = codes::CODES<Format>;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpLanes;
-constexpr int kChannels = kWarps * kWarpChannels;
 constexpr int kPanelThreads = PANEL_CHANNELS / kWarpChannels * kWarpLanes;
 constexpr int kColumns = TOKENS / 8;
 
@@ -24,8 +21,8 @@ struct Stage {
   } panels[kChannels / PANEL_CHANNELS];
 };
 
-using SharedStorage = TiledStorage<Stage, kWarps>;
-using Rows = TokenRows<TOKENS, kThreads>;
+using SharedStorage = TiledStorage<Stage>;
+using Rows = TokenRows<TOKENS>;
 using Sums = float[kWarpStrips][kColumns][4];
 
 // The warps of a panel copy it.
@@ -33,7 +30,10 @@ DEVICE void fetch_slice(Stage &stage, const GemmParams &params, const Tile &tile
                         int slice) {
   const int panel = int(threadIdx.x) / kPanelThreads, own = int(threadIdx.x) % kPanelThreads * 16;
   const u64 k_block =
-      u64(locate_k_block(params, tile.channel + panel * PANEL_CHANNELS, slice / 2)) + own;
+      u64(locate_k_block(params,
+                         channel_of_tile<kChannels>(params, tile.channel, panel * PANEL_CHANNELS),
+                         slice / 2)) +
+      own;
   auto &target = stage.panels[panel];
 #pragma unroll
   for (int i = 0; i < kSliceBytes<Codes>; i += 16 * kPanelThreads)
@@ -84,9 +84,8 @@ GEMM_PROPERTIES(Codes::kDtype, Format::kDtype, GEMM_MOST_M, Codes::kSmallestGrou
 GEMM_ENTRY(168) {
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
   const int warp = find_warp_index();
-  const Tile tile = locate_tile(params.tiles, blockIdx.x, TOKENS, kChannels);
+  const Tile tile = start_tile<true, TOKENS>(params);
   const KBlocks k_blocks = own_k_blocks(params);
-  prefetch_and_await<true>(params, tile.channel, kChannels);
   const Rows rows(params);
   Sums sums = {};
   run_ring(

@@ -17,14 +17,17 @@
 // The kernel is persistent: blocks take every gridDim.x-th tile, so that loads run on during the
 // output. With several large tiles of tokens, two of a cluster may take neighbouring tiles and each
 // load half of x for both. Or else a cluster has a single tile, and each block a part of K
-// (epilogue.cuh).
+// (cells.cuh).
+//
+// In a grouped GEMM the tiles come from the schedule. x is then copied row by row in the generic
+// proxy, so each consumer has a proxy fence after its wait for `full`.
 //
 // A variant also defines BLOCKS, the number that an SM holds.
 #pragma once
 
 #include "common/pipeline.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/tiles.cuh"
+#include "gemm/sm90/params.h"
 #include "ptx/sm90/tma.cuh"
 #include "ptx/sm90/wgmma.cuh"
 
@@ -53,10 +56,13 @@ constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
 constexpr int kBoxTokens = BOX_ROWS_OF(kTokens);
 
+// A main loop has so many columns, and passes on to a copy with all where the tokens need that.
+constexpr int kLeastWidth = kGrouped && !kTokenRows ? NARROW_WIDTH(COLUMNS) : COLUMNS;
+
 // Operands and the output lie in rows of 128 bytes, swizzled as wgmma_descriptor says.
 constexpr int kRowBytes = 128;
 
-constexpr int kProducerRegisters = kGroups <= 2 ? 40 : 32;
+constexpr int kProducerRegisters = kGrouped && kTokenRows ? 88 : kGroups <= 2 ? 40 : 32;
 constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
 constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
 constexpr int kSpareRegisters =
@@ -65,11 +71,24 @@ constexpr int kConsumerRegisters = kSpareRegisters < 240 ? kSpareRegisters : 240
 
 constexpr int kMostStages = 16;
 
-constexpr bool kStoresDirectly = !STORES_IN_BOXES(kTokenRows, kTokens, kChannels);
+constexpr bool kStoresDirectly = kGrouped || !STORES_IN_BOXES(kTokenRows, kTokens, kChannels);
 
 // Lets the compiler drop what only pairs need from kernels whose tiles are too small for them.
 DEVICE int is_paired(const GemmParams &params) {
-  return kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
+  return !kGrouped && kTokens >= LEAST_PAIRED_TILE ? params.paired : 0;
+}
+
+DEVICE bool splits_k(const GemmParams &params) {
+  return !kGrouped && params.parts.value > 1;
+}
+
+// Then the epilogue takes a stage of the ring after each tile's K blocks (cells.cuh).
+DEVICE bool borrows_stage(const GemmParams &params) {
+  return !splits_k(params) && (params.out.is_fused || !params.out.is_aligned);
+}
+
+DEVICE Channel channel_of(const GemmParams &params, const Tile &tile, int row) {
+  return channel_of_tile<kChannels>(params, tile.channel, row);
 }
 
 using Fragments = float[kFragments][4]; // of a slab
@@ -91,10 +110,10 @@ struct BlockStorage {
   };
   union {
     Buffers ring;
-    float parts[kGroups][kGroupTokens][kGroupChannels + 4];
+    float parts[kTokens][kChannels + 4];
   };
   typename Stage::Rest rests[kStages];
-  EpilogueTerms epilogue_terms[kGroups][kGroupChannels];
+  EpilogueTerms epilogue_terms[kGroups * kGroupChannels];
   PipelineBarriers<kStages> barriers;
 
   static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
@@ -106,6 +125,12 @@ class Cursor : public Pipeline<Storage::kStages> {
 public:
   DEVICE Cursor(Storage &shared, const GemmParams &params)
       : Pipeline<Storage::kStages>(shared.barriers), shared_(shared), params_(params) {}
+
+  DEVICE void await_operands() const {
+    this->await_data();
+    if (kGrouped)
+      ptx::fence_proxy_async();
+  }
 
   DEVICE auto &tiles() const { return shared_.ring.tiles[this->stage()]; }
   DEVICE auto &rest() const { return shared_.rests[this->stage()]; }
@@ -139,16 +164,47 @@ private:
 // tokens starts early enough to end with a whole box, and repeats some results. A residual may be
 // y itself, and must not be added twice.
 template <class Use>
-DEVICE void for_each_tile(const GemmParams &params, Use use) {
-  const bool may_repeat = !kDense || params.dense.residual.data == nullptr;
+DEVICE void for_each_own_tile(const GemmParams &params, Use use) {
+  const bool may_repeat = params.fusion.residual.data == nullptr;
+  const int channels = kChannels >> params.is_gated;
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
-    Tile tile = locate_tile(params.tiles, index, kTokens, kChannels << is_paired(params));
-    tile.channel += is_paired(params) * int(blockIdx.y) * kChannels;
+    Tile tile = locate_tile(params.tiles, index, kTokens, channels << is_paired(params));
+    tile.channel += is_paired(params) * int(blockIdx.y) * channels;
     if (tile.token > 0 && tile.token + kTokens > params.m)
       tile.token -= may_repeat ? int(u32(tile.token + kTokens - params.m) % kBoxTokens) : 0;
-    use(tile);
+    use(params, tile);
   }
+}
+
+// A band is all the channels of one tile of the schedule, whose empty tiles come last. Each is read
+// a tile early, a word in each lane; from shuffles the assembler knows that all lanes agree.
+template <class Use>
+DEVICE void for_each_expert_tile(const Sm90GemmParams &all, Use use) {
+  const TileParams &tiles = all.gemm.tiles;
+  const auto look_up = [&](u32 index) {
+    const int *words = reinterpret_cast<const int *>(all.group.tiles + divide(index, tiles.band));
+    return index < u32(tiles.count) ? ptx::load_fresh(words + lane_in_quad()) : 0;
+  };
+  int next = look_up(blockIdx.x);
+#pragma unroll 1
+  for (u32 index = blockIdx.x;; index += gridDim.x) {
+    const GroupTile own = {from_lane(next, 0), from_lane(next, 1), from_lane(next, 2)};
+    if (own.tokens == 0)
+      return;
+    next = look_up(index + gridDim.x);
+    const int column = int(index - divide(index, tiles.band) * tiles.band.value);
+    use(make_product(all.gemm, all.group, own), Tile{0, column * (kChannels >> all.gemm.is_gated)});
+  }
+}
+
+// Calls use(the tile's product, tile).
+template <class Use>
+DEVICE void for_each_tile(const Sm90GemmParams &all, Use use) {
+  if constexpr (kGrouped)
+    for_each_expert_tile(all, use);
+  else
+    for_each_own_tile(all.gemm, use);
 }
 
 // Every warp calls this once, before it uses a barrier.
@@ -157,111 +213,4 @@ DEVICE void await_barriers(const GemmParams &params) {
     ptx::barrier_cluster<false>();
   else
     ptx::bar_sync<kThreads>(2 + kGroups);
-}
-
-// Makes a Loader for each tile, and calls its load(cursor, K block) in all lanes as soon as that K
-// block's stage is free. Loading a K block takes a warp longer than multiplying one may, so several
-// take turns. More of them than stages could mistake one phase of a barrier for another.
-template <class Loader, class Storage>
-DEVICE void keep_loading(Storage &shared, const Sm90GemmParams &all, int warp) {
-  const GemmParams &params = all.gemm;
-  constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
-  if (warp >= kWarps)
-    return await_barriers(params);
-  const KBlocks k_blocks = own_k_blocks(params);
-  Cursor<Storage> cursor(shared, params);
-  cursor.move_on(warp);
-  int k_block = k_blocks.first + warp;
-  bool is_first = true;
-  for_each_tile(params, [&](const Tile &tile) {
-    const Loader loader(all, tile);
-    if (is_first)
-      await_barriers(params);
-    is_first = false;
-#pragma unroll 1
-    for (; k_block < k_blocks.end; k_block += kWarps, cursor.move_on(kWarps)) {
-      cursor.await_space();
-      ptx::fence_proxy_async();
-      loader.load(cursor, k_block);
-    }
-    k_block -= k_blocks.end - k_blocks.first;
-  });
-}
-
-DEVICE u64 weight_policy(const GemmParams &params) {
-  return params.streams_weights ? ptx::evict_first_policy() : ptx::usual_policy();
-}
-
-template <int kMultiple>
-DEVICE int round_up(int count) {
-  return int((u32(count) + kMultiple - 1) / kMultiple * kMultiple);
-}
-
-// The loads of a tile's x: one box if that holds all tokens, or else as many of kBoxTokens as have
-// any. The other rows are left as they are, and what comes of them is dropped.
-class TokenBoxes {
-public:
-  DEVICE TokenBoxes(const Sm90GemmParams &params, const Tile &tile)
-      : params_(params), first_(tile.token) {
-    const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
-    tokens_ = left <= box ? box : min(round_up<kBoxTokens>(left), kTokens);
-  }
-
-  // That each call of load brings.
-  DEVICE u32 bytes() const { return u32(tokens_) * kRowBytes; }
-
-  DEVICE void load(const char *target, int column, SharedAddress full) const {
-    const SharedAddress start = ptx::shared_address(target);
-    if (is_paired(params_.gemm)) {
-#pragma unroll
-      for (int i = 0; i < kTokens; i += 2 * kBoxTokens)
-        if (const int token = i + int(blockIdx.y) * kBoxTokens; token < tokens_)
-          ptx::tma_load_2d_multicast(start + token * kRowBytes, &params_.x, first_ + token, column,
-                                     full);
-    } else {
-#pragma unroll
-      for (int token = 0; token < kTokens; token += kBoxTokens)
-        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == kBoxTokens))
-          ptx::tma_load_2d(start + token * kRowBytes, &params_.x, first_ + token, column, full,
-                           ptx::usual_policy());
-    }
-  }
-
-private:
-  const Sm90GemmParams &params_;
-  int first_;
-  int tokens_;
-};
-
-// Calls load(warp) in the producer warpgroup and multiply(warp) in the others. `arrivals` fill a
-// stage. kOwnRegisters is what a consumer thread holds besides its sums.
-template <int kOwnRegisters, bool kPacked, class Storage, class Load, class Multiply>
-DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, int arrivals, Load load,
-                      Multiply multiply) {
-  constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
-  const int warp = find_warp_index(), paired = is_paired(params.gemm);
-  if (threadIdx.x == kConsumerThreads + kWarpLanes)
-    ptx::prefetch_tensormap(&params.x);
-  prefetch_and_await<kPacked>(params.gemm, int(blockIdx.x) * kChannels, kChannels);
-  if (warp >= 4 * kGroups) {
-    if constexpr (kMovesRegisters)
-      ptx::setmaxnreg_dec<kProducerRegisters>();
-    return load(warp - 4 * kGroups);
-  }
-  // With a barrier for each lane, the compiler would loop over them, at a fence each.
-  if (warp < 2 && ptx::elect_sync()) {
-    const SharedAddress first =
-        ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
-#pragma unroll
-    for (int stage = 0; stage < Storage::kStages; ++stage)
-      ptx::mbarrier_init(
-          u32(first + stage * sizeof(u64)),
-          warp == 0 ? arrivals : (kEveryLaneArrives ? kConsumerThreads : 4 * kGroups) << paired);
-    ptx::fence_mbarrier_init();
-  }
-  ptx::sync_warp();
-  await_barriers(params.gemm);
-  if constexpr (kMovesRegisters)
-    ptx::setmaxnreg_inc<kConsumerRegisters>();
-  multiply(warp);
 }

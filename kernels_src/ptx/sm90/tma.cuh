@@ -47,6 +47,15 @@ DEVICE void tma_load_2d(SharedAddress target, const void *map, int row, int colu
                : "memory");
 }
 
+// From one of several matrices, which lie a fixed stride apart.
+DEVICE void tma_load_3d(SharedAddress target, const void *map, int layer, int row, int column,
+                        SharedAddress barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+               "l"(map), "r"(column), "r"(row), "r"(layer), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
 // To the same address and barrier in both blocks of a cluster of two.
 DEVICE void tma_load_2d_multicast(SharedAddress target, const void *map, int row, int column,
                                   SharedAddress barrier) {

@@ -57,27 +57,31 @@ DEVICE void wgmma_wait(float (&c)[kFragments][4]) {
 #define PTX_SUMS_16 PTX_PAIR(0)
 #define PTX_SUMS_32 PTX_SUMS_16, PTX_PAIR(2)
 #define PTX_SUMS_64 PTX_SUMS_32, PTX_PAIR(4), PTX_PAIR(6)
-#define PTX_SUMS_96 PTX_SUMS_64, PTX_PAIR(8), PTX_PAIR(10)
+#define PTX_SUMS_80 PTX_SUMS_64, PTX_PAIR(8)
+#define PTX_SUMS_96 PTX_SUMS_80, PTX_PAIR(10)
 #define PTX_SUMS_128 PTX_SUMS_96, PTX_PAIR(12), PTX_PAIR(14)
-#define PTX_SUMS_160 PTX_SUMS_128, PTX_PAIR(16), PTX_PAIR(18)
+#define PTX_SUMS_144 PTX_SUMS_128, PTX_PAIR(16)
+#define PTX_SUMS_160 PTX_SUMS_144, PTX_PAIR(18)
 #define PTX_SUMS_192 PTX_SUMS_160, PTX_PAIR(20), PTX_PAIR(22)
-#define PTX_SUMS_256 PTX_SUMS_192, PTX_PAIR(24), PTX_PAIR(26), PTX_PAIR(28), PTX_PAIR(30)
+#define PTX_SUMS_224 PTX_SUMS_192, PTX_PAIR(24), PTX_PAIR(26)
+#define PTX_SUMS_256 PTX_SUMS_224, PTX_PAIR(28), PTX_PAIR(30)
 #define PTX_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PTX_NAMES_32 PTX_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PTX_NAMES_64 PTX_NAMES_32                                                                  \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PTX_NAMES_96 PTX_NAMES_64                                                                  \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define PTX_NAMES_80 PTX_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define PTX_NAMES_96 PTX_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define PTX_NAMES_128 PTX_NAMES_96                                                                 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PTX_NAMES_160 PTX_NAMES_128                                                                \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define PTX_NAMES_144 PTX_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define PTX_NAMES_160 PTX_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define PTX_NAMES_192 PTX_NAMES_160                                                                \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define PTX_NAMES_256 PTX_NAMES_192                                                                \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110,"        \
-  " %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125,"     \
-  " %126, %127"
+#define PTX_NAMES_224 PTX_NAMES_192                                                                \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define PTX_NAMES_256 PTX_NAMES_224                                                                \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126,"    \
+  " %127"
 #define PTX_PRODUCT(columns, depth, type)                                                          \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k" #depth ".f32." #type "." #type                   \
   " {" PTX_NAMES_##columns "}, "
@@ -129,10 +133,13 @@ struct WgmmaE4m3;
 PTX_DEFINE_COLUMNS(16, (8, 9, 10, 11, 12, 13, 14))
 PTX_DEFINE_COLUMNS(32, (16, 17, 18, 19, 20, 21, 22))
 PTX_DEFINE_COLUMNS(64, (32, 33, 34, 35, 36, 37, 38))
+PTX_DEFINE_COLUMNS(80, (40, 41, 42, 43, 44, 45, 46))
 PTX_DEFINE_COLUMNS(96, (48, 49, 50, 51, 52, 53, 54))
 PTX_DEFINE_COLUMNS(128, (64, 65, 66, 67, 68, 69, 70))
+PTX_DEFINE_COLUMNS(144, (72, 73, 74, 75, 76, 77, 78))
 PTX_DEFINE_COLUMNS(160, (80, 81, 82, 83, 84, 85, 86))
 PTX_DEFINE_COLUMNS(192, (96, 97, 98, 99, 100, 101, 102))
+PTX_DEFINE_COLUMNS(224, (112, 113, 114, 115, 116, 117, 118))
 PTX_DEFINE_COLUMNS(256, (128, 129, 130, 131, 132, 133, 134))
 
 } // namespace ptx

@@ -102,11 +102,12 @@ static cubinet_status plan_grouped_gemm(void *resolved, Plan *plan) {
                        : args->grouping == CUBINET_GROUPING_ENDS ? ROWS_BY_END
                                                                  : ROWS_BY_ID;
   schedule->alignment = args->alignment != 0 ? args->alignment : USUAL_ALIGNMENT;
-  params->gathers = params->scatters = schedule->grouping == ROWS_BY_ID;
-  params->strides.x = x_bytes(args) * args->x_expert_stride;
-  params->strides.x_scales = 4 * args->x_scales_expert_stride;
-  params->strides.y = 2 * args->y_expert_stride;
-  params->gemm.out.is_aligned &= params->strides.y % TENSOR_ALIGNMENT == 0;
+  params->group.gathers = params->group.scatters = params->gemm.out.is_fused =
+      schedule->grouping == ROWS_BY_ID;
+  params->group.strides.x = x_bytes(args) * args->x_expert_stride;
+  params->group.strides.x_scales = 4 * args->x_scales_expert_stride;
+  params->group.strides.y = 2 * args->y_expert_stride;
+  params->gemm.out.is_aligned &= params->group.strides.y % TENSOR_ALIGNMENT == 0;
   return CUBINET_OK;
 }
 
@@ -116,11 +117,10 @@ static cubinet_status bind(const void *given, Plan *plan) {
   GroupedParams *params = plan->launches[1].params;
   schedule->ids.ids = schedule->numbers = args->groups;
   bind_schedule(schedule, args->workspace);
-  bind_projection(&args->w, args->dtype, schedule, params);
   params->gemm.x.data = args->x;
   params->gemm.x_scales.data = args->x_scales.data;
   params->gemm.out.y = args->y;
-  return CUBINET_OK;
+  return bind_projection(&args->w, NULL, args->dtype, schedule, &plan->launches[1]);
 }
 
 static void describe(const void *resolved, const Plan *plan, Explanation *said) {

@@ -1,5 +1,6 @@
 /* The experts of a mixture, in four launches: the schedule; gate and up, from x to the intermediate
- * activations, in the schedule's order; down, from those to each slot's output; and their sum. */
+ * activations, in the schedule's order; down, from those to the outputs, in that order too; and
+ * each token's sum. */
 #include "cubinet/moe.h"
 
 #include "match.h"
@@ -11,7 +12,7 @@ typedef cubinet_moe_args Args;
 
 enum { UP, DOWN, PROJECTIONS };
 
-_Static_assert(2 * (size_t)PARAMS_ALIGNMENT + PROJECTIONS * sizeof(GroupedParams) <=
+_Static_assert(2 * (size_t)PARAMS_ALIGNMENT + PROJECTIONS * sizeof(Sm90GemmParams) <=
                    PLAN_STORAGE_BYTES,
                "a plan has room");
 
@@ -23,9 +24,19 @@ static size_t bytes_of_slots(const Args *args, int width) {
   return 2 * (size_t)slots_of(args) * (size_t)width;
 }
 
+/* The workspace ends with each slot's place in the schedule, the intermediate activations and the
+ * outputs. */
+static size_t place_bytes(const Args *args) {
+  return TENSOR_ALIGNMENT * (size_t)divide_up(slots_of(args), TENSOR_ALIGNMENT / sizeof(int));
+}
+
+static size_t own_bytes(const Args *args) {
+  return place_bytes(args) + bytes_of_slots(args, args->intermediate + args->hidden);
+}
+
 static cubinet_status read_projections(const Args *args, Projection *projections) {
   const cubinet_gemm_args shape = {.dtype = args->dtype, .m = slots_of(args)};
-  projections[UP] = (Projection){"up", &args->up, shape};
+  projections[UP] = (Projection){"up", &args->up, shape, args->gate != NULL};
   projections[DOWN] = (Projection){"down", &args->down, shape};
   projections[UP].gemm.k = projections[DOWN].gemm.n = args->hidden;
   projections[UP].gemm.n = projections[DOWN].gemm.k = args->intermediate;
@@ -112,18 +123,14 @@ static cubinet_status plan_moe(void *resolved, Plan *plan) {
   TRY(plan_projections(projections, PROJECTIONS, &load, plan, &schedule, params));
   schedule->ids.is_int64 = (args->flags & CUBINET_MOE_INT64_IDS) != 0;
   schedule->ids.mapped = args->global_experts;
-  params[UP]->gathers = params[DOWN]->scatters = true;
-  params[UP]->top_k = divisor(args->top_k);
-  params[UP]->is_gated = args->gate != NULL;
-  params[UP]->weight_dtype = args->weights_dtype;
-  params[UP]->gemm.x.stride = 2 * args->x_stride;
-  params[UP]->gemm.dense.function = with_limits(NONLINEARITY_OF(args));
-  reserve(plan, bytes_of_slots(args, args->intermediate) + bytes_of_slots(args, args->hidden));
+  GroupedParams *up = params[UP];
+  up->group.gathers = up->gemm.out.is_fused = true;
+  up->group.top_k = divisor(args->top_k);
+  up->group.weight_dtype = args->weights_dtype;
+  up->gemm.x.stride = 2 * args->x_stride;
+  up->gemm.fusion.function = with_limits(NONLINEARITY_OF(args));
+  reserve(plan, own_bytes(args));
   return plan_sum(args, &schedule->ids, plan);
-}
-
-static int64_t distance(const void *from, const void *to) {
-  return (int64_t)((uintptr_t)to - (uintptr_t)from);
 }
 
 static cubinet_status bind(const void *given, Plan *plan) {
@@ -134,23 +141,23 @@ static cubinet_status bind(const void *given, Plan *plan) {
   sum->ids.ids = schedule->ids.ids = args->ids;
   sum->ids.map = schedule->ids.map = args->expert_map;
   bind_schedule(schedule, args->workspace);
-  bind_projection(&args->up, args->dtype, schedule, up);
-  bind_projection(&args->down, args->dtype, schedule, down);
-  up->gate_w = distance(args->up.w, args->gate);
-  up->gate_w_scales =
-      args->up.packing != 0 ? up->gate_w : distance(args->up.scales.data, args->gate_scales);
-  up->gate_bias = distance(args->up.bias, args->gate_bias);
-  *(args->flags & CUBINET_MOE_WEIGHTS_INPUT ? &up->slot_weights : &sum->weights) = args->weights;
-
-  /* Both lie at the end of the workspace. */
-  char *outputs =
-      (char *)args->workspace + plan->workspace_bytes - bytes_of_slots(args, args->hidden);
+  *(args->flags & CUBINET_MOE_WEIGHTS_INPUT ? &up->group.slot_weights : &sum->weights) =
+      args->weights;
+  char *own = (char *)args->workspace + plan->workspace_bytes - own_bytes(args);
+  char *inner = own + place_bytes(args);
+  sum->places = schedule->places = (int *)own;
   up->gemm.x.data = args->x;
-  down->gemm.x.data = up->gemm.out.y = outputs - bytes_of_slots(args, args->intermediate);
-  sum->outputs = down->gemm.out.y = outputs;
+  down->gemm.x.data = up->gemm.out.y = inner;
+  sum->outputs = down->gemm.out.y = inner + bytes_of_slots(args, args->intermediate);
   sum->addend = args->addend;
   sum->out = args->out;
-  return CUBINET_OK;
+  cubinet_expert_weights gates = args->up;
+  gates.w = args->gate;
+  gates.scales.data = (float *)args->gate_scales;
+  gates.bias = args->gate_bias;
+  TRY(bind_projection(&args->up, args->gate != NULL ? &gates : NULL, args->dtype, schedule,
+                      &plan->launches[1]));
+  return bind_projection(&args->down, NULL, args->dtype, schedule, &plan->launches[2]);
 }
 
 static void describe(const void *resolved, const Plan *plan, Explanation *said) {
@@ -165,8 +172,7 @@ static void describe(const void *resolved, const Plan *plan, Explanation *said) 
 static size_t workspace_bound(const void *resolved, const cubinet_device *device) {
   const Args *args = resolved;
   (void)device;
-  return most_schedule_bytes(args->experts, slots_of(args)) +
-         bytes_of_slots(args, args->intermediate) + bytes_of_slots(args, args->hidden);
+  return most_schedule_bytes(args->experts, slots_of(args)) + own_bytes(args);
 }
 
 const Operator moe_operator = {

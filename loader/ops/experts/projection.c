@@ -93,6 +93,8 @@ static void describe_work(Work *work, const Projection *projection, const Load *
   work->gemm.batch = (int64_t)(used + 0.5F);
   work->gemm.m = (int)(rows + __builtin_sqrtf(rows > 1 ? rows - 1 : 0) / 2 + 0.5F);
   work->problem = gemm_problem(&work->gemm, device->sm_count);
+  work->problem.is_grouped = true;
+  work->problem.sides = projection->is_gated ? 2 : 1;
 }
 
 static int tile_tokens_of(const KernelRow *row) {
@@ -100,22 +102,22 @@ static int tile_tokens_of(const KernelRow *row) {
 }
 
 static GemmLayout lay_out(const Work *work, const KernelRow *row) {
-  GemmLayout layout = {row, .token_tiles = divide_up(work->gemm.m, tile_tokens_of(row)),
-                       .channel_tiles = divide_up(work->gemm.n, properties_of(row)->tile_n.max),
-                       .parts = 1};
-  gemm_sm80.time(&work->problem, &layout);
+  GemmLayout layout = tile_problem(&work->problem, row);
+  backend_of(row)->time(&work->problem, &layout);
   return layout;
 }
 
-/* The tiled kernels add along K in one order, whatever their tile. The narrow ones go by their
- * warps. */
+/* The narrow kernels add along K by their warps. The others of a backend add in one order, whatever
+ * their tile. */
 static const char *obstacle_to(const KernelRow *row, const Work *work) {
   const Load *load = work->load;
   if (load->is_invariant && is_narrow(row))
     return "is not batch-invariant";
   if (work->tile_tokens != 0 && work->tile_tokens != tile_tokens_of(row))
     return "has another tile than the first projection's";
-  return most_tiles(load->experts, load->most_rows, tile_tokens_of(row)) > MOST_GROUP_TILES
+  const int64_t tiles = most_tiles(load->experts, load->most_rows, tile_tokens_of(row));
+  return tiles > MOST_GROUP_TILES ||
+                 tiles * tile_problem(&work->problem, row).channel_tiles > 1 << 30
              ? "cannot take so many rows"
              : NULL;
 }
@@ -133,7 +135,9 @@ static float cost(const KernelRow *row, const void *of_work) { /* NOLINT(misc-no
   const Work *work = of_work;
   if (row == NULL || obstacle_to(row, work) != NULL)
     return INFINITY;
-  const float own = lay_out(work, row).nanoseconds;
+  /* A batch-invariant call keeps to one backend, whatever its rows. */
+  const float handicap = work->load->is_invariant && row->backend == PORTABLE_BACKEND ? 1000 : 1;
+  const float own = handicap * lay_out(work, row).nanoseconds;
   if (work->next == NULL)
     return own;
   work->next->tile_tokens = tile_tokens_of(row);
@@ -154,20 +158,25 @@ static Launch plan_projection(const Projection *projection, const Work *work, co
                               GroupedParams *params) {
   const cubinet_expert_weights *weights = projection->weights;
   GemmLayout layout = lay_out(work, row);
+  const int tiles = most_tiles(work->load->experts, work->load->most_rows, tile_tokens_of(row));
+  const bool reads_weights_once = layout.token_tiles == 1;
   layout.token_tiles = 1;
   fill_gemm_params(&work->problem, &layout, &params->gemm);
-  params->gemm.is_batched = false;
-  params->strides =
-      (ExpertStrides){.w = weights->expert_bytes,
-                      .w_scales = is_packed(&work->gemm) ? weights->expert_bytes
-                                                         : 4 * weights->scales_expert_stride,
-                      .bias = 2 * weights->bias_expert_stride};
-  params->top_k = divisor(1);
-  const int tiles = most_tiles(work->load->experts, work->load->most_rows, tile_tokens_of(row));
-  return (Launch){row,
-                  params,
-                  {(uint32_t)layout.channel_tiles, 1, (uint32_t)tiles},
-                  (uint32_t)(layout.warps > 0 ? 32 * layout.warps : row->threads)};
+  params->gemm.tiles.count = tiles * layout.channel_tiles;
+  params->gemm.gathers_scales = true;
+  params->gemm.streams_weights = reads_weights_once;
+  params->group = (GroupParams){.strides = {.w = weights->expert_bytes,
+                                            .w_scales = is_packed(&work->gemm)
+                                                            ? weights->expert_bytes
+                                                            : 4 * weights->scales_expert_stride,
+                                            .bias = 2 * weights->bias_expert_stride},
+                                .top_k = divisor(1),
+                                .experts = work->load->experts};
+  Launch launch;
+  layout.token_tiles = tiles;
+  backend_of(row)->shape_launch(&work->problem, &layout, &launch);
+  launch.params = params;
+  return launch;
 }
 
 cubinet_status plan_projections(const Projection *projections, int count, const Load *load,
@@ -185,17 +194,18 @@ cubinet_status plan_projections(const Projection *projections, int count, const 
     works[i].tile_tokens = tile_tokens;
     TRY(choose_kernel(&works[i], &row));
     tile_tokens = tile_tokens_of(row);
-    params[i] = store(plan, sizeof **params);
+    params[i] = store(plan, (size_t)row->params_bytes);
     plan->launches[plan->launch_count++] =
         plan_projection(&projections[i], &works[i], row, params[i]);
   }
   TRY(find_helper(row, "schedule", plan->device, &helper));
   plan->launches[0] = (Launch){helper, *schedule, {1, 1, 1}, (uint32_t)helper->threads};
-  **schedule = (ScheduleParams){.ids.experts = load->experts,
-                                .rows = load->most_rows,
-                                .alignment = 1,
-                                .tile_tokens = tile_tokens,
-                                .tile_count = (int)plan->launches[1].grid[2]};
+  **schedule =
+      (ScheduleParams){.ids.experts = load->experts,
+                       .rows = load->most_rows,
+                       .alignment = 1,
+                       .tile_tokens = tile_tokens,
+                       .tile_count = most_tiles(load->experts, load->most_rows, tile_tokens)};
   reserve(plan, sizeof(GroupTile) * (size_t)(*schedule)->tile_count);
   reserve(plan, sizeof(int) * (size_t)load->most_rows);
   return CUBINET_OK;
@@ -206,12 +216,27 @@ void bind_schedule(ScheduleParams *schedule, void *workspace) {
   schedule->slots = (int *)(schedule->tiles + schedule->tile_count);
 }
 
-void bind_projection(const cubinet_expert_weights *weights, cubinet_dtype dtype,
-                     const ScheduleParams *schedule, GroupedParams *params) {
+static int64_t distance(const void *from, const void *to) {
+  return (int64_t)((uintptr_t)to - (uintptr_t)from);
+}
+
+cubinet_status bind_projection(const cubinet_expert_weights *weights,
+                               const cubinet_expert_weights *gates, cubinet_dtype dtype,
+                               const ScheduleParams *schedule, const Launch *launch) {
+  GroupedParams *params = launch->params;
+  const cubinet_expert_weights *first = gates != NULL ? gates : weights;
+  const int64_t to_ups = distance(first->w, weights->w);
   cubinet_gemm_args gemm = {.dtype = dtype};
-  take_weights(&gemm, weights);
+  take_weights(&gemm, first);
   bind_gemm_weights(&gemm, &params->gemm);
-  params->gemm.out.bias = weights->bias;
-  params->tiles = schedule->tiles;
-  params->slots = schedule->slots;
+  params->gemm.out.bias = first->bias;
+  params->gemm.to_ups = (SideParams){
+      .w = to_ups,
+      .header = to_ups,
+      .scales = first->packing != 0 ? to_ups : distance(first->scales.data, weights->scales.data),
+      .bias = distance(first->bias, weights->bias)};
+  params->group.tiles = schedule->tiles;
+  params->group.slots = schedule->slots;
+  const GemmBackend *backend = backend_of(launch->row);
+  return backend->bind != NULL ? backend->bind(launch->row, &params->gemm) : CUBINET_OK;
 }

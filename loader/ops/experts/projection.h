@@ -3,13 +3,13 @@
 #pragma once
 
 #include "cubinet/grouped_gemm.h"
-#include "gemm/grouped/params.h"
 #include "ops/gemm/gemm.h"
 
 typedef struct Projection {
   const char *name; /* of its weights among the arguments */
   const cubinet_expert_weights *weights;
   cubinet_gemm_args gemm; /* of which the caller sets the types, the shape, x and y */
+  bool is_gated;          /* by a second matrix of that shape */
 } Projection;
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): it names a member. */
@@ -43,6 +43,8 @@ size_t most_schedule_bytes(int experts, int rows);
 
 void bind_schedule(ScheduleParams *schedule, void *workspace);
 
-/* Binds the weights, and the schedule that has been bound. */
-void bind_projection(const cubinet_expert_weights *weights, cubinet_dtype dtype,
-                     const ScheduleParams *schedule, GroupedParams *params);
+/* Binds the weights, and the schedule that has been bound. With a gate, `gates` are laid out as
+ * `weights` are; otherwise they are null. */
+cubinet_status bind_projection(const cubinet_expert_weights *weights,
+                               const cubinet_expert_weights *gates, cubinet_dtype dtype,
+                               const ScheduleParams *schedule, const Launch *launch);

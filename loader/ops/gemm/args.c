@@ -139,7 +139,7 @@ cubinet_status resolve_gemm(void *given, bool *is_empty) {
     return FAIL(CUBINET_INVALID_ARGUMENT, "n is %d; with CUBINET_GEMM_GATED it must be even",
                 args->n);
   TRY(resolve_stride("y_stride", &args->y_stride, args->m, y_width(args), 1));
-  return is_dense(args) ? resolve_dense(args) : refuse_dense_options(args);
+  return resolve_fusion(args);
 }
 
 cubinet_status check_gemm_memory(const void *resolved) {

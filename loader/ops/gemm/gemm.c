@@ -26,8 +26,7 @@ static cubinet_status bind(const void *given, Plan *plan) {
   params->out.y = args->y;
   params->out.bias = args->bias;
   params->out.global_scale = args->x_global_scale;
-  if (is_dense(args))
-    params->dense.residual.data = args->residual;
+  params->fusion.residual.data = args->residual;
   if (call->prepares) {
     params->prepare.x.data = args->x;
     params->prepare.input_scales = args->input_scales;

@@ -2,7 +2,7 @@
  * by the time that model.c gives each. */
 #pragma once
 
-#include "gemm/params.h"
+#include "gemm/sm90/params.h"
 #include "operator.h"
 #include "ops/shared/matrix.h"
 #include "ops/shared/packing.h"
@@ -10,19 +10,23 @@
 /* All that the choice depends on. */
 typedef struct GemmProblem {
   const cubinet_gemm_args *args; /* resolved */
+  int n;                         /* of each side */
+  int sides;                     /* 2 with a gate */
   int k;                         /* with the padding of packed weights */
   int group_size;                /* as the table has it */
-  bool has_aligned_y;            /* and residual */
-  int sm_count;                  /* within the budget */
-  int most_cluster;              /* blocks */
+  bool is_grouped;    /* then args has the usual rows of an expert, and a batch of those in use */
+  bool has_aligned_y; /* and residual */
+  int sm_count;       /* within the budget */
+  int most_cluster;   /* blocks */
 } GemmProblem;
 
 typedef struct GemmLayout {
   const KernelRow *row;
   int token_tiles;
-  int channel_tiles; /* of a pair, where blocks are paired */
+  int channel_tiles; /* of a pair, where blocks are paired; each side has its own narrow ones */
+  int width;         /* the tokens that a tile multiplies */
   int parts;         /* of split-K */
-  int warps;         /* of a narrow kernel's block */
+  int warps;         /* of a narrow kernel's block, for each side */
   int stages;        /* of its pipeline, where the host chooses how many to use */
   bool paired;
   float nanoseconds;
@@ -102,10 +106,11 @@ cubinet_status check_gemm_memory(const void *args);
 /* Reads the header of packed weights back, with the context current. */
 cubinet_status check_packed_header(const cubinet_gemm_args *args, void *stream);
 
-/* dense.c */
-cubinet_status resolve_dense(cubinet_gemm_args *args);
-cubinet_status refuse_dense_options(const cubinet_gemm_args *args);
-DenseParams dense_params(const cubinet_gemm_args *args);
+/* fusion.c */
+cubinet_status resolve_fusion(cubinet_gemm_args *args);
+
+/* Completes parameters that have their strides. */
+void fill_fusion_params(const cubinet_gemm_args *args, GemmParams *params);
 
 /* The columns of y, and the bytes of each. */
 static inline int y_width(const cubinet_gemm_args *args) {
@@ -116,18 +121,14 @@ static inline int y_bytes(const cubinet_gemm_args *args) {
   return args->flags & CUBINET_GEMM_FP32_OUT ? 4 : 2;
 }
 
-/* Whether the epilogue does more than that of other weights can. */
-static inline bool is_fused(const cubinet_gemm_args *args) {
-  return args->flags & (CUBINET_GEMM_FP32_OUT | CUBINET_GEMM_GATED) || args->residual != NULL ||
-         args->activation > CUBINET_ACTIVATION_GELU_TANH;
-}
-
 /* plan.c */
 cubinet_status plan_gemm(void *args, Plan *plan);
 size_t most_gemm_workspace(const void *args, const cubinet_device *device);
 
 /* The steps of those that a grouped GEMM takes too. The parameters get no addresses. */
 GemmProblem gemm_problem(const cubinet_gemm_args *args, int sm_count);
+const GemmBackend *backend_of(const KernelRow *row);
+GemmLayout tile_problem(const GemmProblem *problem, const KernelRow *row);
 GemmRequest gemm_request(const GemmProblem *problem);
 void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, GemmParams *params);
 

@@ -55,10 +55,11 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const cubinet_gemm_args *args = problem->args;
   const GemmProperties *kernel = properties_of(layout->row);
   const KernelCosts *costs = pace->costs;
-  const int tile_m = kernel->tile_m.max,
+  const int tile_m = layout->width,
             k_blocks = divide_up(divide_up(problem->k, K_BLOCK), layout->parts);
   const float channels = (float)kernel->tile_n.max, tokens = spread->tokens;
-  const float m = (float)args->m, n = (float)args->n, sms = (float)problem->sm_count;
+  const float m = (float)args->m, n = (float)(problem->n * problem->sides),
+              sms = (float)problem->sm_count;
   const float x_bytes = has_8_bit_x(args) ? 1 : 2, w_bytes = weight_bytes(problem);
   const float w_block = channels * K_BLOCK * w_bytes, x_row = K_BLOCK * x_bytes;
 

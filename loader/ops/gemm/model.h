@@ -17,6 +17,7 @@ typedef struct KernelCosts {
 
 typedef struct GemmCosts {
   KernelCosts gemv, narrow_packed, narrow_fp8, tiled_packed, tiled_fp8, wgmma_packed, wgmma_fp8;
+  KernelCosts narrow_dense, tiled_dense, wgmma_dense, wgmma_int8;
   float memory_rate; /* bytes a ns, for each SM */
   float l2_rate;
   float launch;             /* the part of a start that comes only once */
@@ -30,15 +31,6 @@ typedef struct GemmCosts {
 
 /* In costs.c. Only the fitting script changes them, in its own copy of the library. */
 extern GemmCosts gemm_costs;
-
-/* Those of 16-bit weights are not fitted. They are e4m3's, with twice the steps and half the rate
- * of the tensor cores; the bytes count themselves. int8 W8A8 takes e4m3's as they are. */
-static inline KernelCosts at_16_bits(KernelCosts costs) {
-  costs.step *= 2;
-  costs.product *= 2;
-  costs.token *= 2;
-  return costs;
-}
 
 /* What a backend knows of how a layout runs. */
 typedef struct Pace {

@@ -12,7 +12,7 @@ enum { MOST_SPLIT_BLOCKS = 4 };
 /* What a second launch adds before the main kernel. */
 static const float preparing_nanoseconds = 1000;
 
-static const GemmBackend *backend_of(const KernelRow *row) {
+const GemmBackend *backend_of(const KernelRow *row) {
   static const GemmBackend *const generations[] = {&gemm_sm90};
   for (size_t i = 0; i < sizeof generations / sizeof(GemmBackend *); ++i)
     if (generations[i]->sm == row->backend)
@@ -26,13 +26,20 @@ static bool needs_preparing(const cubinet_gemm_args *args, bool scales_inputs_it
          (args->input_scales != NULL && !scales_inputs_itself);
 }
 
+GemmLayout tile_problem(const GemmProblem *problem, const KernelRow *row) {
+  const int tokens = properties_of(row)->tile_m.max, channels = properties_of(row)->tile_n.max;
+  const int m = problem->args->m, n = problem->n, sides = problem->sides;
+  return (GemmLayout){row, .token_tiles = divide_up(m > 0 ? m : 1, tokens),
+                      .channel_tiles = is_narrow(row) ? sides * divide_up(n, channels)
+                                                      : divide_up(n, channels / sides),
+                      .width = tokens,
+                      .parts = problem->args->k_parts > 0 ? problem->args->k_parts : 1};
+}
+
 static GemmLayout fastest_layout(const GemmProblem *problem, const KernelRow *row) {
   const cubinet_gemm_args *args = problem->args;
   GemmLayout best = {.nanoseconds = INFINITY};
-  GemmLayout next = {
-      row, .token_tiles = divide_up(args->m > 0 ? args->m : 1, properties_of(row)->tile_m.max),
-      .channel_tiles = divide_up(args->n, properties_of(row)->tile_n.max),
-      .parts = args->k_parts > 0 ? args->k_parts : 1};
+  GemmLayout next = tile_problem(problem, row);
   const int64_t tiles = (int64_t)next.token_tiles * next.channel_tiles;
   const int most_blocks = problem->sm_count * (is_narrow(row) ? 2 : MOST_SPLIT_BLOCKS);
   do {
@@ -62,6 +69,7 @@ GemmRequest gemm_request(const GemmProblem *problem) {
                        .n = args->n,
                        .k = problem->k,
                        .group_size = problem->group_size,
+                       .sides = problem->sides,
                        .row_alignment = strides % TENSOR_ALIGNMENT == 0 ? TENSOR_ALIGNMENT : 8};
 }
 
@@ -129,13 +137,14 @@ void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, Gemm
   const cubinet_gemm_args *args = problem->args;
   const int tile_m = properties_of(layout->row)->tile_m.max;
   *params = (GemmParams){.m = args->m,
-                         .n = args->n,
+                         .n = problem->n,
                          .k = problem->k,
                          .k_blocks = divide_up(problem->k, k_block_of(args)),
                          .parts = divisor(layout->parts),
                          .warps = layout->warps,
                          .paired = layout->paired,
-                         .is_batched = args->batch > 1,
+                         .is_batched = args->batch > 1 && !problem->is_grouped,
+                         .is_gated = problem->sides == 2,
                          .x.stride = args->x_stride * dtype_bits(args->x_dtype) / 8,
                          .out = {.stride = y_bytes(args) * args->y_stride,
                                  .channel_scale_stride = is_packed(args),
@@ -144,7 +153,7 @@ void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, Gemm
                                  .activation = args->activation,
                                  .dtype = args->dtype,
                                  .is_aligned = problem->has_aligned_y,
-                                 .partial_stride = 4 * divide_up(args->n, 4)},
+                                 .partial_stride = 4 * divide_up(problem->n, 4)},
                          .tiles = tile_params(layout),
                          /* TMA takes longer to fill a row with zeros than to load one. */
                          .box_tokens = args->m < tile_m ? args->m : BOX_ROWS_OF(tile_m),
@@ -159,8 +168,7 @@ void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, Gemm
     params->out.channel_scale_stride = args->w_scales.row_stride;
   else
     params->w_scales = scale_strides(&args->w_scales);
-  if (is_dense(args))
-    params->dense = dense_params(args);
+  fill_fusion_params(args, params);
 }
 
 static void fill_prepare_params(const GemmProblem *problem, GemmParams *params) {
@@ -190,7 +198,8 @@ static size_t prepared_bytes(const cubinet_gemm_args *args) {
 
 /* The floats of one part of split-K. */
 static size_t part_size(const cubinet_gemm_args *args) {
-  return (size_t)args->m * 4 * (size_t)divide_up(args->n, 4);
+  return (size_t)args->m * (size_t)(args->n / y_width(args)) * 4 *
+         (size_t)divide_up(y_width(args), 4);
 }
 
 static bool is_y_aligned(const cubinet_gemm_args *args) {
@@ -203,6 +212,8 @@ static bool is_y_aligned(const cubinet_gemm_args *args) {
 GemmProblem gemm_problem(const cubinet_gemm_args *args, int sm_count) {
   return (GemmProblem){
       .args = args,
+      .n = y_width(args),
+      .sides = args->n / y_width(args),
       .k = depth_of(args),
       .group_size = args->w_packing != 0 ? 1 << read_tag(args->w_packing).group_shift : K_BLOCK,
       .has_aligned_y = is_y_aligned(args),
@@ -239,10 +250,9 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   plan->main_launch = plan->launch_count;
   plan->launches[plan->launch_count++] = main;
   if (call->combines) {
-    TRY(find_helper(main.row, is_dense(args) ? "combine_dense" : "combine_parts", plan->device,
-                    &helper));
-    add_launch(plan, helper, main.params, args->m, divide_up(args->n, 4 * (int64_t)helper->threads),
-               1);
+    TRY(find_helper(main.row, "combine_parts", plan->device, &helper));
+    add_launch(plan, helper, main.params, args->m,
+               divide_up(problem.n, 4 * (int64_t)helper->threads), 1);
     call->partials_offset = reserve(plan, sizeof(float) * part_size(args) * (size_t)layout.parts);
   }
   return CUBINET_OK;

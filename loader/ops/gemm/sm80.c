@@ -8,8 +8,9 @@ static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
     return method == METHOD_GEMV     ? gemm_costs.gemv
            : method == METHOD_NARROW ? gemm_costs.narrow_packed
                                      : gemm_costs.tiled_packed;
-  const KernelCosts fp8 = method == METHOD_NARROW ? gemm_costs.narrow_fp8 : gemm_costs.tiled_fp8;
-  return has_16_bit_weights(problem->args) && method == METHOD_TILED ? at_16_bits(fp8) : fp8;
+  if (method == METHOD_NARROW)
+    return is_dense(problem->args) ? gemm_costs.narrow_dense : gemm_costs.narrow_fp8;
+  return has_16_bit_weights(problem->args) ? gemm_costs.tiled_dense : gemm_costs.tiled_fp8;
 }
 
 static float time_of(const GemmProblem *problem, const GemmLayout *layout) {
@@ -27,7 +28,7 @@ static float time_of(const GemmProblem *problem, const GemmLayout *layout) {
 
 /* A narrow kernel is tried with each number of warps that it allows. */
 static void time_layout(const GemmProblem *problem, GemmLayout *best) {
-  const int most_warps = is_narrow(best->row) ? best->row->threads / 32 : 0;
+  const int most_warps = is_narrow(best->row) ? best->row->threads / 32 / problem->sides : 0;
   best->warps = most_warps > 0;
   best->nanoseconds = time_of(problem, best);
   for (GemmLayout next = *best; ++next.warps <= most_warps;)
@@ -35,13 +36,18 @@ static void time_layout(const GemmProblem *problem, GemmLayout *best) {
       *best = next;
 }
 
+/* A grouped kernel has the tiles of tokens along z. */
 static void shape_launch(const GemmProblem *problem, GemmLayout *layout, Launch *launch) {
   const uint32_t across = (uint32_t)layout->channel_tiles, down = (uint32_t)layout->token_tiles,
-                 parts = (uint32_t)(layout->parts * batch_of(problem->args));
-  *launch = layout->warps > 0 ? (Launch){layout->row, .grid = {across, parts, down},
-                                         .threads = 32 * (uint32_t)layout->warps}
-                              : (Launch){layout->row, .grid = {across * down, parts, 1},
-                                         .threads = (uint32_t)layout->row->threads};
+                 sides = (uint32_t)problem->sides;
+  const bool is_whole = !problem->is_grouped;
+  const uint32_t parts = is_whole ? (uint32_t)(layout->parts * batch_of(problem->args)) : 1;
+  *launch = layout->warps > 0
+                ? (Launch){layout->row, .grid = {across / sides, parts, down},
+                           .threads = 32 * sides * (uint32_t)layout->warps}
+                : (Launch){layout->row,
+                           .grid = {is_whole ? across * down : across, parts, is_whole ? 1 : down},
+                           .threads = (uint32_t)layout->row->threads};
 }
 
 const GemmBackend gemm_sm80 = {

@@ -121,8 +121,8 @@ def _describe_activations(call: Description, dtype: torch.dtype) -> None:
 
 def _describe(call: Description, options: Options) -> None:
     args = call.args
-    has_fp32_out = options.dtype == torch.float32 and options.format == "dense"
-    dtype = call.require("w").dtype if has_fp32_out else options.dtype
+    has_fp32_out = options.dtype == torch.float32
+    dtype = options.own_dtype if has_fp32_out else options.dtype
     args.dtype = choose("dtype", dtype, SIXTEEN_BITS)
     args.flags = (
         bool(options.global_divides) * capi.GEMM_GLOBAL_DIVIDES
@@ -217,16 +217,16 @@ def gemm(
         x_scale_layout: Of NVFP4 `x_scales`: "linear", "8x4" or "128x4".
         input_scales: `[k]`, of the result's dtype, which multiply `x` first, as AWQ's do.
         alpha: Multiplies the product.
-        activation: None, "relu" or "gelu_tanh"; with a 16-bit or int8 matrix, any of
-            `activation`'s.
-        gated: With such a matrix, "halves" or "interleaved", as for `activation`. The result
-            then has n / 2 columns.
+        activation: None, or any of `activation`'s.
+        gated: "halves" or, with a 16-bit or int8 matrix, "interleaved", as for `activation`. The
+            result then has n / 2 columns. Those must be a multiple of 64 with packed weights, and
+            of 128 with scales of blocks.
         gate_limit: As for `activation`.
         up_limit: The same.
-        residual: With such a matrix, it is added last. It may be `out`.
+        residual: It is added last. It may be `out`.
         out: Where to write the result.
         dtype: Of the result; by default that of `out`, of the packing or of `x`, or else bf16.
-            With 16-bit weights it may be fp32.
+            It may be fp32; the other operands then keep the default.
         sm_budget: The most SMs to plan for; 0 for all.
         dependent_launch: The call may start under the stream's previous kernel (PDL).
 
@@ -245,7 +245,7 @@ def gemm(
         (x, w, bias, w_scales, x_scales, x_zero_points, w_sums, x_global_scale, input_scales,
          residual, NEW if out is None else out),
         (global_divides, x_scale_layout, alpha, activation, gated, gate_limit, up_limit, dtype,
-         sm_budget, dependent_launch, format, packing, n, k),
+         sm_budget, dependent_launch, format, packing, own_dtype, n, k),
         lambda: {"out": ((*x.shape[:-1], n if gated is None else n // 2), dtype)},
     )  # fmt: skip
     return forward_only(new[0] if out is None else out, x, bias, w, residual)
@@ -254,7 +254,8 @@ def gemm(
 _OPERATOR = Operator(
     "gemm",
     capi.GemmArgs,
-    parameters_of(gemm) | {"format": str, "packing": int, "n": int, "k": int},
+    parameters_of(gemm)
+    | {"format": str, "packing": int, "own_dtype": torch.dtype, "n": int, "k": int},
     "out",
     _describe,
     Counts(rows="x residual out", loose="x_scales x_zero_points", fill=_count),

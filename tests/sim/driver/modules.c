@@ -185,20 +185,23 @@ DriverResult cuTensorMapEncodeTiled(DriverTensorMap *map, unsigned type, uint32_
                                     unsigned swizzle, unsigned promotion, unsigned fill) {
   BEGIN_CONTEXT_CALL();
   (void)promotion;
-  REQUIRE(rank == 2 && type <= DRIVER_TENSOR_MAP_DATA_TYPE_UINT16 && steps[0] == 1 &&
-              steps[1] == 1 && interleave == DRIVER_TENSOR_MAP_INTERLEAVE_NONE &&
+  REQUIRE((rank == 2 || (rank == 3 && box[2] == 1 && steps[2] == 1)) &&
+              type <= DRIVER_TENSOR_MAP_DATA_TYPE_UINT16 && steps[0] == 1 && steps[1] == 1 &&
+              interleave == DRIVER_TENSOR_MAP_INTERLEAVE_NONE &&
               swizzle == DRIVER_TENSOR_MAP_SWIZZLE_128B &&
               fill == DRIVER_TENSOR_MAP_FLOAT_OOB_FILL_NONE && box[0] << type == 128,
           NOT_SUPPORTED);
   REQUIRE((uintptr_t)map % 64 == 0 && data != NULL && (uintptr_t)data % 16 == 0 &&
               strides[0] % 16 == 0 && extents[0] > 0 && extents[1] > 0 && box[1] >= 1 &&
-              box[1] <= 256,
+              box[1] <= 256 && (rank == 2 || (extents[2] > 0 && strides[1] % 16 == 0)),
           INVALID_VALUE);
   *(TiledMatrix *)map = (TiledMatrix){.data = data,
                                       .rows = (int64_t)extents[1],
                                       .row_bytes = (int64_t)extents[0] << type,
                                       .stride = (int64_t)strides[0],
                                       .element_bytes = 1U << type,
-                                      .box_rows = box[1]};
+                                      .box_rows = box[1],
+                                      .layers = rank == 3 ? (int64_t)extents[2] : 0,
+                                      .layer_stride = rank == 3 ? (int64_t)strides[1] : 0};
   return DRIVER_SUCCESS;
 }

@@ -28,6 +28,8 @@ typedef struct TiledMatrix {
   int64_t stride;
   uint32_t element_bytes;
   uint32_t box_rows;
+  int64_t layers; /* 0 for a map of two dimensions */
+  int64_t layer_stride;
 } TiledMatrix;
 
 typedef struct Grid {

@@ -32,6 +32,8 @@ Transfer describe_box(Block &block, uint32_t address, const void *map, int row, 
   memcpy(&box.matrix, map, sizeof box.matrix);
   if (box.matrix.data == nullptr)
     fault("the tensor map was not encoded");
+  if (box.matrix.layers != 0)
+    fault("an instruction of two dimensions has a tensor map of three");
   box.count = box.matrix.box_rows * kRowBytes;
   if (address % kRowBytes != 0)
     fault("a box starts at %u, which is no multiple of %u", address, kRowBytes);
@@ -101,6 +103,16 @@ void tma_load_1d(SharedAddress target, const void *source, u32 bytes, SharedAddr
 void tma_load_2d(SharedAddress target, const void *map, int row, int column, SharedAddress barrier,
                  u64 /*policy*/) {
   load_box(*running->block, target, map, row, column, barrier);
+}
+
+void tma_load_3d(SharedAddress target, const void *map, int layer, int row, int column,
+                 SharedAddress barrier, u64 /*policy*/) {
+  TiledMatrix matrix = *static_cast<const TiledMatrix *>(map);
+  if (layer < 0 || layer >= matrix.layers)
+    fault("layer %d is not in the tensor map", layer);
+  matrix.data += layer * matrix.layer_stride;
+  matrix.layers = 0;
+  load_box(*running->block, target, &matrix, row, column, barrier);
 }
 
 void tma_load_2d_multicast(SharedAddress target, const void *map, int row, int column,

@@ -9,6 +9,7 @@
 #include "ptx/vectors.cuh"
 
 #define DEVICE inline
+#define INLINED
 
 using u16 = unsigned short;
 using u32 = unsigned int;

@@ -368,6 +368,9 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
   if (spec->head_dim_v == 0)
     test->spec.head_dim_v = spec->head_dim;
   describe_shape(test);
+  if (format_bits(spec->kv_dtype) == 8 && spec->scales >= PER_CHANNEL) /* a kernel may need them */
+    test->laid.k.scale_mode = test->laid.v.scale_mode =
+        spec->scales == PER_TOKEN ? CUBINET_SCALE_PER_TOKEN : CUBINET_SCALE_PER_CHANNEL;
   if (!match(test, verdict))
     return false;
   make_attention_cache(test, random);

@@ -73,6 +73,11 @@ static void fit_case(const Entry *entry, AttentionSpec *spec) {
     spec->head_dim = property(entry, "head_dim");
   if (spec->head_dim_v == 0)
     spec->head_dim_v = spec->head_dim < widest_v ? spec->head_dim : widest_v;
+  const int least_scales = find_property(&entry->kernel, "scale_mode")->min;
+  if (least_scales == CUBINET_SCALE_PER_TOKEN)
+    spec->scales = PER_TOKEN;
+  else if (least_scales == CUBINET_SCALE_PER_CHANNEL && spec->scales < PER_CHANNEL)
+    spec->scales = one_in(entry->random, 2) ? PER_CHANNEL : PER_TOKEN;
   if (spec->kv_dtype == CUBINET_INT4 && spec->scales == PER_TOKEN)
     spec->scales = PER_CHANNEL;
   if (property(entry, "scale_mode") < CUBINET_SCALE_PER_CHANNEL && spec->scales >= PER_CHANNEL)

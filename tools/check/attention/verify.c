@@ -8,9 +8,9 @@ enum { LARGEST_HEAD_DIM = 1024, POOLED_VALUES = 64, SAMPLED_QUERIES = 3 };
 
 static const double kLseTolerance = 1e-2;
 
-static double row_tolerance(const AttentionSpec *spec) {
+static double tolerance_of(const AttentionSpec *spec) {
   const bool per_channel = format_bits(spec->kv_dtype) < 16 && spec->scales == PER_CHANNEL;
-  return (spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3) * (per_channel ? 2 : 1);
+  return row_tolerance(spec->dtype) * (per_channel ? 2 : 1);
 }
 
 static double *gather_cache(const AttentionCase *test, bool values, int request, int kv_head) {
@@ -46,7 +46,7 @@ typedef struct Row {
 static bool judge(const AttentionCase *test, const Pool *pool, Row row, Verdict *verdict) {
   const double error = pool->difference == 0 ? 0 : sqrt(pool->difference / pool->norm);
   verdict->error = fmax(verdict->error, error);
-  return error <= row_tolerance(&test->spec) ||
+  return error <= tolerance_of(&test->spec) ||
          fail(verdict, "request %d of %d tokens, query %d, head %d: error %.2g in a norm of %.2g",
               row.request, test->spec.lengths[row.request], row.query, row.head, error,
               sqrt(pool->norm));

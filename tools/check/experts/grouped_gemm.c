@@ -94,7 +94,7 @@ static void verify(const GroupedCase *test, Verdict *verdict) {
     const size_t first = row * (size_t)args->y_stride, written = test->experts[row] >= 0 ? n : 0;
     const double error = error_of_row(&test->y, args->dtype, first, right + row * n, (int)written);
     verdict->error = fmax(verdict->error, error);
-    if (!(error <= gemm_tolerance(args->dtype)) ||
+    if (!(error <= row_tolerance(args->dtype)) ||
         !is_untouched(&test->y, first + written, (size_t)args->y_stride - written))
       fail(verdict,
            "row %zu, of expert %d of %d, is wrong: error %.2g with grouping %d, n %d, k %d", row,

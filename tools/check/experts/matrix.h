@@ -1,6 +1,7 @@
 /* Random weights for each of many experts, and the fp64 products with them. */
 #pragma once
 
+#include "check/formats.h"
 #include "check/gemm/check.h"
 
 /* Expert e has a copy of the weights of kind e mod `kinds`. */
@@ -32,10 +33,6 @@ double error_of_row(const Buffer *found, cubinet_dtype dtype, size_t first, cons
 
 /* Whether so many 16-bit values of the host copy were never written. */
 bool is_untouched(const Buffer *buffer, size_t first, size_t count);
-
-static inline double gemm_tolerance(cubinet_dtype dtype) {
-  return dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
-}
 
 /* In moe.c: a few calls of cubinet_moe, with this kernel for both projections unless it is a
  * helper. */

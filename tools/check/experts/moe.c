@@ -146,6 +146,14 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
     cubinet_plan plan = {.size = sizeof plan};
     cubinet_moe_match(&test->args, &gpu.device, &plan);
     result->kernel = main_kernel(&plan).name;
+    result->request =
+        json_pack("{s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:s}", "weight",
+                  cubinet_dtype_name(spec.weights.w_dtype), "group_size", spec.weights.group_size,
+                  "m", spec.args.m, "experts", spec.args.experts, "top_k", spec.args.top_k,
+                  "hidden", spec.weights.k, "intermediate", spec.weights.n, "routing",
+                  spec.routing == EVENLY    ? "even"
+                  : spec.routing == BY_ZIPF ? "zipf"
+                                            : "same");
     const size_t of_expert =
         2 * checkpoint_bytes(test->up.of_kind) + checkpoint_bytes(test->down.of_kind);
     for (int i = 0; i < ROUTINGS; ++i) {

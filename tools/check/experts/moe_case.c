@@ -210,7 +210,7 @@ void verify_moe_case(const MoeCase *test, int most_tokens, Verdict *verdict) {
       right[i % hidden] += outputs[sample * (size_t)args->top_k * hidden + i];
     const double error = error_of_row(&test->out, args->dtype, first, right, args->hidden);
     verdict->error = fmax(verdict->error, error);
-    if (!(error <= 2 * gemm_tolerance(args->dtype)) ||
+    if (!(error <= 2 * row_tolerance(args->dtype)) ||
         !is_untouched(&test->out, first + hidden, (size_t)args->out_stride - hidden))
       fail(verdict,
            "token %zu of %d is wrong: error %.2g with %d of %d experts of %d x %d of %s, "

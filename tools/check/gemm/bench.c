@@ -86,6 +86,5 @@ static bool is_case(const char *name) {
 const Checks gemm_checks = {(const Role[]){{"gemm", check_gemm},
                                            {"prepare", check_prepare},
                                            {"combine_parts", check_combine_parts},
-                                           {"combine_dense", check_combine_dense},
                                            {NULL}},
                             usual_gemm_cases, is_case, bench};

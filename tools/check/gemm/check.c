@@ -55,10 +55,18 @@ static void draw_options(GemmSpec *spec, Random *random) {
     spec->x_dtype = CUBINET_NVFP4;
 }
 
-/* Of dense weights. A residual in y needs gaps of NaN, which a large matrix does not have. */
-static void draw_fusion(GemmSpec *spec, int turn, bool may_batch, Random *random) {
-  spec->gating = (Gating)(turn % 3);
-  spec->n += spec->gating != NOT_GATED ? spec->n % 2 : 0;
+/* The channels of gated weights come in multiples of this. */
+static int gated_multiple(const GemmSpec *spec) {
+  if (spec->w_dtype == CUBINET_E4M3)
+    return spec->w_scales < OF_ROWS ? 2 * FP8_BLOCK : 2;
+  return has_dense_weights(spec) ? 2 : 2 * PANEL_CHANNELS;
+}
+
+/* A residual in y needs gaps of NaN, which a large matrix does not have. */
+static void draw_fusion(GemmSpec *spec, Gating gating, bool may_batch, Random *random) {
+  spec->gating = gating == IN_PAIRS && !has_dense_weights(spec) ? IN_HALVES : gating;
+  if (gating != NOT_GATED)
+    spec->n = (spec->n + gated_multiple(spec) - 1) & -gated_multiple(spec);
   const Curve curve =
       draw_curve(spec->n > 250 ? random_below(random, 90) : 0, spec->gating != NOT_GATED, random);
   spec->activation = curve.kind;
@@ -145,11 +153,12 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
     if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
       spec.x_gap = spec.w_gap = 8;
     run_gemm_case(&spec, random, verdict);
-    if (has_dense_weights(&spec)) {
-      draw_fusion(&spec, i, has_16_bit_weights(&spec) && kernel.features & CUBINET_KERNEL_PORTABLE,
-                  random);
-      run_gemm_case(&spec, random, verdict);
-    }
+    if (gpu.sim != NULL && turn % 2 == 1)
+      continue;
+    draw_fusion(&spec,
+                property_accepts(find_property(&kernel, "sides"), 2) ? (Gating)(i % 3) : NOT_GATED,
+                has_16_bit_weights(&spec) && kernel.features & CUBINET_KERNEL_PORTABLE, random);
+    run_gemm_case(&spec, random, verdict);
   }
 }
 
@@ -207,9 +216,6 @@ void check_combine_parts(int index, Random *random, Verdict *verdict) {
                                512 + parts, 1024, .bias = true, .activation = parts % 3,
                                .k_parts = parts},
                     random, verdict);
-}
-
-void check_combine_dense(int index, Random *random, Verdict *verdict) {
   for (int turn = 0; turn < 3 * (MOST_CLUSTER_BLOCKS - 1); ++turn) {
     const cubinet_dtype dtype = turn % 2 ? CUBINET_FP16 : CUBINET_BF16;
     const int parts = 2 + turn / 3;
@@ -217,8 +223,10 @@ void check_combine_dense(int index, Random *random, Verdict *verdict) {
         dtype, 0, dtype, parts, 512 + 4 * turn + turn % 2, 1024, .bias = true, .k_parts = parts};
     if (turn % 4 == 3)
       spec.w_dtype = spec.x_dtype = CUBINET_INT8;
+    else if (turn % 4 == 1)
+      spec.w_dtype = CUBINET_NVFP4;
     draw_weights(&spec, turn / 4, random);
-    draw_fusion(&spec, turn, false, random);
+    draw_fusion(&spec, (Gating)(turn % 3), false, random);
     run_with_helper(index, spec, random, verdict);
   }
 }

@@ -162,12 +162,22 @@ static double worst_error(const GemmCase *test, size_t product, const void *y) {
   return worst;
 }
 
+/* Some kernels round quantised weights, times their scales, to the activations' 16 bits. An fp32 y
+ * keeps that error, and a gate or a square has it twice. */
+static double tolerance_of(const GemmSpec *spec) {
+  if (has_dense_weights(spec) || spec->x_dtype == CUBINET_E4M3)
+    return spec->fp32_out ? 1e-4 : row_tolerance(spec->dtype);
+  const bool is_product =
+      spec->gating != NOT_GATED || spec->activation == CUBINET_ACTIVATION_RELU_SQUARED;
+  return (is_product ? 2 : 1) * row_tolerance(spec->dtype);
+}
+
 void verify_gemm_case(const GemmCase *test, Verdict *verdict) {
   const GemmSpec *spec = &test->spec;
   uint16_t *y = allocate(test->y.bytes, 1);
   GPU_CALL(cuStreamSynchronize, gpu.stream);
   GPU_CALL(cuMemcpyDtoH_v2, y, test->y.device, test->y.bytes);
-  const double tolerance = spec->fp32_out ? 1e-4 : spec->dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
+  const double tolerance = tolerance_of(spec);
   double error = 0;
   for (int product = 0; product < products_of(spec) && !isnan(error); ++product) {
     const double own = worst_error(test, (size_t)product, y);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "check/busy.h"
+#include "check/formats.h"
 #include "check/operator.h"
 
 enum { TOKENS = 7, HEADS = 5, ROWS = TOKENS * HEADS, LARGEST_HEAD_DIM = 576, GAP = 8 };
@@ -98,7 +99,7 @@ static void run_and_verify(MergeCase *test, int result, Verdict *verdict) {
     const double error = difference == 0 ? 0 : sqrt(difference / norm),
                  lse = *lse_of(test, result, row);
     verdict->error = fmax(verdict->error, error);
-    if (!(error <= (test->args.dtype == CUBINET_BF16 ? 5e-3 : 1e-3)) ||
+    if (!(error <= row_tolerance(test->args.dtype)) ||
         !(lse == sums[row] || fabs(lse - sums[row]) <= 1e-3))
       fail(verdict, "%d parts of %zu channels, row %d: error %.2g, and lse %g for %g",
            test->args.part_count, width, row, error, lse, sums[row]);

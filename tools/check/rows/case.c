@@ -39,7 +39,7 @@ void run_row_case(RowCase *test, Verdict *verdict) {
 
 void verify_rows(const RowCase *test, const Buffer *out, Expected expected, Verdict *verdict) {
   const size_t m = (size_t)expected.m, n = (size_t)expected.n, stride = (size_t)expected.stride;
-  const double tolerance = expected.is_exact ? 0 : expected.dtype == CUBINET_BF16 ? 5e-3 : 1e-3;
+  const double tolerance = expected.is_exact ? 0 : row_tolerance(expected.dtype);
   double *right = allocate(2 * n, sizeof *right), *actual = right + n, difference = 0, norm = 0;
   const size_t step = m / MOST_VERIFIED_ROWS + 1;
   for (size_t row = (m - 1) % step; row < m; row += step) {
@@ -144,6 +144,8 @@ void bench_row_case(const RowBench *family, const char *kernel_name, Random *ran
   for (int i = 1; i < count; ++i)
     family->create(&copies[i], shape, random, &plan);
   result->kernel = main_kernel(&plan).name;
+  result->request = json_pack("{s:i, s:i, s:s}", "m", shape.m, "n", shape.n, "option",
+                              shape.option > 0 ? family->options[shape.option - 1] + 1 : "");
   result->bytes = (double)bytes;
   result->us = time_calls(queue_copy, &(Copies){copies, &result->verdict}, count);
   result->floor_us = time_copy(bytes / 2);

@@ -24,6 +24,8 @@ void tma_load_1d(SharedAddress target, const void *source, u32 bytes, SharedAddr
                  u64 policy);
 void tma_load_2d(SharedAddress target, const void *map, int row, int column, SharedAddress barrier,
                  u64 policy);
+void tma_load_3d(SharedAddress target, const void *map, int layer, int row, int column,
+                 SharedAddress barrier, u64 policy);
 void tma_load_2d_multicast(SharedAddress target, const void *map, int row, int column,
                            SharedAddress barrier);
 void tma_store_2d(const void *map, int row, int column, SharedAddress source);

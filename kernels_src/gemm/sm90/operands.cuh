@@ -1,0 +1,157 @@
+// How the producer of block.cuh loads x, and weights that are not packed.
+#pragma once
+
+#include "gemm/fp8/scales.cuh"
+#include "gemm/sm90/block.cuh"
+
+DEVICE u64 weight_policy(const GemmParams &params) {
+  return params.streams_weights ? ptx::evict_first_policy() : ptx::usual_policy();
+}
+
+template <int kMultiple>
+DEVICE int round_up(int count) {
+  return int((u32(count) + kMultiple - 1) / kMultiple * kMultiple);
+}
+
+// The loads of a tile's x: one box if that holds all tokens, or else as many of kBoxTokens as have
+// any. The other rows are left as they are, and what comes of them is dropped. A grouped GEMM
+// has none.
+class TokenBoxes {
+public:
+  DEVICE TokenBoxes(const Sm90GemmParams &params, const Tile &tile)
+      : params_(params), first_(tile.token) {
+    const int box = params.gemm.box_tokens, left = params.gemm.m - tile.token;
+    tokens_ = left <= box ? box : min(round_up<kBoxTokens>(left), kTokens);
+  }
+
+  // That each call of load brings.
+  DEVICE u32 bytes() const { return kGrouped ? 0 : u32(tokens_) * kRowBytes; }
+
+  DEVICE void load(const char *target, int column, SharedAddress full) const {
+    const SharedAddress start = ptx::shared_address(target);
+    if (is_paired(params_.gemm)) {
+#pragma unroll
+      for (int i = 0; i < kTokens; i += 2 * kBoxTokens)
+        if (const int token = i + int(blockIdx.y) * kBoxTokens; token < tokens_)
+          ptx::tma_load_2d_multicast(start + token * kRowBytes, &params_.x, first_ + token, column,
+                                     full);
+    } else if (!kGrouped) {
+#pragma unroll
+      for (int token = 0; token < kTokens; token += kBoxTokens)
+        if (token == 0 || (token < tokens_ && params_.gemm.box_tokens == kBoxTokens))
+          ptx::tma_load_2d(start + token * kRowBytes, &params_.x, first_ + token, column, full,
+                           ptx::usual_policy());
+    }
+  }
+
+private:
+  const Sm90GemmParams &params_;
+  int first_;
+  int tokens_;
+};
+
+// In a grouped GEMM, the copies of a tile's x. Lane l knows the rows of tokens l, l + 32 and so on.
+// The stage's other rows are left as they are, and what comes of them is dropped.
+template <int kValueBytes>
+class GatheredTokens {
+public:
+  DEVICE explicit GatheredTokens(const GemmParams &params) : params_(params) {
+#pragma unroll
+    for (int i = 0; i < kHeld && kGrouped; ++i)
+      rows_[i] = row_of_x(params, i * kWarpLanes + lane_index());
+  }
+
+  template <class Ring>
+  DEVICE void copy(const Ring &ring, int k_block) const {
+    if (!kGrouped)
+      return;
+    constexpr int kPanels = sizeof(ring.tiles().x) / (kTokens * kRowBytes);
+    const int chunk = lane_index() % 8, byte = k_block * kPanels * kRowBytes + 16 * chunk;
+    const int left = kValueBytes * params_.k - byte;
+    const char *column = params_.x.data + byte;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+#pragma unroll 1
+      for (int first = 0; first < min(params_.m - i * kWarpLanes, kWarpLanes); first += 8)
+#pragma unroll
+        for (int more = 0; more < 8; more += 4) {
+          const int in_eight = more + lane_index() / 8, token = i * kWarpLanes + first + in_eight;
+          const char *source = column + from_lane(rows_[i], first + in_eight) * params_.x.stride;
+          const SharedAddress target =
+              ptx::shared_address(ring.tiles().x) + token * kRowBytes + (chunk ^ in_eight) * 16;
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel)
+            ptx::cp_async(target + panel * kTokens * kRowBytes,
+                          u64(source + i64(panel) * kRowBytes),
+                          token < params_.m && panel * kRowBytes < left);
+        }
+    ptx::cp_async_mbarrier_arrive(ring.full());
+  }
+
+private:
+  static constexpr int kHeld = (kTokens + kWarpLanes - 1) / kWarpLanes;
+
+  const GemmParams &params_;
+  int rows_[kHeld];
+};
+
+// Boxes beyond the last channel are left as they are, and what comes of them is dropped.
+class WeightBoxes {
+public:
+  DEVICE WeightBoxes(const Sm90GemmParams &all, const GemmParams &params, const Tile &tile)
+      : all_(all), params_(params), first_(tile.channel),
+        second_(channel_of(params, tile, kChannels / 2)) {}
+
+  // That each call of load brings.
+  DEVICE u32 bytes() const {
+    const int halves = HAS_TWO_BOXES(kChannels, params_.is_gated) && !has_second() ? 1 : 2;
+    return first_ < params_.n ? u32(halves) * kHalfBytes : 0;
+  }
+
+  DEVICE void load(const char *target, int column, SharedAddress full) const {
+    if (first_ < params_.n)
+      load_box(ptx::shared_address(target), all_.w, first_, column, full);
+    if (HAS_TWO_BOXES(kChannels, params_.is_gated) && has_second())
+      load_box(ptx::shared_address(target) + kHalfBytes, params_.is_gated ? all_.ups : all_.w,
+               second_.index, column, full);
+  }
+
+  // Those of e4m3, with cp.async; see KBlockScales.
+  DEVICE void copy_scales(const float (&target)[2], int k_block) const {
+    const auto copy = [&](const float &scale, Channel channel) {
+      ptx::cp_async_word(ptx::shared_address(&scale),
+                         u64(locate_weight_scale(params_, channel, k_block)),
+                         params_.w_scales.data != nullptr && channel.index < params_.n);
+    };
+    copy(target[0], {0, first_});
+    if (FP8_BLOCK % kChannels != 0)
+      copy(target[1], {0, (first_ | (FP8_BLOCK - 1)) + 1});
+    else if (params_.is_gated)
+      copy(target[1], {1, first_});
+  }
+
+  // The first of a tile's channels that has the second of those scales.
+  static DEVICE int edge(const GemmParams &params, const Tile &tile) {
+    return FP8_BLOCK % kChannels != 0 ? FP8_BLOCK - tile.channel % FP8_BLOCK
+                                      : kChannels >> params.is_gated;
+  }
+
+private:
+  static constexpr u32 kHalfBytes = kChannels / 2 * kRowBytes;
+
+  DEVICE bool has_second() const { return second_.index < params_.n; }
+
+  DEVICE void load_box(SharedAddress target, const TensorMap &map, int row, int column,
+                       SharedAddress full) const {
+    if (kGrouped)
+      ptx::tma_load_3d(target, &map, Product::of(params_).expert, row, column, full,
+                       weight_policy(params_));
+    else
+      ptx::tma_load_2d(target, &map, row, column, full, weight_policy(params_));
+  }
+
+  const Sm90GemmParams &all_;
+  const GemmParams &params_;
+  int first_;
+  Channel second_;
+};

@@ -1,0 +1,93 @@
+// How a block of block.cuh starts, and what its producer does.
+#pragma once
+
+#include "gemm/sm90/operands.cuh"
+
+// Makes a Loader for each tile, and calls its load(cursor, K block) in all lanes as soon as that K
+// block's stage is free. Loading a K block takes a warp longer than multiplying one may, so several
+// take turns. More of them than stages could mistake one phase of a barrier for another.
+template <class Loader, class Storage>
+DEVICE void keep_loading(Storage &shared, const Sm90GemmParams &all, int warp, int arrivals) {
+  constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
+  if (kGrouped || warp >= kWarps)
+    await_barriers(all.gemm);
+  if (warp >= kWarps)
+    return;
+  const KBlocks k_blocks = own_k_blocks(all.gemm);
+  const int end = k_blocks.end + int(borrows_stage(all.gemm));
+  Cursor<Storage> cursor(shared, all.gemm);
+  cursor.move_on(warp);
+  int k_block = k_blocks.first + warp;
+  bool is_first = !kGrouped;
+  for_each_tile(all, [&](const GemmParams &params, const Tile &tile) {
+    const Loader loader(all, params, tile);
+    const GatheredTokens<Loader::kXBytes> gathered(params);
+    if (is_first)
+      await_barriers(params);
+    is_first = false;
+#pragma unroll 1
+    for (; k_block < end; k_block += kWarps, cursor.move_on(kWarps)) {
+      cursor.await_space();
+      ptx::fence_proxy_async();
+      if (k_block < k_blocks.end) {
+        loader.load(cursor, k_block);
+        gathered.copy(cursor, k_block);
+        continue;
+      }
+#pragma unroll 1
+      for (int i = lane_index(); i < arrivals; i += kWarpLanes)
+        cursor.publish();
+    }
+    k_block -= end - k_blocks.first;
+  });
+  ptx::cp_async_commit();
+  ptx::cp_async_wait<0>();
+}
+
+// Runs the producer warpgroup, and calls multiply(warp) in the others. kOwnRegisters is what a
+// consumer thread holds besides its sums. A Loader says how many arrivals fill a stage.
+template <class Loader, int kOwnRegisters, class Storage, class Multiply>
+DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply multiply) {
+  constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
+  const int warp = find_warp_index(), paired = is_paired(params.gemm);
+  const int arrivals = Loader::arrivals(params.gemm) + (kGrouped ? kWarpLanes : 0);
+  if (!Loader::kPacked && threadIdx.x == kConsumerThreads)
+    ptx::prefetch_tensormap(&params.w);
+  if (!kGrouped && threadIdx.x == kConsumerThreads + kWarpLanes)
+    ptx::prefetch_tensormap(&params.x);
+  if (!Loader::kPacked && params.gemm.is_gated && threadIdx.x == kConsumerThreads + 2 * kWarpLanes)
+    ptx::prefetch_tensormap(&params.ups);
+  const int channels = kChannels >> params.gemm.is_gated;
+  prefetch_and_await<Loader::kPacked>(params.gemm, int(blockIdx.x) * channels, channels);
+  if (kGrouped)
+    await_previous_kernel();
+  if (warp >= 4 * kGroups) {
+    if constexpr (kMovesRegisters)
+      ptx::setmaxnreg_dec<kProducerRegisters>();
+    return keep_loading<Loader>(shared, params, warp - 4 * kGroups, arrivals);
+  }
+  // With a barrier for each lane, the compiler would loop over them, at a fence each.
+  if (warp < 2 && ptx::elect_sync()) {
+    const SharedAddress first =
+        ptx::shared_address(warp == 0 ? shared.barriers.full : shared.barriers.empty);
+#pragma unroll
+    for (int stage = 0; stage < Storage::kStages; ++stage)
+      ptx::mbarrier_init(
+          u32(first + stage * sizeof(u64)),
+          warp == 0 ? arrivals : (kEveryLaneArrives ? kConsumerThreads : 4 * kGroups) << paired);
+    ptx::fence_mbarrier_init();
+  }
+  ptx::sync_warp();
+  await_barriers(params.gemm);
+  if constexpr (kMovesRegisters)
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
+  multiply(warp);
+}
+
+// clang-format off
+#define HOPPER_TRAITS(Storage, w, x, least_group)                                                            \
+  KERNEL_TRAITS(.op = GEMM_OPERATOR, .role = GEMM_OPERATOR, .backend = 90,                         \
+                .params_bytes = sizeof(Sm90GemmParams), .threads = kThreads,                       \
+                .shared_bytes = sizeof(Storage), .blocks_per_sm = BLOCKS,                          \
+                .is_dependent_launch = true)                                                       \
+  GEMM_PROPERTIES(w, x, GEMM_MOST_M, least_group, METHOD_WGMMA, kTokens, kChannels, Storage::kStages)

@@ -12,7 +12,7 @@ packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
 packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
-  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 256,$3),$(BRIM)))
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 224 256,$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
   $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\

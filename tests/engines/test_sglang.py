@@ -11,7 +11,7 @@ import torch
 sglang = pytest.importorskip("sglang")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
-from models import NEW_TOKENS, make_checkpoint, prompts  # noqa: E402
+from models import EXPERT_CHECKPOINTS, NEW_TOKENS, make_checkpoint, prompts  # noqa: E402
 from support import DEVICE, ON_GPU  # noqa: E402
 
 if not ON_GPU:
@@ -83,6 +83,16 @@ def test_quantised_checkpoints(tmp_path, operators, weights):
     with engine(checkpoint) as started:
         check(started, checkpoint, prompts(9), tolerance_of(weights))
     assert "gemm" in operators()
+
+
+@pytest.mark.parametrize("name, weights", EXPERT_CHECKPOINTS)
+def test_experts(tmp_path, operators, name, weights):
+    """SGLang takes MXFP4 only in bf16, which has three bits less."""
+    checkpoint = make_checkpoint(tmp_path, name, weights, num_hidden_layers=1)
+    with engine(checkpoint, dtype="bfloat16" if weights == "mxfp4" else "auto") as started:
+        tolerance = 0.16 if weights == "mxfp4" else tolerance_of(weights)
+        check(started, checkpoint, prompts(9), tolerance)
+    assert "moe" in operators()
 
 
 def test_an_encoder(tmp_path, operators):

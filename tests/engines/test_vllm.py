@@ -10,9 +10,8 @@ import torch
 
 vllm = pytest.importorskip("vllm")
 
-from cubinet.plugins.vllm import register  # noqa: E402
 from formats import FORMATS, tolerance_of  # noqa: E402
-from models import NEW_TOKENS, make_checkpoint, prompts, real_checkpoint  # noqa: E402
+from models import EXPERT_CHECKPOINTS, NEW_TOKENS, make_checkpoint, prompts, real_checkpoint  # noqa: E402
 from support import ON_GPU, assert_close, attend, ints, needs_gpu, normal, paged  # noqa: E402
 
 IS_OLDEST = vllm.__version_tuple__[:2] == (0, 26)
@@ -148,36 +147,19 @@ def test_quantised_checkpoints(tmp_path, weights):
         check(llm, checkpoint, prompts(9), tolerance_of(weights))
 
 
-@pytest.fixture
-def with_experts():
-    """The plug-in has registered its usual parts in this process, and does so only once."""
-    from cubinet.plugins.vllm import experts
-
-    with mock.patch.object(experts.RoutedExperts, "_get_quant_method"):
-        register(["experts"])
-        yield experts.Method
-
-
-@pytest.mark.parametrize(
-    "name, weights", [("experts", None), ("gpt-oss", None), ("gpt-oss", "mxfp4")]
-)
-def test_experts(tmp_path, with_experts, name, weights):
+@pytest.mark.parametrize("name, weights", EXPERT_CHECKPOINTS)
+def test_experts(tmp_path, name, weights):
     """vLLM takes MXFP4 only in bf16, which has three bits less."""
     checkpoint = make_checkpoint(tmp_path, name, weights, num_hidden_layers=1)
-    with engine(checkpoint, dtype="bfloat16" if weights else "auto") as llm:
-        assert any(
-            isinstance(getattr(each, "quant_method", None), with_experts)
-            for each in modules_of(llm)
-        )
-        check(llm, checkpoint, prompts(9), 0.16 if weights else 0.02)
+    with engine(checkpoint, dtype="bfloat16" if weights == "mxfp4" else "auto") as llm:
+        methods = [type(getattr(each, "quant_method", None)) for each in modules_of(llm)]
+        assert import_module("cubinet.plugins.vllm.experts").Method in methods
+        check(llm, checkpoint, prompts(9), 0.16 if weights == "mxfp4" else tolerance_of(weights))
 
 
-def test_experts_in_another_format_are_refused(tmp_path, with_experts):
-    checkpoint = make_checkpoint(tmp_path, "experts", "fp8-block", num_hidden_layers=1)
-    with (
-        pytest.raises(ValueError, match="experts: the checkpoint is quantised with fp8"),
-        engine(checkpoint),
-    ):
+def test_experts_with_act_order_are_refused(tmp_path):
+    checkpoint = make_checkpoint(tmp_path, "experts", "gptq-act-order", num_hidden_layers=1)
+    with pytest.raises(ValueError, match="experts: .*act-order"), engine(checkpoint):
         pass
 
 

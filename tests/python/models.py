@@ -122,6 +122,17 @@ class Checkpoint:
         assert (torch.tensor(logprobs) - chosen).abs().max() <= tolerance, (logprobs, chosen)
 
 
+# Those that the engines' plug-ins are tested with: each way to load experts, and each layout.
+EXPERT_CHECKPOINTS = [
+    ("gpt-oss", None),
+    ("gpt-oss", "mxfp4"),
+    *(
+        ("experts", each)
+        for each in (None, "awq", "compressed-int4", "fp8-block", "modelopt-nvfp4")
+    ),
+]
+
+
 def prompts(*lengths):
     """They share their first 20 tokens, for the prefix cache."""
     generator = torch.Generator().manual_seed(0)

@@ -116,6 +116,25 @@ def test_16_bit_weights():
         assert_close(cubinet.gemm(x, w, residual=h, out=h), wanted)
 
 
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize("format", ["int4", "e4m3"])
+def test_quantised_weights_take_a_gate_and_a_residual(format, tokens):
+    x, h, scales = normal(tokens, 256), normal(tokens, 128), uniform(2, 2).add(1) / 32
+    if format == "e4m3":
+        w = normal(256, 256).to(torch.float8_e4m3fn)
+        values, operands = w.double() * scales.double().kron(x.new_ones(128, 128)), {"w_scales": scales}
+    else:
+        codes = torch.randint(-8, 8, (256, 256), device=DEVICE)
+        nibbles = (codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4).to(torch.uint8)
+        w = cubinet.pack(nibbles, x.new_full((1, 256), 1 / 64), format="int4")
+        values, operands = codes.double() / 64, {}
+    gate, up = (x.double() @ values.T).chunk(2, 1)
+    fused = {"activation": "silu", "gated": "halves", "residual": h, **operands}
+    assert_close(cubinet.gemm(x, w, **fused), F.silu(gate) * up + h)
+    wide = cubinet.gemm(x, w, dtype=torch.float32, **operands)
+    torch.testing.assert_close(wide, torch.cat([gate, up], 1).float(), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 def test_a_batch_of_heads_as_mla_absorbs_them(tokens):
     q, w, out = normal(tokens, 3, 192)[..., :128], normal(3, 72, 128) / 8, normal(tokens, 3, 80)
@@ -212,9 +231,9 @@ def test_a_step_compiles_whole():
         (lambda x: cubinet.gemm(x, normal(9, 64), gated="halves"), "must be even"),
         (
             lambda x: cubinet.gemm(
-                x, normal(8, 64).to(torch.float8_e4m3fn), w_scales=uniform(1), residual=normal(2, 8)
+                x, normal(8, 64).to(torch.float8_e4m3fn), w_scales=uniform(1), gated="interleaved"
             ),
-            "only 16-bit",
+            "gates before their ups",
         ),
     ],
 )

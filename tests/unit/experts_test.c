@@ -107,10 +107,6 @@ TEST(a_mixture_ignores_no_field) {
   assert_refused(moe(&args), CUBINET_UNSUPPORTED, "act-order");
 }
 
-static int up_to_power(Random *random, int bits) {
-  return 1 + random_below(random, 1 << random_below(random, bits + 1));
-}
-
 /* Beside the two matrices of activations, the schedule takes a few bytes for each slot and expert.
  */
 TEST(every_mixture_is_served_within_the_workspace_of_a_larger_one) {
@@ -133,8 +129,8 @@ TEST(every_mixture_is_served_within_the_workspace_of_a_larger_one) {
     assert_ok(cubinet_moe_workspace(&args, &device, &bytes));
     assert_in_range(bytes, 0,
                     (size_t)(args.m * args.top_k) *
-                            (size_t)(2 * (args.hidden + args.intermediate) + 6) +
-                        16 * (size_t)args.experts + 16);
+                            (size_t)(2 * (args.hidden + args.intermediate) + 10) +
+                        16 * (size_t)args.experts + 32);
     args.m = 1 + random_below(&random, args.m);
     cubinet_plan plan = {.size = sizeof plan};
     assert_ok(cubinet_moe_match(&args, &device, &plan));

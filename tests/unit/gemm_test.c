@@ -130,8 +130,6 @@ TEST(a_gemm_ignores_no_field) {
   assert_changed(match_gemm, w_stride, 1024, INVALID_ARGUMENT);
   assert_changed(match_gemm, alpha, NAN, INVALID_ARGUMENT);
   assert_changed(match_gemm, activation, 9, INVALID_ARGUMENT);
-  assert_changed(match_gemm, activation, CUBINET_ACTIVATION_SILU, UNSUPPORTED);
-  assert_changed(match_gemm, residual, aligned, UNSUPPORTED);
   assert_changed(match_gemm, batch, 2, UNSUPPORTED);
   assert_changed(match_gemm, k_parts, 9, INVALID_ARGUMENT);
   assert_changed(match_gemm, x_scales, (cubinet_block_scales){aligned}, INVALID_ARGUMENT);
@@ -207,6 +205,23 @@ TEST(the_options_of_16_bit_weights_are_checked) {
   assert_changed(match_gemm, k_parts, 2, UNSUPPORTED);
 }
 
+TEST(the_ups_of_quantised_weights_start_a_block) {
+  for (int n = 64; n <= 512; n += 64) {
+    cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_BF16, .w_dtype = CUBINET_INT4, .n = n, .k = 512};
+    cubinet_gemm_args packed = gemm_of(&pack, 4);
+    pack.w_dtype = CUBINET_E4M3;
+    cubinet_gemm_args fp8 = gemm_of(&pack, 4);
+    packed.flags = fp8.flags = CUBINET_GEMM_GATED;
+    fp8.w_scales = (cubinet_block_scales){aligned, 4, 1};
+    assert_int_equal(match_gemm(&packed), n % 128 == 0 ? CUBINET_OK : CUBINET_UNSUPPORTED);
+    assert_int_equal(match_gemm(&fp8), n % 256 == 0 ? CUBINET_OK : CUBINET_UNSUPPORTED);
+    fp8.w_scales = (cubinet_block_scales){aligned};
+    assert_ok(match_gemm(&fp8));
+    fp8.flags |= CUBINET_GEMM_INTERLEAVED;
+    assert_refused(match_gemm(&fp8), CUBINET_UNSUPPORTED, "gates before their ups");
+  }
+}
+
 TEST(quantising_needs_room_for_every_scale) {
   cubinet_quantize_args args = {
       sizeof args,  .dtype = CUBINET_FP16, .out_dtype = CUBINET_E4M3, .m = 5, .k = 512,
@@ -227,10 +242,6 @@ TEST(quantising_needs_room_for_every_scale) {
   args.scales = (cubinet_block_scales){0};
   assert_changed(launch_quantize, k, 520, UNSUPPORTED);
   assert_changed(launch_quantize, nvfp4_scales, NULL, INVALID_ARGUMENT);
-}
-
-static int up_to_power(Random *random, int bits) {
-  return 1 + random_below(random, 1 << random_below(random, bits + 1));
 }
 
 static cubinet_gemm_args random_gemm(Random *random) {

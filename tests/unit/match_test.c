@@ -147,7 +147,7 @@ TEST(a_short_prompt_is_one_launch) {
   assert_string_equal(role_of(&plan, 0), "schedule");
 }
 
-TEST(scales_of_tokens_keep_a_prompt_on_a_portable_kernel) {
+TEST(scales_of_tokens_take_a_prompt_to_another_hopper_kernel) {
   cubinet_attention_args args = usual_request();
   args.kv_dtype = CUBINET_E4M3;
   args.max_q_len = 1000;
@@ -160,7 +160,7 @@ TEST(scales_of_tokens_keep_a_prompt_on_a_portable_kernel) {
   assert_false(usual.features & CUBINET_KERNEL_PORTABLE);
   args.v.scale_mode = CUBINET_SCALE_PER_TOKEN;
   assert_ok(match_on(&args, model_of(90), &plan));
-  assert_true(main_kernel(&plan).features & CUBINET_KERNEL_PORTABLE);
+  assert_false(main_kernel(&plan).features & CUBINET_KERNEL_PORTABLE);
   args.kernel_name = usual.name;
   assert_refused(match_on(&args, model_of(90), &plan), CUBINET_UNSUPPORTED, "scale_mode");
 }

@@ -31,6 +31,8 @@ static cubinet_attention_args random_request(void) {
                               CUBINET_ATTENTION_BATCH_INVARIANT);
   args.dtype = field(PICK(CUBINET_FP16, CUBINET_BF16));
   args.kv_dtype = field(PICK(0, 0, CUBINET_INT8, CUBINET_E4M3, CUBINET_INT4));
+  if (args.kv_dtype >= CUBINET_INT8 && one_in(&random_source, 3))
+    args.k.scale_mode = args.v.scale_mode = CUBINET_SCALE_PER_TOKEN;
   args.batch = field(1 + random_below(&random_source, (int)PICK(2, 64, 100000)));
   const int64_t kv_heads = PICK(1, 2, 3, 8, 32, 1000);
   args.kv_heads = field(kv_heads);
@@ -77,7 +79,7 @@ static void assert_names_a_field(const char *message) {
   static const char *const fields[] = {"dtype",     "batch",      "_heads",    "head_dim",
                                        "q_per_kv",  "max_kv_len", "page_size", "page_count",
                                        "sm_budget", "_stride",    "on sm_",    "shared memory",
-                                       "window",    "chunk",      "q_len",     "q_count"};
+                                       "window", "chunk", "q_len", "q_count", "scale_mode"};
   for (int i = 0; i < COUNT(fields); ++i)
     if (strstr(message, fields[i]) != NULL)
       return;

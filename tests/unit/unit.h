@@ -9,6 +9,7 @@
 
 #include <cmocka.h>
 
+#include "check/random.h"
 #include "cli/rows.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
@@ -53,6 +54,11 @@ void add_test(struct CMUnitTest test);
   static cubinet_status name(const cubinet_##name##_args *args) {                                  \
     return cubinet_##name(args, NULL);                                                             \
   }
+
+/* From 1 to 2^bits, with each power of two about as likely as another. */
+static inline int up_to_power(Random *random, int bits) {
+  return 1 + random_below(random, 1 << random_below(random, bits + 1));
+}
 
 cubinet_device model_of(int sm);
 

@@ -34,8 +34,9 @@ static cubinet_status predict_one(const Timing *timing, const cubinet_device *de
                                      .n = args.n,
                                      .k = args.k,
                                      .group_size = timing->group_size};
-  if (args.w_dtype != CUBINET_E4M3)
+  if (args.w_dtype != CUBINET_E4M3 && args.w_dtype != args.x_dtype)
     TRY(cubinet_pack_query(&weights, &args.w_packing, &(size_t){0}));
+  args.flags = args.x_dtype == CUBINET_INT8 ? CUBINET_GEMM_ROW_SCALES : 0;
   cubinet_gemm_args resolved;
   Plan plan;
   start_plan(&plan, device, NULL, false);

@@ -7,6 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
+MXFP4_EXPONENTS = 119, 121
+
 
 def _skeleton(folder: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -25,13 +27,15 @@ def random_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
 
 def randomise_quantised(model: Any) -> None:
     """vLLM's dummy weights are near zero, and their integers unset. Real data takes more power."""
-    if {torch.int32, torch.float8_e4m3fn}.isdisjoint(t.dtype for t in model.parameters()):
+    if {torch.int32, torch.uint8, torch.float8_e4m3fn}.isdisjoint(t.dtype for t in model.parameters()):
         raise ValueError("vLLM has made no quantised layer from this config")
     for name, tensor in model.named_parameters():
         if tensor.dtype == torch.int32:
             tensor.random_(-(1 << 31), 1 << 31)
         elif tensor.dtype == torch.float8_e4m3fn:
             tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16) * 5)
+        elif tensor.dtype == torch.uint8:
+            tensor.random_(*(MXFP4_EXPONENTS if "scale" in name else (0, 256)))
         elif "scale" in name:
             tensor.fill_(0.003)
         else:

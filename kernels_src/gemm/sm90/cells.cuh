@@ -85,7 +85,7 @@ private:
   static constexpr int kParts = kRegisters >= 128 ? 3 : 2;
 
   // The same where something is fused. The sums are then still in registers.
-  static constexpr int kFusedCells = kTokens >= 128 && (kDense || kTokens <= 192) ? 4 : 2;
+  static constexpr int kFusedCells = kTokens >= 128 && (kDense || kTokenRows || kTokens <= 144) ? 4 : 2;
   static constexpr int kFusedParts = kTokens >= 128 ? 1 : kParts;
 
   using FusedSums = SideSums<kFusedCells, 4>;

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -57,6 +59,18 @@ def _count(call: Description) -> None:
     call.set(call.args, m=len(call.tensors["x"]))
     call.count(("ids", "weights", "addend", "out"), call.args.m)
     call.is_empty = call.args.m == 0
+
+
+def unfuse(gate_up: Tensor, bias: Tensor | None, is_interleaved: bool) -> dict[str, Any]:
+    """`moe`'s arguments for the experts' fused gates and ups, and their bias."""
+
+    def split(both: Tensor) -> tuple[Tensor, ...]:
+        return (both[:, ::2], both[:, 1::2]) if is_interleaved else tuple(both.chunk(2, 1))
+
+    biases = (None, None) if bias is None else [half.contiguous() for half in split(bias)]
+    return dict(
+        zip(("gate", "up", "gate_bias", "up_bias"), (*split(gate_up), *biases), strict=True)
+    )
 
 
 def moe(

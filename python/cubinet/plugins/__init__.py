@@ -3,8 +3,7 @@ they do nothing more until CUBINET_PLUGIN asks for it."""
 
 import os
 
-USUAL_PARTS = ("attention", "linear")
-PARTS = (*USUAL_PARTS, "experts")
+PARTS = ("attention", "linear", "experts")
 
 
 def chosen_parts() -> list[str]:
@@ -14,7 +13,7 @@ def chosen_parts() -> list[str]:
     if words <= {"0", "false", "no", "off", "none"}:
         return []
     if words <= {"1", "true", "yes", "on", "all"}:
-        return list(USUAL_PARTS)
+        return list(PARTS)
     if words <= set(PARTS):
         return sorted(words)
     raise SystemExit(f"CUBINET_PLUGIN is {text!r}; accepted: 1, 0, or a list of {', '.join(PARTS)}")
@@ -38,8 +37,6 @@ def register_in_sglang() -> None:
     parts = chosen_parts()
     if not parts:
         return
-    if "experts" in parts:
-        raise SystemExit("CUBINET_PLUGIN has experts, which cubinet serves only in vLLM")
     try:
         from cubinet.plugins.sglang import register
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, relu, silu
 
-from cubinet.ops import moe
+from cubinet.ops._moe import moe, unfuse
 
 Curve = Callable[[Tensor], Tensor]
 
@@ -73,12 +73,6 @@ def _prepare(module: Any) -> None:
 _prepare = torch.compiler.disable(_prepare)
 
 
-def _split(both: Tensor, is_interleaved: bool) -> tuple[Tensor, ...]:
-    return tuple(
-        both.unflatten(1, (-1, 2) if is_interleaved else (2, -1)).unbind(1 + is_interleaved)
-    )
-
-
 def run_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -90,20 +84,13 @@ def run_experts(
         w.mT if module.is_transposed else w for w in (getattr(module, name), module.down_proj)
     )
     up_bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    gate = gate_bias = None
-    if module.has_gate:
-        gate, up = _split(up, is_interleaved)
-    if module.has_gate and up_bias is not None:
-        gate_bias, up_bias = (half.contiguous() for half in _split(up_bias, is_interleaved))
+    first = {"gate": None, "up": up, "up_bias": up_bias}
     result = moe(
         hidden_states.to(up.dtype).contiguous(),
         top_k_index.contiguous(),
         top_k_weights.contiguous(),
-        gate,
-        up,
-        down,
-        gate_bias=gate_bias,
-        up_bias=up_bias,
+        down=down,
+        **(unfuse(up, up_bias, is_interleaved) if module.has_gate else first),
         down_bias=module.down_proj_bias if module.has_bias else None,
         activation=activation,
         gate_limit=limit,

@@ -5,6 +5,7 @@ from typing import Any
 from cubinet.plugins.support import refuse
 
 NAME = "cubinet"
+_RESOLVE = "sglang.srt.server_args.ServerArgs.resolve_once"
 
 
 def _choose_backend(arguments: Any) -> None:
@@ -14,6 +15,15 @@ def _choose_backend(arguments: Any) -> None:
             raise refuse("attention", f"the arguments ask for {backend}", "linear")
     if arguments.attention_backend is None:  # a second call finds the arguments sealed
         arguments.attention_backend = NAME
+
+
+def _choose_runner(arguments: Any) -> None:
+    """Others would change the router's results and the weights' layout."""
+    if arguments.moe_runner_backend == "auto":
+        arguments.moe_runner_backend = "triton"
+    elif arguments.moe_runner_backend != "triton":
+        reason = f"the arguments ask for {arguments.moe_runner_backend}"
+        raise refuse("experts", reason, "attention,linear")
 
 
 def _is_invariant() -> bool:
@@ -43,7 +53,11 @@ def register(parts: list[str]) -> None:
         choices.add_attention_backend_choices([NAME])
         choices.add_deterministic_attention_backend_choices([NAME])
         choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
-        target = "sglang.srt.server_args.ServerArgs.resolve_once"
-        HookRegistry.register(target, _choose_backend, HookType.BEFORE)
+        HookRegistry.register(_RESOLVE, _choose_backend, HookType.BEFORE)
+    if "experts" in parts:
+        from cubinet.plugins.sglang.experts import serve_experts
+
+        HookRegistry.register(_RESOLVE, _choose_runner, HookType.BEFORE)
+        serve_experts(_is_invariant)
     if "linear" in parts:
         serve_linear_layers(LinearBase, LinearMethodBase, UnquantizedLinearMethod, _is_invariant)

@@ -1,10 +1,10 @@
-"""MoE experts, in 16 bits or gpt-oss's MXFP4. vLLM keeps its router and its shared experts."""
+"""MoE experts. vLLM keeps its router and its shared experts."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
@@ -12,12 +12,9 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
 
-from cubinet.checkpoints import Scheme, make_experts
-from cubinet.ops import moe
-from cubinet.plugins.support import refuse
+from cubinet.plugins import experts
 
 _MXFP4 = "gpt_oss_mxfp4"
-_MXFP4_BLOCK = 32
 
 # Each with the limit that vLLM gives it unless the layer has one.
 _ACTIVATIONS = {
@@ -29,13 +26,11 @@ _ACTIVATIONS = {
 }
 
 
-def _refusal(layer: Any, quantisation: str | None) -> str | None:
+def _refusal(layer: Any) -> str | None:
     config, activation = layer.moe_config, layer.activation.value
     parallel = config.moe_parallel_config
     if type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts"):
         return f"it is a {type(layer).__name__}, which may do more than a plain layer"
-    if quantisation not in (None, _MXFP4):
-        return f"the checkpoint is quantised with {quantisation}; accepted: none, gpt-oss's MXFP4"
     if activation not in _ACTIVATIONS:
         return f"its activation is {activation}; accepted: {', '.join(_ACTIVATIONS)}"
     if activation != "swigluoai" and (layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta):
@@ -52,26 +47,51 @@ def _refusal(layer: Any, quantisation: str | None) -> str | None:
     return None
 
 
-def _halves(both: Tensor, is_interleaved: bool) -> tuple[Tensor, ...]:
-    return (both[:, ::2], both[:, 1::2]) if is_interleaved else tuple(both.chunk(2, 1))
+def _shard_of(layer: Any) -> experts.Shard:
+    config, (activation, limit) = layer.moe_config, _ACTIVATIONS[layer.activation.value]
+    limit = float(layer.swiglu_limit or limit)
+    return experts.Shard(
+        layer.layer_name,
+        layer.local_num_experts,
+        layer.hidden_size,
+        layer.intermediate_size_per_partition,
+        config.tp_rank,
+        config.tp_size,
+        layer.params_dtype,
+        has_gate=config.is_act_and_mul,
+        is_interleaved=activation == "swiglu_oai",
+        options={"activation": activation, "gate_limit": limit, "up_limit": limit},
+    )
 
 
 class Method(FusedMoEMethodBase):
-    """vLLM's own methods make the parameters, which its loaders know, and then take no part."""
+    """vLLM's own methods make stacked parameters, which its loaders know, and take no more part."""
 
     def __init__(self, config: Any, quantisation: str | None) -> None:
         super().__init__(config)
         self.weight_dtype = quantisation or ""  # gpt-oss's loader asks
+        self._collector: experts.Collector | None = None
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *others: Any, **named: Any
     ) -> tuple[int, int]:
         inner = intermediate_size_per_partition
-        return hidden_size, inner + (-inner % _MXFP4_BLOCK if self.weight_dtype else 0)
+        return hidden_size, inner + (
+            -inner % experts.MXFP4_BLOCK if self.weight_dtype == _MXFP4 else 0
+        )
 
     def create_weights(self, layer: Any, **named: Any) -> None:
-        maker = GptOssMxfp4MoEMethod if self.weight_dtype else UnquantizedFusedMoEMethod
-        maker.create_weights(self, layer, **named)
+        if self.weight_dtype in ("", _MXFP4):
+            maker = GptOssMxfp4MoEMethod if self.weight_dtype else UnquantizedFusedMoEMethod
+            maker.create_weights(self, layer, **named)
+            return
+        config = get_current_vllm_config().model_config.hf_config
+        self._collector = experts.Collector(
+            layer,
+            _shard_of(layer),
+            experts.scheme_of(layer.layer_name, self.weight_dtype, config),
+            lambda _, expert: [layer._map_global_expert_id_to_local_expert_id(expert)],
+        )
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -80,38 +100,14 @@ class Method(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        activation, limit = _ACTIVATIONS[layer.activation.value]
-        limit = float(layer.swiglu_limit or limit)
-        options = {"activation": activation, "gate_limit": limit, "up_limit": limit}
-        self._run = (self._pack if self.weight_dtype else self._bind)(layer, options)
-
-    def _bind(self, layer: Any, options: dict[str, Any]) -> Any:
-        is_interleaved = options["activation"] == "swiglu_oai"
-        gate, up, gate_bias, up_bias = None, layer.w13_weight.data, None, None
-        if self.moe.has_bias:
-            up_bias, options["down_bias"] = layer.w13_bias.data, layer.w2_bias.data
-        if self.moe.is_act_and_mul:
-            gate, up = _halves(up, is_interleaved)
-        if self.moe.is_act_and_mul and up_bias is not None:
-            gate_bias, up_bias = (half.contiguous() for half in _halves(up_bias, is_interleaved))
-        weights = {"gate": gate, "up": up, "down": layer.w2_weight.data}
-        return partial(
-            moe, **weights, gate_bias=gate_bias, up_bias=up_bias, dependent_launch=True, **options
-        )
-
-    def _pack(self, layer: Any, options: dict[str, Any]) -> Any:
-        tensors = {}
-        for own, stored in (("w13", "gate_up_proj"), ("w2", "down_proj")):
-            for suffix, kind in (
-                ("weight", "blocks"),
-                ("weight_scale", "scales"),
-                ("bias", "bias"),
-            ):
-                parameter = getattr(layer, f"{own}_{suffix}")
-                tensors[f"{stored}_{kind}"], parameter.data = parameter.data, parameter.new_empty(0)
-        shape = layer.local_num_experts, layer.hidden_size, layer.intermediate_size_per_partition
-        layer.cubinet = make_experts(tensors, Scheme(), shape, layer.params_dtype, **options)
-        return layer.cubinet
+        if self._collector is not None:
+            self._run = self._collector.finish(layer)
+        elif self.weight_dtype:
+            self._run = experts.pack_gpt_oss(_shard_of(layer), layer, "bias")
+        else:
+            names = "w13_weight", "w2_weight", "w13_bias", "w2_bias"
+            found = (getattr(getattr(layer, name, None), "data", None) for name in names)
+            self._run = experts.bind_16_bits(_shard_of(layer), *found)
 
     def apply(
         self,
@@ -132,10 +128,9 @@ class Method(FusedMoEMethodBase):
 
 
 def _choose_method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Method:
-    quantisation = None if quant_config is None else quant_config.get_name()
-    if reason := _refusal(layer, quantisation):
-        raise refuse(prefix, reason, "1")
-    return Method(moe_config, quantisation)
+    if reason := _refusal(layer):
+        raise experts.refuse_experts(prefix, reason)
+    return Method(moe_config, None if quant_config is None else quant_config.get_name())
 
 
 def serve_experts() -> None:

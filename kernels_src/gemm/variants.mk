@@ -12,7 +12,7 @@ packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
 packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
-  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 224 256,$3),$(BRIM)))
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 128 224 256,$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
   $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
@@ -52,7 +52,7 @@ $(call fp8_hopper,m64n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=1 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m128n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=2 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m128n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=1 BLOCKS=1)
 $(call fp8_hopper,m192n96,TOKEN_ROWS=1 COLUMNS=96 GROUPS=3 SLABS=1 BLOCKS=1)
-$(call fp8_hopper,m192n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=3 SLABS=1 BLOCKS=1)
+$(call fp8_hopper,m192n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=3 SLABS=1 BLOCKS=1 $(BRIM))
 $(call fp8_hopper,m256n128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 SLABS=2 BLOCKS=1)
 
 # e4m3 weights and 16-bit activations. In fp16 the registers hold a tile's products too.
@@ -97,9 +97,11 @@ grouped_hopper = $(call variant_for,90a,grouped_gemm_hopper_$1_$2_m$4,gemm/$3.cu
   GROUPED=1 SLABS=1 $(if $(findstring GROUPS,$5),,COLUMNS=$4 GROUPS=2 BLOCKS=1) $5)
 
 # An expert often has about a power of two of tokens, so a large tile has a few more.
-$(foreach format,fp16 bf16,$(foreach tokens,64 144,\
-  $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,$(tokens),FORMAT=$(format))\
-  $(call grouped_hopper,$(format),$(format),dense/sm90,$(tokens),$(call dense_macros,$(format)))))
+$(foreach format,fp16 bf16,\
+  $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,32,FORMAT=$(format) COLUMNS=32 GROUPS=2 BLOCKS=2 $(BRIM))\
+  $(foreach tokens,64 144,\
+    $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,$(tokens),FORMAT=$(format))\
+    $(call grouped_hopper,$(format),$(format),dense/sm90,$(tokens),$(call dense_macros,$(format)))))
 $(foreach format,fp16 bf16,$(foreach codes,int4 int8 fp4,$(foreach tokens,32 96 144,\
   $(call grouped_hopper,$(codes),$(format),packed/sm90,$(tokens),\
     CODES=$(codes) FORMAT=$(format) $(BRIM)))))

@@ -11,7 +11,7 @@ DECLARE_ROLE(ExpertSum, EXPERT_SUM_ROLE);
 typedef struct ExpertSumParams {
   ExpertIds ids;
   const char *outputs; /* [slots][hidden], in the schedule's order */
-  const int *places;   /* of each slot in that order */
+  const int *places;   /* of each slot in that order; or null, if that is the slots' own */
   const void *weights; /* [slots], or null for 1 */
   const char *addend;  /* or null */
   long long addend_stride;

@@ -36,7 +36,8 @@ KERNEL_ENTRY(ExpertSumParams, 64) {
   await_previous_kernel();
   const u32 token = blockIdx.x, chunk = blockIdx.y * kThreads + threadIdx.x;
   const u32 slot = token * u32(params.top_k) + u32(lane_index());
-  const int place = lane_index() < params.top_k ? ptx::load_fresh(params.places + slot) : 0;
+  const bool has_place = params.places != nullptr && lane_index() < params.top_k;
+  const int place = has_place ? ptx::load_fresh(params.places + slot) : int(slot);
   const bool is_local = lane_index() < params.top_k && expert_of(params.ids, slot) >= 0;
   const float weight = !is_local ? 0
                        : params.weights != nullptr

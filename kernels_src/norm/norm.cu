@@ -153,17 +153,7 @@ DEVICE void finish(Values &values, const NormParams &params, const Share &share,
   store_result<Format>(params.rows, share.piece, values);
 }
 
-} // namespace
-
-KERNEL_TRAITS(.op = "norm", .role = "norm", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(NormParams), .threads = kThreads,
-              .shared_bytes = kThreads / kWarpLanes * sizeof(WarpSums), .blocks_per_sm = 1,
-              .is_dependent_launch = ptx::kHasDependentLaunch)
-KERNEL_PROPERTIES(NormProperties, .dtype = Format::kDtype,
-                  .n = {8, kThreads *PIECES *PIECE_COLUMNS, 8}, .pieces = PIECES)
-
-KERNEL_ENTRY(NormParams, 65536 / kThreads) {
-  await_previous_kernel();
+DEVICE void normalise(const NormParams &params) {
   const RowsParams &rows = params.rows;
   Share shares[PIECES];
   uint4 residuals[PIECES][2] = {}, weights[PIECES][2] = {};
@@ -192,4 +182,30 @@ KERNEL_ENTRY(NormParams, 65536 / kThreads) {
     for_each(values[p], [&](float &value, int, int) { value *= factor; });
     finish(values[p], params, shares[p], weights[p]);
   }
+}
+
+// Most calls run a second copy of the code, without the rare options.
+DEVICE NormParams knowing_plain(const NormParams &params) {
+  NormParams known = params;
+  known.gate = known.bias = nullptr;
+  known.has_fp32_weights = known.centres = 0;
+  known.rows.out_dtype = Format::kDtype;
+  return known;
+}
+
+} // namespace
+
+KERNEL_TRAITS(.op = "norm", .role = "norm", .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(NormParams), .threads = kThreads,
+              .shared_bytes = kThreads / kWarpLanes * sizeof(WarpSums), .blocks_per_sm = 1,
+              .is_dependent_launch = ptx::kHasDependentLaunch)
+KERNEL_PROPERTIES(NormProperties, .dtype = Format::kDtype,
+                  .n = {8, kThreads *PIECES *PIECE_COLUMNS, 8}, .pieces = PIECES)
+
+KERNEL_ENTRY(NormParams, 65536 / kThreads) {
+  await_previous_kernel();
+  if (PIECES == 1 && params.is_plain)
+    normalise(knowing_plain(params));
+  else
+    normalise(params);
 }

@@ -32,8 +32,8 @@ typedef struct NormParams {
   int gate_is_sigmoid; /* otherwise SiLU */
   float weight_offset;
   float epsilon;
-  float share; /* of one column in its group */
-  int unused;
+  float share;  /* of one column in its group */
+  int is_plain; /* an RMS norm to 16 bits, with no gate, no bias and no fp32 weights */
 } NormParams;
 
 KERNEL_STATIC_ASSERT(sizeof(NormParams) == 240, "host and device must agree on the layout");

@@ -10,6 +10,11 @@
 
 namespace {
 
+DEVICE i64 load_integer(const void *array, bool is_int64, u64 index) {
+  return is_int64 ? ptx::load_fresh(static_cast<const i64 *>(array) + index)
+                  : ptx::load_fresh(static_cast<const int *>(array) + index);
+}
+
 using Keys = u32[MOST_EXPERTS];
 
 constexpr u32 kOut = 0; // the key of an expert that is taken, or whose group has lost

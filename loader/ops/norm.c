@@ -133,6 +133,8 @@ static cubinet_status bind(const void *given, Plan *plan) {
   params->gate = args->gate;
   params->weights = args->weights;
   params->bias = args->bias;
+  params->is_plain = args->gate == NULL && args->bias == NULL && !params->has_fp32_weights &&
+                     !params->centres && params->rows.out_dtype == args->dtype;
   return CUBINET_OK;
 }
 

@@ -122,7 +122,10 @@ def test_quantised_weights_take_a_gate_and_a_residual(format, tokens):
     x, h, scales = normal(tokens, 256), normal(tokens, 128), uniform(2, 2).add(1) / 32
     if format == "e4m3":
         w = normal(256, 256).to(torch.float8_e4m3fn)
-        values, operands = w.double() * scales.double().kron(x.new_ones(128, 128)), {"w_scales": scales}
+        values, operands = (
+            w.double() * scales.double().kron(x.new_ones(128, 128)),
+            {"w_scales": scales},
+        )
     else:
         codes = torch.randint(-8, 8, (256, 256), device=DEVICE)
         nibbles = (codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4).to(torch.uint8)

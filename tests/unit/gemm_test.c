@@ -207,7 +207,8 @@ TEST(the_options_of_16_bit_weights_are_checked) {
 
 TEST(the_ups_of_quantised_weights_start_a_block) {
   for (int n = 64; n <= 512; n += 64) {
-    cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_BF16, .w_dtype = CUBINET_INT4, .n = n, .k = 512};
+    cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_BF16, .w_dtype = CUBINET_INT4, .n = n,
+                              .k = 512};
     cubinet_gemm_args packed = gemm_of(&pack, 4);
     pack.w_dtype = CUBINET_E4M3;
     cubinet_gemm_args fp8 = gemm_of(&pack, 4);

@@ -76,10 +76,10 @@ static cubinet_device random_device(void) {
 }
 
 static void assert_names_a_field(const char *message) {
-  static const char *const fields[] = {"dtype",     "batch",      "_heads",    "head_dim",
-                                       "q_per_kv",  "max_kv_len", "page_size", "page_count",
-                                       "sm_budget", "_stride",    "on sm_",    "shared memory",
-                                       "window", "chunk", "q_len", "q_count", "scale_mode"};
+  static const char *const fields[] = {
+      "dtype",     "batch",      "_heads",    "head_dim", "q_per_kv",  "max_kv_len",
+      "page_size", "page_count", "sm_budget", "_stride",  "on sm_",    "shared memory",
+      "window",    "chunk",      "q_len",     "q_count",  "scale_mode"};
   for (int i = 0; i < COUNT(fields); ++i)
     if (strstr(message, fields[i]) != NULL)
       return;

@@ -27,7 +27,9 @@ def random_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
 
 def randomise_quantised(model: Any) -> None:
     """vLLM's dummy weights are near zero, and their integers unset. Real data takes more power."""
-    if {torch.int32, torch.uint8, torch.float8_e4m3fn}.isdisjoint(t.dtype for t in model.parameters()):
+    if {torch.int32, torch.uint8, torch.float8_e4m3fn}.isdisjoint(
+        t.dtype for t in model.parameters()
+    ):
         raise ValueError("vLLM has made no quantised layer from this config")
     for name, tensor in model.named_parameters():
         if tensor.dtype == torch.int32:

@@ -15,8 +15,9 @@ struct alignas(16) StepScales {
 
   DEVICE void store(int token, float of_key, float of_value) {
     const LiftedScale value(of_value);
-    of_keys[token] = of_key;
-    lifts[token] = value.lift;
+    const int place = token / 16 * 16 + token % 8 / 2 * 4 + token % 16 / 8 * 2 + token % 2;
+    of_keys[place] = of_key;
+    lifts[place] = value.lift;
     of_weights[token] = {value.inverse, value.significand};
   }
 
@@ -57,8 +58,11 @@ struct alignas(16) StepScales {
   }
 
 private:
+  // The registers hold only one load at a time, so a lane's numbers of two fragments are adjacent.
   static DEVICE float2 pair_of(const float (&numbers)[kTokens], int fragment) {
-    return *reinterpret_cast<const float2 *>(&numbers[column_of(fragment, 0)]);
+    const float4 both =
+        reinterpret_cast<const float4 *>(numbers)[fragment / 2 * 4 + lane_in_quad()];
+    return fragment % 2 == 0 ? float2{both.x, both.y} : float2{both.z, both.w};
   }
 };
 

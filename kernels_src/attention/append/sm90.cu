@@ -131,6 +131,17 @@ DEVICE const uint4 *store_value_offsets(const AttentionParams &params, SharedSto
   return shared.value_offsets[warp];
 }
 
+// Their tile is free only at the end of the item before. A thread asks for one row.
+DEVICE void prefetch_queries(const AttentionParams &params, const Item &item) {
+  const int row = int(threadIdx.x);
+  if (row < item.rows && HEAD_DIM <= 256)
+    ptx::prefetch_l2(row_address(params.q,
+                                 item.request.first_query + query_in_item(params, item, row),
+                                 head_in_item(params, item, row)),
+                     2 * u32(params.head_dim));
+  ptx::sync_warp();
+}
+
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
   Pipelines pipelines(shared);
   ScheduleReader schedule(params);
@@ -153,6 +164,7 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
     TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
     ScaleFeed scales(params, item);
+    prefetch_queries(params, item);
     pipelines.queries.await_space();
     copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
     pipelines.queries.publish_copies();

@@ -308,7 +308,7 @@ LATENT_PROPERTIES(TILE_ROWS)
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   await_previous_kernel();
   WarpCarry carry;
-  if (kFineScales || params.has_options != 0)
+  if (params.has_options != 0)
     attend_share(knowing_options(params, true, true), carry);
   else
     attend_share(knowing_options(params, false), carry);

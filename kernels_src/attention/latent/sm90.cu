@@ -347,7 +347,7 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   }
   await_previous_kernel();
   GatherCarry carry;
-  if (kFineScales || params.has_options != 0)
+  if (params.has_options != 0)
     attend_share(knowing_options(params, true, true), shared, carry);
   else
     attend_share(knowing_options(params, false), shared, carry);

@@ -34,7 +34,6 @@ using Ring = Cursor<SharedStorage>;
 class TileLoader {
 public:
   static constexpr bool kPacked = false;
-  static constexpr int kXBytes = kValueBytes;
 
   static DEVICE int arrivals(const GemmParams &) { return 1; }
 
@@ -96,7 +95,7 @@ DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, cons
 HOPPER_TRAITS(SharedStorage, Format::kDtype, Format::kDtype, K_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &shared = SharedStorage::of_block();
   run_roles<TileLoader, 96>(shared, params, [&](int warp) {
     consume_tiles(shared, params, warp,
                   [&](Sums &sums, Ring &ring, const GemmParams &own, const Tile &tile) {

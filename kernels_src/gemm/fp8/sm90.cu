@@ -31,7 +31,6 @@ using Ring = Cursor<SharedStorage>;
 class TileLoader {
 public:
   static constexpr bool kPacked = false;
-  static constexpr int kXBytes = 1;
 
   static DEVICE int arrivals(const GemmParams &params) {
     return 2 + params.gathers_scales * kWarpLanes;
@@ -121,22 +120,29 @@ DEVICE void promote(Fragments &sums, Fragments &products, const Stage::Rest &sca
   ptx::pin(sums);
 }
 
+// A warp waits for the next stage while its MMAs run.
 DEVICE void multiply_tile(Sums &sums, Ring &ring, const GemmParams &params, int edge, int warp) {
   const KBlocks k_blocks = own_k_blocks(params);
   Fragments products = {};
+  ring.await_operands();
 #pragma unroll 1
-  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block, ring.move_on()) {
-    ring.await_operands();
+  for (int k_block = k_blocks.first; k_block < k_blocks.end; ++k_block) {
+    const Ring stage = ring;
+    ring.move_on();
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int in_block = warp / 4 * kSlabs + slab;
-      start_mmas(products, ring, in_block);
+      start_mmas(products, stage, in_block);
       promote(
-          sums[slab], products, ring.rest(), params, edge, in_block, warp,
-          [&] { ptx::wgmma_wait<0>(products); },
+          sums[slab], products, stage.rest(), params, edge, in_block, warp,
+          [&] {
+            if (slab == kSlabs - 1 && k_block + 1 < k_blocks.end)
+              ring.await_operands();
+            ptx::wgmma_wait<0>(products);
+          },
           [&] {
             if (slab == kSlabs - 1)
-              ring.release_warp(ring.empty());
+              stage.release_warp(stage.empty());
           });
     }
   }
@@ -185,7 +191,7 @@ DEVICE void multiply_overlapped(Sums &sums, Ring &ring, const GemmParams &params
 HOPPER_TRAITS(SharedStorage, CUBINET_E4M3, CUBINET_E4M3, FP8_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &shared = SharedStorage::of_block();
   run_roles<TileLoader, (kOverlaps ? COLUMNS : COLUMNS / 2) + 40>(shared, params, [&](int warp) {
     consume_tiles(shared, params, warp,
                   [&](Sums &sums, Ring &ring, const GemmParams &own, const Tile &tile) {

@@ -27,7 +27,6 @@ using Ring = Cursor<SharedStorage>;
 class TileLoader {
 public:
   static constexpr bool kPacked = false;
-  static constexpr int kXBytes = 2;
 
   static DEVICE int arrivals(const GemmParams &) { return 2; }
 
@@ -119,7 +118,7 @@ DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params,
 HOPPER_TRAITS(SharedStorage, CUBINET_E4M3, Format::kDtype, FP8_BLOCK)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &shared = SharedStorage::of_block();
   run_roles<TileLoader, kGrouped ? 160 : 128>(shared, params, [&](int warp) {
     consume_tiles(shared, params, warp, [&](Sums &sums, Ring &ring, const GemmParams &own, Tile) {
       multiply_tile(sums[0], ring, own, warp);

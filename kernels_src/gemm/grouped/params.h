@@ -33,7 +33,7 @@ typedef struct ScheduleParams {
   int alignment;
   int tile_tokens;
   int tile_count;
-  int unused;
+  int block_slots; /* that each block lists */
 } ScheduleParams;
 
 /* From one expert's operand to the next. */
@@ -46,7 +46,19 @@ typedef struct ExpertStrides {
   long long y;
 } ExpertStrides;
 
+/* The start of each expert's weights in the next launch. Block x asks L2 for piece x of it. */
+typedef struct NextWeights {
+  const char *w;
+  long long expert_bytes;
+  unsigned piece_bytes;
+  unsigned unused;
+} NextWeights;
+
+/* The portable kernels need no schedule for a single token. `tiles` and `slots` are then null, and
+ * tile z is slot z of `ids`. */
 typedef struct GroupParams {
+  ExpertIds ids;
+  NextWeights next;
   const GroupTile *tiles;
   const int *slots;
   const void *slot_weights; /* which multiply each slot's sums; or null */
@@ -63,5 +75,5 @@ typedef struct GroupedParams {
   GroupParams group;
 } GroupedParams;
 
-KERNEL_STATIC_ASSERT(sizeof(ScheduleParams) == 88 && sizeof(GroupedParams) == 584,
+KERNEL_STATIC_ASSERT(sizeof(ScheduleParams) == 88 && sizeof(GroupedParams) == 640,
                      "host and device must agree on the layout");

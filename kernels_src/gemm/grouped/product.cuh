@@ -27,7 +27,9 @@ struct Product : GemmParams {
 
   // Tokens beyond the last repeat it. After a load from L2 in a divergent loop, the assembler would
   // no longer keep a warp's common values in uniform registers.
-  DEVICE int slot_of(int token) const { return slots[min(token, m - 1)]; }
+  DEVICE int slot_of(int token) const {
+    return slots != nullptr ? slots[min(token, m - 1)] : first;
+  }
 };
 
 DEVICE int row_of_x(const GemmParams &params, int token) {
@@ -55,8 +57,19 @@ DEVICE void move_by(Item *&pointer, i64 bytes) {
 }
 
 DEVICE GroupTile load_tile(const GroupParams &group, u32 index) {
+  if (group.tiles == nullptr) {
+    const int expert = expert_of(group.ids, index);
+    return {expert, int(index), int(expert >= 0)};
+  }
   const uint4 words = ptx::load_fresh(reinterpret_cast<const uint4 *>(group.tiles) + index);
   return {int(words.x), int(words.y), int(words.z)};
+}
+
+// Keeps the memory busy while one launch ends and the next begins.
+DEVICE void prefetch_next(const NextWeights &next, int expert) {
+  if (threadIdx.x == 0 && next.piece_bytes != 0)
+    ptx::prefetch_l2(next.w + expert * next.expert_bytes + blockIdx.x * u64(next.piece_bytes),
+                     next.piece_bytes);
 }
 
 DEVICE Product make_product(const GemmParams &first, const GroupParams &group,
@@ -92,8 +105,10 @@ using EntryParams = GroupedParams;
   static DEVICE void multiply_product(const GemmParams &params);                                   \
   KERNEL_ENTRY(GroupedParams, registers) {                                                         \
     await_previous_kernel();                                                                       \
-    if (const GroupTile tile = load_tile(params.group, blockIdx.z); tile.tokens > 0)               \
+    if (const GroupTile tile = load_tile(params.group, blockIdx.z); tile.tokens > 0) {             \
       multiply_product(make_product(params.gemm, params.group, tile));                             \
+      prefetch_next(params.group.next, tile.expert);                                               \
+    }                                                                                              \
   }                                                                                                \
   static DEVICE void multiply_product(const GemmParams &params)
 #else

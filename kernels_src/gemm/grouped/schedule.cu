@@ -1,8 +1,8 @@
 // Cuts each expert's rows into tiles and, where slots name their experts, sorts the slots into a
-// list. There is one block. The order of an expert's slots may differ from call to call, but no
-// result depends on it.
+// list. Every block counts all slots, and then lists its own share of them. The order of an
+// expert's slots may differ from call to call, but no result depends on it.
 //
-// Shared memory holds three numbers for each expert, and the warps' totals for a running sum. A
+// Shared memory holds four numbers for each expert, and the warps' totals for a running sum. A
 // barrier ends each step.
 #include "common/experts.cuh"
 #include "common/kernel.cuh"
@@ -17,28 +17,31 @@ constexpr int kOwnExperts = MOST_EXPERTS / kThreads; // adjacent ones
 
 struct SharedStorage {
   int counts[MOST_EXPERTS];
+  int listed[MOST_EXPERTS]; // by the blocks before, and then by this one
   int firsts[MOST_EXPERTS];
   int first_tiles[MOST_EXPERTS];
   int of_warps[2][kThreads / kWarpLanes];
 };
 
-// Several loads are in flight before the first is used.
 template <class Use>
-DEVICE void for_each_slot(const ScheduleParams &params, Use use) {
+DEVICE void for_each_slot(const ScheduleParams &params, int begin, int end, Use use) {
   constexpr int kLoads = 8;
 #pragma unroll 1
-  for (int first = int(threadIdx.x); first < params.rows; first += kLoads * kThreads) {
+  for (int first = begin + int(threadIdx.x); first < end; first += kLoads * kThreads) {
     int experts[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i)
-      experts[i] = first + i * kThreads < params.rows
-                       ? expert_of(params.ids, u32(first + i * kThreads))
-                       : -1;
+    find_experts(experts, params.ids, u32(first), kThreads, u32(end));
 #pragma unroll
     for (int i = 0; i < kLoads; ++i)
       if (experts[i] >= 0)
         use(first + i * kThreads, experts[i]);
   }
+}
+
+DEVICE void count_slots(SharedStorage &shared, const ScheduleParams &params, int begin, int end) {
+  for_each_slot(params, begin, end, [&](int, int expert) {
+    ptx::red_add_one(ptx::shared_address(&shared.counts[expert]));
+  });
+  ptx::sync_block();
 }
 
 // Numbers outside the matrix are cut off at its ends.
@@ -50,6 +53,7 @@ DEVICE void read_ranges(SharedStorage &shared, const ScheduleParams &params) {
     const int before = params.grouping == ROWS_BY_END && expert > 0 ? number(expert - 1) : 0;
     const int first = (before + params.alignment - 1) / params.alignment * params.alignment;
     shared.firsts[expert] = first;
+    shared.listed[expert] = 0;
     shared.counts[expert] = params.grouping == ROWS_BY_ID ? 0 : max(number(expert) - first, 0);
   }
 }
@@ -99,11 +103,15 @@ KERNEL_ENTRY(ScheduleParams, 64) {
   await_previous_kernel();
   read_ranges(shared, params);
   ptx::sync_block();
-  if (sorts) {
-    for_each_slot(params, [&](int, int expert) {
-      ptx::red_add_one(ptx::shared_address(&shared.counts[expert]));
-    });
+  const int begin = min(int(blockIdx.x) * params.block_slots, params.rows);
+  if (begin > 0) {
+    count_slots(shared, params, 0, begin);
+    for (int expert = int(threadIdx.x); expert < params.ids.experts; expert += kThreads)
+      shared.listed[expert] = shared.counts[expert];
     ptx::sync_block();
+  }
+  if (sorts) {
+    count_slots(shared, params, begin, params.rows);
     sum_before(shared.firsts, shared.of_warps[0], params.ids.experts,
                [&](int expert) { return shared.counts[expert]; });
   }
@@ -113,15 +121,17 @@ KERNEL_ENTRY(ScheduleParams, 64) {
                params.tile_count);
   });
   ptx::sync_block();
-  for (int tile = int(threadIdx.x); tile < params.tile_count; tile += kThreads)
+  for (int tile = int(threadIdx.x); blockIdx.x == 0 && tile < params.tile_count; tile += kThreads)
     params.tiles[tile] = find_tile(shared, params, tile);
   if (!sorts)
     return;
-  ptx::sync_block();
-  for_each_slot(params, [&](int slot, int expert) {
-    const int place = int(ptx::atom_shared_add_one(ptx::shared_address(&shared.firsts[expert])));
-    params.slots[place] = slot;
-    if (params.places != nullptr)
-      params.places[slot] = place;
-  });
+  for_each_slot(params, begin, min(begin + params.block_slots, params.rows),
+                [&](int slot, int expert) {
+                  const int place =
+                      shared.firsts[expert] +
+                      int(ptx::atom_shared_add_one(ptx::shared_address(&shared.listed[expert])));
+                  params.slots[place] = slot;
+                  if (params.places != nullptr)
+                    params.places[slot] = place;
+                });
 }

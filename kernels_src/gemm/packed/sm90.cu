@@ -23,7 +23,6 @@ using Ring = Cursor<SharedStorage>;
 class TileLoader {
 public:
   static constexpr bool kPacked = true;
-  static constexpr int kXBytes = 2;
 
   static DEVICE int arrivals(const GemmParams &) { return 1; }
 
@@ -74,7 +73,7 @@ DEVICE void multiply_tile(Fragments &sums, Ring &ring, const GemmParams &params,
 HOPPER_TRAITS(SharedStorage, Codes::kDtype, Format::kDtype, Codes::kSmallestGroup)
 
 KERNEL_ENTRY(Sm90GemmParams, kRegisters) {
-  auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
+  auto &shared = SharedStorage::of_block();
   run_roles<TileLoader, kGrouped ? 160 : 128>(shared, params, [&](int warp) INLINED {
     consume_tiles(shared, params, warp,
                   [&](Sums &sums, Ring &ring, const GemmParams &own, Tile)

@@ -62,7 +62,10 @@ constexpr int kLeastWidth = kGrouped && !kTokenRows ? NARROW_WIDTH(COLUMNS) : CO
 // Operands and the output lie in rows of 128 bytes, swizzled as wgmma_descriptor says.
 constexpr int kRowBytes = 128;
 
-constexpr int kProducerRegisters = kGrouped && kTokenRows ? 88 : kGroups <= 2 ? 40 : 32;
+constexpr int kProducerRegisters = kGrouped && kTokenRows     ? 88
+                                   : kGrouped && kTokens > 64 ? 56
+                                   : kGroups <= 2             ? 40
+                                                              : 32;
 constexpr int kEvenRegisters = 65536 / (BLOCKS * kThreads) / 8 * 8;
 constexpr int kRegisters = kEvenRegisters < 168 ? kEvenRegisters : 168;
 constexpr int kSpareRegisters =
@@ -116,6 +119,12 @@ struct BlockStorage {
   EpilogueTerms epilogue_terms[kGroups * kGroupChannels];
   PipelineBarriers<kStages> barriers;
 
+  // The largest tiles of upcast weights have no register for the address.
+  static DEVICE BlockStorage &of_block() {
+    return *reinterpret_cast<BlockStorage *>(COLUMNS >= 224 && !kDense ? ptx::shared_memory()
+                                                                       : ptx::held_shared_memory());
+  }
+
   static_assert(sizeof(typename Stage::Tiles) % 1024 == 0 && kStages >= 3);
 };
 
@@ -149,7 +158,7 @@ public:
       ptx::mbarrier_arrive_cluster(ptx::mapa(barrier, kEveryLaneArrives ? 0 : u32(lane_index())));
     if (is_paired(params_) && kEveryLaneArrives)
       ptx::mbarrier_arrive_cluster(ptx::mapa(barrier, 1));
-    if (!is_paired(params_) && (kEveryLaneArrives || lane_index() == 0))
+    if (!is_paired(params_) && (kEveryLaneArrives || ptx::elect_sync()))
       ptx::mbarrier_arrive(barrier);
   }
 

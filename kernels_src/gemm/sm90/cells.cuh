@@ -12,6 +12,12 @@
 
 #include "gemm/sm90/roles.cuh"
 
+// Of a group's channels, the one whose terms a thread loads. Where they are the MMAs' rows, a warp
+// has its own 16 in each half of its lanes.
+DEVICE int channel_of_terms(int thread) {
+  return kTokenRows ? thread % kGroupChannels : thread / kWarpLanes * 16 + thread % 16;
+}
+
 class ConsumerWarp {
 protected:
   DEVICE ConsumerWarp(int warp, const Tile &tile)
@@ -55,8 +61,8 @@ public:
 #pragma unroll 1
     for (int first = 0; first < tokens_; first += span) {
       sync_consumers();
-      if (thread() < kGroupChannels)
-        shared_.epilogue_terms[group_ * kGroupChannels + thread()] = own;
+      if (kTokenRows ? thread() < kGroupChannels : thread() % kWarpLanes < 16)
+        shared_.epilogue_terms[group_ * kGroupChannels + channel_of_terms(thread())] = own;
       lay_sums(rows, sums, first, min(tokens_ - first, span));
       if (splits)
         ptx::barrier_cluster<true>();
@@ -85,7 +91,8 @@ private:
   static constexpr int kParts = kRegisters >= 128 ? 3 : 2;
 
   // The same where something is fused. The sums are then still in registers.
-  static constexpr int kFusedCells = kTokens >= 128 && (kDense || kTokenRows || kTokens <= 144) ? 4 : 2;
+  static constexpr int kFusedCells =
+      kTokens >= 128 && (kDense || kTokenRows || kTokens <= 144) ? 4 : 2;
   static constexpr int kFusedParts = kTokens >= 128 ? 1 : kParts;
 
   using FusedSums = SideSums<kFusedCells, 4>;

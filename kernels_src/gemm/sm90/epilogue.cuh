@@ -16,8 +16,30 @@ public:
       : ConsumerWarp(warp, tile), shared_(shared), all_(all), params_(params) {}
 
   DEVICE void finish(Sums &y, Tile tile, EpilogueTerms own) const {
-    EpilogueTerms *terms = shared_.epilogue_terms + group_ * kGroupChannels;
     (kTokenRows ? tile.token : tile.channel) += group_ * kGroupRows;
+    if constexpr (kTokenRows)
+      apply_to_columns(y, own);
+    else
+      apply_to_rows(y[0], own);
+    if (params_.out.activation != CUBINET_ACTIVATION_NONE && !kGrouped)
+#pragma unroll
+      for (auto &slab : y)
+        activate(slab, params_.out.activation);
+    if (params_.out.dtype == CUBINET_FP16)
+      put<format::fp16>(y, tile);
+    else
+      put<format::bf16>(y, tile);
+    if (!kStoresDirectly)
+      ptx::fence_proxy_async();
+    if (kTokenRows)
+      sync_group();
+    if (!kStoresDirectly && thread() == 0)
+      store_boxes(tile);
+  }
+
+private:
+  DEVICE void apply_to_columns(Sums &y, EpilogueTerms own) const {
+    EpilogueTerms *terms = shared_.epilogue_terms + group_ * kGroupChannels;
     if (thread() < kGroupChannels)
       terms[thread()] = own;
     if (!kStoresDirectly && thread() == 0)
@@ -29,22 +51,19 @@ public:
       const EpilogueTerms of_item = terms[place_of(slab, fragment, i % 4).channel];
       y[slab][fragment][i % 4] = fmaf(y[slab][fragment][i % 4], of_item.factor, of_item.bias);
     }
-    if (params_.out.activation != CUBINET_ACTIVATION_NONE && !kGrouped)
-#pragma unroll
-      for (auto &slab : y)
-        activate(slab, params_.out.activation);
-    if (params_.out.dtype == CUBINET_FP16)
-      put<format::fp16>(y, tile);
-    else
-      put<format::bf16>(y, tile);
-    if (!kStoresDirectly)
-      ptx::fence_proxy_async();
-    sync_group();
-    if (!kStoresDirectly && thread() == 0)
-      store_boxes(tile);
   }
 
-private:
+  DEVICE void apply_to_rows(Fragments &y, EpilogueTerms own) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const float factor = from_lane(own.factor, quad() + 8 * side),
+                  bias = from_lane(own.bias, quad() + 8 * side);
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i)
+        y[i / 2][2 * side + i % 2] = fmaf(y[i / 2][2 * side + i % 2], factor, bias);
+    }
+  }
+
   // The buffer is [panels][tokens][64 channels].
   DEVICE SharedAddress row_address(int panel, int token) const {
     return ptx::shared_address(shared_.ring.outputs[group_]) +
@@ -138,7 +157,7 @@ DEVICE void consume_tiles(Storage &shared, const Sm90GemmParams &all, int warp, 
     ptx::prefetch_tensormap(&all.y);
   Cursor<Storage> ring(shared, all.gemm);
   for_each_tile(all, [&](const GemmParams &params, const Tile &tile) INLINED {
-    const int row = (kTokenRows ? 0 : warp / 4 * kGroupRows) + thread % kGroupChannels;
+    const int row = (kTokenRows ? 0 : warp / 4 * kGroupRows) + channel_of_terms(thread);
     const EpilogueInputs inputs(params, channel_of(params, tile, row));
     Sums sums = {};
     multiply(sums, ring, params, tile);

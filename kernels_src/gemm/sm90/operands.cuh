@@ -50,49 +50,58 @@ private:
   int tokens_;
 };
 
-// In a grouped GEMM, the copies of a tile's x. Lane l knows the rows of tokens l, l + 32 and so on.
-// The stage's other rows are left as they are, and what comes of them is dropped.
-template <int kValueBytes>
+// In a grouped GEMM, the copies of a tile's x, which all of the producer's threads share. The
+// stage's other rows are left as they are, and what comes of them is dropped.
 class GatheredTokens {
 public:
   DEVICE explicit GatheredTokens(const GemmParams &params) : params_(params) {
+    const Product &product = Product::of(params);
 #pragma unroll
-    for (int i = 0; i < kHeld && kGrouped; ++i)
-      rows_[i] = row_of_x(params, i * kWarpLanes + lane_index());
+    for (int i = 0; i < kRounds; ++i)
+      rows_[i] = u32(product.first + min(i * kRoundTokens + own_token(), params.m - 1));
+    if (!product.group->gathers)
+      return;
+      // As row_of_x, but with all loads in flight at once.
+#pragma unroll
+    for (u32 &row : rows_)
+      row = u32(product.group->slots[row]);
+#pragma unroll
+    for (u32 &row : rows_)
+      row = divide(row, product.group->top_k);
   }
 
   template <class Ring>
   DEVICE void copy(const Ring &ring, int k_block) const {
-    if (!kGrouped)
-      return;
     constexpr int kPanels = sizeof(ring.tiles().x) / (kTokens * kRowBytes);
+    constexpr int kXBytes = kDense ? DENSE : kPanels;
     const int chunk = lane_index() % 8, byte = k_block * kPanels * kRowBytes + 16 * chunk;
-    const int left = kValueBytes * params_.k - byte;
-    const char *column = params_.x.data + byte;
+    const int left = kXBytes * params_.k - byte;
+    const SharedAddress target = ptx::shared_address(ring.tiles().x) + own_token() * kRowBytes +
+                                 (chunk ^ own_token() % 8) * 16;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-#pragma unroll 1
-      for (int first = 0; first < min(params_.m - i * kWarpLanes, kWarpLanes); first += 8)
+    for (int i = 0; i < kRounds; ++i) {
+      // A branch costs as much as several copies.
+      if ((i == 1 || i == 4) && i * kRoundTokens >= params_.m)
+        break;
+      const u64 source = u64(params_.x.data + byte) + rows_[i] * u64(params_.x.stride);
 #pragma unroll
-        for (int more = 0; more < 8; more += 4) {
-          const int in_eight = more + lane_index() / 8, token = i * kWarpLanes + first + in_eight;
-          const char *source = column + from_lane(rows_[i], first + in_eight) * params_.x.stride;
-          const SharedAddress target =
-              ptx::shared_address(ring.tiles().x) + token * kRowBytes + (chunk ^ in_eight) * 16;
-#pragma unroll
-          for (int panel = 0; panel < kPanels; ++panel)
-            ptx::cp_async(target + panel * kTokens * kRowBytes,
-                          u64(source + i64(panel) * kRowBytes),
-                          token < params_.m && panel * kRowBytes < left);
-        }
+      for (int panel = 0; panel < kPanels; ++panel)
+        ptx::cp_async(target + (panel * kTokens + i * kRoundTokens) * kRowBytes,
+                      source + u64(panel) * kRowBytes,
+                      own_token() < params_.m - i * kRoundTokens && panel * kRowBytes < left);
+    }
     ptx::cp_async_mbarrier_arrive(ring.full());
   }
 
 private:
-  static constexpr int kHeld = (kTokens + kWarpLanes - 1) / kWarpLanes;
+  static constexpr int kRoundTokens = kWarpgroupThreads / 8, kRounds = kTokens / kRoundTokens;
+
+  static DEVICE int own_token() {
+    return int(threadIdx.x % kWarpgroupThreads / 8);
+  }
 
   const GemmParams &params_;
-  int rows_[kHeld];
+  u32 rows_[kRounds];
 };
 
 // Boxes beyond the last channel are left as they are, and what comes of them is dropped.

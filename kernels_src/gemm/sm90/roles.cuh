@@ -3,45 +3,66 @@
 
 #include "gemm/sm90/operands.cuh"
 
-// Makes a Loader for each tile, and calls its load(cursor, K block) in all lanes as soon as that K
-// block's stage is free. Loading a K block takes a warp longer than multiplying one may, so several
-// take turns. More of them than stages could mistake one phase of a barrier for another.
+// Once the stage is free, by all lanes of one warp. A K block beyond the last is the epilogue's.
+template <class Loader, class Ring>
+DEVICE void fill_stage(const Loader &loader, const Ring &ring, const GemmParams &params,
+                       int k_block, int end) {
+  ptx::fence_proxy_async();
+  if (k_block < end)
+    return loader.load(ring, k_block);
+#pragma unroll 1
+  for (int i = lane_index(); i < Loader::arrivals(params); i += kWarpLanes)
+    ring.publish();
+}
+
+// Makes a Loader for each tile. Loading a K block takes a warp longer than multiplying one may, so
+// several take turns. More of them than stages could mistake one phase of a barrier for another.
 template <class Loader, class Storage>
-DEVICE void keep_loading(Storage &shared, const Sm90GemmParams &all, int warp, int arrivals) {
+DEVICE void keep_loading(Storage &shared, const Sm90GemmParams &all, int warp) {
   constexpr int kWarps = Storage::kStages < FEWEST_STAGES ? Storage::kStages : FEWEST_STAGES;
-  if (kGrouped || warp >= kWarps)
-    await_barriers(all.gemm);
   if (warp >= kWarps)
-    return;
+    return await_barriers(all.gemm);
   const KBlocks k_blocks = own_k_blocks(all.gemm);
   const int end = k_blocks.end + int(borrows_stage(all.gemm));
   Cursor<Storage> cursor(shared, all.gemm);
   cursor.move_on(warp);
   int k_block = k_blocks.first + warp;
-  bool is_first = !kGrouped;
+  bool is_first = true;
   for_each_tile(all, [&](const GemmParams &params, const Tile &tile) {
     const Loader loader(all, params, tile);
-    const GatheredTokens<Loader::kXBytes> gathered(params);
     if (is_first)
       await_barriers(params);
     is_first = false;
 #pragma unroll 1
     for (; k_block < end; k_block += kWarps, cursor.move_on(kWarps)) {
       cursor.await_space();
-      ptx::fence_proxy_async();
-      if (k_block < k_blocks.end) {
-        loader.load(cursor, k_block);
-        gathered.copy(cursor, k_block);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = lane_index(); i < arrivals; i += kWarpLanes)
-        cursor.publish();
+      fill_stage(loader, cursor, params, k_block, k_blocks.end);
     }
     k_block -= end - k_blocks.first;
   });
-  ptx::cp_async_commit();
-  ptx::cp_async_wait<0>();
+}
+
+// In a grouped GEMM, the warps take turns only with the weights.
+template <class Loader, class Storage>
+DEVICE void keep_gathering(Storage &shared, const Sm90GemmParams &all, int warp) {
+  await_barriers(all.gemm);
+  const int end = all.gemm.k_blocks + int(borrows_stage(all.gemm));
+  Cursor<Storage> cursor(shared, all.gemm);
+  u32 turn = u32(warp);
+  for_each_tile(all, [&](const GemmParams &params, const Tile &tile) {
+    const Loader loader(all, params, tile);
+    const GatheredTokens gathered(params);
+#pragma unroll 1
+    for (int k_block = 0; k_block < end; ++k_block, cursor.move_on()) {
+      cursor.await_space();
+      if (++turn % 4 == 0)
+        fill_stage(loader, cursor, params, k_block, params.k_blocks);
+      if (k_block < params.k_blocks)
+        gathered.copy(cursor, k_block);
+      else
+        cursor.publish();
+    }
+  });
 }
 
 // Runs the producer warpgroup, and calls multiply(warp) in the others. kOwnRegisters is what a
@@ -50,7 +71,7 @@ template <class Loader, int kOwnRegisters, class Storage, class Multiply>
 DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply multiply) {
   constexpr bool kMovesRegisters = int(sizeof(Sums)) / 4 + kOwnRegisters > kRegisters;
   const int warp = find_warp_index(), paired = is_paired(params.gemm);
-  const int arrivals = Loader::arrivals(params.gemm) + (kGrouped ? kWarpLanes : 0);
+  const int arrivals = Loader::arrivals(params.gemm) + (kGrouped ? kWarpgroupThreads : 0);
   if (!Loader::kPacked && threadIdx.x == kConsumerThreads)
     ptx::prefetch_tensormap(&params.w);
   if (!kGrouped && threadIdx.x == kConsumerThreads + kWarpLanes)
@@ -64,7 +85,12 @@ DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply mu
   if (warp >= 4 * kGroups) {
     if constexpr (kMovesRegisters)
       ptx::setmaxnreg_dec<kProducerRegisters>();
-    return keep_loading<Loader>(shared, params, warp - 4 * kGroups, arrivals);
+    if constexpr (kGrouped)
+      keep_gathering<Loader>(shared, params, warp - 4 * kGroups);
+    else
+      keep_loading<Loader>(shared, params, warp - 4 * kGroups);
+    ptx::cp_async_commit();
+    return ptx::cp_async_wait<0>();
   }
   // With a barrier for each lane, the compiler would loop over them, at a fence each.
   if (warp < 2 && ptx::elect_sync()) {

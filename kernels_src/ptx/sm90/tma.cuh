@@ -1,7 +1,7 @@
 // The tensor memory accelerator (TMA), and clusters of blocks.
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/memory.cuh"
 
 namespace ptx {
 
@@ -11,6 +11,16 @@ DEVICE bool elect_sync() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
+}
+
+// shared_memory(), for all lanes at once. That address has the block's rank in its cluster, which
+// the assembler would otherwise read again in each round of a loop, at 50 cycles a time.
+DEVICE char *held_shared_memory() {
+  u32 address = shared_address(shared_memory());
+  asm volatile("{ .reg .b32 own; mov.u32 own, %%laneid; mad.lo.u32 own, own, 128, %0;\n"
+               "shfl.sync.idx.b32 %0, own, 0, 31, -1; }"
+               : "+r"(address));
+  return static_cast<char *>(__builtin_assume_aligned(__cvta_shared_to_generic(address), 128));
 }
 
 // Arrives, and holds the phase open until so many bytes have landed.

@@ -157,9 +157,9 @@ static int options_of(const Planner *planner) {
       planner->choice.append != NULL || args->max_q_len > 1 || args->q_offsets;
   const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
                       planner->params->ranges.wide_lengths;
-  /* The int4 kernels always expect them. */
-  const bool fine_scales =
-      args->kv_dtype != CUBINET_INT4 && finest_scales(args) > CUBINET_SCALE_PER_HEAD;
+  /* The int4 kernels always expect them, and latent ones have variants for them. */
+  const bool fine_scales = args->kv_dtype != CUBINET_INT4 && !planner->choice.is_latent &&
+                           finest_scales(args) > CUBINET_SCALE_PER_HEAD;
   if (args->first_positions || args->first_keys || args->chunk || fine_scales ||
       args->span_offsets || args->q_scales.data || args->alibi_slopes || args->soft_cap != 0 ||
       planner->params->shaping.scale != 0 || planner->params->cut == CUT_BY_LENGTH)

@@ -91,19 +91,17 @@ static cubinet_status plan_grouped_gemm(void *resolved, Plan *plan) {
                                        ? (float)(smaller(args->expected_m, args->m) * args->experts)
                                        : (float)rows,
                      .is_invariant = (args->flags & CUBINET_GROUPED_GEMM_BATCH_INVARIANT) != 0,
-                     .kernel_name = args->kernel_name};
+                     .kernel_name = args->kernel_name,
+                     .sorts = !is_masked(args) && args->grouping != CUBINET_GROUPING_ENDS};
   Projection projection;
   ScheduleParams *schedule = NULL;
   GroupedParams *params = NULL;
   TRY(read_projection(args, &projection));
   TRY(plan_projections(&projection, 1, &load, plan, &schedule, &params));
   schedule->rows = args->m;
-  schedule->grouping = is_masked(args)                           ? ROWS_BY_COUNT
-                       : args->grouping == CUBINET_GROUPING_ENDS ? ROWS_BY_END
-                                                                 : ROWS_BY_ID;
+  schedule->grouping = load.sorts ? ROWS_BY_ID : is_masked(args) ? ROWS_BY_COUNT : ROWS_BY_END;
   schedule->alignment = args->alignment != 0 ? args->alignment : USUAL_ALIGNMENT;
-  params->group.gathers = params->group.scatters = params->gemm.out.is_fused =
-      schedule->grouping == ROWS_BY_ID;
+  params->group.gathers = params->group.scatters = params->gemm.out.is_fused = load.sorts;
   params->group.strides.x = x_bytes(args) * args->x_expert_stride;
   params->group.strides.x_scales = 4 * args->x_scales_expert_stride;
   params->group.strides.y = 2 * args->y_expert_stride;

@@ -1,6 +1,6 @@
 /* The experts of a mixture, in four launches: the schedule; gate and up, from x to the intermediate
  * activations, in the schedule's order; down, from those to the outputs, in that order too; and
- * each token's sum. */
+ * each token's sum. A single token can do without the first. */
 #include "cubinet/moe.h"
 
 #include "match.h"
@@ -107,6 +107,18 @@ static cubinet_status plan_sum(const Args *args, const ExpertIds *ids, Plan *pla
   return CUBINET_OK;
 }
 
+/* About what the memory can deliver between two launches, where down's weights have no gaps. */
+static NextWeights next_weights(const Args *args, const GroupedParams *down, const Plan *plan) {
+  enum { BYTES_PER_SM = 64 << 10 };
+  const int64_t row_bytes = (int64_t)args->intermediate * dtype_bits(args->down.dtype) / 8;
+  const int64_t bytes = smaller((int64_t)plan->device->sm_count * BYTES_PER_SM / args->top_k,
+                                args->hidden * row_bytes);
+  const bool has_gaps = args->down.packing == 0 && down->gemm.w.stride != row_bytes;
+  return (NextWeights){.expert_bytes = args->down.expert_bytes,
+                       .piece_bytes =
+                           has_gaps ? 0 : (unsigned)(bytes / plan->launches[0].grid[0]) & ~127U};
+}
+
 static cubinet_status plan_moe(void *resolved, Plan *plan) {
   const Args *args = resolved;
   const float local_share =
@@ -115,7 +127,9 @@ static cubinet_status plan_moe(void *resolved, Plan *plan) {
                      .most_rows = slots_of(args),
                      .usual_rows = local_share * (float)slots_of(args),
                      .is_invariant = (args->flags & CUBINET_MOE_BATCH_INVARIANT) != 0,
-                     .kernel_name = args->kernel_name};
+                     .kernel_name = args->kernel_name,
+                     .sorts = true,
+                     .has_one_token = args->m == 1};
   Projection projections[PROJECTIONS];
   ScheduleParams *schedule = NULL;
   GroupedParams *params[PROJECTIONS];
@@ -129,23 +143,29 @@ static cubinet_status plan_moe(void *resolved, Plan *plan) {
   up->group.weight_dtype = args->weights_dtype;
   up->gemm.x.stride = 2 * args->x_stride;
   up->gemm.fusion.function = with_limits(NONLINEARITY_OF(args));
+  if (!has_schedule(plan))
+    up->group.next = next_weights(args, params[DOWN], plan);
   reserve(plan, own_bytes(args));
   return plan_sum(args, &schedule->ids, plan);
 }
 
 static cubinet_status bind(const void *given, Plan *plan) {
   const Args *args = given;
-  ScheduleParams *schedule = plan->launches[0].params;
-  GroupedParams *up = plan->launches[1].params, *down = plan->launches[2].params;
-  ExpertSumParams *sum = plan->launches[3].params;
+  const Launch *launches = &plan->launches[plan->main_launch];
+  ScheduleParams *schedule = (ScheduleParams *)plan->storage;
+  GroupedParams *up = launches[UP].params, *down = launches[DOWN].params;
+  ExpertSumParams *sum = launches[PROJECTIONS].params;
   sum->ids.ids = schedule->ids.ids = args->ids;
   sum->ids.map = schedule->ids.map = args->expert_map;
-  bind_schedule(schedule, args->workspace);
   *(args->flags & CUBINET_MOE_WEIGHTS_INPUT ? &up->group.slot_weights : &sum->weights) =
       args->weights;
   char *own = (char *)args->workspace + plan->workspace_bytes - own_bytes(args);
   char *inner = own + place_bytes(args);
-  sum->places = schedule->places = (int *)own;
+  if (has_schedule(plan)) {
+    bind_schedule(schedule, args->workspace);
+    sum->places = schedule->places = (int *)own;
+  }
+  up->group.next.w = args->down.w;
   up->gemm.x.data = args->x;
   down->gemm.x.data = up->gemm.out.y = inner;
   sum->outputs = down->gemm.out.y = inner + bytes_of_slots(args, args->intermediate);
@@ -156,8 +176,8 @@ static cubinet_status bind(const void *given, Plan *plan) {
   gates.scales.data = (float *)args->gate_scales;
   gates.bias = args->gate_bias;
   TRY(bind_projection(&args->up, args->gate != NULL ? &gates : NULL, args->dtype, schedule,
-                      &plan->launches[1]));
-  return bind_projection(&args->down, NULL, args->dtype, schedule, &plan->launches[2]);
+                      &launches[UP]));
+  return bind_projection(&args->down, NULL, args->dtype, schedule, &launches[DOWN]);
 }
 
 static void describe(const void *resolved, const Plan *plan, Explanation *said) {

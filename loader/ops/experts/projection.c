@@ -7,6 +7,9 @@
 /* The least that any kernel's tile has. */
 enum { LEAST_TILE_TOKENS = 8 };
 
+/* Each reads all ids, so more would gain little. */
+enum { MOST_SCHEDULE_BLOCKS = 32 };
+
 static void take_weights(cubinet_gemm_args *gemm, const cubinet_expert_weights *weights) {
   gemm->flags = weights->flags & CUBINET_EXPERTS_ROW_SCALES ? CUBINET_GEMM_ROW_SCALES : 0;
   gemm->w_dtype = weights->dtype;
@@ -155,10 +158,9 @@ static cubinet_status choose_kernel(const Work *work, const KernelRow **row) {
 }
 
 static Launch plan_projection(const Projection *projection, const Work *work, const KernelRow *row,
-                              GroupedParams *params) {
+                              int tiles, GroupedParams *params) {
   const cubinet_expert_weights *weights = projection->weights;
   GemmLayout layout = lay_out(work, row);
-  const int tiles = most_tiles(work->load->experts, work->load->most_rows, tile_tokens_of(row));
   const bool reads_weights_once = layout.token_tiles == 1;
   layout.token_tiles = 1;
   fill_gemm_params(&work->problem, &layout, &params->gemm);
@@ -181,32 +183,44 @@ static Launch plan_projection(const Projection *projection, const Work *work, co
 
 cubinet_status plan_projections(const Projection *projections, int count, const Load *load,
                                 Plan *plan, ScheduleParams **schedule, GroupedParams **params) {
-  const KernelRow *row = NULL, *helper = NULL;
-  *schedule = store(plan, sizeof **schedule);
-  plan->main_launch = plan->launch_count = 1;
   Work works[MOST_PROJECTIONS];
   for (int i = 0; i < count; ++i) {
     describe_work(&works[i], &projections[i], load, plan->device);
     works[i].next = i + 1 < count ? &works[i + 1] : NULL;
   }
+  const KernelRow *rows[MOST_PROJECTIONS] = {0}, *helper = NULL;
   int tile_tokens = 0;
+  bool schedules = !load->has_one_token;
   for (int i = 0; i < count; ++i) {
     works[i].tile_tokens = tile_tokens;
-    TRY(choose_kernel(&works[i], &row));
-    tile_tokens = tile_tokens_of(row);
-    params[i] = store(plan, (size_t)row->params_bytes);
-    plan->launches[plan->launch_count++] =
-        plan_projection(&projections[i], &works[i], row, params[i]);
+    TRY(choose_kernel(&works[i], &rows[i]));
+    tile_tokens = tile_tokens_of(rows[i]);
+    schedules |= rows[i]->backend != PORTABLE_BACKEND;
   }
-  TRY(find_helper(row, "schedule", plan->device, &helper));
-  plan->launches[0] = (Launch){helper, *schedule, {1, 1, 1}, (uint32_t)helper->threads};
-  **schedule =
-      (ScheduleParams){.ids.experts = load->experts,
-                       .rows = load->most_rows,
-                       .alignment = 1,
-                       .tile_tokens = tile_tokens,
-                       .tile_count = most_tiles(load->experts, load->most_rows, tile_tokens)};
-  reserve(plan, sizeof(GroupTile) * (size_t)(*schedule)->tile_count);
+  const int tiles =
+      schedules ? most_tiles(load->experts, load->most_rows, tile_tokens) : load->most_rows;
+  *schedule = store(plan, sizeof **schedule);
+  **schedule = (ScheduleParams){.ids.experts = load->experts,
+                                .rows = load->most_rows,
+                                .alignment = 1,
+                                .tile_tokens = tile_tokens,
+                                .tile_count = tiles};
+  plan->main_launch = plan->launch_count = schedules;
+  for (int i = 0; i < count; ++i) {
+    params[i] = store(plan, (size_t)rows[i]->params_bytes);
+    plan->launches[plan->launch_count++] =
+        plan_projection(&projections[i], &works[i], rows[i], tiles, params[i]);
+  }
+  if (!schedules)
+    return CUBINET_OK;
+  TRY(find_helper(rows[0], "schedule", plan->device, &helper));
+  const int blocks =
+      load->sorts ? (int)smaller(divide_up(load->most_rows, helper->threads), MOST_SCHEDULE_BLOCKS)
+                  : 1;
+  (*schedule)->block_slots = divide_up(load->most_rows, blocks);
+  plan->launches[0] =
+      (Launch){helper, *schedule, {(uint32_t)blocks, 1, 1}, (uint32_t)helper->threads};
+  reserve(plan, sizeof(GroupTile) * (size_t)tiles);
   reserve(plan, sizeof(int) * (size_t)load->most_rows);
   return CUBINET_OK;
 }
@@ -235,6 +249,7 @@ cubinet_status bind_projection(const cubinet_expert_weights *weights,
       .header = to_ups,
       .scales = first->packing != 0 ? to_ups : distance(first->scales.data, weights->scales.data),
       .bias = distance(first->bias, weights->bias)};
+  params->group.ids = schedule->ids;
   params->group.tiles = schedule->tiles;
   params->group.slots = schedule->slots;
   const GemmBackend *backend = backend_of(launch->row);

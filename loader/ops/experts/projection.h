@@ -28,18 +28,25 @@ typedef struct Load {
   float usual_rows;
   bool is_invariant;
   const char *kernel_name; /* or null */
+  bool sorts;              /* the rows name their experts */
+  bool has_one_token;      /* whose choices are the rows */
 } Load;
 
 enum { MOST_PROJECTIONS = 2 };
 
 /* Adds the schedule's launch, and those of the resolved projections, which get one size of tile so
  * that they can share it. Stores `schedule` and each of `params`; the caller adds what is its own.
+ * For one token there may be no schedule to launch, and the plan's main launch is then its first.
  */
 cubinet_status plan_projections(const Projection *projections, int count, const Load *load,
                                 Plan *plan, ScheduleParams **schedule, GroupedParams **params);
 
 /* The workspace starts with the tiles and then the slots, which take at most so many bytes. */
 size_t most_schedule_bytes(int experts, int rows);
+
+static inline bool has_schedule(const Plan *plan) {
+  return plan->main_launch > 0;
+}
 
 void bind_schedule(ScheduleParams *schedule, void *workspace);
 

@@ -27,6 +27,7 @@ GemmCosts gemm_costs = {
     .wgmma_int8 = {.start = 3800.0F, .step = 74.0F, .channel = 0.19F, .product = 0.0123F,
         .w_byte = 0.00849F, .x_byte = 0.00422F, .result = 0.092F, .split = 937.0F, .token = 0.946F},
     .memory_rate = 28.2F,
+    .without_tma = 1.05F,
     .l2_rate = 121.0F,
     .launch = 3600.0F,
     .small_group_factor = 1.05F,

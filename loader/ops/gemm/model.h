@@ -19,6 +19,7 @@ typedef struct GemmCosts {
   KernelCosts gemv, narrow_packed, narrow_fp8, tiled_packed, tiled_fp8, wgmma_packed, wgmma_fp8;
   KernelCosts narrow_dense, tiled_dense, wgmma_dense, wgmma_int8;
   float memory_rate; /* bytes a ns, for each SM */
+  float without_tma; /* how much longer the memory then takes */
   float l2_rate;
   float launch;             /* the part of a start that comes only once */
   float small_group_factor; /* on dequantising */

@@ -163,10 +163,11 @@ static double worst_error(const GemmCase *test, size_t product, const void *y) {
 }
 
 /* Some kernels round quantised weights, times their scales, to the activations' 16 bits. An fp32 y
- * keeps that error, and a gate or a square has it twice. */
+ * keeps that error, and a gate or a square has it twice. Hopper adds a K block's products of e4m3
+ * in about 14 bits. */
 static double tolerance_of(const GemmSpec *spec) {
   if (has_dense_weights(spec) || spec->x_dtype == CUBINET_E4M3)
-    return spec->fp32_out ? 1e-4 : row_tolerance(spec->dtype);
+    return !spec->fp32_out ? row_tolerance(spec->dtype) : has_dense_weights(spec) ? 1e-4 : 5e-4;
   const bool is_product =
       spec->gating != NOT_GATED || spec->activation == CUBINET_ACTIVATION_RELU_SQUARED;
   return (is_product ? 2 : 1) * row_tolerance(spec->dtype);

@@ -69,9 +69,10 @@ static void verify(const RowCase *test, Verdict *verdict) {
   }
 }
 
-/* Its logits are normal, at a temperature of 1 with no filter. Nothing is uploaded yet. */
-static cubinet_status create(RowCase *test, cubinet_sample_args shape, Random *random,
-                             cubinet_plan *plan) {
+/* Its logits are normal, at a temperature of 1 with no filter. Nothing is uploaded yet. Each row
+ * has `same_row`, unless that is null. */
+static cubinet_status create(RowCase *test, cubinet_sample_args shape, const double *same_row,
+                             Random *random, cubinet_plan *plan) {
   *test = (RowCase){.sample = shape, .launch = launch, .verify = verify};
   cubinet_sample_args *args = &test->sample;
   const size_t m = (size_t)args->m;
@@ -84,7 +85,7 @@ static cubinet_status create(RowCase *test, cubinet_sample_args shape, Random *r
         create_input(m * (i == SEEDS || (i == POSITIONS && has_wide_positions) ? 8 : 4));
   for (int row = 0; row < args->m; ++row) {
     for (int token = 0; token < args->n; ++token)
-      set_logit(test, row, token, 2 * random_normal(random));
+      set_logit(test, row, token, same_row != NULL ? same_row[token] : 2 * random_normal(random));
     ITEMS(float, test, TEMPERATURES)[row] = ITEMS(float, test, TOP_P)[row] = 1;
     ITEMS(float, test, MIN_P)[row] = 0;
     ITEMS(uint64_t, test, SEEDS)[row] = random_bits(random);
@@ -179,7 +180,7 @@ static void roughen(const RowCase *test, int row, Random *random) {
 static void check_filters(cubinet_sample_args shape, Random *random, Verdict *verdict) {
   static const float temperatures[] = {0, 0.01F, 0.7F, 1, 5, 50};
   RowCase test;
-  create(&test, shape, random, &(cubinet_plan){.size = sizeof(cubinet_plan)});
+  create(&test, shape, NULL, random, &(cubinet_plan){.size = sizeof(cubinet_plan)});
   double *floors = allocate((size_t)shape.m, sizeof *floors);
   for (int row = 0; row < shape.m; ++row) {
     roughen(&test, row, random);
@@ -214,7 +215,7 @@ static void check_distribution(cubinet_sample_args shape, Random *random, Verdic
   RowCase test;
   shape.m = gpu.sim != NULL ? 1000 : 50000;
   shape.logits_stride = shape.n = APART * (BINS - 1);
-  create(&test, shape, random, &(cubinet_plan){.size = sizeof(cubinet_plan)});
+  create(&test, shape, NULL, random, &(cubinet_plan){.size = sizeof(cubinet_plan)});
   const uint64_t seed = random_bits(random);
   for (int row = 0; row < shape.m; ++row) {
     for (int i = 0; i < shape.n; ++i)
@@ -264,6 +265,10 @@ static void check_sample(int index, Random *random, Verdict *verdict) {
 static cubinet_status create_timed(RowCase *test, RowShape shape, Random *random,
                                    cubinet_plan *plan) {
   enum { GREEDY = 1, K50, P90, BOTH };
+  enum { DRAWN = 1 << 20 }; /* once, since the copies have a hundred million logits */
+  static double logits[DRAWN];
+  for (int i = logits[0] == 0 ? 0 : DRAWN; i < DRAWN; ++i)
+    logits[i] = 2 * random_normal(random);
   const cubinet_status status = create(test,
                                        (cubinet_sample_args){.size = sizeof test->sample,
                                                              .dtype = CUBINET_FP32,
@@ -271,7 +276,7 @@ static cubinet_status create_timed(RowCase *test, RowShape shape, Random *random
                                                              .n = shape.n,
                                                              .logits_stride = shape.n,
                                                              .kernel_name = shape.kernel_name},
-                                       random, plan);
+                                       shape.n <= DRAWN ? logits : NULL, random, plan);
   for (int row = 0; row < shape.m; ++row) {
     ITEMS(float, test, TEMPERATURES)[row] = shape.option == GREEDY ? 0 : 1;
     ITEMS(int32_t, test, TOP_K)[row] = shape.option == K50 || shape.option == BOTH ? 50 : 0;

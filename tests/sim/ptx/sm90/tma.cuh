@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ptx/memory.cuh"
 #include "ptx/threads.cuh"
 
 namespace sim {
@@ -13,6 +14,10 @@ namespace ptx {
 
 inline bool elect_sync() {
   return shuffle(threadIdx.x, 0) == threadIdx.x;
+}
+
+inline char *held_shared_memory() {
+  return shared_memory();
 }
 
 inline void fence_mbarrier_init() {}

@@ -158,6 +158,8 @@ def test_experts(tmp_path, name, weights):
 
 
 def test_experts_with_act_order_are_refused(tmp_path):
+    if not IS_OLDEST:
+        pytest.skip("this vLLM refuses act-order itself")
     checkpoint = make_checkpoint(tmp_path, "experts", "gptq-act-order", num_hidden_layers=1)
     with pytest.raises(ValueError, match="experts: .*act-order"), engine(checkpoint):
         pass

@@ -178,7 +178,10 @@ def _quantise_layers(model, tensors, name):
             weight.copy_(value)
             del tensors[f"{name_in_file}.weight"]
             tensors |= {f"{name_in_file}.{key}": own.contiguous() for key, own in stored.items()}
-    return config
+    routers = [path for path, _ in model.named_modules() if path.endswith("mlp.gate")]
+    key = "modules_to_not_convert" if config["quant_method"] == "fp8" else "ignore"
+    is_listed = routers and (key in config or config["quant_method"] == "fp8")
+    return config | {key: ["lm_head", *routers]} if is_listed else config
 
 
 def _quantise(folder, model, name):

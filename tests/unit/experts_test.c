@@ -112,9 +112,11 @@ TEST(a_mixture_ignores_no_field) {
 TEST(every_mixture_is_served_within_the_workspace_of_a_larger_one) {
   Random random = {7};
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
-  for (int draw = 0; draw < 12 * cubinet_kernel_count(); ++draw) {
+  for (int draw = 0; draw < 24 * cubinet_kernel_count(); ++draw) {
     const cubinet_kernel any = kernel_at(random_below(&random, cubinet_kernel_count()));
-    const cubinet_device device = model_of(kernel_capability(&any));
+    cubinet_device device = model_of(kernel_capability(&any));
+    if (one_in(&random, 3))
+      device.shared_bytes_per_block = 99 << 10; /* too little for most of Hopper's own kernels */
     const cubinet_dtype dtype = CUBINET_FP16 + random_below(&random, 2),
                         w_dtype =
                             one_in(&random, 6) ? dtype : CUBINET_INT8 + random_below(&random, 5);

@@ -109,7 +109,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engines",
         nargs="+",
         default=["default", "cubinet"],
-        help="default, cubinet, generate (cubinet-generate; decode only), or a value of vLLM's --linear-backend such as marlin",
+        help="default, cubinet, generate (cubinet-generate; decode only), or a value of vLLM's "
+        "--linear-backend such as marlin",
     )
     parser.add_argument(
         "--together", action="store_true", help="start them at once; they are still timed in turns"
@@ -239,8 +240,10 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.accuracy and options.weights != "bf16":
-        sys.exit("--accuracy needs --weights bf16")
+    if options.accuracy and (
+        options.weights != "bf16" or "num_experts_per_tok" in _config(options)
+    ):
+        sys.exit("--accuracy needs --weights bf16, and a model without experts")
     is_plain = options.kv_cache == "auto" and not (options.accuracy or options.profile)
     if "generate" in options.engines and not (is_plain and "prefill" not in str(options.cases)):
         sys.exit("generate takes only decode cases, and no --kv-cache, --accuracy or --profile")

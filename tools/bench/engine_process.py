@@ -13,7 +13,7 @@ import vllm
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from bench.random_model import random_weights, randomise_quantised
+from bench.random_model import random_weights, randomise_in_place
 
 DECODE_STEPS, PREFILLS, LISTED_KERNELS = 48, 2, 14
 
@@ -26,11 +26,12 @@ def sizes_of(case: str) -> tuple[int, int]:
 @register_model_loader("random")
 class Loader(DummyModelLoader):
     def load_weights(self, model: Any, model_config: Any) -> None:
-        if model_config.quantization is None:
+        is_quantised = model_config.quantization is not None
+        if not (is_quantised or model_config.is_moe):
             model.load_weights(random_weights(model_config.model))
         else:
             with torch.no_grad():
-                randomise_quantised(model)
+                randomise_in_place(model, is_quantised)
 
 
 class Runner:
@@ -57,6 +58,7 @@ class Runner:
             cudagraph_capture_sizes=sorted({batch for batch, _ in sizes}),
         )
         self._engine, self._names = self._llm.llm_engine, map(str, itertools.count())
+        self._draws = torch.Generator().manual_seed(1)
         self._add(1, 16, 1)
         self._finish()
         self.facts = {
@@ -72,7 +74,7 @@ class Runner:
         )
         return [
             self._engine.add_request(next(self._names), {"prompt_token_ids": prompt}, greedy)
-            for prompt in torch.randint(1000, (batch, context)).tolist()
+            for prompt in torch.randint(1000, (batch, context), generator=self._draws).tolist()
         ]
 
     def _finish(self) -> None:

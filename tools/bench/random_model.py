@@ -1,5 +1,6 @@
 """Random weights for a model's config, and the log-probabilities that they give in fp32."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,13 +26,16 @@ def random_weights(folder: str) -> Iterator[tuple[str, Tensor]]:
         yield name, noise.mul_(0.015).add_(len(shape) == 1)
 
 
-def randomise_quantised(model: Any) -> None:
-    """vLLM's dummy weights are near zero, and their integers unset. Real data takes more power."""
-    if {torch.int32, torch.uint8, torch.float8_e4m3fn}.isdisjoint(
-        t.dtype for t in model.parameters()
-    ):
+def randomise_in_place(model: Any, is_quantised: bool) -> None:
+    """vLLM's dummy weights are near zero, and their integers unset. Real data takes more power.
+
+    Large embeddings keep the tokens apart, so that they choose different experts.
+    """
+    codes = {torch.int32, torch.uint8, torch.float8_e4m3fn}
+    if is_quantised and codes.isdisjoint(tensor.dtype for tensor in model.parameters()):
         raise ValueError("vLLM has made no quantised layer from this config")
     for name, tensor in model.named_parameters():
+        torch.cuda.manual_seed(zlib.crc32(name.encode()))
         if tensor.dtype == torch.int32:
             tensor.random_(-(1 << 31), 1 << 31)
         elif tensor.dtype == torch.float8_e4m3fn:
@@ -41,7 +45,7 @@ def randomise_quantised(model: Any) -> None:
         elif "scale" in name:
             tensor.fill_(0.003)
         else:
-            tensor.normal_(tensor.dim() == 1, 0.015)
+            tensor.normal_("norm" in name, 30 if "embed" in name else 0.015)
 
 
 def mean_errors(folder: str, samples: list[list[dict[str, Any]]]) -> list[float]:

@@ -14,9 +14,11 @@ class Simulated(CpuSRTPlatform):
 def stand_in_for_a_gpu():
     """Layers ask for the capability when they are made, though cubinet then takes over."""
     import torch
+    from sglang.srt.layers import quantization
     from sglang.srt.layers.quantization import marlin_utils
     from sglang.srt.layers.rotary_embedding import factory
 
     marlin_utils._check_marlin_supported = lambda *any, **named: (True, None)
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     torch.cuda.get_device_capability = lambda *any: (9, 0)
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])

@@ -58,14 +58,16 @@ void check_moe_with(const cubinet_kernel *kernel, Random *random, Verdict *verdi
   }
 }
 
-/* Each number of choices that its loop treats apart, and rows wider than a block. */
+/* Each number of choices that its loop treats apart, rows wider than a block, and slots for several
+ * blocks of the schedule. */
 static void check_sum(int index, Random *random, Verdict *verdict) {
   static const int choices[] = {1, 8, 9, 32};
   const cubinet_kernel kernel = kernel_at(index);
   check_moe_with(&kernel, random, verdict);
   for (int turn = 0; turn < COUNT(choices); ++turn) {
-    MoeSpec spec = {{.m = 3, .experts = turn == 3 ? 1024 : 11, .top_k = choices[turn]},
-                    draw_expert_weights(&kernel, 64, turn == 0 ? 1032 : 200, turn, random)};
+    MoeSpec spec = {
+        {.m = turn == 2 ? 250 : 3, .experts = turn == 3 ? 1024 : 11, .top_k = choices[turn]},
+        draw_expert_weights(&kernel, 64, turn == 0 ? 1032 : 200, turn, random)};
     draw_options(&spec, turn, random);
     run(&spec, random, verdict);
   }

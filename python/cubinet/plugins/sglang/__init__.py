@@ -1,11 +1,13 @@
 """The plug-in for SGLang: what it registers in each process."""
 
 from typing import Any
+from unittest import mock
 
 from cubinet.plugins.support import refuse
 
 NAME = "cubinet"
 _RESOLVE = "sglang.srt.server_args.ServerArgs.resolve_once"
+_ADJUST = "sglang.srt.arg_groups.model_hook.handle_model_specific_adjustments"
 
 
 def _choose_backend(arguments: Any) -> None:
@@ -15,6 +17,20 @@ def _choose_backend(arguments: Any) -> None:
             raise refuse("attention", f"the arguments ask for {backend}", "linear")
     if arguments.attention_backend is None:  # a second call finds the arguments sealed
         arguments.attention_backend = NAME
+
+
+def _admit_gpt_oss(adjust: Any, arguments: Any) -> Any:
+    """SGLang holds that model to a fixed list of the back ends that have sinks and windows."""
+    from sglang.srt.arg_groups import model_hook
+
+    named = model_hook.attention_backends_of
+
+    def backends_of(view: Any) -> Any:
+        is_gpt_oss = model_hook.model_config_of(arguments).hf_config.model_type == "gpt_oss"
+        return ("fa3", "fa3") if is_gpt_oss else named(view)
+
+    with mock.patch.object(model_hook, "attention_backends_of", backends_of):
+        return adjust(arguments)
 
 
 def _choose_runner(arguments: Any) -> None:
@@ -54,6 +70,7 @@ def register(parts: list[str]) -> None:
         choices.add_deterministic_attention_backend_choices([NAME])
         choices.add_radix_supported_deterministic_attention_backend_choices([NAME])
         HookRegistry.register(_RESOLVE, _choose_backend, HookType.BEFORE)
+        HookRegistry.register(_ADJUST, _admit_gpt_oss, HookType.AROUND)
     if "experts" in parts:
         from cubinet.plugins.sglang.experts import serve_experts
 

@@ -97,7 +97,7 @@ endforeach()
 add_executable(cubinet-generate examples/generate/main.c)
 target_include_directories(cubinet-generate PRIVATE include)
 target_link_libraries(cubinet-generate PRIVATE m ${JANSSON_STATIC_LIBRARY} ${CMAKE_DL_LIBS})
-set_target_properties(cubinet-generate PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+set_target_properties(cubinet-generate PROPERTIES BUILD_RPATH "$ORIGIN/../lib")
 add_dependencies(cubinet-generate cubinet)
 
 # It needs no test framework, so that it runs on any machine with a driver.

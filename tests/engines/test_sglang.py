@@ -1,6 +1,7 @@
 """SGLang from end to end, against transformers."""
 
 import contextlib
+import json
 import multiprocessing
 import re
 from unittest import mock
@@ -89,7 +90,10 @@ def test_quantised_checkpoints(tmp_path, operators, weights):
 def test_experts(tmp_path, operators, name, weights):
     """SGLang takes MXFP4 only in bf16, which has three bits less."""
     checkpoint = make_checkpoint(tmp_path, name, weights, num_hidden_layers=1)
-    with engine(checkpoint, dtype="bfloat16" if weights == "mxfp4" else "auto") as started:
+    if weights == "mxfp4":
+        config = tmp_path / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    with engine(checkpoint) as started:
         tolerance = 0.16 if weights == "mxfp4" else tolerance_of(weights)
         check(started, checkpoint, prompts(9), tolerance)
     assert "moe" in operators()

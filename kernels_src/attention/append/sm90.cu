@@ -26,6 +26,7 @@
 #include "attention/append/optimistic.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
+#include "ptx/prefetch.cuh"
 #include "ptx/sm90/wgmma.cuh"
 
 namespace {
@@ -134,12 +135,13 @@ DEVICE const uint4 *store_value_offsets(const AttentionParams &params, SharedSto
 // Their tile is free only at the end of the item before. A thread asks for one row.
 DEVICE void prefetch_queries(const AttentionParams &params, const Item &item) {
   const int row = int(threadIdx.x);
-  if (row < item.rows && HEAD_DIM <= 256)
-    ptx::prefetch_l2(row_address(params.q,
-                                 item.request.first_query + query_in_item(params, item, row),
-                                 head_in_item(params, item, row)),
-                     2 * u32(params.head_dim));
-  ptx::sync_warp();
+  const char *own =
+      row_address(params.q, item.request.first_query + query_in_item(params, item, row),
+                  head_in_item(params, item, row));
+#pragma unroll
+  for (int channel = 0; channel < HEAD_DIM; channel += kPanelChannels)
+    if (channel < params.head_dim)
+      ptx::prefetch_line(own + 2 * i64(channel));
 }
 
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {

@@ -18,18 +18,6 @@ public:
   DEVICE float next() { return kFineScales ? ScaleStream::next() : 1; }
 };
 
-// With FINE_SCALES, calls use(score, its token's number, side). Lane l has the number of token l.
-// Numbers that were held instead would push a load in flight out of the registers.
-template <int kFragments, class Use>
-DEVICE void for_each_scaled(float (&scores)[kFragments][4], float number, Use use) {
-#pragma unroll
-  for (int i = 0; i < 2 * kFragments && kFineScales; ++i) {
-    const float of_token = from_lane(number, column_of(i / 2, i));
-    use(scores[i / 2][i % 2], of_token, 0);
-    use(scores[i / 2][i % 2 + 2], of_token, 1);
-  }
-}
-
 // A tile has far fewer scores than there are sums to rescale. So the base is kept a little above
 // the largest score, and moves only when one passes it by much. Scores are in base 2.
 template <class Operand>
@@ -40,7 +28,13 @@ struct LazySoftmax : RowSoftmax<Operand> {
   DEVICE bool weigh_tile(u32 (&weights)[kFragments / 2][4], float (&scores)[kFragments][4],
                          const AttentionParams &params, const Item &item, const Span &unmasked,
                          int first_row, int key, float own_scale) {
-    for_each_scaled(scores, own_scale, [](float &score, float scale, int) { score *= scale; });
+    float scales[2 * kFragments];
+#pragma unroll
+    for (int i = 0; i < 2 * kFragments && kFineScales; ++i) {
+      scales[i] = from_lane(own_scale, column_of(i / 2, i));
+      scores[i / 2][i % 2] *= scales[i];
+      scores[i / 2][i % 2 + 2] *= scales[i];
+    }
     if (params.has_options)
       shape_scores(scores, params, item, first_row, key);
     const bool masked = key < unmasked.begin || key + 8 * kFragments > unmasked.end;
@@ -54,19 +48,21 @@ struct LazySoftmax : RowSoftmax<Operand> {
         if (column_of(i / 4, i) >= unmasked.end - key)
           scores[i / 4][i % 4] = minus_infinity();
     }
-    const LiftedScale lifted(own_scale);
-    for_each_scaled(scores, lifted.lift, [](float &score, float lift, int) { score += lift; });
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments && kFineScales; ++i)
+      scores[i / 4][i % 4] += LiftedScale(scales[i / 4 * 2 + i % 2]).lift;
     const bool moved = follow(scores);
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) {
       const float above = scores[i / 4][i % 4] - this->base[i % 4 / 2];
       scores[i / 4][i % 4] = ptx::exp2(this->kLift != 0 ? above + this->kLift : above);
     }
-    for_each_scaled(scores, lifted.inverse, [&](float weight, float inverse, int side) {
-      this->sum[side] = fmaf(weight, inverse, this->sum[side]);
-    });
-    for_each_scaled(scores, lifted.significand,
-                    [](float &weight, float factor, int) { weight *= factor; });
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments && kFineScales; ++i) {
+      const LiftedScale own(scales[i / 4 * 2 + i % 2]);
+      this->sum[i % 4 / 2] = fmaf(scores[i / 4][i % 4], own.inverse, this->sum[i % 4 / 2]);
+      scores[i / 4][i % 4] *= own.significand;
+    }
     pack_weights<Operand>(weights, scores);
     // Summing the weights as rounded makes the result a true average of the rows of V.
 #pragma unroll

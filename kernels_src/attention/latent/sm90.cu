@@ -129,6 +129,7 @@ public:
     const int end = found.keys.begin + found.steps * kStepTokens;
     TileScales scales(params_, item);
     if (kOverlaps) {
+      await_tile();
       start_mmas();
       ptx::wgmma_wait<0>(products_);
     }
@@ -147,23 +148,28 @@ private:
 
   DEVICE void score_tile(const Item &item, const Span &unmasked, int key, int end,
                          TileScales &scales) {
+    float own_scale = 1;
     if (!kOverlaps) {
       // The MMAs overwrite them, but the compiler would keep the old ones through the softmax.
 #pragma unroll
       for (int i = 0; i < kRingTileRows / 2; ++i)
         products_[i / 4][i % 4] = 0;
       ptx::pin(products_);
+      await_tile();
+      own_scale = scales.next(); // the next tile's fence waits for this load
       start_mmas();
       ptx::wgmma_wait<0>(products_);
     }
     float scores[kRingTileRows / 8][4];
     scale_.apply(scores, products_);
     ptx::pin(scores);
-    if (kOverlaps && key + kRingTileRows < end)
+    if (kOverlaps && key + kRingTileRows < end) {
+      await_tile();
       start_mmas();
+    }
     u32 weights[kRingTileRows / 16][4];
-    const bool moved = softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_,
-                                           key, scales.next());
+    const bool moved =
+        softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_, key, own_scale);
     pipelines_.weights.await_space();
 #pragma unroll
     for (int i = 0; i < kRingTileRows / 16; ++i)
@@ -175,11 +181,14 @@ private:
   }
 
   // The fence serves the gathering groups too, which learn of the tile from this one.
+  DEVICE void await_tile() const {
+    pipelines_.tiles.await_data();
+    ptx::fence_proxy_async();
+  }
+
   DEVICE void start_mmas() {
     const u64 keys = ptx::wgmma_descriptor(tile_at(shared_, pipelines_), 16);
     const u64 tail = ptx::wgmma_descriptor(ptx::shared_address(shared_.query_tail), 16);
-    pipelines_.tiles.await_data();
-    ptx::fence_proxy_async();
     ptx::wgmma_fence();
     ScoreMma::start<false>(products_, queries_[0], keys);
 #pragma unroll

@@ -2,12 +2,14 @@
 // channels lie in one block, so each of its K blocks has one scale.
 //
 // bf16 has the range to take that scale with the weights, which are then rounded once. In fp16 the
-// codes are multiplied as they are, and each K block's products are scaled and added in fp32.
+// codes are multiplied as they are, and each K block's products are scaled and added in fp32. So
+// they are in an expert's smallest tiles, for which that takes fewer instructions.
 #include "gemm/sm90/slices.cuh"
 
 namespace {
 
-constexpr bool kScalesWeights = format::kSame<Format, format::bf16>;
+constexpr bool kScalesWeights =
+    format::kSame<Format, format::bf16> && !(kGrouped && COLUMNS <= MOST_LATE_SCALED_TOKENS);
 
 static_assert(kChannels == FP8_BLOCK);
 
@@ -73,9 +75,10 @@ DEVICE void upcast(Weights &weights, const Slice &slice) {
   for (int i = 0; i < 4 * kSliceSteps; ++i) {
     using Half = format::fp16;
     const u32 pair = format::e4m3::upcast<0, 1>(slice.pairs[i / 4][i % 4]);
-    weights[i / 4][i % 4] = kScalesWeights ? Format::pack(Half::first(pair) * slice.scale,
-                                                          Half::second(pair) * slice.scale)
-                                           : pair;
+    const float scale = kScalesWeights ? slice.scale : 1;
+    weights[i / 4][i % 4] = format::kSame<Format, Half> ? pair
+                                                        : Format::pack(Half::first(pair) * scale,
+                                                                       Half::second(pair) * scale);
   }
 }
 

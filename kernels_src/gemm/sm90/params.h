@@ -8,6 +8,9 @@ enum { BOX_ROWS = 64 };                    /* that TMA usually moves at a time *
 enum { LEAST_PAIRED_TILE = 2 * BOX_ROWS }; /* in tokens */
 enum { FEWEST_STAGES = 4 };                /* that may be in use, if the ring has them */
 
+/* Up to so many, a grouped kernel scales the products of e4m3 and bf16, and not the weights. */
+enum { MOST_LATE_SCALED_TOKENS = 32 };
+
 /* The rows of the boxes in which a tile's tokens are moved. */
 #define BOX_ROWS_OF(tokens)                                                                        \
   ((tokens) % BOX_ROWS == 0 ? BOX_ROWS : (tokens) < BOX_ROWS ? (tokens) : (tokens) / 2)

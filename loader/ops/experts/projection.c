@@ -110,11 +110,18 @@ static GemmLayout lay_out(const Work *work, const KernelRow *row) {
   return layout;
 }
 
-/* The narrow kernels add along K by their warps. The others of a backend add in one order, whatever
- * their tile. */
+/* The narrow kernels add along K by their warps, and Hopper's smallest tile of e4m3 times bf16
+ * scales later. The others of a backend do the same sums, whatever their tile. */
+static bool is_invariant(const KernelRow *row) {
+  const GemmProperties *kernel = properties_of(row);
+  return !is_narrow(row) &&
+         !(kernel->method.max == METHOD_WGMMA && kernel->weight.max == CUBINET_E4M3 &&
+           kernel->act_dtype.max == CUBINET_BF16 && tile_tokens_of(row) <= MOST_LATE_SCALED_TOKENS);
+}
+
 static const char *obstacle_to(const KernelRow *row, const Work *work) {
   const Load *load = work->load;
-  if (load->is_invariant && is_narrow(row))
+  if (load->is_invariant && !is_invariant(row))
     return "is not batch-invariant";
   if (work->tile_tokens != 0 && work->tile_tokens != tile_tokens_of(row))
     return "has another tile than the first projection's";

@@ -32,6 +32,7 @@ GemmCosts gemm_costs = {
     .launch = 3600.0F,
     .small_group_factor = 1.05F,
     .refill = 866.0F,
+    .rereading = 1.05F,
     .warp_start = 60.5F,
     .half_busy_warps = 12.6F,
     .part_in_cluster = 0.159F,

@@ -63,7 +63,8 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const float x_bytes = has_8_bit_x(args) ? 1 : 2, w_bytes = weight_bytes(problem);
   const float w_block = channels * K_BLOCK * w_bytes, x_row = K_BLOCK * x_bytes;
 
-  const float streaming = kernel->method.max == METHOD_WGMMA ? 1 : gemm_costs.without_tma;
+  const float streaming =
+      kernel->method.max == METHOD_WGMMA || problem->is_grouped ? 1 : gemm_costs.without_tma;
   const float memory = streaming * (float)batch_of(args) *
                        ((n * w_bytes + m * x_bytes) * (float)problem->k + 2 * m * n) /
                        (gemm_costs.memory_rate * sms);

@@ -24,6 +24,7 @@ typedef struct GemmCosts {
   float launch;             /* the part of a start that comes only once */
   float small_group_factor; /* on dequantising */
   float refill;             /* from a stage's release until TMA has filled it again */
+  float rereading;          /* on small Hopper tiles, if several of them read the same weights */
   float warp_start;         /* of a narrow kernel */
   float half_busy_warps;    /* so few leave half of an SM's issue slots idle */
   float part_in_cluster;    /* for each result */

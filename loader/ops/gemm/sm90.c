@@ -70,6 +70,8 @@ static void time_layout(const GemmProblem *problem, GemmLayout *layout) {
           ? whole.nanoseconds
           : whole.nanoseconds + costs->split + gemm_costs.part_in_cluster * whole.results +
                 (whole.waves - 1) * (costs->start + costs->split - gemm_costs.launch);
+  if (!pace.fills_sm && layout->token_tiles > 1)
+    layout->nanoseconds *= gemm_costs.rereading;
 }
 
 /* The kernel is persistent if each block has all of K. Pairing

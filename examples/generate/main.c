@@ -2,7 +2,8 @@
  *
  * This file is the scheduler of a continuous batch. A request joins as soon as there is a place and
  * the KV cache has pages for all of it. A step that has part of a prompt is launched call by call.
- * All others replay a CUDA graph, of which there is one for each padded size of the batch.
+ * All others replay a CUDA graph, of which there is one for each padded size of the batch and each
+ * of the steps that are queued ahead.
  *
  *   cc -D_GNU_SOURCE -Iinclude examples/generate/main.c -ljansson -lm -ldl */
 #include "options.h"
@@ -13,7 +14,7 @@ static struct {
   int admitted, finished;
   int32_t *free_pages;
   int free_page_count;
-  void *graphs[MOST_REQUESTS + 1];
+  void *graphs[MOST_REQUESTS + 1][STEPS_AHEAD];
   FILE *logits;
 } server;
 
@@ -84,17 +85,18 @@ static Shape plan_step(Step *step) {
   return shape;
 }
 
-static void *graph_of_decode(int count) {
+static void *graph_of_decode(int count, int ahead) {
   int padded = 1;
   while (padded < count)
     padded += padded < 8 ? padded : 8;
   padded = padded < model.table_rows ? padded : model.table_rows;
-  if (server.graphs[padded] == NULL) {
+  if (server.graphs[padded][ahead] == NULL) {
+    model.step = model.steps + ahead;
     begin_capture(model.stream);
     queue_step((Shape){padded, padded, 1, model.longest, false});
-    server.graphs[padded] = end_capture(model.stream);
+    server.graphs[padded][ahead] = end_capture(model.stream);
   }
-  return server.graphs[padded];
+  return server.graphs[padded][ahead];
 }
 
 static void write_logits(const Request *request, int row) {
@@ -109,42 +111,69 @@ static void write_logits(const Request *request, int row) {
   free(floats);
 }
 
-static void count_decode_step(int batch, double duration) {
+static void count_decode_steps(int batch, int count, double duration) {
   if (batch > totals.decode_batch) {
     totals.decode_batch = batch;
     totals.decoding = 0;
     totals.decode_steps = 0;
   }
   totals.decoding += batch == totals.decode_batch ? duration : 0;
-  totals.decode_steps += batch == totals.decode_batch;
+  totals.decode_steps += batch == totals.decode_batch ? count : 0;
 }
 
-static void run_step(void) {
-  Step step = {0};
-  int32_t chosen[MOST_REQUESTS];
-  const Shape shape = plan_step(&step);
-  void *graph = shape.is_ragged ? NULL : graph_of_decode(shape.requests);
-  const double start = seconds();
-  copy_to_device(model.step, &step, sizeof step);
-  if (shape.is_ragged)
-    queue_step(shape);
-  else
-    replay(graph, model.stream);
-  from_device(chosen, model.chosen, sizeof(int32_t) * (size_t)shape.requests);
-  if (!shape.is_ragged)
-    count_decode_step(shape.requests, seconds() - start);
+/* How many steps the same requests can take. One that ends its text sooner wastes the rest. */
+static int count_steps(const Step *step, Shape shape) {
+  int count = shape.is_ragged || server.logits != NULL ? 1 : STEPS_AHEAD;
   for (int i = 0; i < shape.requests; ++i) {
-    Request *request = server.running[step.table_rows[i]];
-    if (request->cached < request->length)
+    const Request *request = server.running[step->table_rows[i]];
+    const int left = request->cached < request->length
+                         ? 1
+                         : request->prompt_length + options.max_tokens - request->length;
+    count = left < count ? left : count;
+  }
+  return count;
+}
+
+static void take_tokens(const Step *step, Shape shape) {
+  for (int i = 0; i < shape.requests; ++i) {
+    Request *request = server.running[step->table_rows[i]];
+    const int32_t token = step[1].tokens[i];
+    if (request == NULL || step->kv_lens[i] < request->length)
       continue;
     if (server.logits != NULL)
       write_logits(request, i);
-    request->tokens[request->length++] = chosen[i];
+    request->cached = request->length;
+    request->tokens[request->length++] = token;
     totals.first_token = totals.new_tokens++ == 0 ? seconds() : totals.first_token;
     if (request->length == request->prompt_length + options.max_tokens ||
-        (!options.ignores_end && ends_text(chosen[i])))
+        (!options.ignores_end && ends_text(token)))
       retire(request);
   }
+}
+
+static void run_steps(void) {
+  Step steps[STEPS_AHEAD + 1] = {0};
+  const Shape shape = plan_step(steps);
+  const int count = count_steps(steps, shape);
+  for (int ahead = 1; ahead < count; ++ahead) {
+    steps[ahead] = steps[0];
+    for (int i = 0; i < shape.requests; ++i)
+      steps[ahead].kv_lens[i] += ahead;
+  }
+  void *graphs[STEPS_AHEAD] = {0};
+  for (int ahead = 0; ahead < count && !shape.is_ragged; ++ahead)
+    graphs[ahead] = graph_of_decode(shape.requests, ahead);
+  const double start = seconds();
+  copy_to_device(model.step = model.steps, steps, sizeof(Step) * (size_t)count);
+  if (shape.is_ragged)
+    queue_step(shape);
+  for (int ahead = 0; ahead < count && !shape.is_ragged; ++ahead)
+    replay(graphs[ahead], model.stream);
+  from_device(steps + 1, model.steps + 1, sizeof(Step) * (size_t)count);
+  if (!shape.is_ragged)
+    count_decode_steps(shape.requests, count, seconds() - start);
+  for (int ahead = 0; ahead < count; ++ahead)
+    take_tokens(steps + ahead, shape);
 }
 
 static void prepare_to_serve(void) {
@@ -199,7 +228,7 @@ int main(int argc, char **argv) {
   const double ready = seconds();
   while (server.finished < request_count) {
     admit_requests();
-    run_step();
+    run_steps();
   }
   const double serving = seconds() - ready;
   print_tokens();

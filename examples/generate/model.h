@@ -5,7 +5,11 @@
 
 enum { PAGE_SIZE = 16, MOST_REQUESTS = 256, MOST_TOKENS = 2048 }; /* of a step */
 
-/* All that changes from step to step. It is copied to the GPU whole. */
+/* Decode steps that are queued before the host waits for their tokens. */
+enum { STEPS_AHEAD = 4 };
+
+/* All that changes from step to step. It is copied to the GPU whole. A step leaves the tokens that
+ * it chooses in the next. */
 typedef struct Step {
   int32_t tokens[MOST_TOKENS];
   int32_t q_offsets[MOST_REQUESTS + 1];
@@ -43,11 +47,10 @@ static struct {
   int page_count, table_rows, table_width;
   int32_t *page_table;
 
-  Step *step;
+  Step *steps, *step; /* all, and the one that is being queued */
   uint16_t *residual, *update, *normed, *qkv, *attended, *gate_up, *inner;
   float *logits, *router_logits, *expert_weights;
   int32_t *expert_ids;
-  int32_t *chosen;
   void *workspace; /* until it exists, a step only asks how much of it it needs */
   size_t workspace_bytes;
   void *stream;
@@ -262,7 +265,7 @@ static void choose_tokens(Shape shape) {
                                 .m = shape.requests,
                                 .n = config.vocabulary,
                                 .logits = model.logits,
-                                .tokens = model.chosen,
+                                .tokens = model.step[1].tokens,
                                 .temperatures = step->temperatures,
                                 .top_k = step->top_k,
                                 .top_p = step->top_p,
@@ -298,7 +301,7 @@ static void allocate_buffers(int requests, int tokens, int64_t wanted_pages) {
   const size_t spare_bytes = 256 << 20; /* for the workspace and the graphs */
   const size_t page_bytes =
       sizeof(uint16_t) * PAGE_SIZE * (size_t)(config.kv_heads * config.head_dim);
-  model.step = device_memory(sizeof(Step));
+  model.step = model.steps = device_memory(sizeof(Step[STEPS_AHEAD + 1]));
   model.residual = activations(tokens, config.width);
   model.update = activations(tokens, config.width);
   model.normed = activations(tokens, config.width);
@@ -310,7 +313,6 @@ static void allocate_buffers(int requests, int tokens, int64_t wanted_pages) {
   model.router_logits = device_memory(sizeof(float) * (size_t)(tokens * config.experts));
   model.expert_weights = device_memory(sizeof(float) * (size_t)(tokens * config.top_k));
   model.expert_ids = device_memory(sizeof(int32_t) * (size_t)(tokens * config.top_k));
-  model.chosen = device_memory(sizeof(int32_t) * (size_t)requests);
   model.table_rows = requests;
   model.table_width = divided_up(model.longest, PAGE_SIZE);
   model.page_table = device_memory(sizeof(int32_t) * (size_t)requests * (size_t)model.table_width);

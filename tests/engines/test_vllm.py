@@ -11,7 +11,13 @@ import torch
 vllm = pytest.importorskip("vllm")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
-from models import EXPERT_CHECKPOINTS, NEW_TOKENS, make_checkpoint, prompts, real_checkpoint  # noqa: E402
+from models import (  # noqa: E402
+    EXPERT_CHECKPOINTS,
+    NEW_TOKENS,
+    make_checkpoint,
+    prompts,
+    real_checkpoint,
+)
 from support import ON_GPU, assert_close, attend, ints, needs_gpu, normal, paged  # noqa: E402
 
 IS_OLDEST = vllm.__version_tuple__[:2] == (0, 26)

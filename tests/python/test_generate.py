@@ -134,6 +134,17 @@ def test_requests_wait_for_places_and_pages(llama, tmp_path):
     check_logits(llama, tmp_path, batch, "--batch=4", "--step-tokens=16", "--cache-tokens=80")
 
 
+def test_steps_that_are_queued_ahead_give_the_same_tokens(folder, tmp_path):
+    """With --logits the host waits for every step. A request may end amid the others' steps."""
+    batch, words = prompts(5, 22, 9), ("--max-tokens=11", "--temperature=1", "--step-tokens=16")
+    whole = run(folder, *words, "--ignore-eos", "--logits", tmp_path / "logits", batch=batch)
+    assert run(folder, *words, "--ignore-eos", batch=batch) == whole
+    end = whole[1][2]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    wanted = [new[: new.index(end) + 1] if end in new else new for new in whole]
+    assert run(folder, *words, batch=batch) == wanted
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_shards_and_an_older_config(llama, tmp_path, dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -129,7 +129,7 @@ def test_quantised_weights_take_a_gate_and_a_residual(format, tokens):
     else:
         codes = torch.randint(-8, 8, (256, 256), device=DEVICE)
         nibbles = (codes[:, ::2] & 15 | (codes[:, 1::2] & 15) << 4).to(torch.uint8)
-        w = cubinet.pack(nibbles, x.new_full((1, 256), 1 / 64), format="int4")
+        w = cubinet.pack(nibbles, x.new_full((1, 256), 1 / 64), format="int4", dtype=x.dtype)
         values, operands = codes.double() / 64, {}
     gate, up = (x.double() @ values.T).chunk(2, 1)
     fused = {"activation": "silu", "gated": "halves", "residual": h, **operands}

@@ -75,8 +75,9 @@ def pack_gpt_oss(shard: Shard, layer: Any, bias_name: str) -> Run:
         for end, kind in (("weight", "blocks"), ("weight_scale", "scales"), (bias_name, "bias")):
             parameter = getattr(layer, f"{own}_{end}")
             tensors[f"{stored}_{kind}"], parameter.data = parameter.data, parameter.new_empty(0)
-    experts = layer.cubinet = shard.make_experts(tensors, Scheme())
-    return experts
+    run: Run = shard.make_experts(tensors, Scheme())
+    layer.cubinet = run
+    return run
 
 
 def scheme_of(name: str, method: str, model_config: Any) -> Scheme:
@@ -114,8 +115,9 @@ class Collector:
             for key, tensor in tensors.items()
         ):
             return self._stack(tensors)
-        experts = layer.cubinet = self._shard.make_experts(tensors, self._scheme)
-        return experts
+        run: Run = self._shard.make_experts(tensors, self._scheme)
+        layer.cubinet = run
+        return run
 
     def _stack(self, tensors: dict[str, Tensor]) -> Run:
         """A quantised checkpoint may leave a layer as it was."""

@@ -25,9 +25,9 @@ def test_the_unchanged_kernel_passes(sources):
 @pytest.mark.parametrize(
     ("file", "statement", "words"),
     [
-        ("gemm/sm90/block.cuh", "ptx::fence_proxy_async();", "no fence.proxy.async between a use"),
-        ("gemm/sm90/block.cuh", "cursor.await_space();", ""),
-        ("gemm/fp8/sm90.cu", "ring.await_data();", ""),
+        ("gemm/sm90/roles.cuh", "ptx::fence_proxy_async();", "no fence.proxy.async between a use"),
+        ("gemm/sm90/roles.cuh", "cursor.await_space();", ""),
+        ("gemm/fp8/sm90.cu", "ring.await_operands();", ""),
         ("gemm/fp8/sm90.cu", "ptx::wgmma_wait<1>(ready);", ""),
         ("gemm/fp8/sm90.cu", "ptx::wgmma_fence();", "no wgmma.fence"),
     ],

@@ -76,6 +76,7 @@ public:
 private:
   DEVICE float logit(int expert) const {
     return load_float(params_.logits, params_.dtype,
+                      // NOLINTNEXTLINE(bugprone-narrowing-conversions)
                       blockIdx.x * u64(params_.logits_stride) + u32(expert));
   }
 

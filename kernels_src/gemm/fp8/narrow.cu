@@ -65,6 +65,7 @@ public:
   // Lane u * TOKENS + t gets those of K block u of the batch and token t.
   DEVICE float2 fetch_scales(int first, int end) const {
     const int k_block = min(first + lane_index() / TOKENS, end - 1);
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only e4m3 activations have scales.
     const int token = min(Shared::first_token() + lane_index() % TOKENS, params_.m - 1);
     return {params_.w_scales.data != nullptr
                 ? ptx::load_constant(

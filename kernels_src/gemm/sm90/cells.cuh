@@ -52,6 +52,7 @@ public:
         tokens_(min(params.m - tile.token, kTokens)) {}
 
   DEVICE void finish(const Sums &sums, Cursor<Storage> &ring, EpilogueTerms own) const {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): as many rows as fit.
     constexpr int kStageTokens = sizeof(ring.tiles()) / sizeof(Row) / 16 * 16;
     const bool splits = splits_k(params_);
     const int span = splits ? kTokens : kStageTokens;
@@ -135,6 +136,7 @@ private:
       for (int i = 0; i < kInFlight * kCount; ++i)
         if (first + i / kCount < parts && own.has(i % kCount))
           loaded[i / kCount][i % kCount] = ptx::ld_shared_cluster(
+              // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): within a tile.
               u32(ptx::mapa(cell, u32(first + i / kCount)) + i % kCount * own.step * sizeof(Row)));
 #pragma unroll
       for (int i = 0; i < kInFlight * kCount; ++i)

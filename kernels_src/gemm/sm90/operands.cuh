@@ -72,6 +72,7 @@ public:
 
   template <class Ring>
   DEVICE void copy(const Ring &ring, int k_block) const {
+    // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): a constant.
     constexpr int kPanels = sizeof(ring.tiles().x) / (kTokens * kRowBytes);
     constexpr int kXBytes = kDense ? DENSE : kPanels;
     const int chunk = lane_index() % 8, byte = k_block * kPanels * kRowBytes + 16 * chunk;

@@ -196,10 +196,10 @@ cubinet_status plan_projections(const Projection *projections, int count, const 
     works[i].next = i + 1 < count ? &works[i + 1] : NULL;
   }
   const KernelRow *rows[MOST_PROJECTIONS] = {0}, *helper = NULL;
-  int tile_tokens = 0;
+  int tile_tokens = LEAST_TILE_TOKENS;
   bool schedules = !load->has_one_token;
   for (int i = 0; i < count; ++i) {
-    works[i].tile_tokens = tile_tokens;
+    works[i].tile_tokens = i > 0 ? tile_tokens : 0;
     TRY(choose_kernel(&works[i], &rows[i]));
     tile_tokens = tile_tokens_of(rows[i]);
     schedules |= rows[i]->backend != PORTABLE_BACKEND;

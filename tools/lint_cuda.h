@@ -19,7 +19,7 @@
 #define __CUDACC_VER_MINOR__ 0
 
 __device__ unsigned long __cvta_generic_to_shared(const void *pointer);
-__attribute__((device)) void *__cvta_shared_to_generic(unsigned long long address);
+__device__ void *__cvta_shared_to_generic(unsigned long long address);
 __device__ float __uint_as_float(unsigned bits);
 __device__ unsigned __float_as_uint(float value);
 __device__ int __popc(unsigned bits);

@@ -105,7 +105,7 @@ def test_the_chart_shows_wins_and_losses_on_one_scale(tmp_path):
 def tables(tmp_path, stand_in):
     decode = "decode/bf16/32q8kv/d128/p64/1x1024", 5, 3, {"XQA": 9, "cuDNN (contiguous)": 4}
     results = saved(tmp_path, decode, ("fp8/2112x7168/m16", 8, 3, {"cuBLASLt FP8": 15}))
-    times = {"*": 7, "append/e4m3/32q8kv/d128/p64/1x4096/q4096/token": 1234.2}
+    times = {"*": 7, "append/bf16/32q8kv/d128/p64/1x4096/q4096/portable": 1234.2}
     times |= {"fp8/7168x16384/m64/rowwise": 64, "fp8/7168x16384/m1024/rowwise": 24}
 
     def rewrite(check=stand_in, **options):
@@ -134,7 +134,7 @@ def test_each_cell_gets_its_own_case(tables):
     assert "| `32q8kv/d128/p64/1x1024` | 3.0 | 5.0 | 9.0 | - | 4.0 |\n" in page
     assert "| `2112x7168` | 2.0 | 7.0 | 8.0 / 15.0 | 7.0 | 7.0 | 7.0 | 7.0 |\n" in page
     assert "| the same, `rowwise` | | | | 64.0 | | 24.0 | |\n" in page
-    assert "| 7.0 | the same, `token` | 1234 |" in page
+    assert "| 7.0 | `bf16/32q8kv/d128/p64`, `portable` | 1234 |" in page
     assert prose(page) == prose(PAGE.read_text())
     assert tables("/nowhere") == page
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from pycparser import CParser, c_ast, c_generator
 
-STANDARD_TYPES = ("int32_t", "uint32_t", "int64_t", "uint64_t", "size_t")
+STANDARD_TYPES = ("int32_t", "uint8_t", "uint32_t", "int64_t", "uint64_t", "size_t")
 
 
 def parse(include: Path) -> Any:

@@ -7,10 +7,12 @@
 #include "cubinet/activation.h"
 #include "cubinet/attention.h"
 #include "cubinet/cache_write.h"
+#include "cubinet/causal_conv.h"
 #include "cubinet/core.h"
 #include "cubinet/gather.h"
 #include "cubinet/gemm.h"
 #include "cubinet/grouped_gemm.h"
+#include "cubinet/linear_attention.h"
 #include "cubinet/merge.h"
 #include "cubinet/moe.h"
 #include "cubinet/norm.h"
@@ -98,6 +100,14 @@ typedef struct cubinet_api {
   cubinet_status (*moe_workspace)(const cubinet_moe_args *args, const cubinet_device *device,
                                   size_t *bytes);
   cubinet_status (*moe)(const cubinet_moe_args *args, void *stream);
+  cubinet_status (*linear_attention_match)(const cubinet_linear_attention_args *args,
+                                           const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*linear_attention_workspace)(const cubinet_linear_attention_args *args,
+                                               const cubinet_device *device, size_t *bytes);
+  cubinet_status (*linear_attention)(const cubinet_linear_attention_args *args, void *stream);
+  cubinet_status (*causal_conv_match)(const cubinet_causal_conv_args *args,
+                                      const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*causal_conv)(const cubinet_causal_conv_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

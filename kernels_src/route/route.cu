@@ -2,7 +2,7 @@
 // Lane l looks after experts l, l + 32 and so on, and ends with choice l.
 //
 // Shared memory holds each expert's key, which warp barriers publish for the ranking of groups.
-#include "common/activation/functions.cuh"
+#include "common/activation/softplus.cuh"
 #include "common/experts.cuh"
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
@@ -27,13 +27,6 @@ DEVICE u32 key_of(float value) {
 
 DEVICE float value_of(u32 key) {
   return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
-}
-
-// The hardware's logarithm has an absolute error, so small values take a series.
-DEVICE float softplus(float logit) {
-  const float u = ptx::exp2(-kLog2E * fabsf(logit));
-  const float series = u * (1 - u * (1 / 2.0f - u * (1 / 3.0f - u * (1 / 4.0f - u / 5))));
-  return relu(logit) + (u < 0.06f ? series : ptx::log2(1 + u) / kLog2E);
 }
 
 class Row {

@@ -16,5 +16,7 @@
   X(sample, ALSO(sample_workspace))                                                                \
   X(route, )                                                                                       \
   X(grouped_gemm, ALSO(grouped_gemm_workspace))                                                    \
-  X(moe, ALSO(moe_workspace))
+  X(moe, ALSO(moe_workspace))                                                                      \
+  X(linear_attention, ALSO(linear_attention_workspace))                                            \
+  X(causal_conv, )
 /* clang-format on */

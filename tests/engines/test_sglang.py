@@ -12,7 +12,7 @@ import torch
 sglang = pytest.importorskip("sglang")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
-from models import EXPERT_CHECKPOINTS, NEW_TOKENS, make_checkpoint, prompts  # noqa: E402
+from models import EXPERT_CHECKPOINTS, NEW_TOKENS, RECURRENT_CHECKPOINTS, make_checkpoint, prompts  # noqa: E402
 from support import DEVICE, ON_GPU  # noqa: E402
 
 if not ON_GPU:
@@ -97,6 +97,17 @@ def test_experts(tmp_path, operators, name, weights):
         tolerance = 0.16 if weights == "mxfp4" else tolerance_of(weights)
         check(started, checkpoint, prompts(9), tolerance)
     assert "moe" in operators()
+
+
+@pytest.mark.parametrize("name", RECURRENT_CHECKPOINTS)
+def test_recurrent_layers_with_the_radix_cache(tmp_path, operators, name):
+    checkpoint, (prompt,) = make_checkpoint(tmp_path, name), prompts(150)
+    options = {"chunked_prefill_size": 96, "mamba_radix_cache_strategy": "extra_buffer"}
+    with engine(checkpoint, max_mamba_cache_size=24, **options) as started:
+        check(started, checkpoint, [prompt[:3], prompt[:140]], 0.02)
+        (result,) = check(started, checkpoint, [prompt], 0.02)
+    assert result["meta_info"]["cached_tokens"] >= 64
+    assert {"linear_attention", "causal_conv"} <= operators()
 
 
 def test_an_encoder(tmp_path, operators):

@@ -10,10 +10,12 @@ import torch
 
 vllm = pytest.importorskip("vllm")
 
+import cubinet  # noqa: E402
 from formats import FORMATS, tolerance_of  # noqa: E402
 from models import (  # noqa: E402
     EXPERT_CHECKPOINTS,
     NEW_TOKENS,
+    RECURRENT_CHECKPOINTS,
     make_checkpoint,
     prompts,
     real_checkpoint,
@@ -197,6 +199,57 @@ def test_speculative_decoding(tmp_path):
         check(llm, checkpoint, prompts(3, 27))
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     assert counts["vllm:spec_decode_num_accepted_tokens"] > 0
+
+
+def hybrid_engine(checkpoint, **options):
+    """A block is as large as a state, so it has hundreds of tokens."""
+    return engine(checkpoint, max_model_len=512, kv_cache_memory_bytes=64 << 20, **options)
+
+
+@pytest.mark.parametrize("name", RECURRENT_CHECKPOINTS)
+def test_recurrent_layers(tmp_path, name):
+    if name == "gdn" and IS_OLDEST:
+        pytest.skip("this release has Qwen3.5 only with a vision tower")
+    checkpoint = make_checkpoint(tmp_path, name)
+    with hybrid_engine(checkpoint, enable_prefix_caching=False) as llm, operators_run() as calls:
+        check(llm, checkpoint, prompts(3, 61, 1))
+    assert calls
+
+
+@contextlib.contextmanager
+def operators_run():
+    """Yields a list of the options of each call of linear attention."""
+    calls, real = [], cubinet.ops.linear_attention
+
+    def spy(*arguments, **options):
+        calls.append(options)
+        return real(*arguments, **options)
+
+    with mock.patch("cubinet.ops.linear_attention", spy):
+        yield calls
+
+
+@pytest.mark.skipif(IS_OLDEST, reason="only newer releases save states inside a prefill")
+@pytest.mark.parametrize("name", ["kda", "mamba2"])
+def test_recurrent_layers_with_cached_prefixes(tmp_path, name):
+    checkpoint, (prompt,) = make_checkpoint(tmp_path, name), prompts(400)
+    options = {"enable_prefix_caching": True, "max_num_batched_tokens": 512}
+    with hybrid_engine(checkpoint, **options) as llm, operators_run() as calls:
+        check(llm, checkpoint, [prompt[:390]])
+        assert check(llm, checkpoint, [prompt])[0].num_cached_tokens > 0
+    assert any("first_saves" in call for call in calls)
+
+
+@pytest.mark.skipif(IS_OLDEST and not ON_GPU, reason="Triton's interpreter fails on its drafting")
+@pytest.mark.parametrize("name", ["gdn", "mamba2"])
+def test_recurrent_layers_with_drafts(tmp_path, name):
+    """Drafts come from the prompt, which has each token, so some are wrong."""
+    checkpoint, prompt = make_checkpoint(tmp_path, name), list(range(3, 256))
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    options = {"speculative_config": drafts, "max_num_batched_tokens": 128}
+    with hybrid_engine(checkpoint, **options) as llm, operators_run() as calls:
+        check(llm, checkpoint, [prompt, prompt[::-1]])
+    assert any("accepted" in call for call in calls)
 
 
 def attend_by_hand(llm, lengths, queries, sinks=None, **step):

@@ -27,6 +27,7 @@ _SIZES = {
     "max_position_embeddings": 512,
 }
 _FEW_EXPERTS = _SIZES | {"num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2}
+_HYBRID = _SIZES | {"layer_types": ["linear_attention", "full_attention"]}
 _SHARED = {
     "vocab_size": 256,
     "initializer_range": 0.08,
@@ -45,6 +46,32 @@ _CONFIGS = {
     ),
     "mixtral": ("mixtral", _FEW_EXPERTS),
     "gpt-oss": ("gpt_oss", _FEW_EXPERTS | {"intermediate_size": 96}),
+    "gdn": ("qwen3_5_text", _HYBRID | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}),
+    "gdn-experts": (
+        "qwen3_next",
+        _HYBRID
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    ),
+    "kda": (
+        "kimi_linear",
+        _HYBRID
+        | {"linear_num_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+        | {"mlp_layer_types": ["dense", "dense"], "first_k_dense_replace": 2}
+        | {
+            "linear_attn_config": {
+                "kda_layers": [1],
+                "full_attn_layers": [2],
+                "num_heads": 2,
+                "head_dim": 128,
+                "short_conv_kernel_size": 4,
+            }
+        },
+    ),
+    "mamba2": (
+        "nemotron_h",
+        _SIZES | {"hybrid_override_pattern": "M*", "mamba_num_heads": 4, "n_groups": 2},
+    ),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
     "window-and-cap": (
         "gemma2",
@@ -133,6 +160,9 @@ EXPERT_CHECKPOINTS = [
 ]
 
 
+RECURRENT_CHECKPOINTS = ["gdn", "gdn-experts", "kda", "mamba2"]
+
+
 def prompts(*lengths):
     """They share their first 20 tokens, for the prefix cache."""
     generator = torch.Generator().manual_seed(0)
@@ -206,6 +236,8 @@ def make_checkpoint(folder: Path, name, weights=None, cache="auto", varies_norms
     for path, parameter in model.named_parameters():
         if path.endswith("bias"):
             parameter.data.normal_(0, 0.1)
+        if path.endswith("A_log"):
+            parameter.data.uniform_(-5, -1)  # so that a state matters for many tokens
         if varies_norms and "norm" in path:
             parameter.data.uniform_(0.5, 1.5)
         if kind == "gemma2" and "post_" in path:

@@ -28,6 +28,8 @@ from cubinet import ops
         "gather",
         "route",
         "moe",
+        "linear_attention",
+        "causal_conv",
         "sample",
     ],
 )

@@ -122,6 +122,22 @@ void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t
   }
 }
 
+double number_at(const Buffer *buffer, cubinet_dtype dtype, size_t index, double absent) {
+  double value = absent;
+  if (buffer->host != NULL && dtype == CUBINET_FP32)
+    value = float_at(buffer, index % (buffer->period / sizeof(float)), absent);
+  else if (buffer->host != NULL)
+    read_values(buffer, dtype, index, 1, &value);
+  return value;
+}
+
+void set_number(const Buffer *buffer, cubinet_dtype dtype, size_t index, double value) {
+  if (dtype == CUBINET_FP32)
+    ((float *)buffer->host)[index] = (float)value;
+  else
+    set_values(buffer, dtype, index, 1, value);
+}
+
 static void mix_around(Palette *palette, cubinet_dtype dtype, double mean, double spread,
                        Random *random) {
   palette->dtype = dtype;

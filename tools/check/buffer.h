@@ -62,6 +62,10 @@ bool guards_are_intact(const Buffer *buffer);
 void read_values(const Buffer *buffer, cubinet_dtype dtype, size_t first, size_t count,
                  double *values);
 
+/* One of fp32, fp16 or bf16 in the host copy; `absent` if the buffer was never created. */
+double number_at(const Buffer *buffer, cubinet_dtype dtype, size_t index, double absent);
+void set_number(const Buffer *buffer, cubinet_dtype dtype, size_t index, double value);
+
 /* Codes drawn from a normal distribution. Picking among them is much faster than encoding. */
 typedef struct Palette {
   cubinet_dtype dtype;

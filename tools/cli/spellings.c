@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cubinet/cubinet.h"
+#include "cubinet/linear_attention.h"
 
 /* Lower case, with - for _. `result` holds length + 1 bytes. */
 static void normalise(const char *text, size_t length, char *result) {
@@ -105,6 +105,13 @@ static bool parse_scale_mode(const char *text, int *value) {
   return look_up(entries, sizeof entries / sizeof *entries, skip(text, "per-"), value);
 }
 
+static bool parse_rule(const char *text, int *value) {
+  static const char *const entries[] = {[CUBINET_RULE_GDN] = " gdn gated-delta-rule",
+                                        [CUBINET_RULE_KDA] = " kda",
+                                        [CUBINET_RULE_MAMBA2] = " mamba2 mamba-2 ssd"};
+  return look_up(entries, sizeof entries / sizeof *entries, text, value);
+}
+
 bool is_spelled(const char *text, const char *name) {
   char first[40], second[sizeof first];
   if (strlen(text) != strlen(name) || strlen(text) >= sizeof first)
@@ -122,5 +129,6 @@ const Spelling cache_dtypes = {parse_cache_dtype, "fp16, bf16, int8, e4m3 or int
 const Spelling output_dtypes = {parse_dtype, "fp16, bf16, int8 or e4m3"};
 const Spelling scale_modes = {parse_scale_mode, "tensor, head, channel or token"};
 const Spelling activation_dtypes = {parse_activation_dtype, "fp16, bf16, e4m3, int8 or nvfp4"};
+const Spelling rules = {parse_rule, "gdn, kda or mamba2"};
 const Spelling weight_formats = {parse_weight_format,
                                  "int8, int4, fp8-block, nvfp4, mxfp4, mxfp8, bf16 or fp16"};

@@ -15,7 +15,7 @@ bool is_spelled(const char *text, const char *name);
 
 extern const Spelling counts, positives, capabilities;
 extern const Spelling dtypes, cache_dtypes, output_dtypes, scale_modes, activation_dtypes,
-    weight_formats;
+    weight_formats, rules;
 
 /* What --kv-dtype any and --act-dtype any stand for. */
 enum { ANY_DTYPE = -1 };

@@ -3,9 +3,11 @@
 from cubinet.ops._activation import activation
 from cubinet.ops._attention import attention
 from cubinet.ops._cache_write import cache_write
+from cubinet.ops._causal_conv import causal_conv
 from cubinet.ops._gather import gather
 from cubinet.ops._gemm import gemm
 from cubinet.ops._grouped_gemm import grouped_gemm
+from cubinet.ops._linear_attention import linear_attention
 from cubinet.ops._merge import merge
 from cubinet.ops._moe import moe
 from cubinet.ops._norm import norm
@@ -20,9 +22,11 @@ __all__ = [
     "activation",
     "attention",
     "cache_write",
+    "causal_conv",
     "gather",
     "gemm",
     "grouped_gemm",
+    "linear_attention",
     "merge",
     "moe",
     "norm",

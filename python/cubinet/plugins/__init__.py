@@ -3,7 +3,7 @@ they do nothing more until CUBINET_PLUGIN asks for it."""
 
 import os
 
-PARTS = ("attention", "linear", "experts")
+PARTS = ("attention", "linear", "experts", "recurrent")
 
 
 def chosen_parts() -> list[str]:

@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from cubinet.transformers._attention import attend, attend_paged
 from cubinet.transformers._experts import run_experts
 from cubinet.transformers._masks import make_mask
+from cubinet.transformers._recurrent import switch_recurrent_layers
 
 # What a model has during continuous batching. It has no mask function, so none is made.
 _PAGED = "cubinet_paged"
@@ -25,7 +26,15 @@ def _check_model(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
                     f"{type(model).__name__} has its own attention, and takes only these as "
                     f"attn_implementation: {', '.join(table)}"
                 )
+    switch_recurrent_layers(model, name == "cubinet")
     return name
+
+
+def _finish_model(model: PreTrainedModel) -> None:
+    """A new model chooses its attention before it has layers."""
+    _post_init(model)
+    if model.config._attn_implementation == "cubinet":
+        switch_recurrent_layers(model, True)
 
 
 def _switch_for_batching(manager: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -39,6 +48,8 @@ def _switch_for_batching(manager: Any, model: PreTrainedModel, *args: Any, **kwa
 
 _choose_implementation = PreTrainedModel.get_correct_attn_implementation
 PreTrainedModel.get_correct_attn_implementation = _check_model
+_post_init = PreTrainedModel.post_init
+PreTrainedModel.post_init = _finish_model
 _switch_others: Any = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
 ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_for_batching
 AttentionInterface.register("cubinet", attend)

@@ -15,14 +15,6 @@ typedef struct RouteCase {
   Buffer logits, bias, scales, table, tokens, ids, weights;
 } RouteCase;
 
-static double number_at(const Buffer *buffer, cubinet_dtype dtype, size_t index, double absent) {
-  double value = 0;
-  if (buffer->host == NULL || dtype == CUBINET_FP32)
-    return float_at(buffer, index, absent);
-  read_values(buffer, dtype, index, 1, &value);
-  return value;
-}
-
 static int64_t integer_at(const RouteCase *test, const Buffer *buffer, int64_t index) {
   return test->args.flags & CUBINET_ROUTE_INT64_LOOKUP ? ((const int64_t *)buffer->host)[index]
                                                        : ((const int32_t *)buffer->host)[index];

@@ -1,26 +1,27 @@
 /* The flags of an attention layer, and the three operators that they describe. */
-#include "cli/operator.h"
+#include "cli/ops/heads.h"
+
+const Flag head_dim_flag = {"head-dim", "N", &positives, "channels of Q and K", true, "head_dim"},
+    head_dim_v_flag = {"head-dim-v", "N", &positives, "channels of V", true, "head_dim_v"},
+    q_per_kv_flag = {"q-per-kv", "N", &positives, "the GQA group size", true, "q_per_kv"},
+    q_len_flag = {"q-len", "N", &positives, "queries in each request", true, "q_len"},
+    kv_heads_flag = {"kv-heads", "N", &positives, "KV heads", true},
+    batch_flag = {"batch", "N", &positives, "requests", true},
+    ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
+    invariant_flag = {"invariant", .help = "batch-invariant"};
 
 static const Flag
     kv_dtype_flag = {"kv-dtype",    "TYPE",
                      &cache_dtypes, "of the KV cache: also int8, e4m3 or int4; --dtype by default",
                      true,          "kv_dtype"},
-    head_dim_flag = {"head-dim", "N", &positives, "channels of Q and K", true, "head_dim"},
-    head_dim_v_flag = {"head-dim-v", "N", &positives, "channels of V", true, "head_dim_v"},
     page_size_flag = {"page-size", "N",
                       &counts,     "tokens in a page; 0 for a contiguous KV cache",
                       true,        "page_size"},
-    q_per_kv_flag = {"q-per-kv", "N", &positives, "the GQA group size", true, "q_per_kv"},
-    q_len_flag = {"q-len", "N", &positives, "queries in each request", true, "q_len"},
-    kv_heads_flag = {"kv-heads", "N", &positives, "KV heads", true},
-    batch_flag = {"batch", "N", &positives, "requests", true},
     context_flag = {"context", "N", &positives, "tokens in the longest request", true},
     kv_scales_flag = {"kv-scales", "MODE", &scale_modes,
                       "one for each tensor, head, channel or token"},
     out_dtype_flag = {"out-dtype", "TYPE", &output_dtypes, "also int8 or e4m3; --dtype by default"},
     tree_flag = {"tree", .help = "the queries have a tree mask"},
-    ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
-    invariant_flag = {"invariant", .help = "batch-invariant"},
     latent_flag = {"latent", .help = "MLA: V is the start of K; usual with head dims 576 and 512"},
     own_v_flag = {"own-v", .help = "V is a tensor of its own, even then"};
 

@@ -1,4 +1,4 @@
-/* The operators whose request is just rows: norm, activation, gather and sample. */
+/* The operators whose request is just rows: norm, activation, gather, sample and causal_conv. */
 #include "cli/operator.h"
 
 enum { USUAL_VOCABULARY = 128256 };
@@ -33,6 +33,18 @@ static cubinet_status match_sample(Request *request) {
   return cubinet_sample_match(&args, &request->device, &request->plan);
 }
 
+static cubinet_status match_causal_conv(Request *request) {
+  const cubinet_causal_conv_args args = {.size = sizeof args,
+                                         .dtype = value_or(&dtype_flag, CUBINET_BF16),
+                                         .channels = value_or(&n_flag, USUAL_SIDE),
+                                         .width = 4,
+                                         .states = {.batch = 1, .tokens = value_or(&m_flag, USUAL_M)},
+                                         .kernel_name = text_of(&kernel_flag)};
+  add_text(request, "one request of %d x %d of %s", args.states.tokens, args.channels,
+           cubinet_dtype_name(args.dtype));
+  return cubinet_causal_conv_match(&args, &request->device, &request->plan);
+}
+
 /* A kernel that has no property for a size serves all. */
 static bool passes(const cubinet_kernel *kernel, const Flag *flag) {
   const bool is_size = flag == &m_flag || flag == &n_flag;
@@ -44,4 +56,5 @@ static bool passes(const cubinet_kernel *kernel, const Flag *flag) {
 const Matcher norm_matcher = {ROW_FLAGS, match_norm, passes};
 const Matcher activation_matcher = {ROW_FLAGS, match_activation, passes};
 const Matcher gather_matcher = {ROW_FLAGS, match_gather, passes};
+const Matcher causal_conv_matcher = {ROW_FLAGS, match_causal_conv, passes};
 const Matcher sample_matcher = {ROW_FLAGS, match_sample, passes};

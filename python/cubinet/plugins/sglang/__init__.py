@@ -76,5 +76,9 @@ def register(parts: list[str]) -> None:
 
         HookRegistry.register(_RESOLVE, _choose_runner, HookType.BEFORE)
         serve_experts(_is_invariant)
+    if "recurrent" in parts:
+        from cubinet.plugins.sglang.recurrent import serve_recurrent_layers
+
+        serve_recurrent_layers(_is_invariant)
     if "linear" in parts:
         serve_linear_layers(LinearBase, LinearMethodBase, UnquantizedLinearMethod, _is_invariant)

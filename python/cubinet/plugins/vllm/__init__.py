@@ -33,6 +33,10 @@ def register(parts: list[str]) -> None:
         from cubinet.plugins.vllm.experts import serve_experts
 
         serve_experts()
+    if "recurrent" in parts:
+        from cubinet.plugins.vllm.recurrent import serve_recurrent_layers
+
+        serve_recurrent_layers()
     if "linear" in parts:
         serve_linear_layers(
             linear.LinearBase,

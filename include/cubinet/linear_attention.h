@@ -1,5 +1,5 @@
-/* Linear attention for any mix of prefill and decode. Each head has a state S[head_dim_v][head_dim],
- * and for each token
+/* Linear attention for any mix of prefill and decode. Each head has a state
+ * S[head_dim_v][head_dim], and for each token
  *
  *   S = S diag(exp g),   S += u k^T,   out = scale S q
  *

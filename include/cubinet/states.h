@@ -18,10 +18,10 @@ enum {
 /* Each slot belongs to one request of a call. A request whose slot is outside the pool is skipped:
  * its outputs are zeros, and nothing else is written. One without tokens changes nothing. */
 typedef struct cubinet_states {
-  int32_t batch;     /* requests; 0 does nothing */
-  int32_t tokens;    /* rows of the inputs; without q_offsets, a multiple of batch */
-  int32_t max_q_len; /* the longest request to plan for; 0 for any. A longer one is only slower */
-  cubinet_dtype dtype;      /* of the states: CUBINET_FP32, _FP16 or _BF16; 0 for CUBINET_FP32 */
+  int32_t batch;       /* requests; 0 does nothing */
+  int32_t tokens;      /* rows of the inputs; without q_offsets, a multiple of batch */
+  int32_t max_q_len;   /* the longest request to plan for; 0 for any. A longer one is only slower */
+  cubinet_dtype dtype; /* of the states: CUBINET_FP32, _FP16 or _BF16; 0 for CUBINET_FP32 */
   const int32_t *q_offsets; /* [batch + 1], rising; null for requests of equal length */
 
   void *pool;          /* [slot_count] states. Null starts from zero, and stores nothing */

@@ -1,7 +1,7 @@
-// The causal convolution. A thread has eight channels, and a run of tokens of one request. The first
-// blocks have each request's leading tokens, and alone read and write its state. The others share
-// out the rest: CONV_RUN adjacent rows of x hold such tokens of one request at most. There is no
-// shared memory and no barrier.
+// The causal convolution. A thread has eight channels, and a run of tokens of one request. The
+// first blocks have each request's leading tokens, and alone read and write its state. The others
+// share out the rest: CONV_RUN adjacent rows of x hold such tokens of one request at most. There is
+// no shared memory and no barrier.
 //
 // A variant defines FORMAT.
 #include "common/activation/functions.cuh"
@@ -180,7 +180,8 @@ KERNEL_ENTRY(ConvParams, 128) {
   const bool leads = int(blockIdx.x) < batch.batch;
   const int first_token = (int(blockIdx.x) - batch.batch + 1) * CONV_RUN;
   const auto start_of = [&](int index) { return first_token_of(batch, index); };
-  const Request request(batch, leads ? int(blockIdx.x) : find_request(batch, first_token, start_of));
+  const Request request(batch,
+                        leads ? int(blockIdx.x) : find_request(batch, first_token, start_of));
   const int channel = 8 * int(blockIdx.y * kThreads + threadIdx.x);
   const int offset = first_token - request.first_token;
   const int position = leads ? 0 : max(offset, batch.lead);

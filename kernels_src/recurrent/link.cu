@@ -1,8 +1,8 @@
 // Chains the summaries of spans (see scan.cu), so that each border holds the true state of the
 // request that crosses it: state = summary + previous state * transition, in fp32.
 //
-// A block has LINK_ROWS rows of one head, and a thread one column. Shared memory holds those rows at
-// the previous border, transposed; barriers keep its readers apart from its writers.
+// A block has LINK_ROWS rows of one head, and a thread one column. Shared memory holds those rows
+// at the previous border, transposed; barriers keep its readers apart from its writers.
 #include "common/kernel.cuh"
 #include "recurrent/chunks.cuh"
 

@@ -100,8 +100,8 @@ typedef struct ChunkRecord {
   float unused[3];
 } ChunkRecord;
 
-/* q and k, decayed since the chunk's start, and k decayed until its end. A REST is what rounding left
- * out: it matters where keys repeat, so that the state has a low rank. */
+/* q and k, decayed since the chunk's start, and k decayed until its end. A REST is what rounding
+ * left out: it matters where keys repeat, so that the state has a low rank. */
 enum { TILE_QUERIES, TILE_KEYS, TILE_QUERIES_REST, TILE_UPDATE, TILE_UPDATE_REST, CHUNK_TILES };
 
 typedef struct LinearParams {

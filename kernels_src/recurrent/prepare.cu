@@ -6,10 +6,11 @@
 // Where a head has one decay, K and Q are the inputs themselves: all factors stay out of them, so a
 // key that repeats is never rounded in different ways, which would build up in the state.
 //
-// A warp has one chunk: of two heads that share their keys, or of one with a decay for each channel.
-// It forms K K^T and Q K^T by MMAs and leaves them in its own shared memory. Then lane j of a half
-// warp solves for column j of a head's matrices, by forward substitution in fp32. A lane loads eight
-// adjacent channels as the k of two MMAs, which may be in any order that both operands share.
+// A warp has one chunk: of two heads that share their keys, or of one with a decay for each
+// channel. It forms K K^T and Q K^T by MMAs and leaves them in its own shared memory. Then lane j
+// of a half warp solves for column j of a head's matrices, by forward substitution in fp32. A lane
+// loads eight adjacent channels as the k of two MMAs, which may be in any order that both operands
+// share.
 //
 // A variant defines FORMAT and CHANNEL_DECAY.
 #include "common/kernel.cuh"
@@ -98,7 +99,8 @@ struct PlainProducts {
       if (row == column)
         shared.key_squares[row] = value;
     });
-    for_cells(queries, [&](int row, int column, float value) { shared.queries[row][column] = value; });
+    for_cells(queries,
+              [&](int row, int column, float value) { shared.queries[row][column] = value; });
     for_cells(squares, [&](int row, int column, float value) {
       if (row == column)
         shared.query_squares[row] = value;
@@ -106,7 +108,8 @@ struct PlainProducts {
   }
 };
 
-DEVICE void form_plain_products(WarpShared &shared, const LinearParams &params, const Chunk &chunk) {
+DEVICE void form_plain_products(WarpShared &shared, const LinearParams &params,
+                                const Chunk &chunk) {
   constexpr int kRounds = 4;
   PlainProducts plain;
   for (int first = 0; first < params.head_dim; first += kRounds * kRoundChannels) {
@@ -206,12 +209,14 @@ DEVICE void write_tile(const LinearParams &params, char *record, int tile, const
                        int channel) {
 #pragma unroll
   for (int side = 0; side < 2; ++side)
-    reinterpret_cast<Words<4> *>(record + tile_offset(params, tile))[
-        ((quad_index() + 8 * side) * params.head_dim + channel) / 8] = rows[side];
+    reinterpret_cast<Words<4> *>(
+        record +
+        tile_offset(params, tile))[((quad_index() + 8 * side) * params.head_dim + channel) / 8] =
+        rows[side];
 }
 
-DEVICE void form_decayed_products(WarpShared &shared, const LinearParams &params, const Chunk &chunk,
-                                  const Gates &gates, char *record) {
+DEVICE void form_decayed_products(WarpShared &shared, const LinearParams &params,
+                                  const Chunk &chunk, const Gates &gates, char *record) {
   DecayedProducts decayed;
   NOT_UNROLLED
   for (int first = 0; first < params.head_dim; first += kRoundChannels) {

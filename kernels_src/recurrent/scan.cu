@@ -1,15 +1,15 @@
 // Carries a state through a request's chunks, and writes the outputs. prepare.cu has the formulas.
 //
 // The rows of a state are independent. A warp keeps 16 of them as MMA accumulators in fp32, and a
-// block has WARPS such of one head. Shared memory is a ring of stages, each with a chunk's record and
-// its tiles of Q, K and V, whose rows are padded against bank conflicts. A chunk's one barrier says
-// that it has landed, and that the stage before it is free.
+// block has WARPS such of one head. Shared memory is a ring of stages, each with a chunk's record
+// and its tiles of Q, K and V, whose rows are padded against bank conflicts. A chunk's one barrier
+// says that it has landed, and that the stage before it is free.
 //
 // Where few long requests would leave SMs idle, the chunks are cut into spans. In the first pass,
 // each request runs until its first border. A span that a request crosses whole is summarised: its
 // state from zero, and the matrix that maps a state at its start to its end, which is the state of
-// more rows that start as the identity and have no values. link.cu chains those, and the second pass
-// runs all later spans from their true states.
+// more rows that start as the identity and have no values. link.cu chains those, and the second
+// pass runs all later spans from their true states.
 //
 // A variant defines FORMAT, CHANNEL_DECAY, HEAD_DIM and WARPS.
 #include "common/kernel.cuh"
@@ -193,7 +193,8 @@ DEVICE void read_state(Slab &known, Slab &output, const State &state, const Stag
     for (int i = 0; i < 4; ++i)
       rows[i] = Format::pack(state.values[i % 2][f + i / 2][0], state.values[i % 2][f + i / 2][1]);
 #pragma unroll
-    for (int which = TILE_QUERIES; which <= (kChannelDecay ? TILE_QUERIES_REST : TILE_KEYS); ++which) {
+    for (int which = TILE_QUERIES; which <= (kChannelDecay ? TILE_QUERIES_REST : TILE_KEYS);
+         ++which) {
       Slab &sums = which == TILE_KEYS ? known : output;
       if (which == TILE_KEYS ? needs_known : needs_output) {
         ptx::ldmatrix(tile, slab_of(stage.tiles[which], 8 * f, false));
@@ -313,9 +314,8 @@ DEVICE int next_stop(const BatchParams &batch, const Task &task, int chunk) {
   const int done = request.position_of(chunk), since = done - request.first_save;
   const u32 number = since < 0 ? 0 : divide(since, batch.save_interval) + 1;
   const i64 ahead = i64(number) * batch.save_interval.value - since;
-  return number < u32(batch.save_count)
-             ? int(min(i64(task.end_chunk), chunk + ahead / kTokens))
-             : task.end_chunk;
+  return number < u32(batch.save_count) ? int(min(i64(task.end_chunk), chunk + ahead / kTokens))
+                                        : task.end_chunk;
 }
 
 // A state in a slot, or at a border.
@@ -325,7 +325,8 @@ struct Home {
 };
 
 DEVICE Home in_slot(const LinearParams &params, const Task &task, const char *slot) {
-  return {slot != nullptr ? const_cast<char *>(slot) + task.head * params.state_head_stride : nullptr,
+  return {slot != nullptr ? const_cast<char *>(slot) + task.head * params.state_head_stride
+                          : nullptr,
           params.batch.layout};
 }
 

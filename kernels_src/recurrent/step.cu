@@ -1,8 +1,8 @@
 // Linear attention, token by token and all in fp32: decode, drafts and very short prompts. It also
 // writes the zeros of skipped requests, however long.
 //
-// A warp holds STEP_ROWS rows of one head's state in registers, and a lane four adjacent key channels
-// of every 128. There is no shared memory and no barrier.
+// A warp holds STEP_ROWS rows of one head's state in registers, and a lane four adjacent key
+// channels of every 128. There is no shared memory and no barrier.
 //
 // A variant defines FORMAT and HEAD_DIM.
 #include "common/kernel.cuh"

@@ -21,5 +21,6 @@ if os.environ.get("CUBINET_SIMULATOR"):
         "PYTHONPATH": os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(HERE / "site")]),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a process that has started a driver cannot fork
         "TRITON_INTERPRET": "1",
+        "VLLM_KIMI_K3_GEMM_AR": "0",  # it would import CUTLASS
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     }

@@ -201,6 +201,14 @@ def test_speculative_decoding(tmp_path):
     assert counts["vllm:spec_decode_num_accepted_tokens"] > 0
 
 
+def hybrid_checkpoint(folder, name):
+    """The oldest release has Qwen3.5 only with a vision tower. In the newest, Kimi's MLA calls
+    compiled kernels of vLLM's."""
+    if name == "kda" and not (IS_OLDEST or ON_GPU):
+        return make_checkpoint(folder, "kda-alone")
+    return make_checkpoint(folder, "gdn-experts" if name == "gdn" and IS_OLDEST else name)
+
+
 def hybrid_engine(checkpoint, **options):
     """A block is as large as a state, so it has hundreds of tokens."""
     return engine(checkpoint, max_model_len=512, kv_cache_memory_bytes=64 << 20, **options)
@@ -208,9 +216,7 @@ def hybrid_engine(checkpoint, **options):
 
 @pytest.mark.parametrize("name", RECURRENT_CHECKPOINTS)
 def test_recurrent_layers(tmp_path, name):
-    if name == "gdn" and IS_OLDEST:
-        pytest.skip("this release has Qwen3.5 only with a vision tower")
-    checkpoint = make_checkpoint(tmp_path, name)
+    checkpoint = hybrid_checkpoint(tmp_path, name)
     with hybrid_engine(checkpoint, enable_prefix_caching=False) as llm, operators_run() as calls:
         check(llm, checkpoint, prompts(3, 61, 1))
     assert calls
@@ -232,7 +238,7 @@ def operators_run():
 @pytest.mark.skipif(IS_OLDEST, reason="only newer releases save states inside a prefill")
 @pytest.mark.parametrize("name", ["kda", "mamba2"])
 def test_recurrent_layers_with_cached_prefixes(tmp_path, name):
-    checkpoint, (prompt,) = make_checkpoint(tmp_path, name), prompts(400)
+    checkpoint, (prompt,) = hybrid_checkpoint(tmp_path, name), prompts(400)
     options = {"enable_prefix_caching": True, "max_num_batched_tokens": 512}
     with hybrid_engine(checkpoint, **options) as llm, operators_run() as calls:
         check(llm, checkpoint, [prompt[:390]])
@@ -244,7 +250,7 @@ def test_recurrent_layers_with_cached_prefixes(tmp_path, name):
 @pytest.mark.parametrize("name", ["gdn", "mamba2"])
 def test_recurrent_layers_with_drafts(tmp_path, name):
     """Drafts come from the prompt, which has each token, so some are wrong."""
-    checkpoint, prompt = make_checkpoint(tmp_path, name), list(range(3, 256))
+    checkpoint, prompt = hybrid_checkpoint(tmp_path, name), list(range(3, 256))
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
     options = {"speculative_config": drafts, "max_num_batched_tokens": 128}
     with hybrid_engine(checkpoint, **options) as llm, operators_run() as calls:

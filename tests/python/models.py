@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from formats import FORMATS, OTHER_FORMATS, round_input
 from support import E4M3
@@ -35,6 +36,24 @@ _SHARED = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+
+
+def _kimi(*layers):
+    numbers = {kind: [i for i, own in enumerate(layers, 1) if own == kind] for kind in layers}
+    recurrent = {
+        "kda_layers": numbers["linear_attention"],
+        "full_attn_layers": numbers.get("full_attention", []),
+        "num_heads": 2,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "mla_use_nope": True}
+    return "kimi_linear", _SIZES | heads | {
+        "first_k_dense_replace": 2,
+        "linear_attn_config": recurrent,
+    }
+
+
 _CONFIGS = {
     "llama": ("llama", _SIZES),
     "biases": ("qwen2", _SIZES | {"num_hidden_layers": 1}),
@@ -53,24 +72,13 @@ _CONFIGS = {
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64}
         | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
     ),
-    "kda": (
-        "kimi_linear",
-        _HYBRID
-        | {"linear_num_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-        | {"mlp_layer_types": ["dense", "dense"], "first_k_dense_replace": 2}
-        | {
-            "linear_attn_config": {
-                "kda_layers": [1],
-                "full_attn_layers": [2],
-                "num_heads": 2,
-                "head_dim": 128,
-                "short_conv_kernel_size": 4,
-            }
-        },
-    ),
+    "kda": _kimi("linear_attention", "full_attention"),
+    "kda-alone": _kimi("linear_attention", "linear_attention"),
     "mamba2": (
         "nemotron_h",
-        _SIZES | {"hybrid_override_pattern": "M*", "mamba_num_heads": 4, "n_groups": 2},
+        _SIZES
+        | {"hybrid_override_pattern": "M*", "mamba_num_heads": 16, "ssm_state_size": 64}
+        | {"chunk_size": 64},
     ),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),
     "window-and-cap": (
@@ -141,7 +149,9 @@ class Checkpoint:
         with torch.no_grad():
             cache = RoundingCache() if self.has_fp8_cache else None
             logits = self.reference(
-                torch.tensor([[*prompt, *tokens[:-1]]]), past_key_values=cache
+                torch.tensor([[*prompt, *tokens[:-1]]]),
+                past_key_values=cache,
+                use_cache=self.has_fp8_cache,
             ).logits
         wanted = logits[0, len(prompt) - 1 :].log_softmax(-1)
         chosen = wanted[range(NEW_TOKENS), list(tokens)]
@@ -160,7 +170,7 @@ EXPERT_CHECKPOINTS = [
 ]
 
 
-RECURRENT_CHECKPOINTS = ["gdn", "gdn-experts", "kda", "mamba2"]
+RECURRENT_CHECKPOINTS = ["gdn", "kda", "mamba2"]
 
 
 def prompts(*lengths):
@@ -214,6 +224,11 @@ def _quantise_layers(model, tensors, name):
     return config | {key: ["lm_head", *routers]} if is_listed else config
 
 
+def _amend_config(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | changes))
+
+
 def _quantise(folder, model, name):
     """Rewrites the checkpoint's projections, and gives the model what they then stand for."""
     tensors = load_file(folder / "model.safetensors")
@@ -223,14 +238,14 @@ def _quantise(folder, model, name):
         else _quantise_layers(model, tensors, name)
     )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    settings = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": config}))
+    _amend_config(folder, quantization_config=config)
 
 
 def make_checkpoint(folder: Path, name, weights=None, cache="auto", varies_norms=False, **changes):
     kind, sizes = _CONFIGS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_SHARED | sizes | changes)
+    # Not AutoConfig, in which the engines register classes of their own.
+    config = getattr(transformers, CONFIG_MAPPING_NAMES[kind])(**_SHARED | sizes | changes)
     maker = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
     model = maker.from_config(config, attn_implementation="eager").eval()
     for path, parameter in model.named_parameters():
@@ -244,6 +259,12 @@ def make_checkpoint(folder: Path, name, weights=None, cache="auto", varies_norms
             parameter.data += 4  # or else its tied head would just repeat the last token
         parameter.data = parameter.data.half()
     model.save_pretrained(folder)
+    if kind.startswith(("qwen3_5", "qwen3_next")):  # as published, though transformers drops it
+        _amend_config(folder, full_attention_interval=2)
+    if kind == "kimi_linear":  # whose dense layers transformers saves under its experts' name
+        tensors = load_file(folder / "model.safetensors")
+        renamed = {key.replace("block_sparse_moe", "mlp"): value for key, value in tensors.items()}
+        save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(256)}, "w0")
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

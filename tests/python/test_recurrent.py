@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import conv1d, normalize, pad, silu, softplus
 
 import cubinet
-from support import DEVICE, ON_GPU, assert_close, ints, normal
+from support import DEVICE, ON_GPU, assert_close, ints, needs_gpu, normal
 
 KEY_HEADS, HEADS, KEY, VALUE = 1, 2, 64, 72
 RULES = ["gdn", "kda", "mamba2"]
@@ -100,10 +100,33 @@ def test_drafts_go_on_from_the_accepted_one():
 def test_the_convolution_goes_on_from_its_state(is_transposed):
     x, weights, bias = normal(2, 45, 80), normal(80, 4), normal(80)
     pool = (dirty_pool(2, 80, 4).half().mT if is_transposed else dirty_pool(2, 3, 80)).zero_()
-    parts = [cubinet.causal_conv(own.clone(), weights, bias, pool) for own in x.split([2, 1, 42], 1)]
+    parts = [
+        cubinet.causal_conv(own.clone(), weights, bias, pool) for own in x.split([2, 1, 42], 1)
+    ]
     wanted = conv1d(pad(x.mT.double(), (3, 0)), weights[:, None].double(), bias.double(), groups=80)
     assert_close(torch.cat(parts, 1), silu(wanted.mT))
     assert torch.equal(pool.half(), x[:, -pool.shape[1] :])
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_slot_may_lie_beyond_4_gb(tokens):
+    inputs, gates = operands("gdn", tokens)
+    memory = torch.empty(2, 2**31 + 64, dtype=torch.float16, device=DEVICE)
+    pool = memory[:, : HEADS * VALUE * KEY].unflatten(1, (HEADS, VALUE, KEY))
+    where = {"q_offsets": ints([0, tokens]), "slots": ints([1]), "from_zero": True}
+    cubinet.linear_attention(**inputs, states=pool, **where, **gates)
+    assert_near(pool[1:], recur(inputs, gates)[1][-1:])
+
+
+@needs_gpu
+def test_a_graph_serves_other_lengths():
+    (inputs, gates), offsets = operands("kda", 100), ints([0, 1, 100])
+    cubinet.linear_attention(**inputs, q_offsets=offsets, **gates)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = cubinet.linear_attention(**inputs, q_offsets=offsets, **gates)
+    offsets[1] = 95
+    graph.replay()
+    assert torch.equal(out, cubinet.linear_attention(**inputs, q_offsets=offsets, **gates))
 
 
 def test_both_compile_into_one_graph():
@@ -111,7 +134,9 @@ def test_both_compile_into_one_graph():
 
     def step(windows, states):
         v = cubinet.causal_conv(inputs["v"].flatten(1), weights, None, windows)
-        return cubinet.linear_attention(**inputs | {"v": v.view(3, HEADS, -1)}, states=states, **gates)
+        return cubinet.linear_attention(
+            **inputs | {"v": v.view(3, HEADS, -1)}, states=states, **gates
+        )
 
     pools = [normal(3, 3, HEADS * VALUE), normal(3, HEADS, VALUE, KEY)]
     copies = [pool.clone() for pool in pools]
@@ -141,7 +166,9 @@ def test_both_compile_into_one_graph():
 def test_a_bad_call_names_its_cause_and_writes_nothing(change, words):
     (inputs, gates), out = operands("gdn", 3), dirty_pool(3, HEADS, VALUE).half()
     with pytest.raises((TypeError, ValueError, cubinet.Error), match=words):
-        cubinet.linear_attention(**inputs | gates | {"states": dirty_pool(3), "out": out} | change())
+        cubinet.linear_attention(
+            **inputs | gates | {"states": dirty_pool(3), "out": out} | change()
+        )
     assert out.isnan().all()
 
 
@@ -168,7 +195,7 @@ def test_a_model_matches_eager_transformers(models, capfd):
         for start, end in ((0, 30), (30, 41), (41, 42), (42, 43), (43, 44)):
             step = model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
             cache = step.past_key_values
-            logits.append(step.logits)
+            logits.append(step.logits.half())
         results.append(torch.cat(logits, 1)[mask.bool()])
         log = capfd.readouterr().err
         assert log.count("cubinet: linear_attention") == log.count("cubinet: causal_conv") == calls
@@ -181,7 +208,7 @@ def test_packed_sequences_stay_apart(models):
     positions, ends = torch.cat([torch.arange(12), torch.arange(18)])[None], ints([0, 12, 30])
     packing = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": 18, "max_length_k": 18}
     found = ours(tokens, position_ids=positions.to(DEVICE), use_cache=False, **packing).logits
-    assert_close(found[:, 12:], reference(tokens[:, 12:]).logits, roundings=8)
+    assert_close(found[:, 12:].half(), reference(tokens[:, 12:]).logits, roundings=8)
 
 
 @torch.no_grad()

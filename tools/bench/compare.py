@@ -23,6 +23,9 @@ USUAL_FILTERS = [
     "bf16/*",
     "moe/*",
     "sample/*",
+    "gdn/*",
+    "kda/*",
+    "mamba2/*",
 ]
 NOISE = 1.02
 
@@ -87,10 +90,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def time_peers(row: Row, wanted: str) -> dict[str, Row]:
-    from bench.peers import attention, experts, gemm, latent, sampling
+    from bench.peers import attention, experts, gemm, latent, recurrent, sampling
 
     families = {"decode": attention, "append": attention, "mla": latent, "moe": experts}
-    family = (families | {"sample": sampling}).get(row["case"].partition("/")[0])
+    families |= {"sample": sampling, "gdn": recurrent, "kda": recurrent, "mamba2": recurrent}
+    family = families.get(row["case"].partition("/")[0])
     if family is None and "weight" not in row["request"]:
         return {}
     times: dict[str, Row] = (family or gemm).time_peers(row["request"], int(row["bytes"]), wanted)

@@ -69,15 +69,17 @@ static cubinet_status plan_conv(void *resolved, Plan *plan) {
                    plan->device, &row));
   const StateLayout layout = {args->state_row_stride, args->state_channel_stride};
   ConvParams *params = store(plan, sizeof *params);
-  *params = (ConvParams){.batch = batch_params(states, args->flags, layout, 0),
-                         .x_stride = 2 * args->x_stride,
-                         .out_stride = 2 * args->out_stride,
-                         .weight_dtype = args->weight_dtype,
-                         .channels = args->channels,
-                         .width = args->width,
-                         .state_len = args->state_len,
-                         .has_silu = args->activation == CUBINET_ACTIVATION_SILU,
- .has_vectors = args->width == MOST_CONV_WIDTH && ((uintptr_t)args->weights | (uintptr_t)args->bias) % TENSOR_ALIGNMENT == 0};
+  *params = (ConvParams){
+      .batch = batch_params(states, args->flags, layout, 0),
+      .x_stride = 2 * args->x_stride,
+      .out_stride = 2 * args->out_stride,
+      .weight_dtype = args->weight_dtype,
+      .channels = args->channels,
+      .width = args->width,
+      .state_len = args->state_len,
+      .has_silu = args->activation == CUBINET_ACTIVATION_SILU,
+      .has_vectors = args->width == MOST_CONV_WIDTH &&
+                     ((uintptr_t)args->weights | (uintptr_t)args->bias) % TENSOR_ALIGNMENT == 0};
   int later_runs = 0;
   if (states->max_q_len > CONV_RUN && states->parents == NULL) {
     params->batch.lead = CONV_RUN;

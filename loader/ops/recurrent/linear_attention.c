@@ -1,5 +1,6 @@
-/* The launches of linear attention. Short requests go token by token through the step kernel. Longer
- * ones are prepared in chunks and then scanned, in spans side by side if that fills the GPU. */
+/* The launches of linear attention. Short requests go token by token through the step kernel.
+ * Longer ones are prepared in chunks and then scanned, in spans side by side if that fills the GPU.
+ */
 #include <string.h>
 
 #include "match.h"
@@ -192,22 +193,22 @@ static cubinet_status plan_linear_attention(void *resolved, Plan *plan) {
   const cubinet_states *states = &args->states;
   const StateLayout layout = {args->state_value_stride, args->state_key_stride};
   Stored *stored = store(plan, sizeof *stored);
-  stored->first = (LinearParams){
-      .batch = batch_params(states, args->flags, layout, args->state_head_stride),
-      .gates = gate_params(args),
-      .q = row_strides(args->q_token_stride, args->q_head_stride, 2),
-      .k = row_strides(args->k_token_stride, args->k_head_stride, 2),
-      .v = row_strides(args->v_token_stride, args->v_head_stride, 2),
-      .out = row_strides(args->out_token_stride, args->out_head_stride, 2),
-      .state_head_stride = args->state_head_stride * dtype_bits(states->dtype) / 8,
-      .heads = args->heads,
-      .heads_per_key = divisor(args->heads / args->key_heads),
-      .head_dim = args->head_dim,
-      .head_dim_v = args->head_dim_v,
-      .is_delta_rule = args->rule != CUBINET_RULE_MAMBA2,
-      .has_channel_decay = args->rule == CUBINET_RULE_KDA,
-      .normalises = !(args->flags & CUBINET_LINEAR_ATTENTION_NO_NORM),
-      .scale = args->scale};
+  stored->first =
+      (LinearParams){.batch = batch_params(states, args->flags, layout, args->state_head_stride),
+                     .gates = gate_params(args),
+                     .q = row_strides(args->q_token_stride, args->q_head_stride, 2),
+                     .k = row_strides(args->k_token_stride, args->k_head_stride, 2),
+                     .v = row_strides(args->v_token_stride, args->v_head_stride, 2),
+                     .out = row_strides(args->out_token_stride, args->out_head_stride, 2),
+                     .state_head_stride = args->state_head_stride * dtype_bits(states->dtype) / 8,
+                     .heads = args->heads,
+                     .heads_per_key = divisor(args->heads / args->key_heads),
+                     .head_dim = args->head_dim,
+                     .head_dim_v = args->head_dim_v,
+                     .is_delta_rule = args->rule != CUBINET_RULE_MAMBA2,
+                     .has_channel_decay = args->rule == CUBINET_RULE_KDA,
+                     .normalises = !(args->flags & CUBINET_LINEAR_ATTENTION_NO_NORM),
+                     .scale = args->scale};
   const bool skips_none =
       states->pool == NULL || (states->slots == NULL && states->accepted == NULL &&
                                states->first_slot == 0 && states->slot_count >= states->batch);

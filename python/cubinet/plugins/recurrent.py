@@ -60,7 +60,9 @@ class Layer:
         parts, is_mamba = self._convolve(inputs, requests), self.gates["rule"] == "mamba2"
         if len(parts) == 1:
             keys, values = self.key_heads * head_dim, heads * head_dim_v
-            parts = list(parts[0].split([values, keys, keys] if is_mamba else [keys, keys, values], 1))
+            parts = list(
+                parts[0].split([values, keys, keys] if is_mamba else [keys, keys, values], 1)
+            )
         q, k, v = reversed(parts) if is_mamba else parts
         return ops.linear_attention(
             q.unflatten(1, (-1, head_dim)),
@@ -83,7 +85,13 @@ def delta_gates(rule: str, layer: Any, **others: Any) -> dict[str, Any]:
 
 
 def mamba_gates(layer: Any) -> dict[str, Any]:
-    return {"rule": "mamba2", "a_log": layer.A, "rates": True, "dt_bias": layer.dt_bias, "d": layer.D}
+    return {
+        "rule": "mamba2",
+        "a_log": layer.A,
+        "rates": True,
+        "dt_bias": layer.dt_bias,
+        "d": layer.D,
+    }
 
 
 def saves(slots: Tensor, after: Tensor) -> Requests:

@@ -10,6 +10,9 @@ class Simulated(CpuSRTPlatform):
     def get_device_capability(self, device_id=0):
         return DeviceCapability(9, 0)
 
+    def support_mamba_cache_extra_buffer(self):
+        return True
+
 
 def stand_in_for_a_gpu():
     """Layers ask for the capability when they are made, though cubinet then takes over."""
@@ -21,4 +24,5 @@ def stand_in_for_a_gpu():
     marlin_utils._check_marlin_supported = lambda *any, **named: (True, None)
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     torch.cuda.get_device_capability = lambda *any: (9, 0)
+    torch.Tensor.pin_memory = lambda tensor, *any: tensor
     factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:8])

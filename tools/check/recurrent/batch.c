@@ -183,10 +183,12 @@ static void fill_states(Batch *batch, Random *random) {
   }
 }
 
+/* clang-format off */
 #define BUFFERS(X)                                                                                 \
-  X(offsets, q_offsets)                                                                            \
-  X(slots, slots) X(has_state, has_state) X(accepted, accepted) X(parents, parents)                \
-      X(save_slots, save_slots) X(first_saves, first_saves) X(pool, pool) X(save_pool, save_pool)
+  X(offsets, q_offsets) X(slots, slots) X(has_state, has_state) X(accepted, accepted)              \
+  X(parents, parents) X(save_slots, save_slots) X(first_saves, first_saves) X(pool, pool)          \
+  X(save_pool, save_pool)
+/* clang-format on */
 
 void create_batch(Batch *batch, BatchShape shape, Random *random) {
   *batch = (Batch){
@@ -237,8 +239,8 @@ static void judge(const Walk *walk, double difference, double size, int count, d
   const double error = sqrt(difference / fmax(size, count * least * least));
   walk->verdict->error = fmax(walk->verdict->error, error);
   if (!(error <= tolerance))
-    fail(walk->verdict, "%s of token %d, request %d, head %d has an error of %.2g (errand %d)", what,
-         position, walk->request, walk->head, error, walk->batch->shape.errand);
+    fail(walk->verdict, "%s of token %d, request %d, head %d has an error of %.2g (errand %d)",
+         what, position, walk->request, walk->head, error, walk->batch->shape.errand);
 }
 
 static void check_rows(const Walk *walk, Place place, int first_row, const double *state, int rows,
@@ -255,7 +257,8 @@ static void check_rows(const Walk *walk, Place place, int first_row, const doubl
     size += state[i] * state[i];
     memcpy(earlier(walk, place).pool->host + cell * bytes, place.pool->host + cell * bytes, bytes);
   }
-  judge(walk, difference, size, rows * batch->shape.columns, walk->recurrence->state_tolerance, "the state", position);
+  judge(walk, difference, size, rows * batch->shape.columns, walk->recurrence->state_tolerance,
+        "the state", position);
 }
 
 /* Leaves POISON in its place, so that at the end all of `out` must be that. */
@@ -269,8 +272,8 @@ static void check_output(const Walk *walk, int token, const double *right, doubl
     size += right[i] * right[i];
   }
   memset(how->out->host + 2 * first, POISON, 2 * (size_t)how->width);
-  judge(walk, difference, fmax(size, least_size * least_size), how->width, how->tolerance, "the output",
-        token - first_token(walk->batch, walk->request));
+  judge(walk, difference, fmax(size, least_size * least_size), how->width, how->tolerance,
+        "the output", token - first_token(walk->batch, walk->request));
 }
 
 static Place save_after(const Walk *walk, int tokens) {
@@ -346,8 +349,8 @@ void verify_batch(Batch *batch, const Recurrence *recurrence, Verdict *verdict) 
   for (size_t i = 0; i < recurrence->out->bytes && !shape->is_timed; ++i)
     if (recurrence->out->host[i] != POISON)
       fail(verdict, "byte %zu of out belongs to no request, but was written", i);
-  if (!shape->is_timed &&
-      (has_changed(&before.pool, &batch->pool) || has_changed(&before.save_pool, &batch->save_pool)))
+  if (!shape->is_timed && (has_changed(&before.pool, &batch->pool) ||
+                           has_changed(&before.save_pool, &batch->save_pool)))
     fail(verdict, "a pool was written outside the states that are due (errand %d)", shape->errand);
   free(before.pool.host);
   free(before.save_pool.host);

@@ -82,7 +82,10 @@ static void queue(const void *args, Verdict *verdict) {
 /* A state holds inputs, so it is exact. */
 static void run(ConvCase *test, Verdict *verdict) {
   cubinet_causal_conv_args *args = &test->args;
-  check_when_busy(&(Call){"causal_conv", queue, args, &args->flags,
+  check_when_busy(&(Call){"causal_conv",
+                          queue,
+                          args,
+                          &args->flags,
                           {&test->out, &test->batch.pool, &test->batch.save_pool}},
                   verdict);
   queue(args, verdict);
@@ -156,7 +159,8 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
                                           .weight_dtype = CUBINET_BF16,
                                           .state_len = 3,
                                           .kernel_name = kernel_name};
-  const size_t bytes = 4 * (size_t)timed.batch * (size_t)(timed.length + 3) * (size_t)timed.channels;
+  const size_t bytes =
+      4 * (size_t)timed.batch * (size_t)(timed.length + 3) * (size_t)timed.channels;
   const int count = copies_for(bytes);
   ConvCase *copies = allocate((size_t)count, sizeof *copies);
   for (int i = 0; i < count; ++i)

@@ -38,7 +38,7 @@ static void draw_options(LinearShape *shape, Random *random) {
 static LinearShape draw_shape(const cubinet_kernel *kernel, int turn, Random *random) {
   const int channel_decay = property_or(kernel, "channel_decay", turn % 3 == 1);
   const int widest = property_or(kernel, "head_dim", turn % 4 == 3 ? 256 : 128);
-  const int rule = channel_decay ? CUBINET_RULE_KDA
+  const int rule = channel_decay   ? CUBINET_RULE_KDA
                    : turn % 3 == 2 ? CUBINET_RULE_MAMBA2
                                    : CUBINET_RULE_GDN;
   const int key_heads = 1 + random_below(random, 2);
@@ -190,17 +190,18 @@ static void queue_copy(void *context, int copy) {
 
 static void time_case(LinearCase *first, const LinearShape *shape, Random *random, Result *result) {
   const cubinet_linear_attention_args *args = &first->args;
-  const size_t bytes = first->q.bytes + first->k.bytes + 2 * first->v.bytes + first->a.bytes +
-                       2 * first->batch.pool.bytes / (size_t)args->states.slot_count *
-                           (size_t)args->states.batch;
+  const size_t bytes =
+      first->q.bytes + first->k.bytes + 2 * first->v.bytes + first->a.bytes +
+      2 * first->batch.pool.bytes / (size_t)args->states.slot_count * (size_t)args->states.batch;
   const int count = copies_for(bytes);
   LinearCase *copies = allocate((size_t)count, sizeof *copies);
   copies[0] = *first;
   for (int i = 1; i < count; ++i)
     create_linear_case(&copies[i], shape, random, &result->verdict);
   result->kernel = main_kernel(&first->plan).name;
-  result->request = json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:s}", "batch", args->states.batch,
-                              "q_len", shape->batch.longest, "heads", args->heads, "key_heads",
+  result->request = json_pack("{s:s#, s:i, s:i, s:i, s:i, s:i, s:i, s:s}", "rule", result->name,
+                              (int)strcspn(result->name, "/"), "batch", args->states.batch, "q_len",
+                              shape->batch.longest, "heads", args->heads, "key_heads",
                               args->key_heads, "head_dim", args->head_dim, "head_dim_v",
                               args->head_dim_v, "state", cubinet_dtype_name(args->states.dtype));
   result->bytes = (double)bytes;

@@ -35,8 +35,9 @@ static double strength_of(const LinearCase *test, int token, int head) {
   if (args->rule == CUBINET_RULE_MAMBA2)
     return fmin(fmax(softplus_of(logit_of(test, token, head, 0)), args->delta_min),
                 args->delta_max != 0 ? args->delta_max : INFINITY);
-  const double b = number_at(&test->b, args->b_dtype,
-                             (size_t)(token * args->b_token_stride + head * args->b_head_stride), 0);
+  const double b =
+      number_at(&test->b, args->b_dtype,
+                (size_t)(token * args->b_token_stride + head * args->b_head_stride), 0);
   return (args->flags & CUBINET_LINEAR_ATTENTION_B_IS_BETA ? b : logistic(b)) *
          (args->beta_scale != 0 ? args->beta_scale : 1);
 }
@@ -251,7 +252,10 @@ void run_linear_case(LinearCase *test, Verdict *verdict) {
   const double of_state = stored == CUBINET_FP32 ? 1e-5 : row_tolerance(stored);
   const double of_tree = args->states.parents != NULL ? of_state : 0;
   const double of_chunks = has_chunks ? 2 * row_tolerance(args->dtype) : 0;
-  check_when_busy(&(Call){"linear_attention", queue_linear_case, test, &args->flags,
+  check_when_busy(&(Call){"linear_attention",
+                          queue_linear_case,
+                          test,
+                          &args->flags,
                           {&test->out, &test->batch.pool, &test->batch.save_pool}},
                   verdict);
   queue_linear_case(test, verdict);

@@ -2,13 +2,13 @@
 #include "cli/ops/heads.h"
 
 const Flag head_dim_flag = {"head-dim", "N", &positives, "channels of Q and K", true, "head_dim"},
-    head_dim_v_flag = {"head-dim-v", "N", &positives, "channels of V", true, "head_dim_v"},
-    q_per_kv_flag = {"q-per-kv", "N", &positives, "the GQA group size", true, "q_per_kv"},
-    q_len_flag = {"q-len", "N", &positives, "queries in each request", true, "q_len"},
-    kv_heads_flag = {"kv-heads", "N", &positives, "KV heads", true},
-    batch_flag = {"batch", "N", &positives, "requests", true},
-    ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
-    invariant_flag = {"invariant", .help = "batch-invariant"};
+           head_dim_v_flag = {"head-dim-v", "N", &positives, "channels of V", true, "head_dim_v"},
+           q_per_kv_flag = {"q-per-kv", "N", &positives, "the GQA group size", true, "q_per_kv"},
+           q_len_flag = {"q-len", "N", &positives, "queries in each request", true, "q_len"},
+           kv_heads_flag = {"kv-heads", "N", &positives, "KV heads", true},
+           batch_flag = {"batch", "N", &positives, "requests", true},
+           ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
+           invariant_flag = {"invariant", .help = "batch-invariant"};
 
 static const Flag
     kv_dtype_flag = {"kv-dtype",    "TYPE",

@@ -1,7 +1,7 @@
 #include "cli/ops/heads.h"
 
-static const Flag rule_flag = {"rule", "RULE", &rules, "of linear attention: gdn, kda or mamba2",
-                               true,   "channel_decay"};
+static const Flag rule_flag = {
+    "rule", "RULE", &rules, "of linear attention: gdn, kda or mamba2", true, "channel_decay"};
 
 /* Those of Qwen3-Next, Kimi Linear and Nemotron. */
 static const struct Usual {

@@ -34,12 +34,13 @@ static cubinet_status match_sample(Request *request) {
 }
 
 static cubinet_status match_causal_conv(Request *request) {
-  const cubinet_causal_conv_args args = {.size = sizeof args,
-                                         .dtype = value_or(&dtype_flag, CUBINET_BF16),
-                                         .channels = value_or(&n_flag, USUAL_SIDE),
-                                         .width = 4,
-                                         .states = {.batch = 1, .tokens = value_or(&m_flag, USUAL_M)},
-                                         .kernel_name = text_of(&kernel_flag)};
+  const cubinet_causal_conv_args args = {
+      .size = sizeof args,
+      .dtype = value_or(&dtype_flag, CUBINET_BF16),
+      .channels = value_or(&n_flag, USUAL_SIDE),
+      .width = 4,
+      .states = {.batch = 1, .tokens = value_or(&m_flag, USUAL_M)},
+      .kernel_name = text_of(&kernel_flag)};
   add_text(request, "one request of %d x %d of %s", args.states.tokens, args.channels,
            cubinet_dtype_name(args.dtype));
   return cubinet_causal_conv_match(&args, &request->device, &request->plan);

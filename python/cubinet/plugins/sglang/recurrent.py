@@ -50,7 +50,9 @@ def _delta_forward(rule: str, is_decode: bool, is_invariant: Callable[[], bool])
         )
         tokens, slots = len(mixed_qkv), step.mamba_cache_indices
         requests = (
-            {"slots": slots[:tokens].int()} if is_decode else _prompts(step, forward_batch, len(slots))
+            {"slots": slots[:tokens].int()}
+            if is_decode
+            else _prompts(step, forward_batch, len(slots))
         )
         out = ours.run([mixed_qkv], a.reshape(tokens, -1), b.reshape(tokens, -1), requests)
         if is_decode:

@@ -82,7 +82,9 @@ def _run_delta_rule(
     if len(batches) == 1:
         layer.run([x[tokens] for x in inputs], a[tokens], b[tokens], batches[0], out[tokens])
     elif batches:
-        for own, requests in zip((step.non_spec_token_indx, step.spec_token_indx), batches, strict=True):
+        for own, requests in zip(
+            (step.non_spec_token_indx, step.spec_token_indx), batches, strict=True
+        ):
             out[own] = layer.run([x[own] for x in inputs], a[own], b[own], requests)
 
 
@@ -153,7 +155,7 @@ def _check(module: Any) -> None:
     config = get_current_vllm_config()
     asked = {
         "ReplaySSM": getattr(config.cache_config, "use_replayssm", False),
-        "mamba_cache_mode all": config.cache_config.mamba_cache_mode == "all",
+        "mamba_cache_mode all": getattr(config.cache_config, "mamba_cache_mode", "") == "all",
         "stochastic rounding": config.mamba_config.enable_stochastic_rounding,
         "quantised states": any(dtype.itemsize < 2 for dtype in module.get_state_dtype()),
     }

@@ -10,7 +10,7 @@
 #include "operands.h"
 #include "operator.h"
 
-enum { MOST_ARGS_BYTES = 640, KEPT_PLANS = 24 };
+enum { MOST_ARGS_BYTES = 768, KEPT_PLANS = 24 };
 
 typedef struct Args {
   _Alignas(8) char bytes[MOST_ARGS_BYTES];

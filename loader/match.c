@@ -152,6 +152,13 @@ const KernelRow *row_named(const char *name) {
   return NULL;
 }
 
+const char *forced_in_role(const char *name, const char *op, const char *role) {
+  const KernelRow *row = name != NULL ? row_named(name) : NULL;
+  return row != NULL && strcmp(row->group->op, op) == 0 && strcmp(row->group->role, role) != 0
+             ? NULL
+             : name;
+}
+
 static cubinet_status match_forced(const KernelQuery *query, const cubinet_device *device,
                                    const KernelRow **result) {
   const KernelRow *row = row_named(query->forced_name);

@@ -25,6 +25,9 @@ const KernelRow *find_kernel(const KernelQuery *query, const cubinet_device *dev
 /* Null if there is none. */
 const KernelRow *row_named(const char *name);
 
+/* For an operator whose call launches several roles: `name`, unless it forces another of them. */
+const char *forced_in_role(const char *name, const char *op, const char *role);
+
 /* Matches the kernel of `role`, a role without properties, that goes with `main`. It prefers that
  * one's target. */
 cubinet_status find_helper(const KernelRow *main, const char *role, const cubinet_device *device,

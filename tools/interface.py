@@ -34,6 +34,8 @@ def describe(include: Path) -> dict[str, dict[str, Any]]:
     def value_of(node: Any) -> int:
         if isinstance(node, c_ast.BinaryOp) and node.op == "<<":
             return value_of(node.left) << value_of(node.right)
+        if isinstance(node, c_ast.UnaryOp) and node.op == "-":
+            return -value_of(node.expr)
         return constants[node.name] if isinstance(node, c_ast.ID) else int(node.value, 0)
 
     def unnamed(node: Any) -> Any:

@@ -6,6 +6,7 @@
 #define CUBINET_ATTENTION_H
 
 #include "cubinet/core.h"
+#include "cubinet/row_formats.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -30,7 +31,9 @@ enum {
   /* Batch invariance, and a query's bits also do not depend on how its request is cut into calls:
    * decode agrees with prefill. There is no split-KV, so decode is slower. */
   CUBINET_ATTENTION_CHUNK_INVARIANT = 2048,
-  CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY = 4096 /* they count from first_keys, not from key 0 */
+  CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY = 4096, /* they count from first_keys, not from key 0 */
+  CUBINET_ATTENTION_SELECTED_SLOTS =
+      8192 /* `selected` has page * page_size + token, not positions */
 };
 
 /* K or V. Channel d of head h of token t of request r lies at
@@ -173,6 +176,29 @@ typedef struct cubinet_attention_args {
   const void *q_rope;
   int64_t q_rope_token_stride;
   int64_t q_rope_head_stride;
+
+  /* Sparse attention: a query sees only the keys in its list; see docs/sparse.md. An entry that is
+   * negative, outside the cache or hidden by a mask is skipped. Slots meet no mask, and need no
+   * kv_lens and no page table. Rows of out that no request has get zeros. */
+  const int32_t *selected;       /* [queries][selected_count], or null */
+  int64_t selected_token_stride; /* 0 for packed lists */
+  int64_t selected_head_stride;  /* not 0 if each KV head has a list of its own */
+  const int32_t *selected_lens;  /* [queries]: only so many entries count; or null */
+  int32_t selected_count;
+  int32_t selected_block; /* entry e stands for so many keys, from e times that on; 0 for 1 */
+
+  /* The lists lead into this second cache, which is laid out as K is, and the query also sees the
+   * keys of K that its mask shows. For MLA with a V of 512. Null for none. */
+  const void *second_cache;
+  int64_t second_page_stride;       /* 0 for packed pages */
+  const int32_t *second_page_table; /* [batch][second_page_table_stride]; null with slots */
+  int32_t second_page_table_stride;
+  int32_t second_page_size;
+  int32_t second_page_count;
+
+  /* CUBINET_ROWS_MLA, _V4 or _V41, for latent caches under bf16 queries; or 0. Of k, only data,
+   * page_table and page_stride then count, which is in bytes. */
+  int32_t row_format;
 } cubinet_attention_args;
 
 /* Says what the call would launch; see core.h. */

@@ -20,6 +20,8 @@
 #include "cubinet/quantize.h"
 #include "cubinet/route.h"
 #include "cubinet/sample.h"
+#include "cubinet/select_keys.h"
+#include "cubinet/write_rows.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -108,6 +110,14 @@ typedef struct cubinet_api {
   cubinet_status (*causal_conv_match)(const cubinet_causal_conv_args *args,
                                       const cubinet_device *device, cubinet_plan *plan);
   cubinet_status (*causal_conv)(const cubinet_causal_conv_args *args, void *stream);
+  cubinet_status (*select_keys_match)(const cubinet_select_keys_args *args,
+                                      const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*select_keys_workspace)(const cubinet_select_keys_args *args,
+                                          const cubinet_device *device, size_t *bytes);
+  cubinet_status (*select_keys)(const cubinet_select_keys_args *args, void *stream);
+  cubinet_status (*write_rows_match)(const cubinet_write_rows_args *args,
+                                     const cubinet_device *device, cubinet_plan *plan);
+  cubinet_status (*write_rows)(const cubinet_write_rows_args *args, void *stream);
 } cubinet_api;
 
 /* Pass CUBINET_API_VERSION. Returns null if the library is older than that. */

@@ -84,3 +84,15 @@ latent_variants = $(foreach rows,16 32,\
 $(call latent,T)
 $(call latent,e4m3)
 $(call latent,e4m3,_token)
+
+# Sparse attention. Only bf16 has FP8 rows, so only it gets all tiles.
+$(call variant,attention_lists,attention/sparse/lists.cu)
+sparse_macros = QUERY_FORMAT=$1 CACHE_FORMAT=$1 SPARSE_ROWS=1
+sparse = $(call variant,attention_sparse_latent_$1_r$2,attention/latent/portable.cu,\
+  $(sparse_macros) TILE_ROWS=$2 $(FULL))
+
+$(call sparse,fp16,16)
+$(call sparse,bf16,16)
+$(call sparse,bf16,32)
+$(call variant_for,90a,attention_sparse_latent_bf16_wgmma,attention/latent/sm90.cu,\
+  $(call sparse_macros,bf16) $(FULL))

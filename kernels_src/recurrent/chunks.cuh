@@ -33,7 +33,7 @@ struct ChunkedRequest : Request {
 
 // For a whole warp. The chunk may be an unused one.
 DEVICE ChunkedRequest request_near(const LinearParams &params, int chunk) {
-  return {params, find_request(params.batch, chunk, [&](int request) {
+  return {params, find_last(params.batch.batch, chunk, [&](int request) {
             return first_chunk_at(params, request, first_token_of(params.batch, request));
           })};
 }

@@ -181,7 +181,7 @@ KERNEL_ENTRY(ConvParams, 128) {
   const int first_token = (int(blockIdx.x) - batch.batch + 1) * CONV_RUN;
   const auto start_of = [&](int index) { return first_token_of(batch, index); };
   const Request request(batch,
-                        leads ? int(blockIdx.x) : find_request(batch, first_token, start_of));
+                        leads ? int(blockIdx.x) : find_last(batch.batch, first_token, start_of));
   const int channel = 8 * int(blockIdx.y * kThreads + threadIdx.x);
   const int offset = first_token - request.first_token;
   const int position = leads ? 0 : max(offset, batch.lead);

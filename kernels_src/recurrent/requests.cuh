@@ -11,11 +11,12 @@ DEVICE int first_token_of(const BatchParams &batch, int request) {
              : clamped(ptx::load_fresh(batch.offsets + request), 0, batch.tokens);
 }
 
-// The last request whose key, which rises, is at most `wanted`; or the first. For a whole warp.
+// Of so many items whose keys rise, the last whose key is at most `wanted`; or the first. For a
+// whole warp.
 template <class Key>
-DEVICE int find_request(const BatchParams &batch, int wanted, Key key) {
+DEVICE int find_last(int count, int wanted, Key key) {
   int first = 0;
-  for (int count = batch.batch; count > 1;) {
+  while (count > 1) {
     const int step = (count + kWarpLanes - 1) / kWarpLanes, ahead = lane_index() * step;
     const bool is_reached = ahead == 0 || (ahead < count && key(first + ahead) <= wanted);
     const int skipped = (31 - __clz(int(ptx::ballot(is_reached)))) * step;

@@ -5,6 +5,7 @@
 #include "common/activation/softplus.cuh"
 #include "common/experts.cuh"
 #include "common/kernel.cuh"
+#include "common/order.cuh"
 #include "common/warp.cuh"
 #include "route/params.h"
 
@@ -18,16 +19,6 @@ DEVICE i64 load_integer(const void *array, bool is_int64, u64 index) {
 using Keys = u32[MOST_EXPERTS];
 
 constexpr u32 kOut = 0; // the key of an expert that is taken, or whose group has lost
-
-// In the order of the values, with NaN on top.
-DEVICE u32 key_of(float value) {
-  const u32 bits = value == 0 ? 0 : __float_as_uint(value);
-  return (bits & 0x7fffffff) > 0x7f800000 ? ~0U : bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-DEVICE float value_of(u32 key) {
-  return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key);
-}
 
 class Row {
 public:

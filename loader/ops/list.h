@@ -18,5 +18,7 @@
   X(grouped_gemm, ALSO(grouped_gemm_workspace))                                                    \
   X(moe, ALSO(moe_workspace))                                                                      \
   X(linear_attention, ALSO(linear_attention_workspace))                                            \
-  X(causal_conv, )
+  X(causal_conv, )                                                                                 \
+  X(select_keys, ALSO(select_keys_workspace))                                                      \
+  X(write_rows, )
 /* clang-format on */

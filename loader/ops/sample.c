@@ -1,8 +1,6 @@
 /* The sampler. */
 #include "cubinet/sample.h"
 
-#include <string.h>
-
 #include "match.h"
 #include "operator.h"
 #include "ops/shared/matrix.h"
@@ -42,15 +40,11 @@ static cubinet_status check_launch(const void *resolved) {
                        args->flags & CUBINET_SAMPLE_INT64_POSITIONS ? 8 : 4);
 }
 
-/* A forced kernel may be of either role. */
 static cubinet_status match_role(const Args *args, const char *role, const Plan *plan,
                                  const KernelRow **row) {
   const SampleRequest request = {.dtype = args->dtype};
-  const KernelRow *forced = args->kernel_name != NULL ? row_named(args->kernel_name) : NULL;
-  const bool is_of_other_role = forced != NULL && strcmp(forced->group->op, "sample") == 0 &&
-                                strcmp(forced->group->role, role) != 0;
   return match_kernel(
-      &(KernelQuery){"sample", role, &request, is_of_other_role ? NULL : args->kernel_name},
+      &(KernelQuery){"sample", role, &request, forced_in_role(args->kernel_name, "sample", role)},
       plan->device, row);
 }
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
         quantize,
         route,
         sample,
+        select_keys,
+        write_rows,
     )
 
 __version__: str = library.cubinet_version().decode()
@@ -53,6 +55,8 @@ __all__ = [
     "quantize",
     "route",
     "sample",
+    "select_keys",
+    "write_rows",
 ]
 
 _MODULES = ("flash_attn", "nn", "ops")

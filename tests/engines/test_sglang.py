@@ -12,7 +12,13 @@ import torch
 sglang = pytest.importorskip("sglang")
 
 from formats import FORMATS, tolerance_of  # noqa: E402
-from models import EXPERT_CHECKPOINTS, NEW_TOKENS, RECURRENT_CHECKPOINTS, make_checkpoint, prompts  # noqa: E402
+from models import (  # noqa: E402
+    EXPERT_CHECKPOINTS,
+    NEW_TOKENS,
+    RECURRENT_CHECKPOINTS,
+    make_checkpoint,
+    prompts,
+)
 from support import DEVICE, ON_GPU  # noqa: E402
 
 if not ON_GPU:

@@ -145,6 +145,36 @@ def test_mla(tmp_path, cache, weights):
         assert check(llm, checkpoint, prompts(150, 27), tolerance)[0].num_cached_tokens >= 16
 
 
+@pytest.mark.parametrize("cache", ["fp8_ds_mla"] if IS_OLDEST else ["auto"])
+def test_sparse_mla(tmp_path, monkeypatch, cache):
+    """An indexer in FP8 may differ on the last winners, so transformers gets the engine's lists."""
+    from cubinet.plugins.vllm import indexer
+
+    lists, select_keys = {}, indexer.select_keys
+
+    def record(*operands, page_table, q_offsets=None, **options):
+        found = select_keys(*operands, page_table=page_table, q_offsets=q_offsets, **options)
+        counts = [1] * len(found) if q_offsets is None else q_offsets.diff().tolist()
+        for pages, rows in zip(page_table, found.cpu().split(counts), strict=True):
+            lists.setdefault(int(pages[0]), []).append(rows.clone())
+
+    checkpoint, batch = make_checkpoint(tmp_path, "sparse-mla"), prompts(50, 7)
+    is_fp8 = cache != "auto"
+    options = {"kv_cache_dtype": cache, "dtype": "bfloat16" if is_fp8 else "auto"}
+    with engine(checkpoint, enforce_eager=True, **options) as llm:
+        monkeypatch.setattr(indexer, "select_keys", record)
+        found, _ = generate(llm, batch)
+    for prompt, result, parts in zip(batch, found, lists.values(), strict=True):
+
+        def replace(module, inputs, own, chosen=torch.cat(parts)):  # noqa: B008
+            is_shared = (chosen[..., None] == own[0, :, None]).any(-1)
+            assert is_shared.sum() >= 0.9 * (chosen >= 0).sum()
+            return chosen.where(chosen >= 0, chosen[:, :1])[None]
+
+        with checkpoint.reference.model.layers[0].self_attn.indexer.register_forward_hook(replace):
+            checkpoint.check(prompt, *result, tolerance_of("fp8") if is_fp8 else 0.02)
+
+
 @pytest.mark.parametrize("weights", FORMATS)
 def test_quantised_checkpoints(tmp_path, weights):
     if weights == "gptq-act-order" and not IS_OLDEST:

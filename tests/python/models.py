@@ -106,6 +106,21 @@ _CONFIGS = {
             "num_nextn_predict_layers": 0,
         },
     ),
+    "sparse-mla": (
+        "deepseek_v32",
+        _SIZES
+        | {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "q_lora_rank": 128,
+            "moe_layer_freq": 1,
+            "first_k_dense_replace": 2,
+            "num_nextn_predict_layers": 0,
+            "index_n_heads": 4,
+            "index_topk": 16,
+        },
+    ),
     "encoder": (
         "modernbert",
         {

@@ -12,6 +12,7 @@ import re
 import sys
 import traceback
 import warnings
+from functools import partial
 
 import torch
 import transformers
@@ -204,16 +205,17 @@ def errors(found, exact):
     return [float((a - b).norm() / b.norm()) for a, b in zip(found, exact, strict=True)]
 
 
-def run_eager(kind, configure):
+def run_eager(kind, configure, choices):
     """Returns the results in fp32, the errors of those in fp16, and the filler. Where padding
     reaches real tokens, as through a recurrent layer, no two back ends agree, so there is none."""
     with torch.device("meta"):
         count = build(kind, configure, "eager").num_parameters()
     if count > MOST_PARAMETERS:
         raise MemoryError(f"it still has {count} parameters")
-    model, filler = seeded(kind, configure, "eager", torch.float32), FILLER
+    model, filler = seeded(kind, configure, "eager", torch.float32, choices), FILLER
     exact = run(model, filler)
     if max(errors(run(model, filler + 1), exact)) > 1e-4:
+        choices.clear()
         exact, filler = run(model, None), None
     stock = run(model.half(), filler)
     if not all(error < 0.05 for error in errors(stock, exact)):
@@ -221,9 +223,19 @@ def run_eager(kind, configure):
     return exact, errors(stock, exact), filler
 
 
-def seeded(kind, configure, attention, dtype):
+def seeded(kind, configure, attention, dtype, choices):
+    """Indexers repeat the `choices` of the first run, lest a rounding change their last winners."""
     torch.manual_seed(0)
-    return with_weights(build(kind, configure, attention)).to(dtype)
+    model = with_weights(build(kind, configure, attention)).to(dtype)
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            module.register_forward_hook(partial(first_choice, choices, name))
+    return model
+
+
+def first_choice(choices, name, module, inputs, output):
+    is_list = isinstance(output, torch.Tensor) and not output.is_floating_point()
+    return choices.setdefault((name, output.shape), output) if is_list else None
 
 
 def describe(error):
@@ -238,12 +250,12 @@ def is_refusal(error):
     )
 
 
-def run_cubinet(kind, configure, filler):
+def run_cubinet(kind, configure, filler, choices):
     """Returns the results, and how often they called for attention."""
     attend, calls = _attention.attention, []
     _attention.attention = lambda *args, **kwargs: calls.append(1) or attend(*args, **kwargs)
     try:
-        return run(seeded(kind, configure, "cubinet", torch.float16), filler), len(calls)
+        return run(seeded(kind, configure, "cubinet", torch.float16, choices), filler), len(calls)
     finally:
         _attention.attention = attend
 
@@ -257,14 +269,15 @@ def classify(kind):
         return UNBUILT, describe(error)
     for configure in candidates:
         try:
-            exact, stock, filler = run_eager(kind, configure)
+            choices = {}
+            exact, stock, filler = run_eager(kind, configure, choices)
             break
         except Exception as error:
             obstacle = obstacle or describe(error)
     else:
         return UNBUILT, obstacle
     try:
-        found, calls = run_cubinet(kind, configure, filler)
+        found, calls = run_cubinet(kind, configure, filler, choices)
     except Exception as error:
         return REFUSED if is_refusal(error) else CRASHED, describe(error)
     ours = errors(found, exact)

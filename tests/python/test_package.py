@@ -30,6 +30,8 @@ from cubinet import ops
         "moe",
         "linear_attention",
         "causal_conv",
+        "select_keys",
+        "write_rows",
         "sample",
     ],
 )

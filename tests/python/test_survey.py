@@ -22,11 +22,12 @@ SERVED = [
     "pixtral",
     "layoutlm",
     "lasr_encoder",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "deepseek_v4",
+    "minimax_m3_vl_text",
 ]
 REFUSED = {
-    "glm_moe_dsa": "computes with the attention mask",
-    "deepseek_v32": "computes with the attention mask",
-    "deepseek_v4": "computes with the attention mask",
     "codegen": "computes with the attention mask",
     "gpt_neox_japanese": "computes with the attention mask",
     "gptj": "has its own attention",

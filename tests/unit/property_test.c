@@ -130,6 +130,16 @@ TEST(a_request_gets_a_kernel_that_fits_or_a_reason) {
   assert_in_range(served, DRAWS / 10, DRAWS - DRAWS / 10);
 }
 
+/* A latent cache becomes DeepSeek V4's. */
+static cubinet_attention_args with_lists(cubinet_attention_args args) {
+  static const int32_t unread;
+  args.selected = &unread;
+  args.selected_count = 1 + random_below(&random_source, 3000);
+  if (args.flags & CUBINET_ATTENTION_LATENT)
+    args.head_dim = args.head_dim_v = 512;
+  return args;
+}
+
 TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
   for (int i = 0; i < 2000 * cubinet_kernel_count(); ++i) {
@@ -145,6 +155,10 @@ TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
     const cubinet_merge_args merge = {sizeof merge, .dtype = args.dtype,       .part_count = 2,
                                       .q_heads = 1, .head_dim = args.head_dim, .q_count = 1};
     mark_chosen(match_on(&args, device, &plan), &plan, chosen);
+    if (i % 16 == 0) {
+      const cubinet_attention_args sparse = with_lists(args);
+      mark_chosen(match_on(&sparse, device, &plan), &plan, chosen);
+    }
     mark_chosen(cubinet_cache_write_match(&write, &device, &plan), &plan, chosen);
     mark_chosen(cubinet_merge_match(&merge, &device, &plan), &plan, chosen);
   }
@@ -156,7 +170,7 @@ TEST(every_row_of_attention_layers_is_chosen_for_some_request) {
 
 TEST(a_workspace_serves_all_smaller_calls) {
   for (int i = 0; i < DRAWS; ++i) {
-    cubinet_attention_args args = random_request();
+    cubinet_attention_args args = i % 4 == 0 ? with_lists(random_request()) : random_request();
     const cubinet_device device = random_device();
     cubinet_plan large, small;
     if (match_on(&args, device, &large) != CUBINET_OK || args.batch == 0)

@@ -90,10 +90,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def time_peers(row: Row, wanted: str) -> dict[str, Row]:
-    from bench.peers import attention, experts, gemm, latent, recurrent, sampling
+    from bench.peers import attention, experts, gemm, latent, recurrent, sampling, sparse
 
     families = {"decode": attention, "append": attention, "mla": latent, "moe": experts}
     families |= {"sample": sampling, "gdn": recurrent, "kda": recurrent, "mamba2": recurrent}
+    families |= {"sparse-mla": sparse, "indexer": sparse}
     family = families.get(row["case"].partition("/")[0])
     if family is None and "weight" not in row["request"]:
         return {}

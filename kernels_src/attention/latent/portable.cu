@@ -11,9 +11,10 @@
 // third frees the copy of the item. The combining kernel waits for this whole grid.
 //
 // A variant defines QUERY_FORMAT, CACHE_FORMAT and TILE_ROWS. One with FINE_SCALES takes a scale
-// for each token.
+// for each token, and one with SPARSE_ROWS the caches of sparse/rows.cuh.
 #include "attention/latent/scores.cuh"
 #include "attention/latent/stream.cuh"
+#include "attention/sparse/rows.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
 
@@ -68,8 +69,9 @@ struct Queries {
 
 class TileRing {
 public:
-  DEVICE TileRing(const AttentionParams &params, const Share &share, const SharedStorage &shared)
-      : stream_(params, share), start_(ptx::shared_address(shared.tiles)),
+  DEVICE TileRing(const AttentionParams &params, const SparseRows *rows, const Share &share,
+                  const SharedStorage &shared)
+      : stream_(params, share), rows_(rows), start_(ptx::shared_address(shared.tiles)),
         target_(start_ + place_of(Stream::own_row(), Stream::lane_in_row())) {}
 
   DEVICE void fill() {
@@ -81,8 +83,11 @@ public:
   // The whole block moves on to the next tile, which frees the one before.
   DEVICE SharedAddress next() const {
     ptx::cp_async_wait<kStages - 2>();
+    const int offset = (free_stage_ + 1 == kStages ? 0 : free_stage_ + 1) * kTileBytes;
+    if constexpr (kSparseRows)
+      sparse_row().dequantise(ptx::shared_memory() + offset);
     ptx::sync_block();
-    return start_ + (free_stage_ + 1 == kStages ? 0 : free_stage_ + 1) * kTileBytes;
+    return start_ + offset;
   }
 
   // Once after each next().
@@ -92,7 +97,9 @@ public:
     const RowSource &row = rows[0];
     const int own = 16 * Stream::lane_in_row();
     const u64 source = row.address + u32(own), policy = ptx::evict_first_policy();
-    if (row.kind != TileKind::kNone)
+    if (kSparseRows && row.kind != TileKind::kNone)
+      sparse_row().copy(start_ + free_stage_ * kTileBytes, row.address);
+    else if (row.kind != TileKind::kNone)
 #pragma unroll
       for (int at = 0; at < kRowBytes; at += 16 * Stream::kLanesPerRow)
         if (at + own < kRowBytes)
@@ -104,7 +111,12 @@ public:
   }
 
 private:
+  DEVICE SparseRow<Stream::kLanesPerRow, 128> sparse_row() const {
+    return {*rows_, Stream::own_row() * kRowBytes, Stream::own_row()};
+  }
+
   Stream stream_;
+  const SparseRows *rows_;
   SharedAddress start_;
   SharedAddress target_; // of this thread, in the free stage
   int free_stage_ = 0;
@@ -272,13 +284,13 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
                                        warp % 4 * kWarpValues);
 }
 
-DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
+DEVICE void attend_share(const AttentionParams &params, const SparseRows *rows, WarpCarry &carry) {
   const int warp = find_warp_index() & (kWarps - 1);
   const Share share = find_own_splits(params);
   if (share.steps <= 0)
     return;
   auto &shared = *reinterpret_cast<SharedStorage *>(ptx::shared_memory());
-  TileRing ring(params, share, shared);
+  TileRing ring(params, rows, share, shared);
   ItemWalker items(params, share);
 #pragma unroll 1
   for (bool first = true;; first = false) {
@@ -299,19 +311,24 @@ DEVICE void attend_share(const AttentionParams &params, WarpCarry &carry) {
 
 } // namespace
 
-KERNEL_TRAITS(.op = "attention", .role = "latent", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(AttentionParams), .threads = kThreads,
+KERNEL_TRAITS(.op = "attention", .role = LATENT_ROLE, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(LatentParams), .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage), .blocks_per_sm = kBlocksPerSm,
               .is_dependent_launch = ptx::kHasDependentLaunch, .local_bytes = sizeof(WarpCarry))
+#if SPARSE_ROWS
+SPARSE_LATENT_PROPERTIES(TILE_ROWS)
+#else
 LATENT_PROPERTIES(TILE_ROWS)
+#endif
 
-KERNEL_ENTRY(AttentionParams, kRegisters) {
+KERNEL_ENTRY(LatentParams, kRegisters) {
+  const AttentionParams &call = attention_of(params);
   await_previous_kernel();
   WarpCarry carry;
-  if (params.has_options != 0)
-    attend_share(knowing_options(params, true, true), carry);
+  if (call.has_options != 0)
+    attend_share(knowing_options(call, true, true), sparse_rows_of(params), carry);
   else
-    attend_share(knowing_options(params, false), carry);
+    attend_share(knowing_options(call, false), sparse_rows_of(params), carry);
   if (threadIdx.x < kWarpLanes)
-    fill_stray_rows(params);
+    fill_stray_rows(call);
 }

@@ -5,6 +5,7 @@
 
 #include "attention/append/loader.cuh"
 #include "attention/latent/stream.cuh"
+#include "attention/sparse/rows.cuh"
 #include "common/pipeline.cuh"
 
 constexpr int kRingStages = 5, kRingTileRows = 32;
@@ -15,7 +16,8 @@ using RingTiles = char[kRingStages][RingTile::kBytes];
 template <class Cache>
 class RingLoader {
   // The lanes of a row take a ninth of it at a time, so 16-bit tiles take two passes.
-  static constexpr int kPasses = Cache::kBits / 8, kPassRows = kRingTileRows / kPasses;
+  static constexpr bool kUpcasts = Cache::kBits == 8 || kSparseRows;
+  static constexpr int kPasses = kUpcasts ? 1 : 2, kPassRows = kRingTileRows / kPasses;
   using Stream = RowStream<kWarpgroupThreads, kPassRows, true>;
   static constexpr int kLanes = Stream::kLanesPerRow;
 
@@ -23,13 +25,13 @@ class RingLoader {
   static constexpr int kTilesInFlight = 1;
 
 public:
-  DEVICE RingLoader(const AttentionParams &params, const Share &share, RingTiles &tiles,
-                    const PipelineBarriers<kRingStages> &barriers)
-      : params_(params), stream_(params, share), tiles_(tiles), fetched_(barriers),
+  DEVICE RingLoader(const AttentionParams &params, const SparseRows *rows, const Share &share,
+                    RingTiles &tiles, const PipelineBarriers<kRingStages> &barriers)
+      : params_(params), rows_(rows), stream_(params, share), tiles_(tiles), fetched_(barriers),
         upcast_(barriers) {}
 
   DEVICE void run() {
-    if constexpr (Cache::kBits == 16) {
+    if constexpr (!kUpcasts) {
       while (fetch() != TileKind::kNone)
         fetched_.publish_copies();
       ptx::cp_async_commit();
@@ -80,6 +82,8 @@ private:
                           row.address != 0, ptx::evict_first_policy());
     };
     const bool has_keys = row.kind == TileKind::kKeys;
+    if (kSparseRows && has_keys)
+      return sparse_row().copy(tile, row.address);
     if (Cache::kBits == 8 && has_keys) {
 #pragma unroll
       for (int panel = 0; panel < RingTile::kPanels; ++panel)
@@ -122,13 +126,22 @@ private:
     if (kind == TileKind::kNone)
       return;
     ptx::cp_async_wait<kTilesInFlight>();
-    if (kind == TileKind::kKeys)
-      upcast(tiles_[upcast_.stage()]);
+    if (kind == TileKind::kKeys) {
+      if constexpr (kSparseRows)
+        sparse_row().dequantise(tiles_[upcast_.stage()]);
+      else
+        upcast(tiles_[upcast_.stage()]);
+    }
     upcast_.publish();
     upcast_.advance();
   }
 
+  DEVICE SparseRow<kLanes, RingTile::kPanelBytes> sparse_row() const {
+    return {*rows_, 128 * Stream::own_row(), Stream::own_row()};
+  }
+
   const AttentionParams &params_;
+  const SparseRows *rows_;
   Stream stream_;
   RingTiles &tiles_;
   Pipeline<kRingStages> fetched_, upcast_;

@@ -18,7 +18,7 @@
 // waits for this whole grid.
 //
 // A variant defines QUERY_FORMAT and CACHE_FORMAT. One with FINE_SCALES takes a scale for each
-// token.
+// token, and one with SPARSE_ROWS the caches of sparse/rows.cuh.
 #include "attention/latent/ring.cuh"
 #include "attention/latent/scores.cuh"
 #include "attention/strays.cuh"
@@ -38,7 +38,7 @@ constexpr int kMessages = 2;
 
 // A tile's MMAs can run under the softmax of the one before. That takes registers and a stage of
 // the ring, both of which the producer needs where it upcasts.
-constexpr bool kOverlaps = Cache::kBits == 16;
+constexpr bool kOverlaps = Cache::kBits == 16 && !kSparseRows;
 
 // A spill in a loop would wait behind the tiles in flight.
 constexpr int kProducerRegisters = kOverlaps ? 40 : 56, kScoreRegisters = 192 - kProducerRegisters;
@@ -322,14 +322,15 @@ DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, G
   }
 }
 
-DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared, GatherCarry &carry) {
+DEVICE void attend_share(const AttentionParams &params, const SparseRows *rows,
+                         SharedStorage &shared, GatherCarry &carry) {
   const int warp = find_warp_index();
   const Share share = warp < 8 ? find_own_splits(params) : Share{};
   ptx::sync_block();
   if (warp < 4) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (share.steps > 0)
-      RingLoader<Cache>(params, share, shared.tiles, shared.tile_barriers).run();
+      RingLoader<Cache>(params, rows, share, shared.tiles, shared.tile_barriers).run();
   } else if (warp < 8) {
     ptx::setmaxnreg_inc<kScoreRegisters>();
     score_items(params, share.steps > 0 ? share : Share{}, shared, warp - 4);
@@ -341,13 +342,18 @@ DEVICE void attend_share(const AttentionParams &params, SharedStorage &shared, G
 
 } // namespace
 
-KERNEL_TRAITS(.op = "attention", .role = "latent", .backend = 90,
-              .params_bytes = sizeof(AttentionParams), .threads = 4 * kWarpgroupThreads,
+KERNEL_TRAITS(.op = "attention", .role = LATENT_ROLE, .backend = 90,
+              .params_bytes = sizeof(LatentParams), .threads = 4 * kWarpgroupThreads,
               .shared_bytes = sizeof(SharedStorage) + kTileAlignment, .blocks_per_sm = 1,
               .is_dependent_launch = true, .local_bytes = sizeof(GatherCarry))
+#if SPARSE_ROWS
+SPARSE_LATENT_PROPERTIES(kTileRows)
+#else
 LATENT_PROPERTIES(kTileRows)
+#endif
 
-KERNEL_ENTRY(AttentionParams, kRegisters) {
+KERNEL_ENTRY(LatentParams, kRegisters) {
+  const AttentionParams &call = attention_of(params);
   auto &shared = aligned_for_wgmma<SharedStorage>();
   if (threadIdx.x == 4 * kWarpgroupThreads - 1) {
     shared.tile_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
@@ -356,8 +362,8 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   }
   await_previous_kernel();
   GatherCarry carry;
-  if (params.has_options != 0)
-    attend_share(knowing_options(params, true, true), shared, carry);
+  if (call.has_options != 0)
+    attend_share(knowing_options(call, true, true), sparse_rows_of(params), shared, carry);
   else
-    attend_share(knowing_options(params, false), shared, carry);
+    attend_share(knowing_options(call, false), sparse_rows_of(params), shared, carry);
 }

@@ -125,7 +125,7 @@ static cubinet_status resolve_tree(cubinet_attention_args *args) {
 cubinet_status resolve_attention(void *given, bool *is_empty) {
   cubinet_attention_args *args = given;
   *is_empty = args->batch == 0;
-  TRY(check_flags(args->flags, 2 * CUBINET_ATTENTION_CHUNKS_FROM_FIRST_KEY - 1));
+  TRY(check_flags(args->flags, 2 * CUBINET_ATTENTION_SELECTED_SLOTS - 1));
   if (args->flags & CUBINET_ATTENTION_CHUNK_INVARIANT)
     args->flags |= CUBINET_ATTENTION_BATCH_INVARIANT;
   TRY(resolve_layer(args));
@@ -135,7 +135,8 @@ cubinet_status resolve_attention(void *given, bool *is_empty) {
   TRY(resolve_biases(args));
   TRY(check_q_rope(args));
   TRY(resolve_tree(args));
-  return resolve_output(args);
+  TRY(resolve_output(args));
+  return resolve_lists(args);
 }
 
 cubinet_status resolve_attention_strides(cubinet_attention_args *args) {
@@ -147,5 +148,5 @@ cubinet_status resolve_attention_strides(cubinet_attention_args *args) {
   TRY(RESOLVE_ROWS(args, q_rope_, args->q_count, args->q_heads, tail, multiple, may_repeat));
   TRY(RESOLVE_ROWS(args, out_, args->q_count, args->q_heads, args->head_dim_v, multiple));
   TRY(RESOLVE_ROWS(args, lse_, args->q_count, args->q_heads, 1, 1));
-  return resolve_cache_strides(args);
+  return args->row_format != 0 ? resolve_page_table(args) : resolve_cache_strides(args);
 }

@@ -184,3 +184,10 @@ cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
   choice->is_latent = find_kernel(&(KernelQuery){"attention", "latent", &request}, device) != NULL;
   return (choice->is_latent ? choose_latent : choose_usual)(&chooser, invariant);
 }
+
+cubinet_status choose_sparse_latent_kernel(const cubinet_attention_args *args,
+                                           const cubinet_device *device, AttentionChoice *choice) {
+  *choice = (AttentionChoice){.decode_queries = 1, .is_latent = true};
+  return choose(&(Chooser){args, device, args->q_heads, choice}, "sparse_latent", latent_cost, 1,
+                &choice->decode);
+}

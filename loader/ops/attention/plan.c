@@ -266,8 +266,9 @@ static int most_sharers(const Planner *planner) {
   const bool scales = args->q_scales.data || args->kv_dtype == CUBINET_INT4 ||
                       args->k.scale_mode == CUBINET_SCALE_PER_CHANNEL ||
                       args->v.scale_mode == CUBINET_SCALE_PER_CHANNEL;
-  if (masks || scales || planner->invariant || args->page_size == 0 || args->batch < 2 ||
-      args->head_dim > PREFIX_LARGEST_HEAD_DIM || args->head_dim_v > PREFIX_LARGEST_HEAD_DIM)
+  if (masks || scales || planner->invariant || planner->choice.has_lists || args->page_size == 0 ||
+      args->batch < 2 || args->head_dim > PREFIX_LARGEST_HEAD_DIM ||
+      args->head_dim_v > PREFIX_LARGEST_HEAD_DIM)
     return 0;
   return (int)smaller(smaller(args->batch, MOST_SHARERS),
                       (int64_t)planner->sms * MOST_SHARER_ROWS / args->q_heads);

@@ -124,7 +124,10 @@ static cubinet_status check_request(const AttentionParams *params, int index) {
 }
 
 cubinet_status validate_requests(const Plan *plan) {
-  AttentionParams params = ((const AttentionCall *)plan->storage)->params;
+  const AttentionCall *call = (const AttentionCall *)plan->storage;
+  if (call->lists != NULL && !call->lists->params.has_requests)
+    return CUBINET_OK;
+  AttentionParams params = call->lists != NULL ? call->lists->params.call : call->params;
   int *memory = NULL;
   cubinet_status status = bring_to_host(&params, &memory);
   for (int index = 0; index < params.batch && status == CUBINET_OK; ++index)

@@ -109,16 +109,11 @@ static float scan_cost(const KernelRow *row, const void *work) {
   return best_spans(row, work).cycles;
 }
 
-/* A forced kernel may be of any role. */
 static cubinet_status match_role(const Args *args, const Plan *plan, const char *role,
                                  const void *request, const KernelRow **row) {
-  const KernelRow *forced = args->kernel_name != NULL ? row_named(args->kernel_name) : NULL;
-  const bool is_of_other_role = forced != NULL &&
-                                strcmp(forced->group->op, "linear_attention") == 0 &&
-                                strcmp(forced->group->role, role) != 0;
   const Work work = {args, plan->device->sm_count};
   return match_kernel(&(KernelQuery){"linear_attention", role, request,
-                                     is_of_other_role ? NULL : args->kernel_name,
+                                     forced_in_role(args->kernel_name, "linear_attention", role),
                                      .cost = strcmp(role, "scan") == 0 ? scan_cost : NULL, &work},
                       plan->device, row);
 }

@@ -39,6 +39,7 @@ cubinet_status check_request_memory(const cubinet_attention_args *args);
 
 /* Comes after matching, so that a head dim without a kernel is not blamed on its strides. */
 cubinet_status resolve_cache_strides(cubinet_attention_args *args);
+cubinet_status resolve_page_table(cubinet_attention_args *args); /* its last step */
 
 /* layer_params.c: the requests, their masks and the cache; and then their addresses. */
 void fill_layer_params(const cubinet_attention_args *args, AttentionParams *params);

@@ -246,7 +246,7 @@ static cubinet_status resolve_cache(const cubinet_attention_args *args, const Ca
                        1, 1);
 }
 
-static cubinet_status resolve_page_table(cubinet_attention_args *args) {
+cubinet_status resolve_page_table(cubinet_attention_args *args) {
   if (args->page_size == 0 || args->page_table_offsets != NULL)
     return CUBINET_OK;
   const int64_t rows = args->page_table_rows != NULL ? args->page_table_size : args->batch;

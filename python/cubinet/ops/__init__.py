@@ -16,6 +16,8 @@ from cubinet.ops._pack import PackedWeights, pack
 from cubinet.ops._quantize import quantize
 from cubinet.ops._route import route
 from cubinet.ops._sample import sample
+from cubinet.ops._select_keys import select_keys
+from cubinet.ops._write_rows import write_rows
 
 __all__ = [
     "PackedWeights",
@@ -35,4 +37,6 @@ __all__ = [
     "quantize",
     "route",
     "sample",
+    "select_keys",
+    "write_rows",
 ]

@@ -24,6 +24,7 @@ from cubinet.ops._layer import (
     describe_requests,
     format_name,
 )
+from cubinet.ops._lists import SCALED_ROWS, count_lists, describe_lists, describe_scaled_rows
 from cubinet.ops._operator import NEW, Counts, Operator, Options, parameters_of
 
 # In the library, a lookahead stays below 2^30.
@@ -39,6 +40,7 @@ _RARE = {
     "alibi_slopes",
     "q_scales",
     "out_scales",
+    "selected",
     *_BY_REQUEST,
 }
 
@@ -97,6 +99,10 @@ def _describe_scores(call: Description, options: Options) -> None:
             call.point(name, getattr(args, name), "data")
 
 
+def _has_requests(call: Description) -> bool:
+    return not call.args.flags & capi.ATTENTION_SELECTED_SLOTS or call.has("second_cache")
+
+
 def _describe(call: Description, options: Options) -> None:
     args = call.args
     args.flags = (
@@ -111,9 +117,17 @@ def _describe(call: Description, options: Options) -> None:
         | options.clears_padding * capi.ATTENTION_CLEAR_PADDING
         | (not call.has("v")) * capi.ATTENTION_LATENT
     )
-    describe_caches(call, options.head_dim_v, options.kv_dtype, may_repeat=True)
+    if options.kv_dtype == SCALED_ROWS:
+        describe_scaled_rows(call, options.head_dim_v)
+    else:
+        describe_caches(call, options.head_dim_v, options.kv_dtype, may_repeat=True)
     _describe_queries(call)
-    describe_requests(call, (capi.ATTENTION_INT64_KV_LENS, capi.ATTENTION_INT64_ROWS))
+    describe_lists(call, options)
+    if _has_requests(call):
+        describe_requests(call, (capi.ATTENTION_INT64_KV_LENS, capi.ATTENTION_INT64_ROWS))
+    else:
+        call.forbid(TABLES, "the lists have slots")
+        call.set(args, page_size=call.require("k").shape[1], max_q_len=1, max_kv_len=1)
     _describe_masks(call, options)
     _describe_scores(call, options)
     call.set(
@@ -140,6 +154,8 @@ def _count_options(call: Description, batch: int) -> None:
     if call.has("lse"):
         call.check("lse", shape=call.require("q").shape[:-1])
         args.lse_token_stride, args.lse_head_stride = call.strides("lse", 2, dense=False)
+    if call.has("selected"):
+        count_lists(call, batch)
     if call.has("tree_mask"):
         call.check("tree_mask", shape=(args.q_count, ceil_div(args.max_q_len or args.q_count, 32)))
     if call.has("spans"):
@@ -160,7 +176,10 @@ def _count(call: Description, max_q_len: int, max_kv_len: int) -> None:
     tokens = args.q_count = shape[0] * shape[1] if len(shape) == 4 else shape[0]
     call.count(_BY_TOKEN, shape[0])
     count_pages(call)
-    batch = count_requests(call, shape, max_q_len, max_kv_len)
+    if _has_requests(call):
+        batch = count_requests(call, shape, max_q_len, max_kv_len)
+    else:
+        batch = args.batch = tokens
     if not _RARE.isdisjoint(call.tensors):
         _count_options(call, batch)
     call.is_empty = tokens == 0
@@ -237,6 +256,12 @@ def attention(
     lse: Tensor | None = None,
     chunk_invariant: bool = False,
     dependent_launch: bool = False,
+    selected: Tensor | None = None,
+    selected_lens: Tensor | None = None,
+    selected_block: int = 0,
+    selected_slots: bool = False,
+    second_cache: Tensor | None = None,
+    second_page_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a KV cache, for decode, prefill, speculative decoding or any mix of them.
 
@@ -287,7 +312,8 @@ def attention(
         lse_base2: Gives that in base 2.
         batch_invariant: A request gets the same bits whatever else is in the batch.
         sm_budget: The most SMs to plan for; 0 for all.
-        kv_dtype: The format in a cache of uint8: "int4", the default, "e4m3" or "int8".
+        kv_dtype: The format in a cache of uint8: "int4", the default, "e4m3" or "int8". Or
+            "fp8_ds_mla" for a latent cache with rows of 656, 584 or 528 bytes.
         q_rope: For MLA with head dims 576 and 512, the last 64 channels of the queries. `q` then
             has the first 512.
         q_scales: fp32 factors of the scores: one value, `[kv_heads]` or `[batch, kv_heads]`.
@@ -304,6 +330,15 @@ def attention(
         chunk_invariant: As `batch_invariant`, and the same bits however a request is cut into
             prefill chunks and decode steps. Decode is slower.
         dependent_launch: The call may start under the stream's previous kernel (PDL).
+        selected: int32 `[tokens, count]` or `[tokens, kv_heads, count]`, with the leading axes of
+            `q`: the positions of the only keys that a query sees. Negative ones are skipped.
+        selected_lens: int32 `[tokens]`; only so many entries of a list count.
+        selected_block: An entry stands for a block of so many keys; 0 for 1.
+        selected_slots: The entries are `page * page_size + token`. Without a second cache, the call
+            then takes no lengths, tables or masks.
+        second_cache: For MLA, a cache like `k` with pages of any size. The lists lead into it, and
+            a query also sees the keys of `k` that its mask shows.
+        second_page_table: int32 `[batch, pages]` for that cache, unless the lists have slots.
 
     Returns:
         The result, shaped like `q` with V's head dim; with `return_lse`, also the fp32 lse. Rows
@@ -336,11 +371,11 @@ def attention(
         (q, k, v, kv_lens, page_table, q_offsets, v_page_table, page_table_rows, page_table_offsets,
          kv_offsets, k_scales, v_scales, k_zero_points, v_zero_points, first_positions, first_keys,
          alibi_slopes, sinks, tree_mask, result, out_shift, out_smooth, q_rope, q_scales, spans,
-         span_offsets, lse, out_scales),
+         span_offsets, lse, selected, selected_lens, second_cache, second_page_table, out_scales),
         (causal, head_dim_v, softmax_scale, soft_cap, window, chunk, out_scale, out_min, out_max,
          return_lse, lse_base2, batch_invariant, sm_budget, kv_dtype, lookahead,
          chunks_from_first_key, span_window, span_lookahead, symmetric_alibi, out_scale_divides,
-         chunk_invariant, dependent_launch, clears_padding),
+         chunk_invariant, dependent_launch, selected_block, selected_slots, clears_padding),
         results,
         (max_q_len, max_kv_len),
     )  # fmt: skip
@@ -355,8 +390,16 @@ _OPERATOR = Operator(
     "out lse",
     _describe,
     Counts(
-        rows=" ".join(("q k v spans span_offsets", TABLES, *_BY_TOKEN, *_BY_REQUEST, "tree_mask")),
-        loose="lse alibi_slopes q_scales out_scales",
+        rows=" ".join(
+            (
+                "q k v spans span_offsets selected_lens second_cache",
+                TABLES,
+                *_BY_TOKEN,
+                *_BY_REQUEST,
+                "tree_mask",
+            )
+        ),
+        loose="lse alibi_slopes q_scales out_scales selected second_page_table",
         bounds="max_q_len max_kv_len",
         fill=_count,
     ),

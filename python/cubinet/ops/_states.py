@@ -69,16 +69,16 @@ def describe_states(
 
 
 def count_requests(call: Description, names: list[str], row_axes: int, max_q_len: int) -> None:
-    """The first of these tensors has `row_axes` axes for a token, after one or two for the batch."""
+    """The first of these tensors has `row_axes` axes for a token, after those of the batch."""
     first, states = call.tensors[names[0]], call.args.states
     leading = first.shape[:-row_axes]
     batch = len(call.tensors["q_offsets"]) - 1 if call.has("q_offsets") else leading[0]
     call.set(states, batch=batch, tokens=leading.numel(), max_q_len=max_q_len)
     call.count(names, leading[0])
     call.count(list(_OF_REQUESTS), batch)
-    if call.has("states") and not (call.has("slots") or call.has("accepted")):
-        if states.slot_count < batch:
-            raise ValueError(f"states has {states.slot_count} slots, for {batch} requests")
+    are_in_order = call.has("states") and not (call.has("slots") or call.has("accepted"))
+    if are_in_order and states.slot_count < batch:
+        raise ValueError(f"states has {states.slot_count} slots, for {batch} requests")
     call.is_empty = batch == 0 or states.tokens == 0
 
 

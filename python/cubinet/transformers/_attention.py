@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from cubinet.masks import window_options
 from cubinet.ops import attention, cache_write
+from cubinet.transformers._lists import block_lists, computes_with_mask, token_lists
 from cubinet.transformers._masks import options_of, refuse_unknown
 from cubinet.transformers._ranges import Options
 
@@ -54,12 +55,18 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     refuse_unknown(others)
     q, k, v = _by_token(query, key, value)
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+    config: Any = getattr(module, "config", None)
+    if attention_mask is not None and computes_with_mask(config):
+        options, indices = token_lists(attention_mask, indices, key), None
+    elif cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+        refuse_unknown({"indices": indices, "block_indices": block_indices})
         k, v = k.flatten(0, 1), v.flatten(0, 1)
         options = _unmasked(is_causal, sliding_window) | {
             "q_offsets": cu_seq_lens_q.int(),
@@ -72,6 +79,10 @@ def attend(
         options = _unmasked(is_causal, sliding_window) | {"kv_lens": lengths}
     else:
         options = options_of(attention_mask, query, key)
+    if indices is not None:
+        options |= block_lists(indices[:, None], 1)
+    if block_indices is not None:
+        options |= block_lists(block_indices, config.index_block_size)
     return _attend(q, k, v, scaling, soft_cap=softcap or 0.0, sinks=s_aux, **options), None
 
 

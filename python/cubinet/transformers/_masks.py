@@ -12,7 +12,16 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from cubinet.masks import window_options
-from cubinet.transformers._ranges import Options, can_read_back, find_ranges, options_for, require
+from cubinet.transformers._lists import computes_with_mask
+from cubinet.transformers._ranges import (
+    Options,
+    can_read_back,
+    find_ranges,
+    is_shown,
+    options_for,
+    require,
+    rows_of,
+)
 
 _MOST_MASK_ITEMS = 1 << 26  # that exist at a time
 
@@ -173,6 +182,10 @@ def make_mask(
         "use_vmap": use_vmap,
         "device": device,
     }
+    if computes_with_mask(config):
+        is_seen = sdpa_mask(**mask, allow_is_causal_skip=False)
+        added: Tensor = is_seen.new_zeros(is_seen.shape, dtype=dtype)
+        return added.masked_fill_(~is_seen, torch.finfo(added.dtype).min)
     band = _find_band(mask, local_size, allow_is_bidirectional_skip is None, config)
     nothing = torch.empty((), dtype=torch.int32, device=device)
     stand_in = nothing.expand(batch_size, 1, q_length, kv_length).as_subclass(_MaskStandIn)
@@ -184,18 +197,7 @@ def make_mask(
 
 
 def _read_finished(mask: Tensor, batch: int, queries: int, keys: int) -> Options:
-    """One of booleans, or one that is added to the scores."""
-    if mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[3] != keys:
-        raise NotImplementedError(
-            f"this mask has the shape {list(mask.shape)}; cubinet takes [batch, 1, queries, {keys}]"
-        )
-    if mask.dtype != torch.bool:
-        require(
-            (mask == 0) | (mask <= -9984),
-            "cubinet adds no bias to the scores, and this mask is one",
-        )
-        mask = mask == 0
-    return options_for(find_ranges(mask[:, 0]).expand(2, batch, queries))
+    return options_for(find_ranges(is_shown(rows_of(mask, keys))).expand(2, batch, queries))
 
 
 def options_of(mask: Tensor, query: Tensor, key: Tensor) -> Options:

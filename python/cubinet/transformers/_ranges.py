@@ -27,6 +27,25 @@ def require(condition: Tensor, message: str) -> None:
         raise NotImplementedError(message)
 
 
+def rows_of(mask: Tensor, keys: int) -> Tensor:
+    """A finished mask without its axis of heads."""
+    if mask.dim() != 4 or mask.shape[1] != 1 or mask.shape[3] != keys:
+        raise NotImplementedError(
+            f"this mask has the shape {list(mask.shape)}; cubinet takes [batch, 1, queries, {keys}]"
+        )
+    return mask[:, 0]
+
+
+def is_shown(mask: Tensor) -> Tensor:
+    """Of a mask of booleans, or of one that is added to the scores."""
+    if mask.dtype == torch.bool:
+        return mask
+    require(
+        (mask == 0) | (mask <= -9984), "cubinet adds no bias to the scores, and this mask is one"
+    )
+    return mask == 0
+
+
 def find_ranges(is_seen: Tensor) -> Tensor:
     """Along the last axis: the first item and the end, stacked. An empty range is at 0."""
     first, count = is_seen.to(torch.uint8).argmax(-1), is_seen.sum(-1)

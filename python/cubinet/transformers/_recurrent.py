@@ -177,5 +177,5 @@ def _served(kind: type) -> type:
 
 def switch_recurrent_layers(model: torch.nn.Module, to_cubinet: bool) -> None:
     for module in model.modules():
-        stock = getattr(type(module), "_stock", type(module))
+        stock: Any = getattr(type(module), "_stock", type(module))
         module.__class__ = _served(stock) if to_cubinet else stock

@@ -146,7 +146,7 @@ def vllm_mamba_prefill(layer: Layer) -> Call:
     return call
 
 
-GDN, VALUES_FIRST = "chunk_gated_delta_rule", {"state_v_first": True}
+GDN, VALUES_FIRST: dict[str, Any] = "chunk_gated_delta_rule", {"state_v_first": True}
 
 # By the rule, and whether it is a decode.
 PEERS: dict[tuple[str, bool], dict[str, Callable[[Layer], Call]]] = {

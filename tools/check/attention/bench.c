@@ -1,6 +1,7 @@
 /* Times attention beside a kernel that only reads its KV cache. */
 #include "check/attention/bench_cases.h"
 #include "check/attention/entry.h"
+#include "check/sparse/latent.h"
 #include "check/timing.h"
 
 enum { SAMPLED_HEADS = 4 };
@@ -9,9 +10,10 @@ enum { SAMPLED_HEADS = 4 };
 static size_t cache_bytes(const AttentionSpec *spec) {
   size_t tokens = 0;
   for (int i = 0; i < spec->batch; ++i) {
-    const int reach = spec->window + queries_of(spec, i) - 1;
+    const int reach = spec->selected != 0 ? spec->selected * spec->selected_block
+                                          : spec->window + queries_of(spec, i) - 1;
     const int own = spec->lengths[i] - (spec->prefixes != NULL ? spec->prefixes[i].tokens : 0);
-    tokens += (size_t)(spec->window > 0 && reach < own ? reach : own);
+    tokens += (size_t)(spec->window + spec->selected > 0 && reach < own ? reach : own);
   }
   return tokens * token_bytes(spec);
 }
@@ -57,13 +59,14 @@ static void bench_layer(AttentionSpec spec, Random *random, Result *result) {
 
 static bool is_case(const char *name) {
   BenchCase shape;
-  return parse_case(name, &shape) && !shape.writes;
+  return is_sparse_latent_case(name) || (parse_case(name, &shape) && !shape.writes);
 }
 
 static void bench(const char *kernel_name, Random *random, Result *result) {
   BenchCase shape;
   if (!parse_case(result->name, &shape)) {
-    bench_host_time(kernel_name, random, result);
+    (is_sparse_latent_case(result->name) ? bench_sparse_latent : bench_host_time)(kernel_name,
+                                                                                  random, result);
     return;
   }
   shape.spec.kernel_name = kernel_name;
@@ -79,5 +82,7 @@ const Checks attention_checks = {(const Role[]){{"decode", check_decode},
                                                 {"append", check_append},
                                                 {"schedule", check_append_helper},
                                                 {"append_combine", check_append_helper},
+                                                {"lists", check_lists},
+                                                {"sparse_latent", check_sparse_latent},
                                                 {NULL}},
                                  usual_attention_cases, is_case, bench};

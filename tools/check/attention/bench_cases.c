@@ -17,6 +17,10 @@
 #define LATENT_CASES(model)                                                                        \
   "mla/" model "/p64/1x8192", "mla/" model "/p64/32x4096", "mla/" model "/p64/128x4096"
 
+#define SPARSE_CASES(heads)                                                                        \
+  "sparse-mla/decode/fp8/" heads "/b1", "sparse-mla/decode/fp8/" heads "/b32",                     \
+      "sparse-mla/decode/fp8/" heads "/b128", "sparse-mla/prefill/bf16/" heads "/4096x32768"
+
 #define LLAMA(op, cache, rest) op "/" cache "/32q8kv/d128/p64/" rest
 
 const char *const usual_attention_cases[] = {
@@ -29,7 +33,12 @@ const char *const usual_attention_cases[] = {
     /* A mixed batch, and its two parts. */
     LLAMA("append", "bf16", "64x4096/q2048/first"), LLAMA("append", "bf16", "1x4096/q2048"),
     LLAMA("decode", "bf16", "63x4096"), LATENT_CASES("bf16/16q"), LATENT_CASES("bf16/128q"),
-    LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), "host/warm-call", NULL};
+    LATENT_CASES("e4m3/16q"), LATENT_CASES("e4m3/128q"), SPARSE_CASES("h16"), SPARSE_CASES("h64"),
+    SPARSE_CASES("h128"),
+    /* Blocks from two contexts, and as many keys without a list. */
+    "sparse-gqa/bf16/64q4kv/d128/p128/32x8192/16x128",
+    "sparse-gqa/bf16/64q4kv/d128/p128/32x65536/16x128", "decode/bf16/64q4kv/d128/p128/32x2048",
+    "host/warm-call", NULL};
 
 enum { UNEVEN_BATCH = 64 };
 
@@ -147,15 +156,20 @@ bool parse_case(const char *name, BenchCase *result) {
   result->writes = take_word(&name, "write/");
   const bool appends = result->writes || take_word(&name, "append/");
   spec->latent = !appends && take_word(&name, "mla/");
-  if (!(appends || spec->latent || take_word(&name, "decode/")) || !parse_model(&name, spec) ||
-      !parse_lengths(&name, result))
+  spec->own_lists = !appends && !spec->latent && take_word(&name, "sparse-gqa/");
+  if (!(appends || spec->latent || spec->own_lists || take_word(&name, "decode/")) ||
+      !parse_model(&name, spec) || !parse_lengths(&name, result))
+    return false;
+  if (spec->own_lists &&
+      !(take_word(&name, "/") && take_number(&name, 1, 4096, &spec->selected, "x") &&
+        take_number(&name, 1, 4096, &spec->selected_block, "")))
     return false;
   spec->causal = (appends || spec->latent) && take_word(&name, "/q");
   if (spec->causal ? !take_number(&name, 1, 1 << 20, &spec->q_len, "") : appends)
     return false;
   for (int i = 0; i < spec->batch; ++i)
     result->queries[i] = i == 0 ? spec->q_len : 1;
-  result->plain = *name == '\0';
+  result->plain = *name == '\0' && !spec->own_lists;
   while (*name != '\0')
     if (!parse_option(&name, result))
       return false;

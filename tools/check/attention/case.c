@@ -43,8 +43,10 @@ static ReferenceMask mask_without_tree(const AttentionSpec *spec, int request, l
   };
 }
 
-ReferenceMask query_mask(const AttentionCase *test, int request, int query) {
+ReferenceMask query_mask(const AttentionCase *test, int request, int query, int kv_head) {
   ReferenceMask mask = mask_without_tree(&test->spec, request, query);
+  if (test->spec.selected != 0)
+    restrict_to_list(test, first_query_of(test, request) + query, kv_head, &mask);
   if (test->spec.tree)
     mask.tree = (const uint32_t *)test->tree.host +
                 (first_query_of(test, request) + query) * test->laid.tree_mask_stride;
@@ -267,6 +269,8 @@ static void make_options(AttentionCase *test, Random *random) {
     make_head_scales(test, random);
   if (spec->tree)
     make_tree(test, random);
+  if (spec->selected != 0)
+    make_lists(test, random);
   make_shaping(test, random);
 }
 
@@ -371,7 +375,7 @@ bool create_attention_case(AttentionCase *test, const AttentionSpec *spec, Rando
   if (format_bits(spec->kv_dtype) == 8 && spec->scales >= PER_CHANNEL) /* a kernel may need them */
     test->laid.k.scale_mode = test->laid.v.scale_mode =
         spec->scales == PER_TOKEN ? CUBINET_SCALE_PER_TOKEN : CUBINET_SCALE_PER_CHANNEL;
-  if (!match(test, verdict))
+  if (spec->selected == 0 && !match(test, verdict))
     return false;
   make_attention_cache(test, random);
   make_options(test, random);
@@ -392,7 +396,8 @@ void destroy_attention_case(AttentionCase *test) {
       &test->places,      &test->first_keys,   &test->positions, &test->slopes,
       &test->sinks,       &test->q_offsets,    &test->tree,      &test->zero_points,
       &test->shift,       &test->smooth,       &test->spans,     &test->span_offsets,
-      &test->head_scales, &test->wide_lengths, &test->wide_rows, &test->q_rope};
+      &test->head_scales, &test->wide_lengths, &test->wide_rows, &test->q_rope,
+      &test->lists,       &test->list_lens,    &test->listed};
   for (size_t i = 0; i < sizeof buffers / sizeof(Buffer *); ++i)
     destroy_buffer(buffers[i]);
 }

@@ -73,6 +73,8 @@ typedef struct AttentionSpec {
   int span_lookahead;
   int query_exponent; /* q is scaled by 2 to this power, and softmax_scale by the inverse */
   int repeats;        /* unless 0, the caller makes the keys come so many times; see long_check.c */
+  int selected;       /* entries of a list of keys; 0 for none */
+  int selected_block; /* 0 for 1 */
   float soft_cap;
   float softmax_scale;
   cubinet_dtype out_dtype;
@@ -98,6 +100,9 @@ typedef struct AttentionSpec {
   bool wide;          /* kv_lens and any page_table_rows are int64 */
   bool split_queries; /* they come as q and q_rope, if the cache is MLA's */
   bool sinks;
+  bool own_lists;   /* for each KV head */
+  bool slots;       /* in the lists, whose blocks are then single keys or lie within pages */
+  bool short_lists; /* selected_lens cuts them */
   bool padded;      /* q, out, lse and the table have gaps between rows */
   bool peaked;      /* a few keys take nearly all the weight, so a wrong K shows */
   bool biased;      /* the mean of V is twice its spread, and int4's zero points lie at that mean */
@@ -116,6 +121,8 @@ typedef struct AttentionCase {
   Buffer places; /* the rows or offsets, if the addressing has any */
   Buffer first_keys, positions, slopes, sinks, q_offsets, tree, zero_points, shift, smooth;
   Buffer spans, span_offsets, head_scales, wide_lengths, wide_rows, q_rope;
+  Buffer lists, list_lens;
+  Buffer listed; /* the lists as positions */
 } AttentionCase;
 
 /* False if the library has no kernel for it. Destroy it either way. */
@@ -128,7 +135,7 @@ int queries_of(const AttentionSpec *spec, int request);
 /* The request's first row of q. */
 int first_query_of(const AttentionCase *test, int request);
 
-ReferenceMask query_mask(const AttentionCase *test, int request, int query);
+ReferenceMask query_mask(const AttentionCase *test, int request, int query, int kv_head);
 
 /* By any of the request's queries, a tree mask aside. */
 bool key_is_seen(const AttentionSpec *spec, int request, int key);
@@ -136,7 +143,7 @@ bool key_is_seen(const AttentionSpec *spec, int request, int key);
 /* Queues the call on gpu.stream. */
 bool launch_attention_case(const AttentionCase *test, Verdict *verdict);
 
-/* attention_cache.c */
+/* cache.c */
 
 /* The spread of the stored codes; scales bring it to about 1. */
 double code_spread(const AttentionSpec *spec);
@@ -155,7 +162,13 @@ size_t scale_index(const AttentionCase *test, bool values, int request, int toke
                    int channel);
 double zero_point(const AttentionCase *test, bool values, int kv_head, int channel);
 
-/* attention_verify.c */
+/* lists.c */
+
+/* Describes them in `laid`. */
+void make_lists(AttentionCase *test, Random *random);
+void restrict_to_list(const AttentionCase *test, int row, int kv_head, ReferenceMask *mask);
+
+/* verify.c */
 
 /* Waits for gpu.stream, and gives up if a kernel faulted. */
 void await_attention_case(const AttentionCase *test);

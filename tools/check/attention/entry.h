@@ -35,7 +35,7 @@ void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, 
                       int samples);
 
 Check check_decode, check_combine, check_options_combine, check_latent, check_latent_combine,
-    check_append, check_append_helper;
+    check_append, check_append_helper, check_lists;
 
 void bench_host_time(const char *kernel_name, Random *random, Result *result);
 

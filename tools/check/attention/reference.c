@@ -34,8 +34,15 @@ static bool shares_span(const ReferenceMask *mask, long key) {
   return false;
 }
 
+static bool list_hides(const ReferenceMask *mask, long key) {
+  for (long i = 0; i < mask->list_count; ++i)
+    if (mask->list[i] == key / mask->block)
+      return false;
+  return mask->list != NULL;
+}
+
 bool reference_sees(const ReferenceMask *mask, long key) {
-  if (key < mask->first_key)
+  if (key < mask->first_key || list_hides(mask, key))
     return false;
   if (mask->spans != NULL && shares_span(mask, key))
     return true;

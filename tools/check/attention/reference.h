@@ -29,6 +29,9 @@ typedef struct ReferenceMask {
   long span_count;
   long span_window;
   long span_lookahead;
+  const int *list; /* of blocks, none of them twice */
+  long list_count;
+  long block;
 } ReferenceMask;
 
 typedef struct ReferenceQuery {

@@ -132,7 +132,7 @@ static bool verify_row(const AttentionCase *test, const ReferenceKeys *keys, Row
       .q = q,
       .scale = float_at(&test->head_scales, scales, 1) *
                (args->softmax_scale != 0 ? args->softmax_scale : 1 / sqrt(args->head_dim)),
-      .mask = query_mask(test, row.request, row.query),
+      .mask = query_mask(test, row.request, row.query, head / test->spec.q_per_kv),
       .soft_cap = args->soft_cap,
       .slope = float_at(&test->slopes,
                         (size_t)row.request * (size_t)args->alibi_stride + (size_t)head, 0),
@@ -193,7 +193,8 @@ static bool verify_extent(const AttentionCase *test, Verdict *verdict) {
   if (!download(&test->out) || !download(&test->lse) || !guards_are_intact(&test->workspace))
     return fail(verdict, "guard bytes around out, lse or the workspace were overwritten");
   const cubinet_attention_args *args = &test->laid;
-  const int padding = (test->args.flags & CUBINET_ATTENTION_CLEAR_PADDING) != 0;
+  const int padding = (test->args.flags & CUBINET_ATTENTION_CLEAR_PADDING) != 0 ||
+                      (test->spec.selected != 0 && test->spec.queries != NULL);
   const int first = first_query_of(test, 0) - padding,
             end = first_query_of(test, args->batch) + padding;
   for (int i = 0; i < 2 * args->q_heads && padding; ++i)

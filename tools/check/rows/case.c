@@ -126,13 +126,10 @@ static size_t bytes_moved(const RowCase *test) {
   return bytes - test->unread_bytes;
 }
 
-void bench_row_case(const RowBench *family, const char *kernel_name, Random *random,
-                    Result *result) {
-  RowShape shape = {.kernel_name = kernel_name};
+void time_row_case(CreateRowCase *create, RowShape shape, Random *random, Result *result) {
   cubinet_plan plan = {.size = sizeof plan};
   RowCase first;
-  parse_row_case(family, result->name, &shape);
-  if (family->create(&first, shape, random, &plan) != CUBINET_OK) {
+  if (create(&first, shape, random, &plan) != CUBINET_OK) {
     fail(&result->verdict, "%s", cubinet_last_error());
     destroy_row_case(&first);
     return;
@@ -142,10 +139,8 @@ void bench_row_case(const RowBench *family, const char *kernel_name, Random *ran
   RowCase *copies = allocate((size_t)count, sizeof *copies);
   copies[0] = first;
   for (int i = 1; i < count; ++i)
-    family->create(&copies[i], shape, random, &plan);
+    create(&copies[i], shape, random, &plan);
   result->kernel = main_kernel(&plan).name;
-  result->request = json_pack("{s:i, s:i, s:s}", "m", shape.m, "n", shape.n, "option",
-                              shape.option > 0 ? family->options[shape.option - 1] + 1 : "");
   result->bytes = (double)bytes;
   result->us = time_calls(queue_copy, &(Copies){copies, &result->verdict}, count);
   result->floor_us = time_copy(bytes / 2);
@@ -153,4 +148,13 @@ void bench_row_case(const RowBench *family, const char *kernel_name, Random *ran
   for (int i = 0; i < count; ++i)
     destroy_row_case(&copies[i]);
   free(copies);
+}
+
+void bench_row_case(const RowBench *family, const char *kernel_name, Random *random,
+                    Result *result) {
+  RowShape shape = {.kernel_name = kernel_name};
+  parse_row_case(family, result->name, &shape);
+  result->request = json_pack("{s:i, s:i, s:s}", "m", shape.m, "n", shape.n, "option",
+                              shape.option > 0 ? family->options[shape.option - 1] + 1 : "");
+  time_row_case(family->create, shape, random, result);
 }

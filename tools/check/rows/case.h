@@ -1,4 +1,4 @@
-/* One call of norm, activation, gather or sample, with random operands. */
+/* One call of an operator that makes rows, with random operands. */
 #pragma once
 
 #include "check/buffer.h"
@@ -14,9 +14,13 @@ struct RowCase {
     cubinet_activation_args activation;
     cubinet_gather_args gather;
     cubinet_sample_args sample;
+    cubinet_attention_args attention;
+    cubinet_select_keys_args select_keys;
+    cubinet_write_rows_args write_rows;
   };
   cubinet_status (*launch)(const RowCase *test);
   void (*verify)(const RowCase *test, Verdict *verdict); /* once the outputs are downloaded */
+  const void *shape; /* what `verify` needs besides the arguments */
   Buffer out, second_out, workspace;
   Buffer inputs[MOST_ROW_INPUTS];
   size_t unread_bytes; /* of the inputs */
@@ -56,19 +60,23 @@ typedef struct RowShape {
   int m, n;
   int option; /* its index among them, from 1; 0 for none */
   const char *kernel_name;
+  void *more; /* for a shape that these do not describe */
 } RowShape;
+
+/* Also says what the call would launch. */
+typedef cubinet_status CreateRowCase(RowCase *test, RowShape shape, Random *random,
+                                     cubinet_plan *plan);
 
 typedef struct RowBench {
   const char *name;
   const char *const *options;
-
-  /* Also says what the call would launch. */
-  cubinet_status (*create)(RowCase *test, RowShape shape, Random *random, cubinet_plan *plan);
+  CreateRowCase *create;
 } RowBench;
 
 bool parse_row_case(const RowBench *family, const char *name, RowShape *shape);
 
 /* The floor is a copy of as many bytes. */
+void time_row_case(CreateRowCase *create, RowShape shape, Random *random, Result *result);
 void bench_row_case(const RowBench *family, const char *kernel_name, Random *random,
                     Result *result);
 

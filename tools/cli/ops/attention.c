@@ -8,6 +8,8 @@ const Flag head_dim_flag = {"head-dim", "N", &positives, "channels of Q and K", 
            kv_heads_flag = {"kv-heads", "N", &positives, "KV heads", true},
            batch_flag = {"batch", "N", &positives, "requests", true},
            ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
+           context_flag = {"context", "N", &positives, "tokens in the longest request", true},
+           selected_flag = {"selected", "N", &positives, "keys in each query's list", true},
            invariant_flag = {"invariant", .help = "batch-invariant"};
 
 static const Flag
@@ -17,7 +19,6 @@ static const Flag
     page_size_flag = {"page-size", "N",
                       &counts,     "tokens in a page; 0 for a contiguous KV cache",
                       true,        "page_size"},
-    context_flag = {"context", "N", &positives, "tokens in the longest request", true},
     kv_scales_flag = {"kv-scales", "MODE", &scale_modes,
                       "one for each tensor, head, channel or token"},
     out_dtype_flag = {"out-dtype", "TYPE", &output_dtypes, "also int8 or e4m3; --dtype by default"},
@@ -95,7 +96,17 @@ static cubinet_attention_args read_layer(Request *request) {
 }
 
 static cubinet_status match_attention(Request *request) {
-  const cubinet_attention_args args = read_layer(request);
+  static const int32_t unread;
+  cubinet_attention_args args = read_layer(request);
+  if (has(&selected_flag)) {
+    args.selected = &unread;
+    args.selected_count = value_or(&selected_flag, 0);
+    add_text(request, ", lists of %d", args.selected_count);
+  }
+  /* With lists, that is how DeepSeek's models have an FP8 latent. */
+  if (has(&selected_flag) && args.flags & CUBINET_ATTENTION_LATENT &&
+      args.kv_dtype == CUBINET_E4M3 && !has(&kv_scales_flag))
+    args.row_format = args.head_dim == LATENT_HEAD_DIM ? CUBINET_ROWS_MLA : CUBINET_ROWS_V4;
   return cubinet_attention_match(&args, &request->device, &request->plan);
 }
 
@@ -140,7 +151,7 @@ static bool passes(const cubinet_kernel *kernel, const Flag *flag) {
   return passes_filter(kernel, flag);
 }
 
-const Matcher attention_matcher = {FLAGS(LAYER_FLAGS, &out_dtype_flag, &tree_flag), match_attention,
-                                   passes};
+const Matcher attention_matcher = {FLAGS(LAYER_FLAGS, &out_dtype_flag, &tree_flag, &selected_flag),
+                                   match_attention, passes};
 const Matcher cache_write_matcher = {FLAGS(LAYER_FLAGS), match_cache_write, passes};
 const Matcher merge_matcher = {FLAGS(LAYER_FLAGS), match_merge};

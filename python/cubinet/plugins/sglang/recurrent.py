@@ -1,4 +1,4 @@
-"""SGLang's back ends for recurrent layers. They keep their metadata and pools, and run our kernels."""
+"""SGLang's back ends for recurrent layers. They keep their own metadata and pools."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -4,6 +4,9 @@ from typing import Any
 
 DENSE_BACKEND = "cubinet.plugins.vllm.attention.Backend"
 MLA_BACKEND = "cubinet.plugins.vllm.mla.Backend"
+SPARSE_BACKEND = "cubinet.plugins.vllm.sparse.Backend"
+SPARSE_MODELS = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV32MTPModel")
+INDEXER_OP = "cubinet::vllm_indexer"
 _MLA_PREFILL = "cubinet.plugins.vllm.mla.PrefillBackend"
 
 
@@ -14,6 +17,16 @@ def _check_attention_layer(parent: Any, name: str, layer: Any) -> None:
         from cubinet.plugins.support import refuse
 
         raise refuse(name, f"the model insists on {backend.get_name()}", "linear")
+
+
+def _serve_sparse_models() -> None:
+    from vllm import ModelRegistry
+    from vllm.config import CompilationConfig
+
+    # Like attention, the indexer reads the step, so it stays outside of piecewise graphs.
+    CompilationConfig._attention_ops.append(INDEXER_OP)
+    for name in SPARSE_MODELS:
+        ModelRegistry.register_model(name, f"cubinet.plugins.vllm.indexer:{name}")
 
 
 def register(parts: list[str]) -> None:
@@ -29,6 +42,7 @@ def register(parts: list[str]) -> None:
         register_backend(AttentionBackendEnum.CUSTOM, DENSE_BACKEND)
         prefill.register_mla_prefill_backend(prefill.MLAPrefillBackendEnum.CUSTOM, _MLA_PREFILL)
         torch.nn.modules.module.register_module_module_registration_hook(_check_attention_layer)
+        _serve_sparse_models()
     if "experts" in parts:
         from cubinet.plugins.vllm.experts import serve_experts
 

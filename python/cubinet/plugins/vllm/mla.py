@@ -73,17 +73,25 @@ class StepBuilder(base.MLACommonMetadataBuilder):
         return step
 
 
-class Implementation(base.MLACommonImpl):
-    can_return_lse_for_decode = True
-    supports_dcp = True
+def refuse_options(layer: dict[str, Any]) -> None:
+    for name in ("alibi_slopes", "sliding_window", "logits_soft_cap", "sinks"):
+        if layer.get(name) is not None:
+            raise refuse("this MLA", f"the model asks for {name}", "linear")
 
-    def __init__(self, **layer: Any) -> None:
-        for name in ("alibi_slopes", "sliding_window", "logits_soft_cap", "sinks"):
-            if layer.get(name) is not None:
-                raise refuse("this MLA", f"the model asks for {name}", "linear")
-        super().__init__(**layer)
-        self.supports_quant_query_input = False
-        self._is_invariant = envs.VLLM_BATCH_INVARIANT
+
+class LatentCache:
+    """What dense and sparse MLA share."""
+
+    head_size: int
+    kv_lora_rank: int
+    kv_cache_dtype: str
+
+    def _queries(self, q: Tensor | tuple[Tensor, Tensor]) -> dict[str, Any]:
+        if not isinstance(q, tuple):
+            return {"q": q}
+        if takes_split_queries(self.head_size, self.kv_lora_rank):
+            return {"q": q[0], "q_rope": q[1]}
+        return {"q": torch.cat(q, -1)}
 
     def _cache(self, kv_cache: Tensor, scale: Tensor) -> dict[str, Any]:
         is_quantised = holds_e4m3(self.kv_cache_dtype)
@@ -106,26 +114,36 @@ class Implementation(base.MLACommonImpl):
         skip_scale: bool = False,  # it is 1
     ) -> None:
         if kv_cache.numel() != 0:
-            latent = kv_c_normed.unsqueeze(1)
-            new = (k_pe, latent) if k_pe.shape[-1] else (latent, None)
-            slots = slot_mapping.flatten()[: len(latent)]
-            cache_write(None, *new, slots=slots, **self._cache(kv_cache, k_scale))
+            slots = slot_mapping.flatten()[: len(kv_c_normed)]
+            self._store(kv_c_normed.unsqueeze(1), k_pe, slots, self._cache(kv_cache, k_scale))
+
+    def _store(self, latent: Tensor, k_pe: Tensor, slots: Tensor, cache: dict[str, Any]) -> None:
+        cache_write(
+            None, *((k_pe, latent) if k_pe.shape[-1] else (latent, None)), slots=slots, **cache
+        )
+
+
+class Implementation(LatentCache, base.MLACommonImpl):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+
+    def __init__(self, **layer: Any) -> None:
+        refuse_options(layer)
+        super().__init__(**layer)
+        self.supports_quant_query_input = False
+        self._is_invariant = envs.VLLM_BATCH_INVARIANT
 
     def forward_mqa(
         self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        q_rope, decodes = None, attn_metadata.decode
-        if isinstance(q, tuple):
-            is_split = takes_split_queries(self.head_size, self.kv_lora_rank)
-            q, q_rope = q if is_split else (torch.cat(q, -1), None)
+        decodes = attn_metadata.decode
         result = attention(
-            q,
-            q_rope=q_rope,
             kv_lens=decodes.seq_lens,
             page_table=decodes.block_table,
             softmax_scale=self.scale,
             chunk_invariant=self._is_invariant,
             return_lse=self.need_to_return_lse_for_decode,
+            **self._queries(q),
             **self._cache(kv_c_and_k_pe_cache, layer._k_scale),
             **decodes.queries,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import cubinet
 from cubinet.plugins import chosen_parts
-from cubinet.plugins.vllm import DENSE_BACKEND, MLA_BACKEND
+from cubinet.plugins.vllm import DENSE_BACKEND, MLA_BACKEND, SPARSE_BACKEND
 
 
 def _claim_attention(config: Any) -> None:
@@ -67,6 +67,8 @@ class OnCubinet:
         from cubinet.plugins.support import refuse
 
         path = MLA_BACKEND if layer.use_mla else DENSE_BACKEND
+        if layer.use_mla and layer.use_sparse:
+            path = SPARSE_BACKEND
         reasons = resolve_obj_by_qualname(path).validate_configuration(
             device_capability=cls.get_device_capability(),  # type: ignore[attr-defined]
             **layer._asdict(),

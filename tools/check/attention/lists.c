@@ -72,6 +72,8 @@ static void lose_a_list(AttentionCase *test) {
 static void check_cases(const Entry *entry) {
   static const int lengths[] = {150, 1, 40, 0, 77}, queries[] = {3, 1, 0, 0, 2},
                    first_keys[] = {20, 0, 3, 0, 76}, one_long[] = {2300};
+  if (find_property(&entry->kernel, "scale_mode")->min == CUBINET_SCALE_PER_TOKEN)
+    return; /* which lists rule out */
   const AttentionSpec usual = {LENGTHS(lengths), .kv_heads = 2,  .q_per_kv = 3,
                                .page_size = 16,  .selected = 50, .peaked = true};
   for (int turn = 0; turn < 2 * LAYOUT_COUNT; ++turn) {

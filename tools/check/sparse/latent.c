@@ -36,12 +36,12 @@ static int slot_of(const RowCase *test, int cache, int request, int position) {
   return table[request * shape->pages + position / size] * size + position % size;
 }
 
-/* A key is its row in bf16. */
+/* A code is scaled in fp32, and then rounded to bf16. */
 static void add_key(const Rows *rows, int slot, double *k, double *v, ReferenceKeys *keys) {
   double *key = k + (size_t)keys->length * keys->head_dim;
   read_row(rows, slot, key);
   for (int i = 0; i < rows->codes; ++i)
-    key[i] = decode_value(CUBINET_BF16, encode_value(CUBINET_BF16, key[i]));
+    key[i] = decode_value(CUBINET_BF16, encode_value(CUBINET_BF16, (float)key[i]));
   memcpy(v + (size_t)keys->length++ * VALUES, key, sizeof(double[VALUES]));
 }
 

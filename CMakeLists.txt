@@ -105,7 +105,7 @@ file(GLOB_RECURSE check_sources CONFIGURE_DEPENDS tools/check/*.c)
 list(FILTER check_sources EXCLUDE REGEX "/main\\.c$")
 add_library(harness STATIC ${check_sources})
 target_include_directories(harness PUBLIC include loader tools kernels_src)
-target_link_libraries(harness PUBLIC m ${JANSSON_STATIC_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_libraries(harness PUBLIC m ${JANSSON_STATIC_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
 add_executable(cubinet-check tools/check/main.c)
 target_link_libraries(cubinet-check PRIVATE harness cubinet)
 

@@ -6,6 +6,7 @@
 typedef struct Environment {
   bool log;      /* CUBINET_LOG */
   bool portable; /* CUBINET_PORTABLE */
+  bool unproven; /* CUBINET_UNPROVEN */
 } Environment;
 
 const Environment *environment(void);

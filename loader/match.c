@@ -13,7 +13,10 @@ static bool group_serves(const KernelGroup *group, const KernelQuery *query, int
 }
 
 static bool is_allowed(const KernelRow *row, const KernelQuery *query) {
-  return row->backend == PORTABLE_BACKEND || !(query->portable_only || environment()->portable);
+  if (row->backend == PORTABLE_BACKEND)
+    return true;
+  return !query->portable_only && !environment()->portable &&
+         (row->backend <= LATEST_PROVEN_BACKEND || environment()->unproven || query->forced_name != NULL);
 }
 
 static int requested(const KernelQuery *query, int property) {

@@ -25,6 +25,9 @@ typedef struct KernelGroup {
   int row_count;
 } KernelGroup;
 
+/* The instructions of later ones have never run, so only CUBINET_UNPROVEN lets them be chosen. */
+enum { LATEST_PROVEN_BACKEND = 90 };
+
 typedef struct KernelRow {
   const KernelProperty *properties; /* its role's struct; see PROPERTIES */
   const KernelGroup *group;

@@ -109,7 +109,8 @@ typedef struct cubinet_property {
 enum {
   CUBINET_KERNEL_PORTABLE = 1,         /* uses only what every GPU from sm_80 on has */
   CUBINET_KERNEL_DEPENDENT_LAUNCH = 2, /* can start while the previous kernel still runs */
-  CUBINET_KERNEL_PTX = 4               /* embedded as PTX, in a build for checks by proxy */
+  CUBINET_KERNEL_PTX = 4,              /* embedded as PTX, in a build for checks by proxy */
+  CUBINET_KERNEL_PROVEN = 8            /* has passed cubinet-check on its own kind of GPU */
 };
 
 /* One row of the table. Its pointers are valid while the library is loaded. */

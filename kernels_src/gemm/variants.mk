@@ -107,3 +107,21 @@ $(foreach format,fp16 bf16,$(foreach codes,int4 int8 fp4,$(foreach tokens,32 96 
     CODES=$(codes) FORMAT=$(format) $(BRIM)))))
 $(call grouped_hopper,e4m3,e4m3,fp8/sm90,32,COLUMNS=32 GROUPS=1 BLOCKS=2)
 $(call grouped_hopper,e4m3,e4m3,fp8/sm90,128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 BLOCKS=1)
+
+# Blackwell's own tensor cores. It takes the operator, the weights, the activations, the tokens of a
+# tile, the source and its macros.
+tcgen05 = $(call variant_for,100a 103a,$1_tcgen05_$2_$3_m$4,gemm/blackwell/$5.cu,\
+  $(if $(filter grouped_gemm,$1),GROUPED=1) TOKENS=$4 $6)
+
+$(foreach op,gemm grouped_gemm,\
+  $(foreach tokens,32 128,$(call tcgen05,$(op),e4m3,e4m3,$(tokens),fp8))\
+  $(foreach format,fp16 bf16,\
+    $(foreach tokens,32 128,\
+      $(call tcgen05,$(op),$(format),$(format),$(tokens),dense,$(call dense_macros,$(format))))\
+    $(call tcgen05,$(op),fp4,$(format),128,upcast,FORMAT=$(format))))
+
+# These name the format for which the weights were packed.
+$(foreach format,fp16 bf16,\
+  $(foreach tokens,32 128,$(call tcgen05,gemm,nvfp4,$(format),$(tokens),nvfp4_sm100,FORMAT=$(format)))\
+  $(call variant_for,120a 120f 121a 121f,gemm_scaled_nvfp4_$(format)_m64,\
+    gemm/blackwell/nvfp4_sm120.cu,FORMAT=$(format) TOKENS=64))

@@ -14,10 +14,10 @@ struct alignas(16) Column {
 
 KERNEL_TRAITS(.op = "linear_attention", .role = "link", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(LinearParams), .threads = kThreads,
-              .shared_bytes = kThreads * sizeof(Column), .blocks_per_sm = 4,
+              .shared_bytes = kThreads * sizeof(Column), .blocks_per_sm = 3,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 
-KERNEL_ENTRY(LinearParams, 64) {
+KERNEL_ENTRY(LinearParams, 80) {
   await_previous_kernel();
   Column *const previous = reinterpret_cast<Column *>(ptx::shared_memory());
   const int head = int(blockIdx.y), column = int(threadIdx.x);

@@ -16,12 +16,15 @@ target_compile_options(sim_engine PUBLIC $<$<COMPILE_LANGUAGE:CXX>:
 
 file(GLOB_RECURSE wrappers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ptx/*.cuh)
 list(TRANSFORM wrappers REPLACE ".+" "#include \"\\0\"")
-list(JOIN wrappers "\n" wrappers)
 
 # Writes the file that compiles a variant for the host, and sets `host_source` to its path.
 function(write_host_source name source macros)
   list(TRANSFORM macros REPLACE "([^=]+)=(.*)" "#define \\1 \\2")
   list(JOIN macros "\n" macros)
+  if(NOT source MATCHES blackwell)
+    list(FILTER wrappers EXCLUDE REGEX "/sm1[0-9]0/")
+  endif()
+  list(JOIN wrappers "\n" wrappers)
   set(host_source ${CMAKE_CURRENT_BINARY_DIR}/variants/${name}.cpp)
   configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/variant.cpp.in ${host_source} @ONLY)
   set(host_source ${host_source} PARENT_SCOPE)
@@ -43,6 +46,10 @@ target_link_libraries(sim_driver PRIVATE sim_engine cubin_tools Threads::Threads
 target_link_options(sim_driver PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--as-needed)
 set_target_properties(sim_driver PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)
+
+# cubinet-ptx runs another compiler's PTX on the engine, which validates its model of Blackwell.
+add_executable(cubinet-ptx interpreter/main.cpp interpreter/parse.cpp interpreter/execute.cpp interpreter/tensor_cores.cpp)
+target_link_libraries(cubinet-ptx PRIVATE sim_engine)
 
 # cubinet-wrappers runs one probe kernel both here and on a GPU.
 set(probe_images ${PROJECT_BINARY_DIR}/kernels/probe_images.c)

@@ -66,9 +66,9 @@ def edit(path, old, new):
     path.write_text(text.replace(old, new))
 
 
-def build(sources, folder, variants, *targets):
+def build(sources, folder, variants, *targets, sm=SM):
     """Quickly, without optimising the host's code."""
-    options = f"-DCUBINET_SMS={SM}", f"-DCUBINET_VARIANTS={variants}", "-DCMAKE_BUILD_TYPE=None"
+    options = f"-DCUBINET_SMS={sm}", f"-DCUBINET_VARIANTS={variants}", "-DCMAKE_BUILD_TYPE=None"
     run("cmake", "-S", sources, "-B", folder, *options)
     run("cmake --build", folder, JOBS, "--target", *targets)
     return folder

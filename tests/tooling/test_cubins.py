@@ -156,6 +156,6 @@ def test_a_filter_chooses_variants(tree):
 
 
 def test_targets_have_usual_spellings(tree):
-    assert run(MAKE, "targets", "SMS=all") == "100a 103a 120f 80 86 89 90a\n"
+    assert run(MAKE, "targets", "SMS=all") == "100a 100f 103a 120f 80 86 89 90a\n"
     assert run(MAKE, "targets", "SMS=80;8.7,sm_90 121") == "120f 80 87 90a\n"
     assert "it takes all, native, or a list" in tree.refusal("SMS=75")

@@ -48,7 +48,9 @@ void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) 
 
 bool is_of(int row, const char *operators) {
   const char *op = kernel_at(row).op, *found = strstr(operators, op);
-  return found != NULL && (found == operators || found[-1] == ' ');
+  const cubinet_kernel kernel = kernel_at(row);
+  const bool needs_consent = kernel_capability(&kernel) >= 100 && !(kernel.features & CUBINET_KERNEL_PORTABLE);
+  return !needs_consent && found != NULL && (found == operators || found[-1] == ' ');
 }
 
 static struct CMUnitTest tests[500];

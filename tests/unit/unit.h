@@ -77,4 +77,5 @@ cubinet_status match_request(const cubinet_attention_args *args);
 /* Sets the flags of the plan's rows, if the match succeeded. */
 void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen);
 
+/* False for the rows that only CUBINET_UNPROVEN lets be chosen. */
 bool is_of(int row, const char *operators);

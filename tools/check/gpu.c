@@ -7,16 +7,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "check/watchdog.h"
+
 Gpu gpu;
 
 void give_up(const char *format, ...) {
   fflush(stdout);
+  char reason[1024];
   va_list values;
   va_start(values, format);
-  fprintf(stderr, "%s: ", program_invocation_short_name);
-  vfprintf(stderr, format, values);
-  fputc('\n', stderr);
+  vsnprintf(reason, sizeof reason, format, values);
   va_end(values);
+  fprintf(stderr, "%s: %s\n", program_invocation_short_name, reason);
+  fail_watched(reason);
   exit(1);
 }
 

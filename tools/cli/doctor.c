@@ -26,11 +26,13 @@ static json_t *describe_targets(void) {
   json_t *targets = json_array();
   for (int first = 0, end = 0; first < cubinet_kernel_count(); first = end) {
     const char *target = kernel_at(first).target;
-    while (end < cubinet_kernel_count() && strcmp(kernel_at(end).target, target) == 0)
-      ++end;
-    json_array_append_new(targets, json_pack("{s:s, s:i, s:s}", "sm", target, "kernels",
-                                             end - first, "checked", how_checked(target)));
-    say("  sm_%-5s %d kernels; %s\n", target, end - first, how_checked(target));
+    int unproven = 0;
+    for (; end < cubinet_kernel_count() && strcmp(kernel_at(end).target, target) == 0; ++end)
+      unproven += !(kernel_at(end).features & CUBINET_KERNEL_PROVEN);
+    json_array_append_new(targets, json_pack("{s:s, s:i, s:s, s:i, s:b}", "sm", target, "kernels",
+                                             end - first, "checked", how_checked(target), "unproven",
+                                             unproven, "proven", unproven == 0));
+    say("  sm_%-5s %d kernels; %s; %d unproven\n", target, end - first, how_checked(target), unproven);
   }
   return targets;
 }

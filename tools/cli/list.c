@@ -9,13 +9,13 @@ enum { CELL_SIZE = 32 };
 static bool has_target(int sm) {
   for (int i = 0; i < cubinet_kernel_count(); ++i) {
     const cubinet_kernel kernel = kernel_at(i);
-    if (kernel_capability(&kernel) == sm)
+    if (kernel_capability(&kernel) == sm && kernel.features & CUBINET_KERNEL_PORTABLE)
       return true;
   }
   return false;
 }
 
-/* The target of that number or, if the build has none, whatever runs on such a GPU. */
+/* The target of that number or, if that has no portable kernels, whatever runs on such a GPU. */
 static bool passes_sm(int index, int sm, bool is_target) {
   const cubinet_kernel kernel = kernel_at(index);
   cubinet_device device = {.size = sizeof device};
@@ -70,7 +70,7 @@ json_t *kernel_json(const cubinet_kernel *kernel) {
                           kernel->role, "sm", kernel->target);
   for (int i = 0; i < kernel->property_count; ++i)
     json_object_set_new(row, kernel->properties[i].name, property_json(&kernel->properties[i]));
-  static const char *const features[] = {"portable", "dependent_launch", "ptx"};
+  static const char *const features[] = {"portable", "dependent_launch", "ptx", "proven"};
   for (unsigned bit = 0; bit < sizeof features / sizeof *features; ++bit)
     json_object_set_new(row, features[bit], json_boolean(kernel->features >> bit & 1));
   json_object_update_new(
@@ -91,7 +91,7 @@ static void print_heading(void) {
   printf("%-54s %-11s %-4s", "NAME", "OP", "SM");
   for (size_t i = 0; i < sizeof columns / sizeof *columns; ++i)
     printf("  %s", columns[i].heading);
-  printf("  THREADS  SHARED  REGS   BYTES\n");
+  printf("  THREADS  SHARED  REGS   BYTES  PROVEN\n");
 }
 
 static void print_line(const cubinet_kernel *kernel) {
@@ -108,8 +108,8 @@ static void print_line(const cubinet_kernel *kernel) {
                property->max);
     printf("  %-*s", (int)strlen(columns[i].heading), cell);
   }
-  printf("  %7d  %6d  %4d  %6" PRIu64 "\n", kernel->threads, kernel->shared_bytes,
-         kernel->registers, kernel->image_bytes);
+  printf("  %7d  %6d  %4d  %6" PRIu64 "  %s\n", kernel->threads, kernel->shared_bytes,
+         kernel->registers, kernel->image_bytes, kernel->features & CUBINET_KERNEL_PROVEN ? "yes" : "no");
 }
 
 int list_kernels(const char *operand) {

@@ -27,10 +27,10 @@ static cubinet_status bind(const void *given, Plan *plan) {
   params->out.bias = args->bias;
   params->out.global_scale = args->x_global_scale;
   params->fusion.residual.data = args->residual;
+  params->prepare.nvfp4_scales = args->x_nvfp4_scales;
   if (call->prepares) {
     params->prepare.x.data = args->x;
     params->prepare.input_scales = args->input_scales;
-    params->prepare.nvfp4_scales = args->x_nvfp4_scales;
     params->x.data = (char *)args->workspace + call->prepared_offset;
   } else {
     params->x.data = args->x;

@@ -94,6 +94,11 @@ static inline bool is_narrow(const KernelRow *row) {
   return properties_of(row)->method.max <= METHOD_NARROW;
 }
 
+/* Such kernels are laid out and launched as the portable tiled ones are. */
+static inline bool is_for_blackwell(const KernelRow *row) {
+  return row->backend >= 100;
+}
+
 /* That split-K can have. */
 static inline int most_parts(int k) {
   return (int)smaller(divide_up(k, K_BLOCK), MOST_CLUSTER_BLOCKS);

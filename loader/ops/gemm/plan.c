@@ -1,12 +1,14 @@
 /* Chooses a GEMM's kernel and layout, and adds its launches. */
 #include <math.h>
+#include <string.h>
 
 #include "match.h"
 #include "ops/gemm/gemm.h"
 
 _Static_assert(PARAMS_ALIGNMENT + sizeof(Sm90GemmParams) <= PLAN_STORAGE_BYTES, "a plan has room");
 
-/* Split-K never makes, unasked, more blocks than this for each SM. That bounds the workspace. */
+/* Split-K never makes, unasked, more blocks than this for each SM, or half as many of the larger
+ * tiles for Blackwell. That bounds the workspace. */
 enum { MOST_SPLIT_BLOCKS = 4 };
 
 /* What a second launch adds before the main kernel. */
@@ -20,10 +22,16 @@ const GemmBackend *backend_of(const KernelRow *row) {
   return &gemm_sm80;
 }
 
-static bool needs_preparing(const cubinet_gemm_args *args, bool scales_inputs_itself) {
-  return args->x_dtype == CUBINET_NVFP4 || args->k % 8 != 0 ||
+static bool takes_nvfp4(const KernelRow *row) {
+  return row != NULL && strcmp(row->group->role, "gemm") == 0 &&
+         properties_of(row)->act_dtype.max == CUBINET_NVFP4;
+}
+
+/* Without a row, for any. */
+static bool needs_preparing(const cubinet_gemm_args *args, const KernelRow *row) {
+  return (args->x_dtype == CUBINET_NVFP4 && !takes_nvfp4(row)) || args->k % 8 != 0 ||
          read_tag(args->w_packing).has_order ||
-         (args->input_scales != NULL && !scales_inputs_itself);
+         (args->input_scales != NULL && (row == NULL || !is_narrow(row)));
 }
 
 GemmLayout tile_problem(const GemmProblem *problem, const KernelRow *row) {
@@ -41,7 +49,7 @@ static GemmLayout fastest_layout(const GemmProblem *problem, const KernelRow *ro
   GemmLayout best = {.nanoseconds = INFINITY};
   GemmLayout next = tile_problem(problem, row);
   const int64_t tiles = (int64_t)next.token_tiles * next.channel_tiles;
-  const int most_blocks = problem->sm_count * (is_narrow(row) ? 2 : MOST_SPLIT_BLOCKS);
+  const int most_blocks = problem->sm_count * (is_narrow(row) || is_for_blackwell(row) ? 2 : MOST_SPLIT_BLOCKS);
   do {
     backend_of(row)->time(problem, &next);
     if (best.row == NULL || next.nanoseconds < best.nanoseconds)
@@ -49,7 +57,7 @@ static GemmLayout fastest_layout(const GemmProblem *problem, const KernelRow *ro
   } while (args->k_parts == 0 &&
            ++next.parts <= smaller(most_parts(args->k), problem->most_cluster) &&
            tiles * next.parts <= most_blocks);
-  if (needs_preparing(args, is_narrow(row)))
+  if (needs_preparing(args, row))
     best.nanoseconds += preparing_nanoseconds;
   return best;
 }
@@ -84,7 +92,17 @@ static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_de
                              .portable_only = (args->flags & CUBINET_GEMM_PORTABLE) != 0,
                              .cost = cost,
                              .work = problem};
-  return match_kernel(&query, device, row);
+  if (args->x_dtype != CUBINET_NVFP4 || args->input_scales != NULL)
+    return match_kernel(&query, device, row);
+  /* Most kernels get such activations in 16 bits, and a few as they are. */
+  GemmRequest direct_request = request;
+  KernelQuery direct = query;
+  direct_request.act_dtype = CUBINET_NVFP4;
+  direct.request = &direct_request;
+  const KernelRow *own = args->kernel_name != NULL ? row_named(args->kernel_name) : find_kernel(&direct, device);
+  const KernelRow *other = own != NULL && args->kernel_name == NULL ? find_kernel(&query, device) : NULL;
+  const bool is_direct = takes_nvfp4(own) && (other == NULL || cost(own, problem) < cost(other, problem));
+  return match_kernel(is_direct ? &direct : &query, device, row);
 }
 
 /* Where the context cannot run its clusters, the same kernel is laid out again with smaller ones,
@@ -173,7 +191,7 @@ void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, Gemm
 
 static void fill_prepare_params(const GemmProblem *problem, GemmParams *params) {
   params->prepare = (PrepareParams){.x = params->x,
-                                    .scale_layout = problem->args->x_scale_layout,
+                                    .scale_layout = params->prepare.scale_layout,
                                     .columns = problem->args->k,
                                     .chunks = divisor(problem->k / 8)};
   params->x.stride = 2 * (int64_t)problem->k;
@@ -234,11 +252,12 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   *call = (GemmCall){backend_of(main.row),
                      main.row,
                      main.params,
-                     .prepares = needs_preparing(args, is_narrow(main.row)),
+                     .prepares = needs_preparing(args, main.row),
                      .combines = layout.parts > 1 && main.cluster == 0,
                      .nanoseconds = layout.nanoseconds};
   fill_gemm_params(&problem, &layout, call->params);
   call->params->prefetched = plan->starts_early ? prefetched_k_blocks(&problem, &layout) : 0;
+  call->params->prepare.scale_layout = args->x_scale_layout;
   const KernelRow *helper = NULL;
   if (call->prepares) {
     fill_prepare_params(&problem, call->params);
@@ -266,5 +285,5 @@ size_t most_gemm_workspace(const void *resolved, const cubinet_device *device) {
   size_t floats = parts > 1 ? part_size(args) * (size_t)parts : 0;
   if (args->k_parts == 0 && floats > of_blocks)
     floats = of_blocks;
-  return sizeof(float) * floats + (needs_preparing(args, false) ? prepared_bytes(args) : 0);
+  return sizeof(float) * floats + (needs_preparing(args, NULL) ? prepared_bytes(args) : 0);
 }

@@ -21,6 +21,8 @@ def stand_in_for_a_gpu():
     from sglang.srt.layers.quantization import marlin_utils
     from sglang.srt.layers.rotary_embedding import factory
 
+    # transformers asks this. It would start the driver in a process that still has to fork.
+    torch.cuda.is_current_stream_capturing = lambda: False
     marlin_utils._check_marlin_supported = lambda *any, **named: (True, None)
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     torch.cuda.get_device_capability = lambda *any: (9, 0)

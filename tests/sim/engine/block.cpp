@@ -71,6 +71,9 @@ bool open_at(Barrier &barrier, unsigned arrivals) {
 }
 
 void arrive_at(Barrier &barrier, unsigned arrivals, bool waits) {
+  if (running->has_unfenced_tensor_access)
+    fault("no tcgen05.fence::before_thread_sync between a use of tensor memory and a barrier");
+  running->has_synchronised = true;
   barrier.order.acquire(running->order);
   if (++barrier.arrived == arrivals && waits)
     running->order = barrier.order;
@@ -82,8 +85,10 @@ void arrive_at(Barrier &barrier, unsigned arrivals, bool waits) {
 void thread_body() {
   grid->kernel->run(grid->params);
   check_stores_awaited();
-  if (--living_threads == 0)
+  if (--living_threads == 0) {
+    check_tensor_memory_freed();
     return_to_host();
+  }
   open_at(running->block->barriers[0], --running->block->living_threads);
   open_at(cluster_barrier, living_threads);
   suspend();
@@ -93,6 +98,7 @@ void run_cluster(Index first) {
   living_threads = block_count * grid->threads;
   cluster_barrier = {};
   reset_stores();
+  reset_tensor_memory();
   for (unsigned rank = 0; rank < block_count; ++rank) {
     Block &block = blocks[rank];
     block = {{first.x, first.y + rank, first.z}, rank, grid->threads, block.shared, {}};
@@ -107,6 +113,7 @@ void run_cluster(Index first) {
     thread = {thread.fiber, &blocks[i / grid->threads], {}, i, false, nullptr};
     reset_copies(thread);
     reset_mmas(thread);
+    reset_tensor_accesses(thread);
     thread.fiber.start(thread_body);
   }
   host.switch_to(enter(threads[backwards ? living_threads - kLanes : 0]));

@@ -133,6 +133,7 @@ void mbarrier_wait(SharedAddress address, u32 parity) {
     barrier.waiters.wait();
   if (barrier.landed_phases != barrier.phase)
     land_ended_phases(barrier);
+  running->has_synchronised = true;
   running->order.acquire(barrier.ended.order);
   running->order.has_unfenced_reads |= barrier.ended.has_tma;
 }

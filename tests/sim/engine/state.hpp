@@ -31,6 +31,8 @@ struct Thread {
   unsigned number; // in the cluster
   bool has_awaited_previous_kernel;
   Thread *next_waiter;
+  bool has_synchronised;           // since its last tcgen05.fence::after_thread_sync
+  bool has_unfenced_tensor_access; // since its last tcgen05.fence::before_thread_sync
 };
 
 // Threads that are suspended until an event.
@@ -67,7 +69,10 @@ void reset_mbarriers(const Block &block);
 void reset_proxies(const Block &block);
 void reset_copies(const Thread &thread);
 void reset_mmas(const Thread &thread);
+void reset_tensor_memory();
+void reset_tensor_accesses(const Thread &thread);
 void check_stores_awaited();
+void check_tensor_memory_freed();
 
 // copies.cpp
 unsigned started_copies(const Thread &thread);

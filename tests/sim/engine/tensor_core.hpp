@@ -1,4 +1,4 @@
-// The arithmetic of mma.sync and wgmma, on a tile of 16 x 8 results.
+// The arithmetic of the tensor cores, on a tile of 16 x 8 results.
 #pragma once
 
 #include "ptx/arithmetic.cuh"
@@ -23,14 +23,15 @@ void multiply_tiles(float (&products)[16][8], const float (&a)[16][kDepth],
 
 // Tensor cores round towards zero, so a long sum falls short. The real ones cut each of the addends
 // too, and lose about twice as much as this.
-inline void accumulate(float *fragment, const float (&products)[16][8], unsigned lane, bool adds) {
+inline float truncated(double sum) {
   constexpr u64 kBeyondFloat = (u64(1) << 29) - 1;
+  return float(__builtin_bit_cast(double, __builtin_bit_cast(u64, sum) & ~kBeyondFloat));
+}
+
+inline void accumulate(float *fragment, const float (&products)[16][8], unsigned lane, bool adds) {
 #pragma GCC unroll 4
-  for (unsigned i = 0; i < 4; ++i) {
-    const double sum =
-        (adds ? double(fragment[i]) : 0) + products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-    fragment[i] = float(__builtin_bit_cast(double, __builtin_bit_cast(u64, sum) & ~kBeyondFloat));
-  }
+  for (unsigned i = 0; i < 4; ++i)
+    fragment[i] = truncated((adds ? double(fragment[i]) : 0) + products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
 }
 
 // Of int8, whose 32 products are exact in a float.

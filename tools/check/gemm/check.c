@@ -49,7 +49,7 @@ static void draw_options(GemmSpec *spec, Random *random) {
     spec->w_gap = one_in(random, 2) ? 0 : 16;
     return;
   }
-  spec->input_scales = one_in(random, 4);
+  spec->input_scales = one_in(random, 4) && spec->x_dtype != CUBINET_NVFP4;
   spec->shuffled = spec->w_dtype < CUBINET_NVFP4 && one_in(random, 4);
   if (spec->w_dtype == CUBINET_NVFP4 && spec->k % 16 == 0 && one_in(random, 2))
     spec->x_dtype = CUBINET_NVFP4;

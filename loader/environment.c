@@ -12,7 +12,9 @@ static bool is_set(const char *name) {
 }
 
 static void read_variables(void) {
-  variables = (Environment){.log = is_set("CUBINET_LOG"), .portable = is_set("CUBINET_PORTABLE"), .unproven = is_set("CUBINET_UNPROVEN")};
+  variables = (Environment){.log = is_set("CUBINET_LOG"),
+                            .portable = is_set("CUBINET_PORTABLE"),
+                            .unproven = is_set("CUBINET_UNPROVEN")};
 }
 
 const Environment *environment(void) {

@@ -16,7 +16,8 @@ static bool is_allowed(const KernelRow *row, const KernelQuery *query) {
   if (row->backend == PORTABLE_BACKEND)
     return true;
   return !query->portable_only && !environment()->portable &&
-         (row->backend <= LATEST_PROVEN_BACKEND || environment()->unproven || query->forced_name != NULL);
+         (row->backend <= LATEST_PROVEN_BACKEND || environment()->unproven ||
+          query->forced_name != NULL);
 }
 
 static int requested(const KernelQuery *query, int property) {

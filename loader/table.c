@@ -42,7 +42,8 @@ cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
   const cubinet_kernel kernel = {
       .features = (row->backend == PORTABLE_BACKEND ? CUBINET_KERNEL_PORTABLE : 0U) |
                   (row->is_dependent_launch ? CUBINET_KERNEL_DEPENDENT_LAUNCH : 0U) |
-                  (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U) | (is_proven(row->group) ? CUBINET_KERNEL_PROVEN : 0U),
+                  (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U) |
+                  (is_proven(row->group) ? CUBINET_KERNEL_PROVEN : 0U),
       .name = row->name,
       .op = row->group->op,
       .role = row->group->role,

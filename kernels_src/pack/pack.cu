@@ -46,8 +46,8 @@ DEVICE u32 find_largest(const PackParams &params, int channel) {
 
 // Stores the channel's scale, and returns the factor that it undoes.
 DEVICE float scale_channel(const PackParams &params, int channel, u32 largest) {
-  // In e4m3, the top power of two has no 1.875 times itself. Blackwell's kernels take NVFP4's scales
-  // back to that format, so such a largest scale counts as the next power.
+  // In e4m3, the top power of two has no 1.875 times itself. Blackwell's kernels take NVFP4's
+  // scales back to that format, so such a largest scale counts as the next power.
   const u32 lifted = largest + (Codes::kDtype == CUBINET_NVFP4 ? 1 << 20 : 0);
   const u32 exponent = u32(min(max(int(lifted >> 23) - Codes::kTopExponent, 1), 253));
   float scale =

@@ -77,7 +77,7 @@ _CONFIGS = {
     "mamba2": (
         "nemotron_h",
         _SIZES
-        | {"hybrid_override_pattern": "M*", "mamba_num_heads": 16, "ssm_state_size": 64}
+        | {"hybrid_override_pattern": "M*", "mamba_num_heads": 8, "ssm_state_size": 64}
         | {"chunk_size": 64},
     ),
     "one-kv-head": ("llama", _SIZES | {"num_key_value_heads": 1}),

@@ -17,7 +17,19 @@ import pytest
 torch, triton = pytest.importorskip("torch"), pytest.importorskip("triton")
 
 import triton_products  # noqa: E402
-from programs import BUILD, CHECK, ROOT, build, copy_sources, cubinet, edit, rows, run, simulated, simulates  # noqa: E402
+from programs import (  # noqa: E402
+    BUILD,
+    CHECK,
+    ROOT,
+    build,
+    copy_sources,
+    cubinet,
+    edit,
+    rows,
+    run,
+    simulated,
+    simulates,
+)
 
 pytestmark = simulates
 E4M3 = torch.float8_e4m3fn
@@ -30,12 +42,17 @@ PRODUCTS = [
     (120, "nvfp4", 16),
 ]
 
-OWN = [row for row in rows() if row["sm"].rstrip("af") in ("100", "103", "120") and not row["portable"]]
+OWN = [
+    row for row in rows() if row["sm"].rstrip("af") in ("100", "103", "120") and not row["portable"]
+]
 has_own = pytest.mark.skipif(not OWN, reason="needs a build with Blackwell's kernels")
 
 
 def nvfp4_operand(steps, height, depth):
-    codes, scales = torch.randint(16, (steps, height, depth)), torch.rand(steps, height, depth // 16)
+    codes, scales = (
+        torch.randint(16, (steps, height, depth)),
+        torch.rand(steps, height, depth // 16),
+    )
     scales = (4 * scales).to(E4M3)
     values = E2M1[codes % 8] * (1 - codes // 8 * 2) * scales.double().repeat_interleave(16, 2)
     return (codes[..., ::2] | codes[..., 1::2] << 4).byte(), scales, values
@@ -50,7 +67,10 @@ def make_product(sm, kind, n):
         (a, s, x), (b, t, y) = (nvfp4_operand(sum(steps) or 1, height, k) for height in (m, n))
         if steps:
             s, t = (each.view(-1, 4, 32, k // 64, 4).permute(0, 3, 2, 1, 4) for each in (s, t))
-        kernel, inputs = triton_products.pipelined if steps else triton_products.scaled, [a, b, s, t]
+        kernel, inputs = (
+            triton_products.pipelined if steps else triton_products.scaled,
+            [a, b, s, t],
+        )
     else:
         dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "e4m3": E4M3}[kind]
         k = 128 // dtype.itemsize
@@ -149,7 +169,10 @@ def test_our_cubins_have_the_tensor_cores_instructions():
     ("line", "words"),
     [
         ("gemm --sm 100a --weight bf16 --m 4096", "tcgen05_bf16_bf16_m128_sm100a"),
-        ("gemm --sm 103 --weight fp8-block --act-dtype e4m3 --m 4096", "tcgen05_e4m3_e4m3_m128_sm103a"),
+        (
+            "gemm --sm 103 --weight fp8-block --act-dtype e4m3 --m 4096",
+            "tcgen05_e4m3_e4m3_m128_sm103a",
+        ),
         ("gemm --sm 100 --weight nvfp4 --act-dtype nvfp4 --m 4096", "tcgen05_nvfp4_bf16_m128"),
         ("gemm --sm 121 --weight nvfp4 --act-dtype nvfp4 --m 4096", "scaled_nvfp4_bf16_m64_sm120f"),
         ("moe --sm 100 --weight nvfp4 --m 8192", "grouped_gemm_tcgen05_fp4_bf16"),
@@ -164,7 +187,10 @@ def test_they_are_chosen_only_with_consent(line, words):
 def test_they_are_marked_and_share_the_portable_kernels():
     assert not any(row["proven"] for row in rows() if not row["sm"].startswith("90"))
     for sm in ("100a", "103a"):
-        assert {(row["sm"], row["portable"]) for row in rows(f"--sm {sm}")} == {(sm, False), ("100f", True)}
+        assert {(row["sm"], row["portable"]) for row in rows(f"--sm {sm}")} == {
+            (sm, False),
+            ("100f", True),
+        }
 
 
 @has_own

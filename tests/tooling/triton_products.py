@@ -29,11 +29,16 @@ def tiled_scales(start, K: tl.constexpr):
 
 
 @triton.jit
-def pipelined(a, b, a_scales, b_scales, c, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+def pipelined(
+    a, b, a_scales, b_scales, c, steps, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+):
     """Operands are stacked by step. Scales in the 128x4 layout make Triton use tcgen05.cp."""
     sums = tl.zeros((M, N), tl.float32)
     for i in tl.range(steps, num_stages=2):
-        x, y = tl.load(tile(a + i * M * K // 2, M, K // 2)), tl.load(tile(b + i * N * K // 2, N, K // 2))
+        x, y = (
+            tl.load(tile(a + i * M * K // 2, M, K // 2)),
+            tl.load(tile(b + i * N * K // 2, N, K // 2)),
+        )
         s, t = tiled_scales(a_scales + i * 8 * K, K), tiled_scales(b_scales + i * 8 * K, K)
         sums = tl.dot_scaled(x, s, "e2m1", y.T, t, "e2m1", sums)
     tl.store(tile(c, M, N), sums)

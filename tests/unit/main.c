@@ -49,7 +49,8 @@ void mark_chosen(cubinet_status status, const cubinet_plan *plan, bool *chosen) 
 bool is_of(int row, const char *operators) {
   const char *op = kernel_at(row).op, *found = strstr(operators, op);
   const cubinet_kernel kernel = kernel_at(row);
-  const bool needs_consent = kernel_capability(&kernel) >= 100 && !(kernel.features & CUBINET_KERNEL_PORTABLE);
+  const bool needs_consent =
+      kernel_capability(&kernel) >= 100 && !(kernel.features & CUBINET_KERNEL_PORTABLE);
   return !needs_consent && found != NULL && (found == operators || found[-1] == ' ');
 }
 

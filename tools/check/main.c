@@ -13,7 +13,8 @@
 #include "ops/list.h"
 
 static const char usage[] =
-    "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench | --trial FILE] [--json]\n"
+    "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench | --trial FILE] "
+    "[--json]\n"
     "\n"
     "Launches every kernel in the table that the first GPU can run, and compares its results\n"
     "with an fp64 reference. Fails if one is wrong, or if there is a GPU and nothing ran.\n"
@@ -28,9 +29,12 @@ static const char usage[] =
     "                 A filter may also spell out a case of your own, such as\n"
     "                 decode/int8/28q4kv/d128/p16/12x3000/window1024\n"
     "  --kernel NAME  with --bench: forces this kernel\n"
-    "  --trial FILE   for a GPU on which kernels are unproven: checks those, and times its own GEMMs\n"
-    "                 beside the portable ones. It ends within five minutes, and writes JSON there\n"
-    "  --watchdog MS  the longest that one kernel's cases may take; with --trial, 40000 by default\n";
+    "  --trial FILE   for a GPU on which kernels are unproven: checks those, and times its own "
+    "GEMMs\n"
+    "                 beside the portable ones. It ends within five minutes, and writes JSON "
+    "there\n"
+    "  --watchdog MS  the longest that one kernel's cases may take; with --trial, 40000 by "
+    "default\n";
 
 #define DECLARE(name, functions) extern const Checks name##_checks;
 #define ENTRY(name, functions) {#name, &name##_checks},
@@ -86,7 +90,8 @@ static void parse_options(int argc, char **argv, Options *options) {
       {"filter", required_argument, NULL, 'f'}, {"seed", required_argument, NULL, 's'},
       {"kernel", required_argument, NULL, 'k'}, {"bench", no_argument, NULL, 'b'},
       {"busy", no_argument, NULL, 'u'},         {"json", no_argument, NULL, 'j'},
-      {"trial", required_argument, NULL, 't'}, {"watchdog", required_argument, NULL, 'w'}, {"help", no_argument, NULL, 'h'},         {0}};
+      {"trial", required_argument, NULL, 't'},  {"watchdog", required_argument, NULL, 'w'},
+      {"help", no_argument, NULL, 'h'},         {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'f')
       options->filters[options->filter_count++] = optarg;
@@ -179,9 +184,10 @@ static void time_beside_portable(Options options, const cubinet_kernel *kernel) 
     skip(&options.absence, "a simulated GPU has no speed");
   for (int is_portable = 0; is_portable < 2; ++is_portable) {
     char name[64];
-    snprintf(name, sizeof name, "%s/28672x4096/m%d%s%s", w == CUBINET_E4M3 ? "fp8" : cubinet_dtype_name(w),
-             find_property(kernel, "tile_m")->max <= 32 ? 32 : 2048, x == CUBINET_NVFP4 ? "/nvfp4" : "",
-             is_portable ? "/portable" : "");
+    snprintf(name, sizeof name, "%s/28672x4096/m%d%s%s",
+             w == CUBINET_E4M3 ? "fp8" : cubinet_dtype_name(w),
+             find_property(kernel, "tile_m")->max <= 32 ? 32 : 2048,
+             x == CUBINET_NVFP4 ? "/nvfp4" : "", is_portable ? "/portable" : "");
     options.kernel_name = is_portable ? NULL : kernel->name;
     bench_case(&options, &gemm_checks, name);
   }
@@ -196,7 +202,8 @@ static void run_trial(Options options) {
     const cubinet_kernel kernel = kernel_at(index);
     const bool is_portable = kernel.features & CUBINET_KERNEL_PORTABLE;
     if (is_portable != (i != index) || kernel.features & CUBINET_KERNEL_PROVEN ||
-        !is_selected(&options, kernel.name) || cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK)
+        !is_selected(&options, kernel.name) ||
+        cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK)
       continue;
     if (seconds_now() - start > SECONDS)
       skip(&options.absence, "the trial's time is up");

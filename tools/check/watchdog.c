@@ -19,7 +19,8 @@ double seconds_now(void) {
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-/* It keeps the lock, so the main thread reports no more. Handlers at exit would wait for the GPU. */
+/* It keeps the lock, so the main thread reports no more. Handlers at exit would wait for the GPU.
+ */
 static void *patrol(void *unused) {
   for (;; usleep(10000)) {
     pthread_mutex_lock(&dog.lock);

@@ -30,9 +30,10 @@ static json_t *describe_targets(void) {
     for (; end < cubinet_kernel_count() && strcmp(kernel_at(end).target, target) == 0; ++end)
       unproven += !(kernel_at(end).features & CUBINET_KERNEL_PROVEN);
     json_array_append_new(targets, json_pack("{s:s, s:i, s:s, s:i, s:b}", "sm", target, "kernels",
-                                             end - first, "checked", how_checked(target), "unproven",
-                                             unproven, "proven", unproven == 0));
-    say("  sm_%-5s %d kernels; %s; %d unproven\n", target, end - first, how_checked(target), unproven);
+                                             end - first, "checked", how_checked(target),
+                                             "unproven", unproven, "proven", unproven == 0));
+    say("  sm_%-5s %d kernels; %s; %d unproven\n", target, end - first, how_checked(target),
+        unproven);
   }
   return targets;
 }

@@ -109,7 +109,8 @@ static void print_line(const cubinet_kernel *kernel) {
     printf("  %-*s", (int)strlen(columns[i].heading), cell);
   }
   printf("  %7d  %6d  %4d  %6" PRIu64 "  %s\n", kernel->threads, kernel->shared_bytes,
-         kernel->registers, kernel->image_bytes, kernel->features & CUBINET_KERNEL_PROVEN ? "yes" : "no");
+         kernel->registers, kernel->image_bytes,
+         kernel->features & CUBINET_KERNEL_PROVEN ? "yes" : "no");
 }
 
 int list_kernels(const char *operand) {

@@ -1,6 +1,6 @@
-// Packed FP4 weights are in the order of mma.sync's fragments, and Blackwell's tensor cores want rows.
-// So each thread copies chunks (codes.cuh) to places in the tile that their own codes will fill, and
-// rewrites them there. A warp has its own 32 channels.
+// Packed FP4 weights are in the order of mma.sync's fragments, and Blackwell's tensor cores want
+// rows. So each thread copies chunks (codes.cuh) to places in the tile that their own codes will
+// fill, and rewrites them there. A warp has its own 32 channels.
 //
 // A variant defines FORMAT, for which the weights were packed.
 #pragma once

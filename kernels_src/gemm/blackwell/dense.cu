@@ -6,8 +6,8 @@
 using Ring = TensorRing<PlainStage, TOKENS>;
 
 TENSOR_RING_TRAITS(Ring)
-GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_TILED, TOKENS, kChannels,
-                Ring::kStages)
+GEMM_PROPERTIES(Format::kDtype, Format::kDtype, GEMM_MOST_M, K_BLOCK, METHOD_TILED, TOKENS,
+                kChannels, Ring::kStages)
 
 GEMM_ENTRY(255) {
   const Tile tile = start_tile<false, TOKENS>(params);
@@ -22,7 +22,9 @@ GEMM_ENTRY(255) {
         rows.fetch(stage.x, params.x, params.m, kValueBytes * params.k, tile.token, first_byte);
       },
       [](PlainStage &) {},
-      [&](const PlainStage &stage, int step) { multiply_16_bits<Format>(ring.column(0), stage, step > 0); },
+      [&](const PlainStage &stage, int step) {
+        multiply_16_bits<Format>(ring.column(0), stage, step > 0);
+      },
       [](int) {});
   ring.deliver();
 }

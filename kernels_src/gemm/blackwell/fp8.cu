@@ -10,9 +10,10 @@ using Ring = TensorRing<PlainStage, 2 * TOKENS, Scales>;
 DEVICE void fetch_scales(Scales &scales, const GemmParams &params, const Tile &tile, int k_block) {
   const int own = int(threadIdx.x);
   if (own < TOKENS)
-    ptx::cp_async_word(ptx::shared_address(&scales.of_tokens[own]),
-                       u64(locate_scale(params.x_scales, row_of_x(params, tile.token + own), k_block)),
-                       tile.token + own < params.m);
+    ptx::cp_async_word(
+        ptx::shared_address(&scales.of_tokens[own]),
+        u64(locate_scale(params.x_scales, row_of_x(params, tile.token + own), k_block)),
+        tile.token + own < params.m);
   if (own <= params.is_gated && params.w_scales.data != nullptr)
     ptx::cp_async_word(ptx::shared_address(scales.of_blocks + own),
                        u64(locate_weight_scale(params, {own, tile.channel}, k_block)), true);
@@ -20,7 +21,8 @@ DEVICE void fetch_scales(Scales &scales, const GemmParams &params, const Tile &t
 
 DEVICE void promote(TokenSums &sums, const Ring &ring, const GemmParams &params, int step) {
   const Scales &scales = ring.slow(step);
-  const float factor = scales.of_weights(params, params.is_gated & int(threadIdx.x / (kChannels / 2)));
+  const float factor =
+      scales.of_weights(params, params.is_gated & int(threadIdx.x / (kChannels / 2)));
 #pragma unroll
   for (int part = 0; part < TOKENS / 32; ++part) {
     float products[32];

@@ -34,7 +34,8 @@ struct OwnTokens {
   }
 };
 
-// Fetches a block's steps, in their order. Past the end of its part of K, x and its scales are zeros.
+// Fetches a block's steps, in their order. Past the end of its part of K, x and its scales are
+// zeros.
 class Nvfp4Loader {
 public:
   DEVICE Nvfp4Loader(const GemmParams &params, const Tile &tile)
@@ -47,14 +48,17 @@ public:
     load_x_scales(k_blocks_.first);
   }
 
-  DEVICE int steps() const { return (k_blocks_.end - k_blocks_.first + 1) / 2; }
+  DEVICE int steps() const {
+    return (k_blocks_.end - k_blocks_.first + 1) / 2;
+  }
 
   DEVICE void fetch(Nvfp4Stage &stage, int step) {
     const int first = k_blocks_.first + 2 * step;
     const OwnChunks own;
 #pragma unroll
     for (int slice = 0; slice < kStepSlices; ++slice) {
-      const char *const k_block = own.k_block(params_, tile_, min(first + slice / 2, k_blocks_.end - 1));
+      const char *const k_block =
+          own.k_block(params_, tile_, min(first + slice / 2, k_blocks_.end - 1));
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         ptx::cp_async(ptx::shared_address(&own.place(stage.w, i, 2 * slice + own.first_step / 2)),
@@ -88,7 +92,8 @@ private:
 
   // In every layout, it is a sum of a token's part and a group's.
   DEVICE u64 offset_of_scale(int token, int group) const {
-    return scale_offset(params_.prepare.scale_layout, u32(token), u32(group), u32(params_.k) / NVFP4_BLOCK);
+    return scale_offset(params_.prepare.scale_layout, u32(token), u32(group),
+                        u32(params_.k) / NVFP4_BLOCK);
   }
 
   const GemmParams &params_;
@@ -146,8 +151,9 @@ DEVICE void rewrite_weights(Nvfp4Stage &stage, const PackedParams &packed) {
     const uint4 left = own.place(stage.w, 0, chunk), right = own.place(stage.w, 1, chunk);
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower)
-      own.place(stage.w, lower, chunk) = {codes_of_pair(left, lower), codes_of_pair(left, lower + 2),
-                                          codes_of_pair(right, lower), codes_of_pair(right, lower + 2)};
+      own.place(stage.w, lower,
+                chunk) = {codes_of_pair(left, lower), codes_of_pair(left, lower + 2),
+                          codes_of_pair(right, lower), codes_of_pair(right, lower + 2)};
     scales[slice] = scales_of_slice(stage.w_scales, packed, slice);
   }
   ptx::sync_warp();

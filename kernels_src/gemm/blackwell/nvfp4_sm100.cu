@@ -15,8 +15,9 @@ DEVICE void multiply_step(const Ring &ring, const Nvfp4Stage &stage, int step) {
     const u32 x_scales = w_scales + kScaleColumns;
     ptx::tcgen05_cp(w_scales, describe_rows(stage.w_scales.words[i], kEightRows));
     ptx::tcgen05_cp(x_scales, describe_rows(stage.x_scales.words[i], kEightRows));
-    ptx::tcgen05_mma_nvfp4(ring.column(0), describe_operand(&stage.w, i), describe_operand(&stage.x, i),
-                           describe_mma(kE2m1, true), w_scales, x_scales, step > 0 || i > 0);
+    ptx::tcgen05_mma_nvfp4(ring.column(0), describe_operand(&stage.w, i),
+                           describe_operand(&stage.x, i), describe_mma(kE2m1, true), w_scales,
+                           x_scales, step > 0 || i > 0);
   }
 }
 
@@ -29,7 +30,10 @@ GEMM_ENTRY(255) {
   const Ring ring(params, tile);
   ring.run(
       loader.steps(), [&](Nvfp4Stage &stage, int step) { loader.fetch(stage, step); },
-      [&](Nvfp4Stage &stage) { move_signs(stage); rewrite_weights(stage, params.packed); },
+      [&](Nvfp4Stage &stage) {
+        move_signs(stage);
+        rewrite_weights(stage, params.packed);
+      },
       [&](const Nvfp4Stage &stage, int step) { multiply_step(ring, stage, step); }, [](int) {});
   ring.deliver(1 / kScaleUnit);
 }

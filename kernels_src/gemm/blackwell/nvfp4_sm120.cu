@@ -15,8 +15,8 @@ DEVICE void multiply_slice(Sums &sums, Nvfp4Stage &stage, int slice, int warp) {
   stage.w.load(w, warp, slice);
 #pragma unroll
   for (int strip = 0; strip < kWarpStrips; ++strip)
-    w_scales[strip] = stage.w_scales.of(
-        slice, warp * kWarpChannels + strip * STRIP_CHANNELS + lane_in_quad() % 2 * 8 + quad_index());
+    w_scales[strip] = stage.w_scales.of(slice, warp * kWarpChannels + strip * STRIP_CHANNELS +
+                                                   lane_in_quad() % 2 * 8 + quad_index());
 #pragma unroll
   for (int pair = 0; pair < kColumns; pair += 2) {
     u32 x[4];
@@ -24,8 +24,9 @@ DEVICE void multiply_slice(Sums &sums, Nvfp4Stage &stage, int slice, int warp) {
 #pragma unroll
     for (int i = 0; i < 2 * kWarpStrips; ++i) {
       const int strip = i / 2, side = i % 2;
-      ptx::mma_nvfp4(sums[strip][pair + side], w[strip], {x[side != 0 ? 2 : 0], x[side != 0 ? 3 : 1]},
-                     w_scales[strip], stage.x_scales.of(slice, 8 * (pair + side) + quad_index()));
+      ptx::mma_nvfp4(sums[strip][pair + side], w[strip],
+                     {x[side != 0 ? 2 : 0], x[side != 0 ? 3 : 1]}, w_scales[strip],
+                     stage.x_scales.of(slice, 8 * (pair + side) + quad_index()));
     }
   }
 }

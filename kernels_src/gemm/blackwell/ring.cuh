@@ -1,10 +1,11 @@
-// The main loop of the kernels for sm_100a and sm_103a. They have the tiles, the loads and the epilogue
-// of the portable ones (portable.cuh). The weights are the MMA's A, so a thread's lane of tensor memory
-// is its channel, and the columns are tokens. Two blocks share an SM, and hide each other's epilogues.
+// The main loop of the kernels for sm_100a and sm_103a. They have the tiles, the loads and the
+// epilogue of the portable ones (portable.cuh). The weights are the MMA's A, so a thread's lane of
+// tensor memory is its channel, and the columns are tokens. Two blocks share an SM, and hide each
+// other's epilogues.
 //
-// In each step, a thread waits for its own copies and may rewrite them. A barrier publishes the stage,
-// and thread 0 starts its MMAs. All then wait for those of the step before, at one of two mbarriers,
-// and refill that step's stage.
+// In each step, a thread waits for its own copies and may rewrite them. A barrier publishes the
+// stage, and thread 0 starts its MMAs. All then wait for those of the step before, at one of two
+// mbarriers, and refill that step's stage.
 //
 // A variant defines TOKENS.
 #pragma once
@@ -76,8 +77,8 @@ public:
 
   DEVICE Slow &slow(int step) const { return shared_.slow[u32(step) % (kStages + 1)]; }
 
-  // Calls fetch(stage, step), rewrite(stage), in thread 0 multiply(stage, step), and once those MMAs
-  // have ended use(step).
+  // Calls fetch(stage, step), rewrite(stage), in thread 0 multiply(stage, step), and once those
+  // MMAs have ended use(step).
   template <class Fetch, class Rewrite, class Multiply, class Use>
   DEVICE void run(int steps, Fetch fetch, Rewrite rewrite, Multiply multiply, Use use) const {
 #pragma unroll 1
@@ -87,7 +88,8 @@ public:
       ptx::cp_async_commit();
     }
     shared_.epilogue_terms[threadIdx.x] =
-        EpilogueInputs(params_, channel_of_tile<kChannels>(params_, tile_.channel, int(threadIdx.x)))
+        EpilogueInputs(params_,
+                       channel_of_tile<kChannels>(params_, tile_.channel, int(threadIdx.x)))
             .terms(params_);
 #pragma unroll 1
     for (int step = 0; step <= steps; ++step) {
@@ -153,8 +155,12 @@ private:
     return *reinterpret_cast<Storage *>(start + -ptx::shared_address(start) % kSwizzleBytes);
   }
 
-  DEVICE Stage &stage(int step) const { return shared_.stages[u32(step) % kStages]; }
-  DEVICE SharedAddress ended(int step) const { return ptx::shared_address(&shared_.ended[step & 1]); }
+  DEVICE Stage &stage(int step) const {
+    return shared_.stages[u32(step) % kStages];
+  }
+  DEVICE SharedAddress ended(int step) const {
+    return ptx::shared_address(&shared_.ended[step & 1]);
+  }
 
   static DEVICE void sync() {
     ptx::tcgen05_fence_before();

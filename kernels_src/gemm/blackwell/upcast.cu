@@ -1,5 +1,5 @@
-// FP4 weights times 16-bit activations on sm_100a and sm_103a (ring.cuh). A step is one slice, which
-// the threads upcast in place (chunks.cuh).
+// FP4 weights times 16-bit activations on sm_100a and sm_103a (ring.cuh). A step is one slice,
+// which the threads upcast in place (chunks.cuh).
 #include "gemm/blackwell/chunks.cuh"
 #include "gemm/blackwell/ring.cuh"
 
@@ -12,7 +12,8 @@ DEVICE void fetch_slice(WeightTile &w, const GemmParams &params, const Tile &til
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int step = own.first_step + i, column = slice % 2 * SLICE_DEPTH + 16 * step;
-    ptx::cp_async(ptx::shared_address(&own.place(w, 0, 2 * step)), own.source(k_block, slice, i), true);
+    ptx::cp_async(ptx::shared_address(&own.place(w, 0, 2 * step)), own.source(k_block, slice, i),
+                  true);
     ptx::cp_async_word(ptx::shared_address(&own.place(w, 1, 2 * step)),
                        u64(k_block) + kCodeBytes<Codes> +
                            entry_offset<Codes>(params.packed, column, own.in_panel(), own.r & -2),
@@ -56,7 +57,9 @@ GEMM_ENTRY(255) {
         rows.fetch(stage.x, params.x, params.m, 2 * params.k, tile.token, slice * kRowBytes);
       },
       [&](PlainStage &stage) { upcast_slice(stage.w, params.packed); },
-      [&](const PlainStage &stage, int step) { multiply_16_bits<Format>(ring.column(0), stage, step > 0); },
+      [&](const PlainStage &stage, int step) {
+        multiply_16_bits<Format>(ring.column(0), stage, step > 0);
+      },
       [](int) {});
   ring.deliver();
 }

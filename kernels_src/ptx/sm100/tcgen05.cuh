@@ -64,22 +64,24 @@ DEVICE void tcgen05_cp(u32 target, u64 source) {
 
 // Arrives there once the thread's MMAs and copies so far have ended.
 DEVICE void tcgen05_commit(SharedAddress barrier) {
-  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier)
-               : "memory");
+  asm volatile(
+      "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier)
+      : "memory");
 }
 
-// Warp w of a warpgroup reaches the lanes from 32 w on. Each thread gets 32 columns of its own lane.
-// The wait is in the same statement, so that the compiler cannot use the values before it.
+// Warp w of a warpgroup reaches the lanes from 32 w on. Each thread gets 32 columns of its own
+// lane. The wait is in the same statement, so that the compiler cannot use the values before it.
 DEVICE void tcgen05_ld(float (&v)[32], u32 address) {
 #define PTX_FOUR(i) "=f"(v[i]), "=f"(v[(i) + 1]), "=f"(v[(i) + 2]), "=f"(v[(i) + 3])
-  asm volatile("tcgen05.ld.sync.aligned.32x32b.x32.b32 "
-               "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, [%32];\n"
-               "tcgen05.wait::ld.sync.aligned;"
-               : PTX_FOUR(0), PTX_FOUR(4), PTX_FOUR(8), PTX_FOUR(12), PTX_FOUR(16), PTX_FOUR(20),
-                 PTX_FOUR(24), PTX_FOUR(28)
-               : "r"(address)
-               : "memory");
+  asm volatile(
+      "tcgen05.ld.sync.aligned.32x32b.x32.b32 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, [%32];\n"
+      "tcgen05.wait::ld.sync.aligned;"
+      : PTX_FOUR(0), PTX_FOUR(4), PTX_FOUR(8), PTX_FOUR(12), PTX_FOUR(16), PTX_FOUR(20),
+        PTX_FOUR(24), PTX_FOUR(28)
+      : "r"(address)
+      : "memory");
 #undef PTX_FOUR
 }
 

@@ -60,7 +60,8 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const float channels = (float)kernel->tile_n.max, tokens = spread->tokens;
   const float m = (float)args->m, n = (float)(problem->n * problem->sides),
               sms = (float)problem->sm_count;
-  const float x_bytes = (float)dtype_bits(kernel->act_dtype.max) / 8, w_bytes = weight_bytes(problem);
+  const float x_bytes = (float)dtype_bits(kernel->act_dtype.max) / 8,
+              w_bytes = weight_bytes(problem);
   const float w_block = channels * K_BLOCK * w_bytes, x_row = K_BLOCK * x_bytes;
 
   const float streaming =

@@ -49,7 +49,8 @@ static GemmLayout fastest_layout(const GemmProblem *problem, const KernelRow *ro
   GemmLayout best = {.nanoseconds = INFINITY};
   GemmLayout next = tile_problem(problem, row);
   const int64_t tiles = (int64_t)next.token_tiles * next.channel_tiles;
-  const int most_blocks = problem->sm_count * (is_narrow(row) || is_for_blackwell(row) ? 2 : MOST_SPLIT_BLOCKS);
+  const int most_blocks =
+      problem->sm_count * (is_narrow(row) || is_for_blackwell(row) ? 2 : MOST_SPLIT_BLOCKS);
   do {
     backend_of(row)->time(problem, &next);
     if (best.row == NULL || next.nanoseconds < best.nanoseconds)
@@ -99,9 +100,12 @@ static cubinet_status choose_kernel(const GemmProblem *problem, const cubinet_de
   KernelQuery direct = query;
   direct_request.act_dtype = CUBINET_NVFP4;
   direct.request = &direct_request;
-  const KernelRow *own = args->kernel_name != NULL ? row_named(args->kernel_name) : find_kernel(&direct, device);
-  const KernelRow *other = own != NULL && args->kernel_name == NULL ? find_kernel(&query, device) : NULL;
-  const bool is_direct = takes_nvfp4(own) && (other == NULL || cost(own, problem) < cost(other, problem));
+  const KernelRow *own =
+      args->kernel_name != NULL ? row_named(args->kernel_name) : find_kernel(&direct, device);
+  const KernelRow *other =
+      own != NULL && args->kernel_name == NULL ? find_kernel(&query, device) : NULL;
+  const bool is_direct =
+      takes_nvfp4(own) && (other == NULL || cost(own, problem) < cost(other, problem));
   return match_kernel(is_direct ? &direct : &query, device, row);
 }
 

@@ -1,4 +1,5 @@
-/* The portable GEMM kernels (GEMV, narrow and tiled), and those for Blackwell. The parts of split-K go through the workspace. */
+/* The portable GEMM kernels (GEMV, narrow and tiled), and those for Blackwell. The parts of split-K
+ * go through the workspace. */
 #include "ops/gemm/model.h"
 
 static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
@@ -12,8 +13,8 @@ static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
   return has_16_bit_weights(problem->args) ? gemm_costs.tiled_dense : gemm_costs.tiled_fp8;
 }
 
-/* Nothing here is measured. Their loads are those of the portable kernels. A K block's product takes
- * what the published rate of the tensor cores gives; see docs/blackwell.md. */
+/* Nothing here is measured. Their loads are those of the portable kernels. A K block's product
+ * takes what the published rate of the tensor cores gives; see docs/blackwell.md. */
 static KernelCosts on_blackwell(KernelCosts costs, const KernelRow *row) {
   const int bits = dtype_bits(properties_of(row)->act_dtype.max);
   const float products_a_ns = row->backend == 120 ? 4930 : 7600.0F * 16 / (float)bits;
@@ -25,7 +26,8 @@ static KernelCosts on_blackwell(KernelCosts costs, const KernelRow *row) {
 static float time_of(const GemmProblem *problem, const GemmLayout *layout) {
   const KernelRow *row = layout->row;
   const int per_sm = layout->warps > 0 ? row->threads / 32 / layout->warps : row->blocks_per_sm;
-  const KernelCosts costs = is_for_blackwell(row) ? on_blackwell(costs_of(problem, row), row) : costs_of(problem, row);
+  const KernelCosts costs =
+      is_for_blackwell(row) ? on_blackwell(costs_of(problem, row), row) : costs_of(problem, row);
   const Pace pace = {.costs = &costs, .resident_blocks = per_sm * problem->sm_count};
   const float whole = estimate_time(problem, layout, &pace).nanoseconds;
   if (layout->parts == 1)

@@ -14,7 +14,9 @@ struct Operands {
 };
 
 void multiply(void *const (&operands)[kLanes]) {
-  const auto lane = [&](unsigned number) { return *static_cast<const Operands *>(operands[number]); };
+  const auto lane = [&](unsigned number) {
+    return *static_cast<const Operands *>(operands[number]);
+  };
   float a[16][64], b[64][8], products[16][8];
   for (unsigned quad = 0; quad < 8; ++quad) {
     u32 rows[3][8]; // two of a, and a column of b
@@ -38,7 +40,8 @@ void multiply(void *const (&operands)[kLanes]) {
 } // namespace
 } // namespace sim
 
-void ptx::mma_nvfp4(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2], u32 a_scales, u32 b_scales) {
+void ptx::mma_nvfp4(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2], u32 a_scales,
+                    u32 b_scales) {
   if (sim::grid->target / 10 != 12)
     sim::fault("only sm_120 and sm_121 have the block-scaled mma.sync");
   sim::note_form("mma.sync.kind::mxf4nvf4");

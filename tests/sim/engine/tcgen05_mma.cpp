@@ -1,5 +1,6 @@
-// tcgen05.mma and tcgen05.cp. They read their operands and write their results, in their order, only
-// once some thread has waited for the mbarrier of their commit. One thread of a block starts them all.
+// tcgen05.mma and tcgen05.cp. They read their operands and write their results, in their order,
+// only once some thread has waited for the mbarrier of their commit. One thread of a block starts
+// them all.
 #include <cinttypes>
 #include <cstdio>
 #include <cstdlib>

@@ -31,7 +31,8 @@ inline float truncated(double sum) {
 inline void accumulate(float *fragment, const float (&products)[16][8], unsigned lane, bool adds) {
 #pragma GCC unroll 4
   for (unsigned i = 0; i < 4; ++i)
-    fragment[i] = truncated((adds ? double(fragment[i]) : 0) + products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+    fragment[i] = truncated((adds ? double(fragment[i]) : 0) +
+                            products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
 }
 
 // Of int8, whose 32 products are exact in a float.

@@ -1,5 +1,5 @@
-// Tensor memory, with its loads, stores and fences. A block has at most one allocation. That is not at
-// column 0, and starts as NaN.
+// Tensor memory, with its loads, stores and fences. A block has at most one allocation. That is not
+// at column 0, and starts as NaN.
 #include <cstring>
 #include <vector>
 

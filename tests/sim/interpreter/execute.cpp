@@ -31,8 +31,8 @@ struct Type {
 bool compare(const Step &step, const Type &type) {
   const u64 a = type.extended(step.in(1)), b = type.extended(step.in(2));
   const bool is_less = type.is_signed ? i64(a) < i64(b) : a < b;
-  const std::map<std::string, bool> tests = {{"eq", a == b},  {"ne", a != b},
-                                             {"lt", is_less}, {"le", is_less || a == b},
+  const std::map<std::string, bool> tests = {{"eq", a == b},   {"ne", a != b},
+                                             {"lt", is_less},  {"le", is_less || a == b},
                                              {"ge", !is_less}, {"gt", !is_less && a != b}};
   return tests.at(step.instruction.name.substr(5, 2));
 }

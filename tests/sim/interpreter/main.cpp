@@ -1,6 +1,7 @@
 // cubinet-ptx PTX_FILE SM THREADS SHARED_BYTES ARGUMENT...
 //
-// Runs one block. An argument is a number, or a file that stands for global memory and is written back.
+// Runs one block. An argument is a number, or a file that stands for global memory and is written
+// back.
 #include <algorithm>
 #include <cstdio>
 #include <fstream>
@@ -34,7 +35,8 @@ int main(int argc, char **argv) {
   for (char **word = argv + 5; *word != nullptr; ++word)
     program.params.push_back(isdigit(**word) != 0 ? std::stoull(*word)
                                                   : u64((files[*word] = read_file(*word)).data()));
-  const HostKernel kernel = {argv[1], [](const void *own) { execute(*static_cast<const Program *>(own)); }};
+  const HostKernel kernel = {argv[1],
+                             [](const void *own) { execute(*static_cast<const Program *>(own)); }};
   const Grid grid = {.kernel = &kernel,
                      .params = &program,
                      .blocks = {1, 1, 1},

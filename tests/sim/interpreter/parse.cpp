@@ -25,7 +25,11 @@ Instruction parse_instruction(Program &program, const std::string &text) {
       term(R"(([^\s,|+{}\[\]]+)(?:\s*\+\s*(-?\w+))?)");
   std::smatch found;
   std::regex_match(text, found, parts);
-  Instruction instruction = {text, found[3], found[4], {register_named(program, found[2]), found[2].length() == 0 || found[1].length() != 0}};
+  Instruction instruction = {
+      text,
+      found[3],
+      found[4],
+      {register_named(program, found[2]), found[2].length() == 0 || found[1].length() != 0}};
   const std::string operands = found[4];
   for (std::sregex_iterator it(operands.begin(), operands.end(), term), end; it != end; ++it) {
     instruction.terms.push_back(parse_term(program, (*it)[1]));

@@ -15,9 +15,9 @@ struct Term {
 };
 
 struct Instruction {
-  std::string text, name; // such as "ld.shared.v4.b32"
-  std::string label;      // that it branches to
-  Term guard;             // it is skipped if that register's truth equals the number
+  std::string text, name;  // such as "ld.shared.v4.b32"
+  std::string label;       // that it branches to
+  Term guard;              // it is skipped if that register's truth equals the number
   std::vector<Term> terms; // all operands in a row, vectors included
 
   bool is(const char *start) const { return name.starts_with(start); }
@@ -36,11 +36,15 @@ struct Step {
   std::vector<u64> &registers;
 
   size_t count() const { return instruction.terms.size(); }
-  u64 in(size_t i) const { return registers[instruction.terms.at(i).reg] + instruction.terms[i].number; }
+  u64 in(size_t i) const {
+    return registers[instruction.terms.at(i).reg] + instruction.terms[i].number;
+  }
   u32 word(size_t i) const { return u32(in(i)); }
   u64 &out(size_t i) const { return registers[instruction.terms.at(i).reg]; }
 
-  [[noreturn]] void refuse() const { sim::fault("cannot run \"%.200s\"", instruction.text.c_str()); }
+  [[noreturn]] void refuse() const {
+    sim::fault("cannot run \"%.200s\"", instruction.text.c_str());
+  }
 };
 
 Program parse(const std::string &ptx);

@@ -1,4 +1,5 @@
-// Hands the tensor cores' instructions to the engine, through the wrappers that the kernels use too.
+// Hands the tensor cores' instructions to the engine, through the wrappers that the kernels use
+// too.
 #include "interpreter/program.hpp"
 #include "ptx/sm100/tcgen05.cuh"
 #include "ptx/sm120/block_mma.cuh"
@@ -6,7 +7,8 @@
 namespace {
 
 void multiply_in_registers(const Step &step) {
-  if (step.instruction.name != "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3" ||
+  if (step.instruction.name != "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_"
+                               "vec::4X.f32.e2m1.e2m1.f32.ue4m3" ||
       (step.in(15) | step.in(16) | step.in(18) | step.in(19)) != 0)
     step.refuse();
   float c[4];

@@ -146,7 +146,8 @@ def vllm_mamba_prefill(layer: Layer) -> Call:
     return call
 
 
-GDN, VALUES_FIRST: dict[str, Any] = "chunk_gated_delta_rule", {"state_v_first": True}
+GDN = "chunk_gated_delta_rule"
+VALUES_FIRST: dict[str, Any] = {"state_v_first": True}
 
 # By the rule, and whether it is a decode.
 PEERS: dict[tuple[str, bool], dict[str, Callable[[Layer], Call]]] = {

@@ -33,7 +33,7 @@ TEST(attention_names_what_it_refuses_of_lists) {
   assert_changed(match_lists, selected_token_stride, 100, INVALID_ARGUMENT);
   assert_changed(match_lists, row_format, CUBINET_ROWS_V4, UNSUPPORTED);
   assert_changed(match_lists, row_format, CUBINET_ROWS_INDEX, INVALID_ARGUMENT);
-  assert_changed(match_lists, k.page_stride, 64 * 576, INVALID_ARGUMENT);
+  assert_changed(match_lists, k.page_stride, 36864, INVALID_ARGUMENT);
   assert_changed(match_lists, k.token_stride, 656, INVALID_ARGUMENT);
   assert_changed(match_lists, second_page_size, 4, INVALID_ARGUMENT);
   assert_changed(match_lists, alibi_slopes, aligned, UNSUPPORTED);
@@ -90,7 +90,7 @@ TEST(the_workspace_of_select_keys_covers_smaller_calls_and_stays_under_a_gigabyt
     cubinet_select_keys_args args = usual_indexer(1 << 20, context);
     size_t bound = 0;
     assert_ok(cubinet_select_keys_workspace(&args, &device, &bound));
-    assert_true(bound < 1000 * 1000 * 1000);
+    assert_true(bound < 1000000000);
     for (; args.max_q_len > 0 && args.max_kv_len > 0; args.max_q_len /= 3, --args.max_kv_len) {
       cubinet_plan plan = {.size = sizeof plan};
       assert_ok(cubinet_select_keys_match(&args, &device, &plan));
@@ -116,7 +116,7 @@ TEST(write_rows_names_what_it_refuses) {
   assert_changed(launch_write, row_format, 0, INVALID_ARGUMENT);
   assert_changed(launch_write, x_rope, aligned, INVALID_ARGUMENT);
   assert_changed(launch_write, x_stride, 120, INVALID_ARGUMENT);
-  assert_changed(launch_write, page_stride, 64 * 128, INVALID_ARGUMENT);
+  assert_changed(launch_write, page_stride, 8192, INVALID_ARGUMENT);
   assert_changed(launch_write, page_count, INT32_MAX, INVALID_ARGUMENT);
   assert_changed(launch_write, slots, NULL, INVALID_ARGUMENT);
 }

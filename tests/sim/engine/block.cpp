@@ -110,7 +110,7 @@ void run_cluster(Index first) {
     warps[i] = {~0U, 0, nullptr, {}};
   for (unsigned i = 0; i < living_threads; ++i) {
     Thread &thread = threads[i];
-    thread = {thread.fiber, &blocks[i / grid->threads], {}, i, false, nullptr};
+    thread = {thread.fiber, &blocks[i / grid->threads], {}, i};
     reset_copies(thread);
     reset_mmas(thread);
     reset_tensor_accesses(thread);

@@ -30,9 +30,9 @@ struct Thread {
   ProxyOrder order;
   unsigned number; // in the cluster
   bool has_awaited_previous_kernel;
-  Thread *next_waiter;
   bool has_synchronised;           // since its last tcgen05.fence::after_thread_sync
   bool has_unfenced_tensor_access; // since its last tcgen05.fence::before_thread_sync
+  Thread *next_waiter;
 };
 
 // Threads that are suspended until an event.

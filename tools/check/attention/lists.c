@@ -78,7 +78,7 @@ static void check_cases(const Entry *entry) {
                                .page_size = 16,  .selected = 50, .peaked = true};
   for (int turn = 0; turn < 2 * LAYOUT_COUNT; ++turn) {
     AttentionSpec spec = usual;
-    spec.layout = turn % LAYOUT_COUNT == ONE_POOL ? TOKEN_MAJOR : turn % LAYOUT_COUNT;
+    spec.layout = (CacheLayout)(turn % LAYOUT_COUNT % ONE_POOL);
     spec.slots = turn % 3 == 0;
     spec.own_lists = turn >= LAYOUT_COUNT;
     spec.selected_block = one_in(entry->random, 2) ? 0 : spec.slots ? 8 : 11;
@@ -92,7 +92,7 @@ static void check_cases(const Entry *entry) {
     spec.soft_cap = turn % 4 == 1 ? 5 : 0;
     if (!spec.slots) {
       spec.page_size = turn % 4 == 0 ? 0 : 1 + random_below(entry->random, 20);
-      spec.addressing = random_below(entry->random, BY_OFFSET_ALONE + 1);
+      spec.addressing = (Addressing)random_below(entry->random, BY_OFFSET_ALONE + 1);
       spec.causal = true;
       spec.window = turn % 4 == 3 ? 60 : 0;
       spec.first_keys = turn % 2 == 0 ? first_keys : NULL;

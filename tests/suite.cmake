@@ -44,6 +44,7 @@ foreach(example decode-step serve-loop)
   suite(sim/${example} ${first} -- build/bin/${example} ${library})
   suite(gpu/${example} gpu -- build/bin/${example} ${library})
 endforeach()
+suite(sim/rust rust ${first} -- tests/rust_test)
 
 # A portable variant is simulated for one target, unless its code differs for others: in how it
 # upcasts e4m3, or in PDL.

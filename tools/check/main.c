@@ -235,8 +235,9 @@ int main(int argc, char **argv) {
     give_up("%s", options.absence.reason);
   if (is_trial && freopen(options.trial_file, "w", stdout) == NULL)
     give_up("cannot write %s: %s", options.trial_file, strerror(errno));
-  if (is_trial || options.watchdog != 0)
-    start_watchdog(options.watchdog != 0 ? options.watchdog : 40000);
+  if ((is_trial || options.watchdog != 0) &&
+      !start_watchdog(options.watchdog != 0 ? options.watchdog : 40000))
+    give_up("cannot start the watchdog");
   begin_report(options.json || is_trial, has_gpu ? gpu.device.name : NULL, options.seed);
   for (int i = 0; i < COUNT(operators) && options.bench; ++i)
     if (operators[i].checks->bench != NULL)

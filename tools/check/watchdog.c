@@ -4,8 +4,6 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "check/gpu.h"
-
 static struct {
   pthread_mutex_t lock;
   int milliseconds;
@@ -34,11 +32,10 @@ static void *patrol(void *unused) {
   return unused;
 }
 
-void start_watchdog(int milliseconds) {
+bool start_watchdog(int milliseconds) {
   pthread_t thread;
   dog.milliseconds = milliseconds;
-  if (pthread_create(&thread, NULL, patrol, NULL) != 0)
-    give_up("cannot start the watchdog");
+  return pthread_create(&thread, NULL, patrol, NULL) == 0;
 }
 
 void watch(const Result *result) {

@@ -3,8 +3,8 @@
 
 #include "check/report.h"
 
-/* Until then the others do nothing. */
-void start_watchdog(int milliseconds);
+/* Until then the others do nothing. False if it has no thread. */
+bool start_watchdog(int milliseconds);
 
 /* In between, a result with these names fails once the time is up. */
 void watch(const Result *result);

@@ -56,7 +56,7 @@ static cubinet_status resolve_delta_rule(Args *args) {
     TRY(check_unset("CUBINET_LINEAR_ATTENTION_RATES", args->flags & CUBINET_LINEAR_ATTENTION_RATES,
                     is_given));
   }
-  args->scale = args->scale != 0 ? args->scale : 1 / sqrtf((float)args->head_dim);
+  args->scale = args->scale != 0 ? args->scale : 1 / __builtin_sqrtf((float)args->head_dim);
   args->beta_scale = args->beta_scale != 0 ? args->beta_scale : 1;
   TRY(check_number("beta_scale", args->beta_scale, 0, 2));
   return check_number("gate_floor", args->gate_floor, -1e30F, 0);

@@ -63,6 +63,10 @@ def attend(
     q, k, v = _by_token(query, key, value)
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     config: Any = getattr(module, "config", None)
+    if not computes_with_mask(config):
+        refuse_unknown({"indices": indices})
+    if not hasattr(config, "index_block_size"):
+        refuse_unknown({"block_indices": block_indices})
     if attention_mask is not None and computes_with_mask(config):
         options, indices = token_lists(attention_mask, indices, key), None
     elif cu_seq_lens_q is not None and cu_seq_lens_k is not None:

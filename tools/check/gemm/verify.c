@@ -70,6 +70,8 @@ static void read_token(const GemmCase *test, size_t m, double *values) {
     if (spec->input_scales) {
       read_values(&test->input_scales, spec->dtype, i, 1, &scale);
       values[i] *= scale;
+      if (spec->x_dtype == spec->dtype) /* the product is defined as one in that type */
+        values[i] = decode_value(spec->dtype, encode_value(spec->dtype, values[i]));
     }
   }
 }

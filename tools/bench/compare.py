@@ -26,6 +26,8 @@ USUAL_FILTERS = [
     "gdn/*",
     "kda/*",
     "mamba2/*",
+    "sparse-mla/*",
+    "indexer/*",
 ]
 NOISE = 1.02
 

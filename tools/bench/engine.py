@@ -17,77 +17,8 @@ from typing import Any
 
 from bench.generate import Generate
 from bench.programs import ROOT, markdown_table
+from bench.shapes import SHAPES, WEIGHTS
 
-_LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "rope_theta": 5e5}
-SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3-8b": _LLAMA
-    | {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-    },
-    # DeepSeek-V2-Lite, with dense layers as wide as the experts that a token uses.
-    "deepseek-v2-lite": {
-        "architectures": ["DeepseekV2ForCausalLM"],
-        "model_type": "deepseek_v2",
-        "hidden_size": 2048,
-        "intermediate_size": 11264,
-        "num_hidden_layers": 27,
-        "first_k_dense_replace": 27,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "q_lora_rank": None,
-        "vocab_size": 102400,
-    },
-    "qwen3-30b-a3b": {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "rope_theta": 1e6,
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 48,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "vocab_size": 151936,
-    },
-    # Every other layer has a sliding window.
-    "gpt-oss-20b": {
-        "architectures": ["GptOssForCausalLM"],
-        "model_type": "gpt_oss",
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_local_experts": 32,
-        "num_experts_per_tok": 4,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "sliding_window": 128,
-        "vocab_size": 201088,
-    },
-}
-WEIGHTS: dict[str, dict[str, Any] | None] = {
-    "bf16": None,
-    "int4": {
-        "quant_method": "gptq",
-        "bits": 4,
-        "group_size": 128,
-        "sym": True,
-        "desc_act": False,
-        # Without this list or a checkpoint's files, vLLM quantises no layer.
-        "modules_in_block_to_quantize": ["_proj"],
-    },
-    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "mxfp4": {"quant_method": "mxfp4"},
-}
 CASES = ["decode/1x256", "decode/32x2000", "decode/128x400", "prefill/1x30000"]
 
 
@@ -134,7 +65,7 @@ def _config(options: argparse.Namespace) -> dict[str, Any]:
     else:
         sys.exit(f"--model is {options.model!r}; accepted: {', '.join(SHAPES)}, or a config.json")
     if options.layers:
-        config["num_hidden_layers"] = options.layers
+        config.get("text_config", config)["num_hidden_layers"] = options.layers
     if WEIGHTS[options.weights]:
         config["quantization_config"] = WEIGHTS[options.weights]
     return config
@@ -240,10 +171,9 @@ def report(results: dict[str, dict[str, Any]]) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.accuracy and (
-        options.weights != "bf16" or "num_experts_per_tok" in _config(options)
-    ):
-        sys.exit("--accuracy needs --weights bf16, and a model without experts")
+    has_parts = _config(options).keys() & {"num_experts_per_tok", "index_topk", "text_config"}
+    if options.accuracy and (options.weights != "bf16" or has_parts):
+        sys.exit("--accuracy needs --weights bf16, and a model of dense layers")
     is_plain = options.kv_cache == "auto" and not (options.accuracy or options.profile)
     if "generate" in options.engines and not (is_plain and "prefill" not in str(options.cases)):
         sys.exit("generate takes only decode cases, and no --kv-cache, --accuracy or --profile")

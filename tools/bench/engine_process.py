@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,11 +24,17 @@ def sizes_of(case: str) -> tuple[int, int]:
     return int(batch), int(context)
 
 
+def blocks_of(model: str, tokens: int) -> int:
+    """In a model with recurrent layers, a block is as large as a state, and states take some."""
+    is_hybrid = "linear_num_value_heads" in Path(model, "config.json").read_text()
+    return tokens // 256 + 5 if is_hybrid else tokens // 16 + 1
+
+
 @register_model_loader("random")
 class Loader(DummyModelLoader):
     def load_weights(self, model: Any, model_config: Any) -> None:
         is_quantised = model_config.quantization is not None
-        if not (is_quantised or model_config.is_moe):
+        if not (is_quantised or model_config.is_moe or model_config.is_hybrid):
             model.load_weights(random_weights(model_config.model))
         else:
             with torch.no_grad():
@@ -51,8 +58,9 @@ class Runner:
             max_model_len=self._context + spare,
             max_num_seqs=max(batch for batch, _ in sizes),
             max_num_batched_tokens=8192,
-            num_gpu_blocks_override=max(batch * (context + spare) for batch, context in sizes) // 16
-            + 64,
+            language_model_only=True,
+            num_gpu_blocks_override=64
+            + max(batch * blocks_of(model, context + spare) for batch, context in sizes),
             gpu_memory_utilization=0.01,
             kv_cache_memory_bytes=1 << 36,
             cudagraph_capture_sizes=sorted({batch for batch, _ in sizes}),

@@ -77,7 +77,7 @@ static cubinet_status start(const Launch *launch, DriverFunction function, bool 
   const uint32_t *grid = launch->grid;
   DriverLaunchAttribute attributes[2];
   unsigned count = 0;
-  if (may_start_early && launch->row->is_dependent_launch)
+  if (may_start_early && launch->row->is_dependent_launch && !launch->starts_late)
     attributes[count++] =
         (DriverLaunchAttribute){DRIVER_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
   if (launch->cluster != 0)

@@ -12,6 +12,9 @@ typedef struct Launch {
   uint32_t grid[3];
   uint32_t threads; /* if fewer than the row's, they take as much less shared memory */
   uint32_t cluster; /* blocks, along y; 0 for none */
+  /* A kernel that starts early gets the first places that become free, so a few blocks crowd on a
+   * part of the GPU. This makes it wait. */
+  bool starts_late;
 } Launch;
 
 typedef struct Plan {

@@ -51,9 +51,10 @@ DEVICE int atom_add_one(int *counter) {
   return ticket;
 }
 
-// Adds one to a counter in shared memory.
+// Adds one to a counter in shared memory. Only the unsigned form takes the lanes that name one
+// counter together.
 DEVICE void red_add_one(SharedAddress counter) {
-  asm volatile("red.shared.add.s32 [%0], 1;" ::"r"(counter) : "memory");
+  asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(counter) : "memory");
 }
 
 // The global address of so many bytes that are NaN in every floating-point format.

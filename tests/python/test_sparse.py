@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cubinet
-from support import DEVICE, E4M3, assert_close, attend, ints, normal, paged, uniform, whole
+from support import DEVICE, E4M3, ON_GPU, assert_close, attend, ints, normal, paged, uniform, whole
 
 BF16 = torch.bfloat16
 SCALED = {"kv_dtype": "fp8_ds_mla", "head_dim_v": 512}
@@ -68,6 +68,18 @@ def test_slots_of_fp8_rows_need_no_requests(heads):
     )
     k = decode_rows(cache).to(BF16)
     assert_close(out, over_lists(q, k, k[..., :512], lists, sinks=sinks))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="thousands of blocks take minutes on a simulated GPU")
+@pytest.mark.parametrize(("heads", "is_scaled"), [(16, False), (128, False), (128, True)])
+def test_a_long_prompt_has_lists_of_every_length(heads, is_scaled):
+    cache, _ = filled(40, 16, 656)
+    k, q = decode_rows(cache).to(BF16), normal(3500, heads, 576, dtype=BF16)
+    is_listed = ints(range(300)) <= ints(range(len(q)))[:, None] // 8
+    lists = torch.where(is_listed, ints(whole(640, len(q), 300)), -1)
+    pool, options = (cache, SCALED) if is_scaled else (k.view(40, 16, 1, -1), {"head_dim_v": 512})
+    out = cubinet.attention(q, pool, None, selected=lists, selected_slots=True, **options)
+    assert_close(out, over_lists(q, k, k[..., :512], lists))
 
 
 @pytest.mark.parametrize("width", [584, 528])

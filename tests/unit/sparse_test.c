@@ -50,6 +50,16 @@ TEST(the_plan_for_lists_does_not_depend_on_the_context) {
   assert_memory_equal(plans[0].launches, plans[1].launches, sizeof plans[0].launches);
 }
 
+TEST(each_of_very_many_lists_gets_its_own_blocks) {
+  const cubinet_device device = served_device();
+  cubinet_attention_args args = usual_lists(8192);
+  cubinet_plan plan = {.size = sizeof plan};
+  args.batch = 8192;
+  assert_ok(cubinet_attention_match(&args, &device, &plan));
+  assert_int_equal(plan.launch_count, 2);
+  assert_int_equal(plan.launches[plan.main_launch].grid[2], args.batch);
+}
+
 static cubinet_select_keys_args usual_indexer(int queries, int context) {
   return (cubinet_select_keys_args){.size = sizeof(cubinet_select_keys_args),
                                     .dtype = CUBINET_E4M3,

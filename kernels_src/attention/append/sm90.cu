@@ -26,7 +26,6 @@
 #include "attention/append/optimistic.cuh"
 #include "attention/strays.cuh"
 #include "attention/traits.cuh"
-#include "ptx/prefetch.cuh"
 #include "ptx/sm90/wgmma.cuh"
 
 namespace {
@@ -64,6 +63,12 @@ using KeyFeed = Feed<Cache, kStepTokens, HEAD_DIM, kAhead>;
 using ValueFeed = Feed<Cache, kStepTokens, HEAD_DIM_V, kAhead>;
 using KeyTile = KeyFeed::Tile;
 using ValueTile = ValueFeed::Tile;
+
+// With one tile of queries, an item's first loads would wait for the last scores of the one before.
+constexpr int kQueryStages =
+    !kHoldsQueries && 2 * QueryTile::kBytes + sizeof(KeyFeed) + sizeof(ValueFeed) <= 224 << 10 ? 2
+                                                                                               : 1;
+
 using ScoreMma = ptx::Wgmma<kStepTokens, Operand::kDtype == CUBINET_BF16>;
 
 // An MMA has at most 256 columns, so wider sums take two.
@@ -75,20 +80,20 @@ using Scales = StepScales<kStepTokens>;
 using ConsumerCarry = RowCarry<kGroupChannels / 8, false>;
 
 struct SharedStorage {
-  char queries[QueryTile::kBytes];
+  char queries[kQueryStages][QueryTile::kBytes];
   KeyFeed keys;
   ValueFeed values;
   alignas(Scales) char scales[kTokenScales ? sizeof(Scales) * 2 * kFeedStages : 1];
   uint4 value_offsets[kNibbles ? 4 : 1][kNibbles ? HEAD_DIM_V / 8 : 1]; // for each loading warp
   Item items[kItemStages];
   PipelineBarriers<kItemStages> item_barriers;
-  PipelineBarriers<1> query_barriers;
+  PipelineBarriers<kQueryStages> query_barriers;
   PipelineBarriers<kFeedStages> key_barriers, value_barriers;
 };
 
 struct Pipelines {
   Pipeline<kItemStages> items;
-  Pipeline<1> queries;
+  Pipeline<kQueryStages> queries;
   Pipeline<kFeedStages> keys, values;
 
   DEVICE explicit Pipelines(const SharedStorage &shared)
@@ -132,18 +137,6 @@ DEVICE const uint4 *store_value_offsets(const AttentionParams &params, SharedSto
   return shared.value_offsets[warp];
 }
 
-// Their tile is free only at the end of the item before. A thread asks for one row.
-DEVICE void prefetch_queries(const AttentionParams &params, const Item &item) {
-  const int row = int(threadIdx.x);
-  const char *own =
-      row_address(params.q, item.request.first_query + query_in_item(params, item, row),
-                  head_in_item(params, item, row));
-#pragma unroll
-  for (int channel = 0; channel < HEAD_DIM; channel += kPanelChannels)
-    if (channel < params.head_dim)
-      ptx::prefetch_line(own + 2 * i64(channel));
-}
-
 DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int warp) {
   Pipelines pipelines(shared);
   ScheduleReader schedule(params);
@@ -166,9 +159,9 @@ DEVICE void load_items(const AttentionParams &params, SharedStorage &shared, int
     TokenCursor<kStepTokens> keys(params, params.k, item, KeyTile::source_row(warp));
     TokenCursor<kStepTokens> values(params, params.v, item, ValueTile::source_row(warp));
     ScaleFeed scales(params, item);
-    prefetch_queries(params, item);
     pipelines.queries.await_space();
-    copy_queries<QueryTile>(params, item, ptx::shared_address(shared.queries), warp);
+    copy_queries<QueryTile>(params, item,
+                            ptx::shared_address(shared.queries[pipelines.queries.stage()]), warp);
     pipelines.queries.publish_copies();
     const uint4 *offsets = kNibbles ? store_value_offsets(params, shared, item, warp) : nullptr;
 #pragma unroll 1
@@ -324,7 +317,7 @@ private:
   }
 
   DEVICE SharedAddress query_rows(int first) const {
-    return ptx::shared_address(shared_.queries) + first * 128;
+    return ptx::shared_address(shared_.queries[pipelines_.queries.stage()]) + first * 128;
   }
 
   DEVICE SharedAddress query_fragment(int i) const {

@@ -4,9 +4,15 @@
 
 #include "attention/append/items.cuh"
 #include "attention/decode/schedule.cuh"
+#include "attention/sparse/params.h"
 
 constexpr int kKeyChannels = LATENT_HEAD_DIM, kValueChannels = LATENT_HEAD_DIM_V;
 constexpr int kStepTokens = LATENT_STEP_TOKENS;
+
+// The requests are then lists (sparse/params.h), many of which name the same keys.
+DEVICE bool has_lists(const AttentionParams &params) {
+  return params.page_count == LISTS_PAGE_COUNT;
+}
 
 DEVICE RowGroup find_lap_rows(const AttentionParams &params, const Request &request,
                               int rows_per_block) {

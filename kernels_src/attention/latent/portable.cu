@@ -27,7 +27,8 @@ using Operand = Cache::Operand;
 constexpr bool kQuantised = Cache::kBits < 16;
 constexpr int kWarps = TILE_ROWS / 16 * 4, kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 8 / kWarps;
-constexpr int kRegisters = ptx::kHasDependentLaunch ? 192 : 255; // room for the combining kernel
+// This leaves room for the combining kernel. A scale that spills would be waited for at once.
+constexpr int kRegisters = !ptx::kHasDependentLaunch ? 255 : kFineScales ? 232 : 192;
 constexpr int kTileTokens = kQuantised ? 32 : 16;
 constexpr int kKeyFragments = kTileTokens / 8;
 constexpr int kRowBytes = kKeyChannels * Cache::kBits / 8, kTileBytes = kTileTokens * kRowBytes;
@@ -56,7 +57,7 @@ struct SharedStorage {
   Item item;
 };
 
-using Stream = RowStream<kThreads, kTileTokens, false>;
+using Stream = RowStream<kThreads, kTileTokens>;
 using Scores = float[kKeyFragments][4];
 using Weights = u32[kTileTokens / 16][4];
 using Sums = float[kWarpValues / 8][4];
@@ -67,11 +68,23 @@ struct Queries {
   QueryScale<Query, Cache> scale;
 };
 
+// With FINE_SCALES, lane l gets the scale of each tile's token l.
+class TileScales : ScaleStream<kWarpLanes> {
+public:
+  DEVICE TileScales(const AttentionParams &params, const Item &item)
+      : ScaleStream(params, params.k, params.k_fine, item, lane_index()) {
+    next();
+  }
+
+  DEVICE float next() { return kFineScales ? ScaleStream::next() : 1; }
+};
+
 class TileRing {
 public:
   DEVICE TileRing(const AttentionParams &params, const SparseRows *rows, const Share &share,
                   const SharedStorage &shared)
-      : stream_(params, share), rows_(rows), start_(ptx::shared_address(shared.tiles)),
+      : params_(params), stream_(params, share), rows_(rows),
+        start_(ptx::shared_address(shared.tiles)),
         target_(start_ + place_of(Stream::own_row(), Stream::lane_in_row())) {}
 
   DEVICE void fill() {
@@ -92,14 +105,13 @@ public:
 
   // Once after each next().
   DEVICE void fetch() {
-    RowSource rows[1];
-    stream_.next(rows);
-    const RowSource &row = rows[0];
+    const RowSource row = stream_.next();
     const int own = 16 * Stream::lane_in_row();
-    const u64 source = row.address + u32(own), policy = ptx::evict_first_policy();
-    if (kSparseRows && row.kind != TileKind::kNone)
+    const u64 source = row.address + u32(own);
+    const u64 policy = has_lists(params_) ? ptx::usual_policy() : ptx::evict_first_policy();
+    if (kSparseRows && row.has_tile)
       sparse_row().copy(start_ + free_stage_ * kTileBytes, row.address);
-    else if (row.kind != TileKind::kNone)
+    else if (row.has_tile)
 #pragma unroll
       for (int at = 0; at < kRowBytes; at += 16 * Stream::kLanesPerRow)
         if (at + own < kRowBytes)
@@ -111,10 +123,11 @@ public:
   }
 
 private:
-  DEVICE SparseRow<Stream::kLanesPerRow, 128> sparse_row() const {
+  DEVICE SparseRow<Stream::kLanesPerRow> sparse_row() const {
     return {*rows_, Stream::own_row() * kRowBytes, Stream::own_row()};
   }
 
+  const AttentionParams &params_;
   Stream stream_;
   const SparseRows *rows_;
   SharedAddress start_;
@@ -266,8 +279,13 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
       add_quarters(scores, shared, warp);
       ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
       Weights weights;
+      const float own_scale = scales.next();
+      float of_columns[2 * kKeyFragments];
+#pragma unroll
+      for (int i = 0; i < 2 * kKeyFragments && kFineScales; ++i)
+        of_columns[i] = from_lane(own_scale, column_of(i / 2, i));
       if (softmax.weigh_tile(weights, scores, params, shared.item, item.unmasked, first_row, key,
-                             scales.next()))
+                             [&](int i) { return of_columns[i]; }))
         softmax.rescale(sums);
       multiply_values(sums, tile, weights, warp);
       key += kTileTokens;

@@ -1,148 +1,344 @@
-// The producer warpgroup of the Hopper latent kernel. It fills a ring of tiles of 16-bit values
-// with each item's queries and then its keys. 8-bit codes are upcast in place, once they have
-// landed.
+// The producer warpgroup of the Hopper latent kernel. It fills a ring with each item's queries and
+// then its keys, as 16-bit values.
+//
+// A step's 64 rows take two stages, of 256 channels each. The channels that only K has come with
+// the first, into a ring of their own: such a tail is free again when both stages of its step are.
+// Codes wait in registers, a stage ahead, and are dequantised on their way in.
+//
+// The includer's variant defines CACHE_FORMAT.
 #pragma once
 
 #include "attention/append/loader.cuh"
 #include "attention/latent/stream.cuh"
 #include "attention/sparse/rows.cuh"
+#include "attention/traits.cuh"
 #include "common/pipeline.cuh"
+#include "ptx/prefetch.cuh"
+#include "ptx/streaming.cuh"
 
-constexpr int kRingStages = 5, kRingTileRows = 32;
+using Cache = format::CACHE_FORMAT;
 
-using RingTile = PanelTile<kRingTileRows, kKeyChannels>;
-using RingTiles = char[kRingStages][RingTile::kBytes];
+constexpr bool kUpcasts = Cache::kBits == 8 || kSparseRows;
 
-template <class Cache>
-class RingLoader {
-  // The lanes of a row take a ninth of it at a time, so 16-bit tiles take two passes.
-  static constexpr bool kUpcasts = Cache::kBits == 8 || kSparseRows;
-  static constexpr int kPasses = kUpcasts ? 1 : 2, kPassRows = kRingTileRows / kPasses;
-  using Stream = RowStream<kWarpgroupThreads, kPassRows, true>;
-  static constexpr int kLanes = Stream::kLanesPerRow;
+// The registers for the codes cost the room of a stage; see sm90.cu.
+constexpr int kRingStages = kUpcasts ? 4 : 5, kTailStages = 3, kHalfChannels = kValueChannels / 2;
 
-  // Of codes, beside the one being upcast. A second leaves the other groups waiting: 5% slower.
-  static constexpr int kTilesInFlight = 1;
+using HalfTile = PanelTile<kStepTokens, kHalfChannels>;
+using TailTile = PanelTile<kStepTokens, kKeyChannels - kValueChannels>;
 
+struct RingStorage {
+  char halves[kRingStages][HalfTile::kBytes];
+  char tails[kTailStages][TailTile::kBytes];
+};
+
+// With FINE_SCALES. They come with a step's second stage.
+using RingScales = float[2][kFineScales ? kStepTokens : 2];
+
+// A thread's place in both rings.
+class RingPlace : public Pipeline<kRingStages> {
 public:
-  DEVICE RingLoader(const AttentionParams &params, const SparseRows *rows, const Share &share,
-                    RingTiles &tiles, const PipelineBarriers<kRingStages> &barriers)
-      : params_(params), rows_(rows), stream_(params, share), tiles_(tiles), fetched_(barriers),
-        upcast_(barriers) {}
+  DEVICE RingPlace(const RingStorage &ring, const PipelineBarriers<kRingStages> &barriers)
+      : Pipeline(barriers), start_(ptx::shared_address(&ring)) {}
 
-  DEVICE void run() {
-    if constexpr (!kUpcasts) {
-      while (fetch() != TileKind::kNone)
-        fetched_.publish_copies();
-      ptx::cp_async_commit();
-      ptx::cp_async_wait<0>();
-    } else {
-      u32 kinds = 0; // two bits for each tile that is not yet published, the newest lowest
-      do {
-        kinds = kinds << 2 | u32(fetch());
-        ptx::cp_async_commit();
-        fetched_.advance();
-        publish_oldest(TileKind(kinds >> 2 * kTilesInFlight));
-        kinds %= 1U << 2 * kTilesInFlight;
-      } while (kinds != 0);
+  DEVICE SharedAddress half() const { return start_ + stage() * HalfTile::kBytes; }
+
+  DEVICE SharedAddress tail() const {
+    return start_ + kRingStages * HalfTile::kBytes + step_ % kTailStages * TailTile::kBytes;
+  }
+  DEVICE int scale_stage() const { return int(step_ % 2); }
+  DEVICE void end_step() { step_ = step_ == 2 * kTailStages - 1 ? 0 : step_ + 1; }
+
+private:
+  SharedAddress start_;
+  u32 step_ = 0;
+};
+
+// Follows one key from step to step, with its page id read a step early.
+class KeyCursor {
+public:
+  DEVICE KeyCursor(const AttentionParams &params, const Item &item, int row)
+      : params_(params), first_entry_(item.request.first_entry),
+        end_(min(item.keys.end, item.keys.begin + item.steps * kStepTokens)),
+        token_(item.keys.begin + row - kStepTokens) {
+    advance();
+  }
+
+  DEVICE void advance() {
+    token_ += kStepTokens;
+    place_ = look_up_token(params_, params_.k.page_table, first_entry_, token_, token_ < end_);
+  }
+
+  // Of its row or of that's scales; 0 past the item's end.
+  DEVICE u64 address(const SparseRows *rows, bool of_scales) const {
+    const u64 row = address_of_key(params_, place_, token_ < end_);
+    if (kSparseRows && row != 0) {
+      const StoredRow stored = row_named(*rows, row);
+      return u64(of_scales ? stored.scales : stored.codes);
     }
+    if (kFineScales && of_scales)
+      return place_.page < params_.page_count
+                 ? u64(params_.k_fine.of_tokens) + place_.offset(params_.k_fine, 0)
+                 : 0;
+    return row;
   }
 
 private:
-  // Of a chunk of this thread's row in the first pass, given as the lane's part and a constant one.
-  // The XOR comes after the sum, which cp_async needs.
-  static DEVICE u32 place_of(u32 tile, int own, int chunk) {
-    const int row = Stream::own_row();
-    return ((tile + row * 128) ^ ((own ^ row) % 8 ^ chunk % 8) * 16) +
-           chunk / 8 * RingTile::kPanelBytes;
+  const AttentionParams &params_;
+  i64 first_entry_;
+  int end_, token_;
+  TokenPlace place_;
+};
+
+// kLanes adjacent lanes take a panel of a row at a time, and the step's rows in passes. Lane p of
+// them knows where the row of pass p is.
+template <int kLanes>
+struct RowLanes {
+  static constexpr int kRows = kWarpgroupThreads / kLanes, kPasses = kStepTokens / kRows;
+
+  static DEVICE int lane() { return int(threadIdx.x % kLanes); }
+  static DEVICE int row() { return int(threadIdx.x / kLanes); }
+  static DEVICE int known_row() { return lane() % kPasses * kRows + row(); }
+
+  static DEVICE const char *from(u64 address, int source) {
+    return reinterpret_cast<const char *>(from_lane(address, lane_index() - lane() + source));
   }
 
-  // A row's 64 codes of a panel wait in one half of its place, in their order: copies that scatter
-  // a sector fetch it twice. Odd rows take the other half, and so the other banks.
-  static DEVICE u32 place_of_codes(u32 tile, int panel) {
-    const int row = Stream::own_row();
-    return place_of(tile, (Stream::lane_in_row() + row % 2 * 4) ^ row, 8 * panel);
+  // Of a chunk of the thread's row in a tile. The XOR comes after the sum, which cp_async needs.
+  static DEVICE u32 place(u32 tile, int pass, int panel, int chunk) {
+    return ((tile + row() * 128) ^ (chunk ^ row()) % 8 * 16) + pass * kRows * 128 +
+           panel * HalfTile::kPanelBytes;
   }
 
-  DEVICE TileKind fetch() {
-    RowSource rows[kPasses];
-    stream_.next(rows);
-    if (rows[0].kind == TileKind::kNone)
-      return TileKind::kNone;
-    fetched_.await_space();
+  // 16-bit values, or zeros unless they are `present`.
+  static DEVICE void copy(SharedAddress tile, int pass, int panel, const char *source, bool present,
+                          u64 policy) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      copy_row(ptx::shared_address(tiles_[fetched_.stage()]), pass * kPassRows * 128, rows[pass]);
-    return rows[0].kind;
+    for (int first = 0; first < 8; first += kLanes)
+      ptx::cp_async<true>(place(tile, pass, panel, lane() + first),
+                          u64(source + u32(16 * lane()) + 16 * i64(first)), present, policy);
   }
 
-  DEVICE void copy_row(SharedAddress tile, int offset, const RowSource &row) const {
-    const auto copy = [&](SharedAddress target, u64 source, int bytes) {
-      ptx::cp_async<true>(target + offset, source + u32(16 * Stream::lane_in_row()) + u32(bytes),
-                          row.address != 0, ptx::evict_first_policy());
-    };
-    const bool has_keys = row.kind == TileKind::kKeys;
-    if (kSparseRows && has_keys)
-      return sparse_row().copy(tile, row.address);
-    if (Cache::kBits == 8 && has_keys) {
-#pragma unroll
-      for (int panel = 0; panel < RingTile::kPanels; ++panel)
-        copy(place_of_codes(tile, panel), row.address, kPanelChannels * panel);
-      return;
-    }
-    constexpr int kTailChunk = kValueChannels / 8;
-    u64 source = has_keys ? row.address : find_query(params_.q, row.address);
-#pragma unroll
-    for (int chunk = 0; chunk < kKeyChannels / 8; chunk += kLanes) {
-      if (chunk == kTailChunk && !has_keys)
-        source = find_query(params_.q_tail, row.address) - u64(16) * kTailChunk;
-      copy(place_of(tile, Stream::lane_in_row(), chunk), source, 16 * chunk);
-    }
+  // A line for each lane.
+  static DEVICE void prefetch(const char *row, int first_byte, int bytes) {
+    if (row != nullptr)
+      ptx::prefetch_line(row + u32(min(first_byte + 128 * lane(), bytes - 1)));
   }
+};
 
-  // Three loads at a time wait together, and that is what the registers hold.
-  static DEVICE void upcast(char *tile) {
-    constexpr int kAtOnce = 3;
-    const auto chunk = [&](int panel, int which) {
-      return reinterpret_cast<uint4 *>(tile +
-                                       place_of(0, 2 * Stream::lane_in_row(), 8 * panel + which));
-    };
-#pragma unroll
-    for (int first = 0; first < RingTile::kPanels; first += kAtOnce) {
-      uint4 codes[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        codes[i] = *reinterpret_cast<const uint4 *>(tile + place_of_codes(0, first + i));
-      ptx::sync_warp();
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        *chunk(first + i, 0) = upcast_chunk<Cache>({codes[i].x, codes[i].y});
-        *chunk(first + i, 1) = upcast_chunk<Cache>({codes[i].z, codes[i].w});
-      }
-    }
-  }
+class RingLoader {
+public:
+  // Where it upcasts, a thread arrives once for its stores and once for its copies.
+  static constexpr int kArrivals = (kUpcasts ? 2 : 1) * kWarpgroupThreads;
 
-  DEVICE void publish_oldest(TileKind kind) {
-    if (kind == TileKind::kNone)
-      return;
-    ptx::cp_async_wait<kTilesInFlight>();
-    if (kind == TileKind::kKeys) {
-      if constexpr (kSparseRows)
-        sparse_row().dequantise(tiles_[upcast_.stage()]);
+  DEVICE RingLoader(const AttentionParams &params, const SparseRows *rows, RingStorage &ring,
+                    RingScales &scales, const PipelineBarriers<kRingStages> &barriers)
+      : params_(params), sparse_(rows), storage_(ring), scales_(scales), ring_(ring, barriers) {}
+
+  DEVICE void run(const Share &share) {
+    ItemWalker items(params_, share);
+#pragma unroll 1
+    for (Item item; (item = items.next(params_)).steps != 0;) {
+      const bool has_codes = kSparseRows ? sparse_->format.codes != 0 : kUpcasts;
+      KeyCursor keys(params_, item, has_codes ? Codes::known_row() : Values::known_row());
+      const ResultRow query = locate_result(params_, item, Values::known_row());
+      const auto source = [&](const RowParams &rows) {
+        return Values::known_row() < item.rows ? u64(row_address(rows, query.token, query.head))
+                                               : 0;
+      };
+      if (kUpcasts && !kSparseRows) // the ring has yet to make room for the queries
+        prefetch_codes(keys.address(sparse_, false), 0);
+      copy_step(source(params_.q), source(params_.q_tail));
+      if (kUpcasts && has_codes)
+        upcast_keys(keys, from_lane(item.steps, 0));
       else
-        upcast(tiles_[upcast_.stage()]);
+        copy_keys(keys, from_lane(item.steps, 0));
     }
-    upcast_.publish();
-    upcast_.advance();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
 
-  DEVICE SparseRow<kLanes, RingTile::kPanelBytes> sparse_row() const {
-    return {*rows_, 128 * Stream::own_row(), Stream::own_row()};
+private:
+  using Values = RowLanes<8>;
+  using Codes = RowLanes<4>; // the last two know where the scales are
+  static constexpr int kPanels = HalfTile::kPanels;
+
+  // Of half a row.
+  struct InFlight {
+    uint4 of_panels[kPanels], of_tail;
+    u32 scales[2];
+  };
+
+  DEVICE u64 policy() const {
+    return has_lists(params_) ? ptx::usual_policy() : ptx::evict_first_policy();
+  }
+
+  DEVICE bool has_tail() const {
+    return !kSparseRows || sparse_->format.channels == kKeyChannels;
+  }
+
+  DEVICE void publish() {
+    if (kUpcasts)
+      ring_.publish();
+    ring_.publish_copies();
+  }
+
+  DEVICE void copy_step(u64 own_row, u64 own_tail) {
+    // Only the first stage has time to wait for DRAM, so the second is asked for with it.
+    const char *rows[Values::kPasses];
+#pragma unroll
+    for (int pass = 0; pass < Values::kPasses; ++pass) {
+      rows[pass] = Values::from(own_row, pass);
+      Values::prefetch(rows[pass], 2 * kHalfChannels, 2 * kValueChannels);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ring_.await_space();
+#pragma unroll
+      for (int pass = 0; pass < Values::kPasses; ++pass) {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel)
+          Values::copy(ring_.half(), pass, panel, rows[pass] + i64(half * kPanels + panel) * 128,
+                       rows[pass] != nullptr, policy());
+        if (half == 0) {
+          const char *tail = Values::from(own_tail, pass);
+          Values::copy(ring_.tail(), pass, 0, tail, tail != nullptr, policy());
+        }
+      }
+      publish();
+    }
+    ring_.end_step();
+  }
+
+  DEVICE void copy_keys(KeyCursor &keys, int steps) {
+#pragma unroll 1
+    for (; steps > 0; --steps) {
+      const u64 row = keys.address(sparse_, false);
+      keys.advance();
+      copy_step(row, row != 0 && has_tail() ? row + u64(2) * kValueChannels : 0);
+    }
+  }
+
+  DEVICE void upcast_keys(KeyCursor &keys, int steps) {
+    InFlight codes[Codes::kPasses];
+    u64 own = next_address(keys), next = kSparseRows ? next_address(keys) : 0;
+#pragma unroll
+    for (int pass = 0; pass < Codes::kPasses; ++pass)
+      fetch(codes[pass], own, pass, 0);
+#pragma unroll 1
+    for (; steps > 0; --steps, ring_.end_step())
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        ring_.await_space();
+        if (kSparseRows)
+          copy_uncoded(own, half);
+        if (half == 1) {
+          own = next;
+          (kSparseRows ? next : own) = next_address(keys);
+        }
+#pragma unroll
+        for (int pass = 0; pass < Codes::kPasses; ++pass) {
+          store(codes[pass], pass, half);
+          fetch(codes[pass], own, pass, 1 - half);
+          if (kSparseRows)
+            ptx::sync_warp(); // or the loads would sink below the next pass
+        }
+        publish();
+      }
+  }
+
+  // It also asks L2 for the rows, since the registers have no time to wait for DRAM. Listed rows
+  // are scattered, so they are asked for whole, with their scales, and a step earlier.
+  DEVICE u64 next_address(KeyCursor &keys) const {
+    const u64 own = keys.address(sparse_, Codes::lane() >= Codes::kPasses);
+    keys.advance();
+    if (kSparseRows)
+      prefetch_codes(own, 0);
+    prefetch_codes(own, kSparseRows ? 512 : kHalfChannels);
+    if (kSparseRows && own != 0 && Codes::lane() >= Codes::kPasses)
+      ptx::prefetch_line(reinterpret_cast<const char *>(own));
+    return own;
+  }
+
+  // Four lines of each row.
+  DEVICE void prefetch_codes(u64 own, int first_byte) const {
+    const RowFormat &format = kSparseRows ? sparse_->format : RowFormat{kKeyChannels, kKeyChannels};
+#pragma unroll
+    for (int pass = 0; pass < Codes::kPasses; ++pass)
+      Codes::prefetch(Codes::from(own, pass), first_byte,
+                      max(format.tail, format.codes) + 2 * (format.channels - format.codes));
+  }
+
+  DEVICE bool codes_last_panel() const {
+    return !kSparseRows || sparse_->format.codes == kValueChannels;
+  }
+
+  // A row's 64 channels of bf16 are its tail, or else its last panel.
+  DEVICE void copy_uncoded(u64 own, int half) const {
+    if (half == 1 && codes_last_panel())
+      return;
+#pragma unroll
+    for (int pass = 0; pass < Codes::kPasses; ++pass) {
+      const char *row = Codes::from(own, pass);
+      Codes::copy(half == 0 ? ring_.tail() : ring_.half(), pass, half * (kPanels - 1),
+                  row + u32(sparse_->format.tail), row != nullptr && (half == 1 || has_tail()),
+                  policy());
+    }
+  }
+
+  DEVICE void fetch(InFlight &codes, u64 own, int pass, int half) const {
+    const char *row = Codes::from(own, pass), *first = row + u32(16 * Codes::lane());
+    codes = {};
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      ptx::load_ahead(codes.of_panels[panel], first + i64(half * kPanels + panel) * kPanelChannels,
+                      row != nullptr);
+    if (!kSparseRows && half == 0)
+      ptx::load_ahead(codes.of_tail, first + kValueChannels, row != nullptr);
+    if (!kSparseRows && !(kFineScales && half == 1))
+      return;
+    const auto *scales = reinterpret_cast<const u32 *>(Codes::from(own, Codes::kPasses + pass));
+    const u32 words = kSparseRows ? u32(sparse_->format.scale_bytes) / 8 : 0;
+    ptx::load_ahead(codes.scales[0], scales + half * words, scales != nullptr);
+    if (kSparseRows)
+      ptx::load_ahead(codes.scales[1], scales + ((half + 1) * words - 1), scales != nullptr);
+  }
+
+  template <class Format = Cache>
+  DEVICE void store_panel(SharedAddress tile, int pass, int panel, uint4 codes, float scale) const {
+    const u32 offset = tile - ptx::shared_address(&storage_);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint2 eight = i == 0 ? uint2{codes.x, codes.y} : uint2{codes.z, codes.w};
+      auto &chunk =
+          *reinterpret_cast<uint4 *>(reinterpret_cast<char *>(&storage_) +
+                                     Codes::place(offset, pass, panel, 2 * Codes::lane() + i));
+      if constexpr (Format::kBits == 8)
+        chunk = upcast_chunk<Format>(eight);
+      else
+        chunk = dequantised(eight.x, eight.y, scale);
+    }
+  }
+
+  DEVICE void store(const InFlight &codes, int pass, int half) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int channel = panel * kPanelChannels + 16 * Codes::lane();
+      if (half == 0 || panel < kPanels - 1 || codes_last_panel())
+        store_panel(ring_.half(), pass, panel, codes.of_panels[panel],
+                    kSparseRows ? scale_in_word(sparse_->format, codes.scales[panel / 2],
+                                                channel >> sparse_->format.group_shift)
+                                : 1);
+    }
+    if (!kSparseRows && half == 0)
+      store_panel(ring_.tail(), pass, 0, codes.of_tail, 1);
+    if (kFineScales && half == 1 && Codes::lane() == 0)
+      scales_[ring_.scale_stage()][pass * Codes::kRows + Codes::row()] =
+          __uint_as_float(codes.scales[0]);
   }
 
   const AttentionParams &params_;
-  const SparseRows *rows_;
-  Stream stream_;
-  RingTiles &tiles_;
-  Pipeline<kRingStages> fetched_, upcast_;
+  const SparseRows *sparse_;
+  RingStorage &storage_;
+  RingScales &scales_;
+  RingPlace ring_;
 };

@@ -7,33 +7,21 @@
 #include "attention/token_scales.cuh"
 #include "attention/traits.cuh"
 
-// With FINE_SCALES, lane l gets the scale of each tile's token l.
-class TileScales : ScaleStream<kWarpLanes> {
-public:
-  DEVICE TileScales(const AttentionParams &params, const Item &item)
-      : ScaleStream(params, params.k, params.k_fine, item, lane_index()) {
-    next();
-  }
-
-  DEVICE float next() { return kFineScales ? ScaleStream::next() : 1; }
-};
-
 // A tile has far fewer scores than there are sums to rescale. So the base is kept a little above
 // the largest score, and moves only when one passes it by much. Scores are in base 2.
 template <class Operand>
 struct LazySoftmax : RowSoftmax<Operand> {
   // Makes the weights of the tile that starts at `key`. Returns whether the warp must rescale.
-  // `own_scale` comes from TileScales.
-  template <int kFragments>
+  // With FINE_SCALES, scale_of(i) is that of the lane's i-th key.
+  template <int kFragments, class ScaleOf>
   DEVICE bool weigh_tile(u32 (&weights)[kFragments / 2][4], float (&scores)[kFragments][4],
                          const AttentionParams &params, const Item &item, const Span &unmasked,
-                         int first_row, int key, float own_scale) {
-    float scales[2 * kFragments];
+                         int first_row, int key, ScaleOf scale_of) {
 #pragma unroll
     for (int i = 0; i < 2 * kFragments && kFineScales; ++i) {
-      scales[i] = from_lane(own_scale, column_of(i / 2, i));
-      scores[i / 2][i % 2] *= scales[i];
-      scores[i / 2][i % 2 + 2] *= scales[i];
+      const float scale = scale_of(i);
+      scores[i / 2][i % 2] *= scale;
+      scores[i / 2][i % 2 + 2] *= scale;
     }
     if (params.has_options)
       shape_scores(scores, params, item, first_row, key);
@@ -49,8 +37,11 @@ struct LazySoftmax : RowSoftmax<Operand> {
           scores[i / 4][i % 4] = minus_infinity();
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kFragments && kFineScales; ++i)
-      scores[i / 4][i % 4] += LiftedScale(scales[i / 4 * 2 + i % 2]).lift;
+    for (int i = 0; i < 2 * kFragments && kFineScales; ++i) {
+      const float lift = LiftedScale(scale_of(i)).lift;
+      scores[i / 2][i % 2] += lift;
+      scores[i / 2][i % 2 + 2] += lift;
+    }
     const bool moved = follow(scores);
 #pragma unroll
     for (int i = 0; i < 4 * kFragments; ++i) {
@@ -58,10 +49,14 @@ struct LazySoftmax : RowSoftmax<Operand> {
       scores[i / 4][i % 4] = ptx::exp2(this->kLift != 0 ? above + this->kLift : above);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kFragments && kFineScales; ++i) {
-      const LiftedScale own(scales[i / 4 * 2 + i % 2]);
-      this->sum[i % 4 / 2] = fmaf(scores[i / 4][i % 4], own.inverse, this->sum[i % 4 / 2]);
-      scores[i / 4][i % 4] *= own.significand;
+    for (int i = 0; i < 2 * kFragments && kFineScales; ++i) {
+      const LiftedScale own(scale_of(i));
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        float &weight = scores[i / 2][2 * side + i % 2];
+        this->sum[side] = fmaf(weight, own.inverse, this->sum[side]);
+        weight *= own.significand;
+      }
     }
     pack_weights<Operand>(weights, scores);
     // Summing the weights as rounded makes the result a true average of the rows of V.

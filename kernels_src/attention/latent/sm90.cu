@@ -1,21 +1,23 @@
 // MLA for Hopper, for many rows.
 //
 // One block on each SM serves 64 rows over one share of the batch (items.cuh), with four
-// warpgroups. The first loads a ring of five tiles of 32 rows (ring.cuh); an item's queries pass
-// through it ahead of its keys. The second makes S = Q K' and the softmax. It holds as much of the
-// queries in registers as fits, which leaves the ring its room; the rest is their tail. The last
-// two each gather 256 channels of O += P V.
+// warpgroups. The first loads a ring of steps of 64 rows (ring.cuh); an item's queries pass through
+// it ahead of its keys. The second makes S = Q K' and the softmax. It keeps the queries
+// in shared memory, or their second 256 channels in registers, and lays a step's weights over the
+// tail of its keys. The last two each gather 256 channels of O += P V, from one stage of the step.
 //
-// The scoring group sends to those through two pipelines. `items` says that an item has begun and
-// that its queries are taken. `weights` has each tile's weights and, after each stretch
-// (carry.cuh), the softmax's totals. So only the gathering groups need to free a tile.
+// The scoring group sends to those through two pipelines. `items` says that an item has begun.
+// `notes` says that a step's weights are there and, after each stretch (carry.cuh), has the
+// softmax's totals. The second gathering group hears of a step only once the next one's scores are
+// under way, so that the tensor cores have work during a softmax. The first cannot wait so long,
+// since the ring needs its stage. The scoring group frees the stages of queries, and a
+// gathering group its own of keys.
 //
-// Each pipeline has a `full` and an `empty` mbarrier for each stage, on which all threads of its
-// writers and of the gathering groups arrive. Tiles and the tail are written in the generic proxy
-// and read by wgmma in the async proxy. The scorer's proxy fence, after its wait for a tile, lies
-// on the way to the gatherers' MMAs too. Weights are sent, and a tile released, only after the wait
-// for the MMAs that read it. A named barrier among the scorers frees the tail. The combining kernel
-// waits for this whole grid.
+// Each pipeline has a `full` and an `empty` mbarrier for each stage. Shared memory is written in
+// the generic proxy and read by wgmma in the async proxy. The scorer's proxy fences, after its wait
+// for a stage and its stores, lie on the way to the gatherers' MMAs too. A stage is released only
+// after the wait for the MMAs that read it, and a named barrier shows the scorers that theirs are
+// done. The combining kernel waits for this whole grid.
 //
 // A variant defines QUERY_FORMAT and CACHE_FORMAT. One with FINE_SCALES takes a scale for each
 // token, and one with SPARSE_ROWS the caches of sparse/rows.cuh.
@@ -28,62 +30,52 @@
 namespace {
 
 using Query = format::QUERY_FORMAT;
-using Cache = format::CACHE_FORMAT;
 using Operand = Cache::Operand;
 
-constexpr int kTileRows = 64, kStepTiles = kStepTokens / kRingTileRows;
-constexpr int kHeldChannels = 320;
-constexpr int kGroupValues = kValueChannels / 2, kSumColumns = 128;
-constexpr int kMessages = 2;
+constexpr int kTileRows = 64, kKeyFragments = kStepTokens / 8;
+constexpr int kFirstChannels = kHalfChannels + kPanelChannels; // that come with a first stage
+constexpr int kSumColumns = 128, kMessages = 2;
 
-// A tile's MMAs can run under the softmax of the one before. That takes registers and a stage of
-// the ring, both of which the producer needs where it upcasts.
-constexpr bool kOverlaps = Cache::kBits == 16 && !kSparseRows;
+// A spill in a loop would wait behind the rows in flight. So where the producer upcasts, it gets
+// the registers in which the scorer would otherwise hold the queries' second half.
+constexpr bool kHoldsHalf = !kUpcasts;
+constexpr int kProducerRegisters = kUpcasts ? 96 : 48;
+constexpr int kGatherRegisters = 160, kRegisters = 128;
+constexpr int kScoreRegisters = 4 * kRegisters - kProducerRegisters - 2 * kGatherRegisters;
 
-// A spill in a loop would wait behind the tiles in flight.
-constexpr int kProducerRegisters = kOverlaps ? 40 : 56, kScoreRegisters = 192 - kProducerRegisters;
-constexpr int kGatherRegisters = 160;
-constexpr int kRegisters = (kProducerRegisters + kScoreRegisters + 2 * kGatherRegisters) / 4;
-
-using QueryTail = PanelTile<kTileRows, kKeyChannels - kHeldChannels>;
-using ScoreMma = ptx::Wgmma<kRingTileRows, Operand::kDtype == CUBINET_BF16>;
+using ScoreMma = ptx::Wgmma<kStepTokens, Operand::kDtype == CUBINET_BF16>;
 using OutputMma = ptx::Wgmma<kSumColumns, Operand::kDtype == CUBINET_BF16>;
 
 static_assert(kTileRows == kStepTokens, "the queries are one step");
+static_assert(TailTile::kBytes == 2 * kTileRows * kStepTokens, "a tail holds its step's weights");
 
-using GatherCarry = RowCarry<kGroupValues / 8, false>;
-constexpr int kStretchTiles = kStretchKeys / kRingTileRows;
+using GatherCarry = RowCarry<kHalfChannels / 8, false>;
+constexpr int kStretchSteps = kStretchKeys / kStepTokens;
 
 struct SharedStorage {
-  RingTiles tiles;
-  char query_tail[QueryTail::kBytes];
-  uint4 weights[kMessages][kRingTileRows / 16][kWarpgroupThreads];
+  RingStorage ring;
+  char queries[(kHoldsHalf ? 1 : 2) * HalfTile::kBytes +
+               TailTile::kBytes]; // first half, tail, second
   // For the two rows of each quad: how their sums shrink, or their bases and sums of weights.
   float4 notes[kMessages][kWarpgroupThreads / 4];
+  RingScales scales;
   Item items[kMessages];
-  PipelineBarriers<kRingStages> tile_barriers;
-  PipelineBarriers<kMessages> item_barriers, weight_barriers;
+  PipelineBarriers<kRingStages> ring_barriers;
+  PipelineBarriers<kMessages> item_barriers, note_barriers[2];
 };
 
 struct Pipelines {
-  Pipeline<kRingStages> tiles;
-  Pipeline<kMessages> items, weights;
+  RingPlace ring;
+  Pipeline<kMessages> items, notes;
 
-  DEVICE explicit Pipelines(const SharedStorage &shared)
-      : tiles(shared.tile_barriers), items(shared.item_barriers), weights(shared.weight_barriers) {}
+  DEVICE Pipelines(const SharedStorage &shared, int gatherer)
+      : ring(shared.ring, shared.ring_barriers), items(shared.item_barriers),
+        notes(shared.note_barriers[gatherer]) {}
 };
 
-DEVICE SharedAddress tile_at(const SharedStorage &shared, const Pipelines &pipelines) {
-  return ptx::shared_address(shared.tiles) + pipelines.tiles.stage() * RingTile::kBytes;
-}
-
 // A gathering thread has the same place in the same rows as a scoring one.
-DEVICE uint4 &own_weights(SharedStorage &shared, const Pipelines &pipelines, int fragment) {
-  return shared.weights[pipelines.weights.stage()][fragment][threadIdx.x % kWarpgroupThreads];
-}
-
 DEVICE float4 &own_note(SharedStorage &shared, const Pipelines &pipelines) {
-  return shared.notes[pipelines.weights.stage()][threadIdx.x % kWarpgroupThreads / 4];
+  return shared.notes[pipelines.notes.stage()][threadIdx.x % kWarpgroupThreads / 4];
 }
 
 // The scoring warpgroup
@@ -91,202 +83,232 @@ DEVICE float4 &own_note(SharedStorage &shared, const Pipelines &pipelines) {
 class Scorer {
 public:
   DEVICE Scorer(const AttentionParams &params, SharedStorage &shared, Pipelines &pipelines,
-                int warp)
-      : params_(params), shared_(shared), pipelines_(pipelines), warp_(warp) {}
+                Pipeline<kMessages> &late_notes, int warp)
+      : params_(params), shared_(shared), pipelines_(pipelines), late_notes_(late_notes),
+        warp_(warp) {}
 
   DEVICE void take_queries(const Item &item) {
-    SharedAddress rows = 0;
+    RingPlace &ring = pipelines_.ring, second = ring;
+    second.advance();
+    ring.await_data();
+    second.await_data();
 #pragma unroll
-    for (int i = 0; i < kStepTiles; ++i, pipelines_.tiles.advance()) {
-      pipelines_.tiles.await_data();
-      rows = warp_ / 2 == i ? tile_at(shared_, pipelines_) + warp_ % 2 * 16 * 128 : rows;
-    }
-    u32 passing[4];
-#pragma unroll 4
-    for (int channel = 0; channel < kKeyChannels && Scale::kConverts; channel += 16) {
-      ptx::ldmatrix(passing, RingTile::slab(rows, 0, channel, true));
-      scale_.measure(passing);
-    }
+    for (int i = 0; i < kHalfChannels / 16 && kHoldsHalf; ++i)
+      ptx::ldmatrix(queries_[i], own_slab(second.half(), 16 * i));
+    if (Scale::kConverts)
+      for_stored(second, [&](const u32(&passing)[4], int) { scale_.measure(passing); });
     scale_.settle(params_, item);
-    ptx::bar_sync<kWarpgroupThreads>(1); // no MMA reads the old tail any more
-#pragma unroll 4
-    for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16) {
-      ptx::ldmatrix(passing, RingTile::slab(rows, 0, channel, true));
+    for_stored(second, [&](u32(&passing)[4], int channel) {
       scale_.convert(passing);
-      ptx::stmatrix(QueryTail::slab(ptx::shared_address(shared_.query_tail) + warp_ * 16 * 128, 0,
-                                    channel - kHeldChannels, true),
-                    passing);
-    }
-#pragma unroll
-    for (int i = 0; i < kHeldChannels / 16; ++i) {
-      ptx::ldmatrix(queries_[i], RingTile::slab(rows, 0, 16 * i, true));
-      scale_.convert(queries_[i]);
-    }
+      ptx::stmatrix(own_slab(ptx::shared_address(shared_.queries), channel), passing);
+    });
+    ring.release();
+    ring.release();
+    ring.end_step();
+    ptx::fence_proxy_async();
+    ptx::bar_sync<kWarpgroupThreads>(1);
   }
 
   // `item` is the copy of `found` in shared memory.
   DEVICE void run(const Item &item, const Item &found) {
     const int end = found.keys.begin + found.steps * kStepTokens;
-    TileScales scales(params_, item);
-    if (kOverlaps) {
-      await_tile();
-      start_mmas();
-      ptx::wgmma_wait<0>(products_);
-    }
 #pragma unroll 1
     for (int key = found.keys.begin; key < end; end_stretch()) {
+      bool owes_note = false;
 #pragma unroll 1
       do {
-        score_tile(item, found.unmasked, key, end, scales);
-        key += kRingTileRows;
+        score_step(item, found.unmasked, key, owes_note);
+        owes_note = true;
+        key += kStepTokens;
       } while (u32(end - key) % kStretchKeys != 0);
+      send(late_notes_);
     }
   }
 
 private:
   using Scale = QueryScale<Query, Cache>;
+  static_assert(!(kHoldsHalf && Scale::kConverts));
+  using Scores = float[kKeyFragments][4];
 
-  DEVICE void score_tile(const Item &item, const Span &unmasked, int key, int end,
-                         TileScales &scales) {
-    float own_scale = 1;
-    if (!kOverlaps) {
-      // The MMAs overwrite them, but the compiler would keep the old ones through the softmax.
+  // Hands `use` the fragments that go to shared memory, with their channels there.
+  template <class Use>
+  DEVICE void for_stored(const RingPlace &second, Use use) const {
+    const RingPlace &ring = pipelines_.ring;
+#pragma unroll 1
+    for (int first = 0; first < (kHoldsHalf ? kFirstChannels : kKeyChannels); first += 64) {
+      const SharedAddress panel = first < kHalfChannels ? ring.half() + first * 128
+                                  : first < kFirstChannels
+                                      ? ring.tail()
+                                      : second.half() + (first - kFirstChannels) * 128;
+      u32 passing[4][4];
 #pragma unroll
-      for (int i = 0; i < kRingTileRows / 2; ++i)
-        products_[i / 4][i % 4] = 0;
-      ptx::pin(products_);
-      await_tile();
-      own_scale = scales.next(); // the next tile's fence waits for this load
-      start_mmas();
-      ptx::wgmma_wait<0>(products_);
+      for (int i = 0; i < 4; ++i)
+        ptx::ldmatrix(passing[i], own_slab(panel, 16 * i));
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        use(passing[i], first + 16 * i);
     }
-    float scores[kRingTileRows / 8][4];
-    scale_.apply(scores, products_);
+  }
+
+  // Of the warp's rows.
+  DEVICE SharedAddress own_slab(SharedAddress tile, int channel) const {
+    return HalfTile::slab(tile + warp_ * 16 * 128, 0, channel, true);
+  }
+
+  DEVICE void score_step(const Item &item, const Span &unmasked, int key, bool owes_note) {
+    RingPlace &ring = pipelines_.ring;
+    Scores scores = {};
     ptx::pin(scores);
-    if (kOverlaps && key + kRingTileRows < end) {
-      await_tile();
-      start_mmas();
-    }
-    u32 weights[kRingTileRows / 16][4];
-    const bool moved =
-        softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_, key, own_scale);
-    pipelines_.weights.await_space();
+    start_first_half(scores);
+    start_second_half(scores);
+    if (owes_note)
+      send(late_notes_);
+    ptx::wgmma_wait<0>(scores);
+    scale_.apply(scores, scores);
+    u32 weights[kKeyFragments / 2][4];
+    const float *scales = shared_.scales[ring.scale_stage()] + column_of(0, 0);
+    const bool moved = softmax_.weigh_tile(weights, scores, params_, item, unmasked, 16 * warp_,
+                                           key, [&](int i) { return scales[i / 2 * 8 + i % 2]; });
+    ptx::bar_sync<kWarpgroupThreads>(1);
 #pragma unroll
-    for (int i = 0; i < kRingTileRows / 16; ++i)
-      own_weights(shared_, pipelines_, i) = {weights[i][0], weights[i][1], weights[i][2],
-                                             weights[i][3]};
-    send(moved ? float4{softmax_.shrink[0], softmax_.shrink[1], 0, 0} : float4{1, 1, 0, 0});
-    if (kOverlaps)
-      ptx::wgmma_wait<0>(products_);
-  }
-
-  // The fence serves the gathering groups too, which learn of the tile from this one.
-  DEVICE void await_tile() const {
-    pipelines_.tiles.await_data();
+    for (int i = 0; i < kKeyFragments / 2; ++i)
+      ptx::stmatrix(own_slab(ring.tail(), 16 * i), weights[i]);
+    ring.end_step();
+    write_note(moved ? float4{softmax_.shrink[0], softmax_.shrink[1], 0, 0} : float4{1, 1, 0, 0});
     ptx::fence_proxy_async();
+    send(pipelines_.notes);
   }
 
-  DEVICE void start_mmas() {
-    const u64 keys = ptx::wgmma_descriptor(tile_at(shared_, pipelines_), 16);
-    const u64 tail = ptx::wgmma_descriptor(ptx::shared_address(shared_.query_tail), 16);
+  DEVICE u64 stored_queries() const {
+    return ptx::wgmma_descriptor(ptx::shared_address(shared_.queries), 16);
+  }
+
+  // Returns its descriptor.
+  DEVICE u64 await_stage() {
+    const SharedAddress half = pipelines_.ring.half();
+    pipelines_.ring.await_data();
+    pipelines_.ring.advance();
+    ptx::fence_proxy_async();
     ptx::wgmma_fence();
-    ScoreMma::start<false>(products_, queries_[0], keys);
+    return ptx::wgmma_descriptor(half, 16);
+  }
+
+  DEVICE void start_first_half(Scores &scores) {
+    const u64 queries = stored_queries();
+    const u64 tail = ptx::wgmma_descriptor(pipelines_.ring.tail(), 16), keys = await_stage();
+    ScoreMma::start<false>(scores, queries, keys);
 #pragma unroll
-    for (int channel = 16; channel < kHeldChannels; channel += 16)
-      ScoreMma::start<true>(products_, queries_[channel / 16],
-                            keys + RingTile::to_channels(channel));
-#pragma unroll
-    for (int channel = kHeldChannels; channel < kKeyChannels; channel += 16)
-      ScoreMma::start<true>(products_, tail + QueryTail::to_channels(channel - kHeldChannels),
-                            keys + RingTile::to_channels(channel));
+    for (int channel = 16; channel < kFirstChannels; channel += 16)
+      ScoreMma::start<true>(scores, queries + HalfTile::to_channels(channel),
+                            channel < kHalfChannels
+                                ? keys + HalfTile::to_channels(channel)
+                                : tail + TailTile::to_channels(channel - kHalfChannels));
     ptx::wgmma_commit();
-    pipelines_.tiles.advance();
+  }
+
+  DEVICE void start_second_half(Scores &scores) {
+    const u64 keys = await_stage();
+#pragma unroll
+    for (int channel = 0; channel < kHalfChannels; channel += 16)
+      if constexpr (kHoldsHalf)
+        ScoreMma::start<true>(scores, queries_[channel / 16],
+                              keys + HalfTile::to_channels(channel));
+      else
+        ScoreMma::start<true>(scores,
+                              stored_queries() + HalfTile::to_channels(kFirstChannels + channel),
+                              keys + HalfTile::to_channels(channel));
+    ptx::wgmma_commit();
   }
 
   // Stretches count from the item's end.
   DEVICE void end_stretch() {
-    pipelines_.weights.await_space();
-    send({softmax_.base[0], softmax_.base[1], sum_over_lanes(softmax_.sum[0], 1, 4),
-          sum_over_lanes(softmax_.sum[1], 1, 4)});
+    write_note({softmax_.base[0], softmax_.base[1], sum_over_lanes(softmax_.sum[0], 1, 4),
+                sum_over_lanes(softmax_.sum[1], 1, 4)});
+    send(pipelines_.notes);
+    send(late_notes_);
     softmax_.sum[0] = softmax_.sum[1] = 0;
   }
 
-  DEVICE void send(float4 note) {
+  DEVICE void write_note(float4 note) {
+    pipelines_.notes.await_space();
+    late_notes_.await_space();
     if (lane_in_quad() == 0)
       own_note(shared_, pipelines_) = note;
-    pipelines_.weights.publish();
-    pipelines_.weights.advance();
+  }
+
+  static DEVICE void send(Pipeline<kMessages> &notes) {
+    notes.publish();
+    notes.advance();
   }
 
   const AttentionParams &params_;
   SharedStorage &shared_;
   Pipelines &pipelines_;
+  Pipeline<kMessages> &late_notes_; // for the second gathering group
   int warp_;
-  u32 queries_[kHeldChannels / 16][4];
+  u32 queries_[kHoldsHalf ? kHalfChannels / 16 : 1][4];
   Scale scale_;
-  float products_[kRingTileRows / 8][4];
   LazySoftmax<Operand> softmax_;
 };
 
 DEVICE void score_items(const AttentionParams &params, const Share &share, SharedStorage &shared,
                         int warp) {
-  Pipelines pipelines(shared);
+  Pipelines pipelines(shared, 0);
+  Pipeline<kMessages> late_notes(shared.note_barriers[1]);
   for (ItemWalker items(params, share);; pipelines.items.advance()) {
     Item &item = shared.items[pipelines.items.stage()];
     const Item found = items.next(params);
     pipelines.items.await_space();
     if (threadIdx.x % kWarpgroupThreads == 0)
       item = found;
-    if (found.steps == 0)
-      return pipelines.items.publish();
-    Scorer scorer(params, shared, pipelines, warp);
-    scorer.take_queries(found);
     pipelines.items.publish();
-    pipelines.items.await_data();
+    if (found.steps == 0)
+      return;
+    Scorer scorer(params, shared, pipelines, late_notes, warp);
+    scorer.take_queries(found);
     scorer.run(item, found);
   }
 }
 
 // The gathering warpgroups
 
-using Sums = float[kGroupValues / 8][4];
+using Sums = float[kHalfChannels / 8][4];
 
-// The registers hold the weights of only 16 keys.
-DEVICE void multiply_values(Sums &sums, SharedStorage &shared, const Pipelines &pipelines,
-                            int warp) {
-  const u64 values = ptx::wgmma_descriptor(
-      tile_at(shared, pipelines) + warp / 4 * kGroupValues / kPanelChannels * RingTile::kPanelBytes,
-      RingTile::kPanelBytes);
-  pipelines.weights.await_data();
+DEVICE float4 take_note(SharedStorage &shared, Pipelines &pipelines) {
+  pipelines.notes.await_data();
   const float4 note = own_note(shared, pipelines);
+  pipelines.notes.release();
+  return note;
+}
+
+DEVICE void multiply_values(Sums &sums, SharedStorage &shared, Pipelines &pipelines) {
+  const float4 note = take_note(shared, pipelines);
   if (ptx::ballot(note.x != 1 || note.y != 1) != 0)
     RowSoftmax<Operand>{{}, {}, {note.x, note.y}}.rescale(sums);
+  const u64 weights = ptx::wgmma_descriptor(pipelines.ring.tail(), 16);
+  const u64 values = ptx::wgmma_descriptor(pipelines.ring.half(), HalfTile::kPanelBytes);
+  ptx::pin(sums);
+  ptx::wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < kRingTileRows / 16; ++i) {
-    const uint4 weights = own_weights(shared, pipelines, i);
-    const u32 operand[] = {weights.x, weights.y, weights.z, weights.w};
-    ptx::pin(sums);
-    ptx::wgmma_fence();
+  for (int key = 0; key < kStepTokens; key += 16)
 #pragma unroll
-    for (int channel = 0; channel < kGroupValues; channel += kSumColumns)
-      OutputMma::start<true, true>(sums + channel / 8, operand,
-                                   values + RingTile::to_channels(channel) + u64(i) * 128);
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>(sums);
-  }
+    for (int channel = 0; channel < kHalfChannels; channel += kSumColumns)
+      OutputMma::start<true, true>(sums + channel / 8, weights + TailTile::to_channels(key),
+                                   values + HalfTile::to_channels(channel) + u64(key) * 128 / 16);
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>(sums);
 }
 
 DEVICE RowSoftmax<Operand> gather_stretch(Sums &sums, SharedStorage &shared, Pipelines &pipelines,
-                                          int &tiles, int warp) {
+                                          int &steps) {
 #pragma unroll 1
   do {
-    multiply_values(sums, shared, pipelines, warp);
-    pipelines.weights.release();
-    pipelines.tiles.release();
-  } while (u32(--tiles) % kStretchTiles != 0);
-  pipelines.weights.await_data();
-  const float4 totals = own_note(shared, pipelines);
-  pipelines.weights.release();
+    multiply_values(sums, shared, pipelines);
+    pipelines.ring.release();
+    pipelines.ring.advance();
+    pipelines.ring.end_step();
+  } while (u32(--steps) % kStretchSteps != 0);
+  const float4 totals = take_note(shared, pipelines);
   // Each lane of a quad stands for a quarter of the sums.
   return {{totals.x, totals.y}, {totals.z / 4, totals.w / 4}};
 }
@@ -295,29 +317,29 @@ DEVICE void gather_items(const AttentionParams &params, SharedStorage &shared, G
                          int warp) {
   if (warp == 0)
     fill_stray_rows(params);
-  int tiles = 0; // that the item has left
-  for (Pipelines pipelines(shared);;) {
+  Pipelines pipelines(shared, warp / 4);
+  pipelines.ring.advance(warp / 4);
+  for (int steps = 0;;) { // that the item has left
     const Item &item = shared.items[pipelines.items.stage()];
-    const bool is_first = tiles == 0;
+    const bool is_first = steps == 0;
     if (is_first) {
       pipelines.items.await_data();
-      tiles = from_lane(item.steps, 0) * kStepTiles;
-      if (tiles == 0)
+      steps = from_lane(item.steps, 0);
+      if (steps == 0)
         return;
-#pragma unroll
-      for (int i = 0; i < kStepTiles; ++i)
-        pipelines.tiles.release();
+      pipelines.ring.advance(2);
+      pipelines.ring.end_step();
     }
     Sums sums = {};
-    RowSoftmax<Operand> softmax = gather_stretch(sums, shared, pipelines, tiles, warp);
+    RowSoftmax<Operand> softmax = gather_stretch(sums, shared, pipelines, steps);
     if (!is_first)
       carry.add_to(softmax, sums, 1);
-    if (tiles > 0) {
+    if (steps > 0) {
       carry.set_aside(softmax, sums, 1, true);
       continue;
     }
     store_rows<Query, Cache>(params, item, warp % 4 * 16, softmax, 1, sums,
-                             warp / 4 * kGroupValues);
+                             warp / 4 * kHalfChannels);
     pipelines.items.release();
   }
 }
@@ -330,9 +352,12 @@ DEVICE void attend_share(const AttentionParams &params, const SparseRows *rows,
   if (warp < 4) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (share.steps > 0)
-      RingLoader<Cache>(params, rows, share, shared.tiles, shared.tile_barriers).run();
+      RingLoader(params, rows, shared.ring, shared.scales, shared.ring_barriers).run(share);
   } else if (warp < 8) {
-    ptx::setmaxnreg_inc<kScoreRegisters>();
+    if constexpr (kScoreRegisters > kRegisters)
+      ptx::setmaxnreg_inc<kScoreRegisters>();
+    else
+      ptx::setmaxnreg_dec<kScoreRegisters>();
     score_items(params, share.steps > 0 ? share : Share{}, shared, warp - 4);
   } else {
     ptx::setmaxnreg_inc<kGatherRegisters>();
@@ -356,9 +381,10 @@ KERNEL_ENTRY(LatentParams, kRegisters) {
   const AttentionParams &call = attention_of(params);
   auto &shared = aligned_for_wgmma<SharedStorage>();
   if (threadIdx.x == 4 * kWarpgroupThreads - 1) {
-    shared.tile_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
+    shared.ring_barriers.create(RingLoader::kArrivals, kWarpgroupThreads);
     shared.item_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
-    shared.weight_barriers.create(kWarpgroupThreads, 2 * kWarpgroupThreads);
+    for (auto &barriers : shared.note_barriers)
+      barriers.create(kWarpgroupThreads, kWarpgroupThreads);
   }
   await_previous_kernel();
   GatherCarry carry;

@@ -10,6 +10,9 @@
 /* An entry of such a table counts these from the start of K or V. */
 enum { ENTRY_BYTES = 16 };
 
+/* Such a table has no entry outside its pool. */
+#define LISTS_PAGE_COUNT 0xffffffffU
+
 /* But for a kernel of the role sparse_latent, it is a slot, with this bit in the second cache. */
 #define IN_SECOND_CACHE 0x80000000U
 
@@ -43,8 +46,8 @@ typedef struct ListParams {
   unsigned first_page_size; /* of the call's own cache, in which a contiguous row is a page */
   int has_second_cache;
 
-  int room; /* of a table */
-  int unused;
+  int room;     /* of a table */
+  int is_plain; /* the entries are positions in one cache, with no mask but the causal one */
   int *lengths;
   unsigned *k_tables;
   unsigned *v_tables; /* null if K's serve */

@@ -1,9 +1,5 @@
 // How a latent kernel with SPARSE_ROWS gets a row of keys: from either of two caches, of 512 or 576
 // channels, in 16 bits or in a format of row_formats.h.
-//
-// A row lies in a tile as nine panels of 128 bytes, whose chunks are XOR-swizzled with the row's
-// number. The 64 codes of a panel land in its first four chunks, and the row's scales in the fifth
-// of the first panel. kLanes adjacent lanes share the row, and dequantise it in place.
 #pragma once
 
 #include "attention/sparse/params.h"
@@ -45,20 +41,46 @@ DEVICE const SparseRows *sparse_rows_of(const LatentParams &) {
                     .page_size = 1, .latent = 1, .scale_mode = 0, .tile_rows = (rows),             \
                     .tile_tokens = kStepTokens, .prefix_rows = 0)
 
-template <int kLanes, int kPanelStride>
+// A name is a table's entry plus 1.
+DEVICE StoredRow row_named(const SparseRows &rows, u64 name) {
+  const u32 entry = u32(name) - 1;
+  return row_in_slot(rows.caches[entry / IN_SECOND_CACHE], entry % IN_SECOND_CACHE);
+}
+
+// That of a group of channels, from the word of the row's scales that has it.
+DEVICE float scale_in_word(const RowFormat &format, u32 word, int group) {
+  const u32 power = word >> group % 4 * 8 & 255;
+  const u32 of_power = power << 23 | (u32(power - 1) >= 254 ? 1 << 22 : 0);
+  return __uint_as_float(format.has_e8m0 ? of_power : word);
+}
+
+// Eight codes, in bf16.
+DEVICE uint4 dequantised(u32 low, u32 high, float scale) {
+  using format::e4m3;
+  const auto pair = [&](u32 halves) {
+    return format::bf16::pack(format::fp16::first(halves) * e4m3::upcast_unit() * scale,
+                              format::fp16::second(halves) * e4m3::upcast_unit() * scale);
+  };
+  return {pair(e4m3::upcast<0, 1>(low)), pair(e4m3::upcast<2, 3>(low)),
+          pair(e4m3::upcast<0, 1>(high)), pair(e4m3::upcast<2, 3>(high))};
+}
+
+// For the portable kernel. A row lies in a tile as nine panels of 128 bytes, whose chunks are
+// XOR-swizzled with the row's number. The 64 codes of a panel land in its first four chunks, and
+// the row's scales in the fifth of the first panel. kLanes adjacent lanes share the row, and
+// dequantise it in place.
+template <int kLanes>
 class SparseRow {
 public:
   // The row's first panel is `start` bytes into a tile.
   DEVICE SparseRow(const SparseRows &rows, int start, int row)
       : rows_(rows), start_(start), row_(row) {}
 
-  // Without a `name`, which is the entry plus 1, the row becomes zeros.
+  // Without a `name`, the row becomes zeros.
   DEVICE void copy(SharedAddress tile, u64 name) const {
     const RowFormat &format = rows_.format;
-    const u32 entry = u32(name) - 1;
     const bool present = name != 0;
-    const StoredRow row =
-        row_in_slot(rows_.caches[entry / IN_SECOND_CACHE], entry % IN_SECOND_CACHE);
+    const StoredRow row = row_named(rows_, name);
 #pragma unroll
     for (int first = 0; first < kCodeChunks; first += kLanes)
       if (const int chunk = first + lane(); 16 * chunk < format.codes)
@@ -97,8 +119,8 @@ public:
         const float scale = scale_of(scales, 16 * chunk >> format.group_shift);
         if (16 * chunk >= format.codes)
           continue;
-        chunk_at(tile, chunk / 4, chunk % 4 * 2) = scaled(codes[i].x, codes[i].y, scale);
-        chunk_at(tile, chunk / 4, chunk % 4 * 2 + 1) = scaled(codes[i].z, codes[i].w, scale);
+        chunk_at(tile, chunk / 4, chunk % 4 * 2) = dequantised(codes[i].x, codes[i].y, scale);
+        chunk_at(tile, chunk / 4, chunk % 4 * 2 + 1) = dequantised(codes[i].z, codes[i].w, scale);
       }
     }
   }
@@ -112,7 +134,7 @@ private:
   }
 
   DEVICE int place(int panel, int chunk) const {
-    return start_ + panel * kPanelStride + (chunk ^ row_ % 8) * 16;
+    return start_ + panel * 128 + (chunk ^ row_ % 8) * 16;
   }
 
   DEVICE uint4 &chunk_at(char *tile, int panel, int chunk) const {
@@ -122,20 +144,7 @@ private:
   DEVICE float scale_of(uint4 scales, int group) const {
     const int word = rows_.format.has_e8m0 ? group / 4 : group;
     const u32 bits = word < 2 ? (word == 0 ? scales.x : scales.y) : word == 2 ? scales.z : scales.w;
-    if (!rows_.format.has_e8m0)
-      return __uint_as_float(bits);
-    const u32 power = bits >> group % 4 * 8 & 255;
-    return __uint_as_float(power << 23 | (power == 0 || power == 255 ? 1 << 22 : 0));
-  }
-
-  static DEVICE uint4 scaled(u32 low, u32 high, float scale) {
-    using format::e4m3;
-    const auto pair = [&](u32 halves) {
-      return format::bf16::pack(format::fp16::first(halves) * e4m3::upcast_unit() * scale,
-                                format::fp16::second(halves) * e4m3::upcast_unit() * scale);
-    };
-    return {pair(e4m3::upcast<0, 1>(low)), pair(e4m3::upcast<2, 3>(low)),
-            pair(e4m3::upcast<0, 1>(high)), pair(e4m3::upcast<2, 3>(high))};
+    return scale_in_word(rows_.format, bits, group);
   }
 
   const SparseRows &rows_;

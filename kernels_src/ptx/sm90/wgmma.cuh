@@ -20,6 +20,12 @@ DEVICE void stmatrix(SharedAddress row, const u32 (&m)[4]) {
                : "memory");
 }
 
+DEVICE void stmatrix_trans(SharedAddress row, const u32 (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 // Comes before a group of MMAs whose registers other instructions have used.
 DEVICE void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -63,7 +69,8 @@ DEVICE void wgmma_wait(float (&c)[kFragments][4]) {
 #define PTX_SUMS_144 PTX_SUMS_128, PTX_PAIR(16)
 #define PTX_SUMS_160 PTX_SUMS_144, PTX_PAIR(18)
 #define PTX_SUMS_192 PTX_SUMS_160, PTX_PAIR(20), PTX_PAIR(22)
-#define PTX_SUMS_224 PTX_SUMS_192, PTX_PAIR(24), PTX_PAIR(26)
+#define PTX_SUMS_208 PTX_SUMS_192, PTX_PAIR(24)
+#define PTX_SUMS_224 PTX_SUMS_208, PTX_PAIR(26)
 #define PTX_SUMS_256 PTX_SUMS_224, PTX_PAIR(28), PTX_PAIR(30)
 #define PTX_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PTX_NAMES_32 PTX_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -77,8 +84,8 @@ DEVICE void wgmma_wait(float (&c)[kFragments][4]) {
 #define PTX_NAMES_160 PTX_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define PTX_NAMES_192 PTX_NAMES_160                                                                \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define PTX_NAMES_224 PTX_NAMES_192                                                                \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define PTX_NAMES_208 PTX_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define PTX_NAMES_224 PTX_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define PTX_NAMES_256 PTX_NAMES_224                                                                \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126,"    \
   " %127"
@@ -88,16 +95,18 @@ DEVICE void wgmma_wait(float (&c)[kFragments][4]) {
 
 // n0 to n6 are the numbers of the operands that follow the sums.
 #define PTX_SHARED(n0, n1, n2, n3, n4, n5, n6) "%" #n0 ", %" #n1 ", %" #n2 ", 1, 1"
+#define PTX_LAYOUTS(n0, n1, n2, n3, n4, n5, n6) ", 0, %" #n3 ";"
 #define PTX_REGISTERS(n0, n1, n2, n3, n4, n5, n6)                                                  \
   "{%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", %" #n5 ", 1, 1, %" #n6 ";"
 
 #define PTX_DEFINE_PRODUCTS(columns, is_bf16, type, numbers)                                       \
   template <>                                                                                      \
   struct Wgmma<columns, is_bf16> {                                                          \
-    template <bool kAdds>                                                                          \
+    template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], u64 a, u64 b) {                                        \
-      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_SHARED numbers ", 0, 0;"                     \
-                   : PTX_SUMS_##columns : "l"(a), "l"(b), "n"(int(kAdds)));                        \
+      asm volatile(PTX_PRODUCT(columns, 16, type) PTX_SHARED numbers PTX_LAYOUTS numbers           \
+                   : PTX_SUMS_##columns                                                            \
+                   : "l"(a), "l"(b), "n"(int(kAdds)), "n"(int(kTransposed)));                      \
     }                                                                                              \
     template <bool kAdds, bool kTransposed = false>                                                \
     static DEVICE void start(float (*c)[4], const u32 (&a)[4], u64 b) {                            \
@@ -139,6 +148,7 @@ PTX_DEFINE_COLUMNS(128, (64, 65, 66, 67, 68, 69, 70))
 PTX_DEFINE_COLUMNS(144, (72, 73, 74, 75, 76, 77, 78))
 PTX_DEFINE_COLUMNS(160, (80, 81, 82, 83, 84, 85, 86))
 PTX_DEFINE_COLUMNS(192, (96, 97, 98, 99, 100, 101, 102))
+PTX_DEFINE_COLUMNS(208, (104, 105, 106, 107, 108, 109, 110))
 PTX_DEFINE_COLUMNS(224, (112, 113, 114, 115, 116, 117, 118))
 PTX_DEFINE_COLUMNS(256, (128, 129, 130, 131, 132, 133, 134))
 

@@ -44,7 +44,7 @@ static void describe(const void *resolved, const Plan *plan, Explanation *said) 
       [CUT_AT_SHARES] = "the batch's tokens are split into equal shares",
       [CUT_SPARINGLY] =
           "the batch's tokens are split into equal shares, half as many if they are few",
-      [CUT_NOWHERE] = "requests are short, so each gets its own blocks",
+      [CUT_NOWHERE] = "requests are short or very many, so each gets its own blocks",
       [CUT_BY_LENGTH] = "batch-invariant, so each request is split by its own length",
   };
   const Args *args = resolved;

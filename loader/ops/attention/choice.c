@@ -64,6 +64,12 @@ static float latent_cost(const KernelRow *row, const void *request) {
                  (16 + (backend->mma_rows != 0 ? backend->latent_cost : tile_rows(row))));
 }
 
+/* Dequantising the rows outweighs the MMAs, unless it runs beside them. */
+static float scaled_rows_cost(const KernelRow *row, const void *request) {
+  const int blocks = divide_up(rows_demanded(request), tile_rows(row));
+  return latent_cost(row, request) + (backend_of(row)->upcasts_once ? 0 : 32.0F * (float)blocks);
+}
+
 static AttentionRequest request_of(const Chooser *chooser, int queries) {
   const cubinet_attention_args *args = chooser->args;
   return (AttentionRequest){.kv_dtype = args->kv_dtype,
@@ -188,6 +194,6 @@ cubinet_status choose_attention_kernels(const cubinet_attention_args *args,
 cubinet_status choose_sparse_latent_kernel(const cubinet_attention_args *args,
                                            const cubinet_device *device, AttentionChoice *choice) {
   *choice = (AttentionChoice){.decode_queries = 1, .is_latent = true};
-  return choose(&(Chooser){args, device, args->q_heads, choice}, "sparse_latent", latent_cost, 1,
-                &choice->decode);
+  return choose(&(Chooser){args, device, args->q_heads, choice}, "sparse_latent",
+                args->row_format != 0 ? scaled_rows_cost : latent_cost, 1, &choice->decode);
 }

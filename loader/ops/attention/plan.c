@@ -208,6 +208,16 @@ static cubinet_status plan_combine(const Planner *planner) {
   return CUBINET_OK;
 }
 
+/* Equal shares ignore what a request costs to start, so those with a prompt's first, short lists
+ * would end long after the others. Over many waves, the GPU balances blocks better. */
+static bool has_waves_of_lists(const Planner *planner, int wave) {
+  enum { FEWEST_WAVES = 12 };
+  const int batch = planner->args->batch;
+  return planner->params->page_count == LISTS_PAGE_COUNT && planner->choice.is_latent &&
+         !planner->invariant && planner->params->lap_shift == 0 && batch >= FEWEST_WAVES * wave &&
+         batch <= MOST_BLOCKS_Z;
+}
+
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   const AttentionChoice *choice = &planner->choice;
@@ -226,7 +236,8 @@ static cubinet_status plan_decode(Planner *planner) {
   const int fitting = planner->sms * resident_blocks(row, planner->plan->device) /
                       (blocks_per_head * args->kv_heads);
   const int most = fitting > 1 ? fitting : 1;
-  const bool whole = requests <= most && request_steps <= WHOLE_REQUEST_STEPS;
+  const bool whole = (requests <= most && request_steps <= WHOLE_REQUEST_STEPS) ||
+                     has_waves_of_lists(planner, most);
   const int shares = (int)(whole ? requests : smaller(requests * request_steps, most));
   const bool sparing = !choice->is_latent && shares > MANY_SPLITS * requests;
   params->cut = whole ? CUT_NOWHERE : sparing ? CUT_SPARINGLY : CUT_AT_SHARES;

@@ -137,6 +137,14 @@ static void describe_lists(const Args *args, ListParams *params) {
                               ATTENTION_MAX_INDEX);
 }
 
+static bool is_plain(const Args *args, const ListParams *params) {
+  const bool tables = args->page_table_rows || args->page_table_offsets || args->kv_offsets ||
+                      params->call.ranges.wide_lengths;
+  const bool masks = args->window || args->chunk || args->lookahead || args->first_positions ||
+                     args->first_keys || args->span_offsets;
+  return params->has_requests && !params->has_slots && params->dense_room == 0 && !tables && !masks;
+}
+
 static void reserve_lists(const Args *args, const Args *inner, ListCall *lists, Plan *plan) {
   const AttentionParams *outer = &lists->params.call;
   const size_t count = (size_t)inner->batch, tables = 4 * count * (size_t)lists->params.room;
@@ -148,6 +156,7 @@ static void reserve_lists(const Args *args, const Args *inner, ListCall *lists, 
   lists->k_tables = reserve(plan, tables);
   if (tables_differ && !has_sparse_rows(args))
     lists->v_tables = reserve(plan, tables);
+  lists->params.is_plain = lists->v_tables == 0 && is_plain(args, &lists->params);
   if (lists_of_query(args) > 1)
     lists->queries = reserve(plan, 2 * count * (size_t)inner->q_token_stride);
 }
@@ -185,7 +194,7 @@ cubinet_status plan_sparse(Args *args, Plan *plan) {
   TRY(describe_inner(args, lists->params.room, &inner));
   TRY(choose(args, &inner, plan, &choice, &list_kernel));
   fill_attention_params(&inner, &call->params);
-  call->params.page_count = UINT32_MAX;
+  call->params.page_count = LISTS_PAGE_COUNT;
   call->params.ranges.lengths_from_offsets = false;
   if (has_sparse_rows(args)) {
     TRY(describe_rows(args, &lists->params.call, &call->rows));

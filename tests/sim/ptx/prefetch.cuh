@@ -1,11 +1,11 @@
 #pragma once
 
-#include "ptx/launch.cuh"
+#include "ptx/types.cuh"
 
 namespace ptx {
 
 inline void prefetch_line(const void *address) {
-  prefetch_l2(address, 16);
+  sim::check_global(address, 1);
 }
 
 } // namespace ptx

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ptx/types.cuh"
+#include "ptx/matrix.cuh"
 
 namespace sim {
 
@@ -23,9 +23,9 @@ void wgmma_wait(unsigned pending_groups);
 
 template <int kColumns, MmaType kType>
 struct Wgmma {
-  template <bool kAdds>
+  template <bool kAdds, bool kTransposed = false>
   static void start(void *c, u64 a, u64 b) {
-    start_mma({c, a, b, {}, kColumns, kType, kAdds});
+    start_mma({c, a, b, {}, kColumns, kType, kAdds, false, kTransposed});
   }
 
   template <bool kAdds, bool kTransposed = false>
@@ -44,6 +44,11 @@ inline u64 wgmma_descriptor(SharedAddress start, u32 panel_bytes) {
 }
 
 void stmatrix(SharedAddress row, const u32 (&m)[4]);
+
+inline void stmatrix_trans(SharedAddress row, const u32 (&m)[4]) {
+  stmatrix(row, {movmatrix(m[0]), movmatrix(m[1]), movmatrix(m[2]), movmatrix(m[3])});
+}
+
 void wgmma_fence();
 void wgmma_commit();
 

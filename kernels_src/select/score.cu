@@ -3,19 +3,14 @@
 // their lists itself (top.cuh); a barrier on each side keeps that apart from the scoring.
 //
 // A warp holds all heads of the query as B operands, and takes tiles of 16 keys straight from
-// global memory as A operands, ahead of their use. Both have a lane's channels in the same order,
-// so that may be any. e4m3 is multiplied in fp16, where its products are exact.
+// global memory as A operands (tiles.cuh), ahead of their use.
 //
 // A variant defines FORMAT.
-#include "common/activation/functions.cuh"
 #include "common/kernel.cuh"
+#include "select/tiles.cuh"
 #include "select/top.cuh"
 
-using Format = format::FORMAT;
-using Operand = Format::Operand;
-
-constexpr int kWarps = 8, kTile = SCORE_TILE_KEYS, kHeadTiles = SCORE_MOST_HEADS / 8;
-constexpr int kSteps = SCORE_HEAD_DIM / 16, kChunks = SCORE_HEAD_DIM * Format::kBits / 8 / 64;
+constexpr int kWarps = 8, kHeadTiles = SCORE_MOST_HEADS / 8;
 constexpr int kAhead = Format::kBits == 8 ? 2 : 1; // tiles in flight
 
 KERNEL_TRAITS(.op = "select_keys", .role = "score", .backend = PORTABLE_BACKEND,
@@ -23,36 +18,8 @@ KERNEL_TRAITS(.op = "select_keys", .role = "score", .backend = PORTABLE_BACKEND,
               .shared_bytes = sizeof(TopShared), .blocks_per_sm = 1,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 KERNEL_PROPERTIES(ScoreProperties, .dtype = Format::kDtype, .head_dim = {16, SCORE_HEAD_DIM, 16},
-                  .heads = {1, SCORE_MOST_HEADS})
-
-// A quarter of a query's or a key's channels.
-struct Quarter {
-  uint4 chunks[kChunks];
-
-  DEVICE void load(const char *row, bool present, int head_dim) {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const int chunk = 4 * i + lane_in_quad();
-      chunks[i] = present && chunk * 128 < head_dim * Format::kBits
-                      ? reinterpret_cast<const uint4 *>(row)[chunk]
-                      : uint4{};
-    }
-  }
-
-  // Its four channels for one MMA.
-  template <class Codes = Format>
-  DEVICE uint2 operand(int step) const {
-    if constexpr (Codes::kBits == 8) {
-      const uint4 chunk = chunks[step / 4];
-      const u32 words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
-      return {Codes::template upcast<0, 1>(words[step % 4]),
-              Codes::template upcast<2, 3>(words[step % 4])};
-    } else {
-      const uint4 chunk = chunks[step / 2];
-      return step % 2 == 0 ? uint2{chunk.x, chunk.y} : uint2{chunk.z, chunk.w};
-    }
-  }
-};
+                  .heads = {1, SCORE_MOST_HEADS}, .page_keys = {0, ATTENTION_MAX_INDEX},
+                  .each_head = {0, 1}, .block = {1, SCORE_LARGEST_BLOCK}, .queries = 1)
 
 struct Query {
   u32 operands[kHeadTiles][kSteps][2];
@@ -72,13 +39,8 @@ struct Query {
         operands[tile][step][1] = pairs.y;
       }
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int own = 8 * tile + 2 * lane_in_quad() + i;
-        weights[tile][i] = own >= heads ? 0
-                           : params.weights == nullptr
-                               ? 1
-                               : params.weights[query * params.weights_stride + own];
-      }
+      for (int i = 0; i < 2; ++i)
+        weights[tile][i] = weight_of(params, query, 8 * tile + 2 * lane_in_quad() + i);
     }
   }
 };
@@ -204,9 +166,8 @@ public:
 private:
   DEVICE void store(int unit, int column, float score) const {
     const int list = 2 * lane_in_quad() + column;
-    const bool is_kept = unit >= sight_.units.end - params_.keep_last;
     if (list < params_.lists)
-      rows_[list * params_.scores_stride + unit] = is_kept ? -minus_infinity() : score;
+      rows_[list * params_.scores_stride + unit] = sight_.stored(params_, unit, score);
   }
 
   const SelectParams &params_;
@@ -219,7 +180,7 @@ DEVICE void score_keys(const SelectParams &params, const Sight &sight, int numbe
                        int warp) {
   const int run = max(int(params.block.value), kTile);
   int key = (sight.keys.begin / run + int(blockIdx.y) * kWarps + warp) * run;
-  if (key >= sight.keys.end || sight.keys.begin == sight.keys.end)
+  if (key >= sight.keys.end)
     return;
   TileStream stream(params, sight, key, run);
   Tile tiles[kAhead + 1];
@@ -247,14 +208,15 @@ KERNEL_ENTRY(SelectParams, 255) {
   float *const rows = params.scores + i64(blockIdx.x) * params.lists * params.scores_stride;
   for (int query = int(blockIdx.x); query < params.call.queries.count; query += int(gridDim.x)) {
     const Sight sight(params, query);
-    if (params.wants_all_scores || sight.has_losers(params))
+    if (sight.needs_scores(params))
       score_keys(params, sight, query, rows, warp);
     if (!params.selects)
       continue;
-    ptx::sync_block();
-    for (int list = 0; list < params.lists; ++list)
-      write_list<kWarps>(params, sight, rows + list * params.scores_stride,
-                         i64(query) * params.lists + list);
+    for (int list = 0; list < params.lists; ++list) {
+      ptx::sync_block();
+      write_list<kWarps>(*reinterpret_cast<TopShared *>(ptx::shared_memory()), params, sight,
+                         rows + list * params.scores_stride, i64(query) * params.lists + list);
+    }
     ptx::sync_block();
   }
 }

@@ -10,14 +10,17 @@
 
 typedef cubinet_select_keys_args Args;
 
-enum { MOST_TOKENS = 1 << 24, MOST_TOKENS_PER_KEY = 1 << 10, LARGEST_BLOCK = 1 << 12 };
+enum { MOST_TOKENS = 1 << 24, MOST_TOKENS_PER_KEY = 1 << 10 };
 
 /* All queries' scores get room up to the first; the rows of the blocks at work, up to the second.
  */
 enum { SCORES_BYTES = 256 << 20, MOST_WORKSPACE_BYTES = 900 << 20 };
 
-/* What starting a block costs, in keys. It is counted from the query's loads, not measured. */
-enum { START_KEYS = 1024 };
+/* What starting a block costs, in keys. On an H100 that is 3 us. */
+enum { START_KEYS = 512 };
+
+/* A block of a team that makes one list has at least so many units. */
+enum { FEWEST_TOP_UNITS = 4 * TOP_THREADS };
 
 /* Its lengths and pages count tokens. Without q there is no cache, only room for the scores. */
 static cubinet_attention_args as_layer(const Args *args) {
@@ -57,7 +60,7 @@ static cubinet_status resolve_units(Args *args) {
   TRY(check_range("max_kv_len", args->max_kv_len, 1, MOST_TOKENS));
   TRY(check_range("tokens_per_key", args->tokens_per_key, 1, MOST_TOKENS_PER_KEY));
   TRY(check_range("page_size", args->page_size, 0, ATTENTION_MAX_INDEX / args->tokens_per_key));
-  TRY(check_range("block", args->block, 1, LARGEST_BLOCK));
+  TRY(check_range("block", args->block, 1, SCORE_LARGEST_BLOCK));
   if (args->block != 1 && args->block % SCORE_TILE_KEYS != 0)
     return FAIL(CUBINET_UNSUPPORTED, "block is %d; accepted: 1, or multiples of %d", args->block,
                 SCORE_TILE_KEYS);
@@ -193,48 +196,83 @@ static int64_t bytes_of_query(const Args *args) {
 }
 
 /* The number of shares of a query's keys with which the last wave of blocks ends first. */
-static int best_shares(const Args *args, int sm_count) {
+static int best_shares(const Args *args, int64_t groups, int sm_count) {
   const int keys = args->max_kv_len / args->tokens_per_key;
   int best = 1;
   int64_t least = INT64_MAX;
   for (int shares = 1; shares <= sm_count; ++shares) {
     const int64_t time =
-        (int64_t)divide_up(args->q_count * shares, sm_count) * (keys / shares + START_KEYS);
+        (int64_t)divide_up(groups * shares, sm_count) * (keys / shares + START_KEYS);
     best = time < least ? shares : best;
     least = time < least ? time : least;
   }
   return best;
 }
 
-static cubinet_status match_role(const Args *args, const Plan *plan, const char *role,
-                                 const void *request, const KernelRow **row) {
-  return match_kernel(&(KernelQuery){"select_keys", role, request,
-                                     forced_in_role(args->kernel_name, "select_keys", role)},
-                      plan->device, row);
+static cubinet_status match_role(const Args *args, const Plan *plan, KernelQuery query,
+                                 const KernelRow **row) {
+  query.op = "select_keys";
+  query.forced_name = forced_in_role(args->kernel_name, query.op, query.role);
+  return match_kernel(&query, plan->device, row);
+}
+
+static float score_cost(const KernelRow *row, const void *work) {
+  (void)work;
+  return 1.0F / (float)PROPERTIES(Score, row)->queries.max;
+}
+
+static cubinet_status plan_scores(const Args *args, Plan *plan, SelectParams *params) {
+  const ScoreRequest request = {args->dtype,         args->head_dim,
+                                args->q_heads,       args->kv_offsets != NULL ? 1 : args->page_size,
+                                !params->sums_heads, args->block};
+  const KernelRow *row = NULL;
+  TRY(match_role(args, plan, (KernelQuery){.role = "score", &request, .cost = score_cost}, &row));
+  const int sms = plan->device->sm_count;
+  const int64_t bytes = bytes_of_query(args), rows = MOST_WORKSPACE_BYTES / bytes;
+  const int64_t workers = smaller(sms, rows);
+  params->group = (int)smaller(PROPERTIES(Score, row)->queries.max, args->max_q_len);
+  params->selects =
+      args->scores == NULL && args->q_count > workers && args->q_count * bytes > SCORES_BYTES;
+  if (params->selects)
+    params->group = (int)smaller(params->group, smaller(rows, args->q_count) / workers);
+  const int groups = params->selects ? (int)workers : divide_up(args->q_count, params->group);
+  if (args->scores == NULL)
+    reserve(plan, (size_t)(smaller(args->q_count, (int64_t)groups * params->group) * bytes));
+  add_launch(plan, row, params, groups, params->selects ? 1 : best_shares(args, groups, sms), 1);
+  return CUBINET_OK;
+}
+
+/* The smallest team that is as large as is wanted, or else the largest. */
+static float top_cost(const KernelRow *row, const void *wanted) {
+  const int blocks = PROPERTIES(Top, row)->blocks.max;
+  return blocks >= *(const int *)wanted ? (float)blocks : 2 * TOP_MOST_BLOCKS;
+}
+
+static cubinet_status plan_top(const Args *args, Plan *plan, SelectParams *params) {
+  int blocks = TOP_MOST_BLOCKS;
+  while (blocks > 1 && (args->q_count * lists_of(args) * blocks > plan->device->sm_count ||
+                        units_of(args) < blocks * FEWEST_TOP_UNITS))
+    blocks /= 2;
+  const KernelRow *row = NULL;
+  TRY(match_role(args, plan,
+                 (KernelQuery){.role = "top", &(TopRequest){1}, .cost = top_cost, &blocks}, &row));
+  int most = PROPERTIES(Top, row)->blocks.max;
+  const bool has_clusters = most > 1;
+  if (has_clusters && plan->scope != NULL)
+    TRY(largest_cluster(row, plan->scope, &most));
+  blocks = (int)smaller(blocks, most);
+  add_launch(plan, row, params, (int)args->q_count, blocks, lists_of(args));
+  plan->launches[plan->launch_count - 1].cluster = has_clusters ? (uint32_t)blocks : 0;
+  return CUBINET_OK;
 }
 
 static cubinet_status plan_select(void *resolved, Plan *plan) {
   const Args *args = resolved;
-  const int queries = (int)args->q_count, sms = plan->device->sm_count;
-  const KernelRow *row = NULL;
   SelectParams *params = store(plan, sizeof *params);
   fill_params(args, params);
-  if (!has_given_scores(args)) {
-    const int64_t bytes = bytes_of_query(args),
-                  workers = smaller(sms, MOST_WORKSPACE_BYTES / bytes);
-    params->selects = args->scores == NULL && queries > workers && queries * bytes > SCORES_BYTES;
-    const int blocks = params->selects ? (int)workers : queries;
-    if (args->scores == NULL)
-      reserve(plan, (size_t)(blocks * bytes));
-    TRY(match_role(args, plan, "score", &(ScoreRequest){args->dtype, args->head_dim, args->q_heads},
-                   &row));
-    add_launch(plan, row, params, blocks, params->selects ? 1 : best_shares(args, sms), 1);
-  }
-  if (params->selects || args->selected_count == 0)
-    return CUBINET_OK;
-  TRY(match_role(args, plan, "top", NULL, &row));
-  add_launch(plan, row, params, queries, lists_of(args), 1);
-  return CUBINET_OK;
+  if (!has_given_scores(args))
+    TRY(plan_scores(args, plan, params));
+  return params->selects || args->selected_count == 0 ? CUBINET_OK : plan_top(args, plan, params);
 }
 
 static cubinet_status bind(const void *given, Plan *plan) {
@@ -254,7 +292,8 @@ static cubinet_status bind(const void *given, Plan *plan) {
 
 static size_t workspace_bound(const void *resolved, const cubinet_device *device) {
   const Args *args = resolved;
-  const int64_t bytes = bytes_of_query(args), of_workers = device->sm_count * bytes;
+  const int64_t bytes = bytes_of_query(args),
+                of_workers = bytes * device->sm_count * SCORE_MOST_QUERIES;
   return args->scores != NULL
              ? 0
              : (size_t)smaller(smaller(args->q_count * bytes, MOST_WORKSPACE_BYTES),

@@ -19,6 +19,8 @@ static void check_score(int index, Random *random, Verdict *verdict) {
   const cubinet_select_keys_args shapes[] = {
       {.q_heads = 64, .head_dim = 128, .page_size = 64, .max_kv_len = 300, .selected_count = 40},
       {.q_heads = 33, .head_dim = 128, .page_size = 5, .max_kv_len = 90, .selected_count = 60},
+      {.q_heads = 7, .head_dim = 128, .max_kv_len = 2501, .selected_count = 9, .keep_last = 3},
+      {.q_heads = 33, .head_dim = 128, .page_size = 48, .max_kv_len = 9000, .selected_count = 60},
       {.q_heads = 1, .head_dim = 16, .max_kv_len = 2500, .selected_count = 1},
       {.q_heads = 9, .head_dim = 80, .max_kv_len = 70, .selected_count = 9, .keep_last = 3},
       {.flags = EACH,
@@ -44,28 +46,36 @@ static void check_score(int index, Random *random, Verdict *verdict) {
       {.flags = CUBINET_SELECT_KEYS_OPEN_GROUP,
        .q_heads = 16,
        .head_dim = 128,
-       .page_size = 8,
+       .page_size = 16,
        .max_kv_len = 333,
        .tokens_per_key = 4,
        .selected_count = 20}};
   const cubinet_kernel kernel = kernel_at(index);
   const cubinet_dtype dtype = find_property(&kernel, "dtype")->max;
+  const int least_dim = find_property(&kernel, "head_dim")->min;
+  const int page_multiple = find_property(&kernel, "page_keys")->multiple > 1 ? 16 : 1;
   for (int i = 0; i < COUNT(shapes); ++i) {
+    if (shapes[i].page_size % page_multiple != 0 || shapes[i].head_dim < least_dim ||
+        shapes[i].block > find_property(&kernel, "block")->max ||
+        (shapes[i].flags == EACH && find_property(&kernel, "each_head")->max == 0))
+      continue;
     SelectShape shape = {shapes[i], .has_weights = i % 3 != 2, .has_first_keys = one_in(random, 2)};
     shape.args.dtype = dtype;
     shape.args.batch = 3;
-    shape.args.max_q_len = 3;
+    shape.args.max_q_len = 1 + (i + 2) % 6;
     shape.args.row_format =
-        dtype == CUBINET_E4M3 && shapes[i].head_dim == 128 ? CUBINET_ROWS_INDEX : 0;
+        dtype == CUBINET_E4M3 && shapes[i].head_dim == 128 && shapes[i].page_size != 0
+            ? CUBINET_ROWS_INDEX
+            : 0;
     shape.args.kernel_name = kernel.name;
     run(shape, random, verdict);
   }
   /* So many queries with so much room that their scores do not fit the workspace. */
-  const int queries = gpu.device.sm_count + 9;
+  const int queries = gpu.device.sm_count * find_property(&kernel, "queries")->max + 9;
   run((SelectShape){{.dtype = dtype,
                      .batch = 1,
                      .q_heads = 2,
-                     .head_dim = 16,
+                     .head_dim = least_dim,
                      .max_q_len = queries,
                      .max_kv_len = queries + 30,
                      .page_size = 64,
@@ -76,8 +86,8 @@ static void check_score(int index, Random *random, Verdict *verdict) {
 }
 
 static void check_top(int index, Random *random, Verdict *verdict) {
-  static const int sizes[][2] = {
-      {20, 1}, {1025, 1024}, {3000, 2048}, {20000, 2048}, {20000, 19000}};
+  static const int sizes[][2] = {{20, 1},       {1025, 1024},   {3000, 2048},
+                                 {20000, 2048}, {20000, 19000}, {150000, 512}};
   for (ScoreKind kind = DISTINCT_SCORES; kind <= ONE_NAN; ++kind)
     for (int i = 0; i < COUNT(sizes); ++i)
       run((SelectShape){{.batch = i < 3 ? 2 : 1,

@@ -53,14 +53,3 @@ DEVICE float *border_before(const LinearParams &params, int span, int head) {
   return params.borders + (i64(span - 1) * params.heads + head) *
                               (params.head_dim_v + params.head_dim) * params.head_dim;
 }
-
-// Two values as the sum of two pairs, which keeps twice the digits.
-struct SplitPair {
-  u32 rounded, rest;
-};
-
-template <class Format>
-DEVICE SplitPair split_pair(float first, float second) {
-  const u32 rounded = Format::pack(first, second);
-  return {rounded, Format::pack(first - Format::first(rounded), second - Format::second(rounded))};
-}

@@ -9,66 +9,109 @@ DEVICE float norm_factor(const LinearParams &params, float squares) {
   return params.normalises ? ptx::reciprocal_root(squares + 1e-6f) : 1;
 }
 
-DEVICE float number_or_zero(const Numbers &numbers, int index) {
-  return numbers.data != nullptr ? load_float(numbers.data, numbers.dtype, index) : 0;
-}
-
-// One head's. Decays are base-2 logarithms.
+// One head's. Decays are base-2 logarithms. Logits are fetched first and used later, so that their
+// loads overlap with others.
 class Gates {
 public:
+  struct Logits {
+    Number a, b;
+  };
+
   struct OfToken {
     float log_decay; // 0 where each channel has its own
     float strength;  // beta, or Mamba-2's delta
   };
 
+  template <int kRun>
+  struct ChannelLogits {
+    Run<kRun> a, biases;
+  };
+
   DEVICE Gates(const LinearParams &params, int head)
-      : params_(params), gates_(params.gates), head_(head),
-        bias_(params.has_channel_decay ? 0 : number_or_zero(gates_.dt_bias, head)) {
-    const float given = number_or_zero(gates_.a_log, head);
-    rate_ = gates_.has_rates ? -given : ptx::exp2(kLog2E * given);
+      : params_(params), gates_(params.gates), head_(head) {
+    a_log_.fetch(gates_.a_log.data, gates_.a_log.dtype, head);
+    bias_.fetch(params.has_channel_decay ? nullptr : gates_.dt_bias.data, gates_.dt_bias.dtype,
+                head);
+    skip_.fetch(gates_.d.data, gates_.d.dtype, head);
   }
 
-  DEVICE OfToken of_token(int token) const {
-    const float a = params_.has_channel_decay ? 0 : read(gates_.a, gates_.a_dtype, token) + bias_;
+  // Mamba-2's d.
+  DEVICE float skip() const { return skip_.upcast(gates_.d.dtype); }
+
+  DEVICE Logits fetch(int token, bool present) const {
+    Logits logits;
+    const bool has_a = present && !params_.has_channel_decay,
+               has_b = present && params_.is_delta_rule;
+    logits.a.fetch(has_a ? row_address(gates_.a, token, head_) : nullptr, gates_.a_dtype, 0);
+    logits.b.fetch(has_b ? row_address(gates_.b, token, head_) : nullptr, gates_.b_dtype, 0);
+    return logits;
+  }
+
+  // Zeros unless it is `present`.
+  DEVICE OfToken of_token(const Logits &logits, bool present) const {
+    const float a = logits.a.upcast(gates_.a_dtype) + bias_.upcast(gates_.dt_bias.dtype);
+    if (!present)
+      return {0, 0};
     if (!params_.is_delta_rule) {
       const float delta = at_most(-at_most(-softplus(a), -gates_.delta_min), gates_.delta_max);
-      return {-kLog2E * rate_ * delta, delta};
+      return {-kLog2E * rate() * delta, delta};
     }
-    const float b = read(gates_.b, gates_.b_dtype, token);
-    return {params_.has_channel_decay ? 0 : log_decay(a),
+    const float b = logits.b.upcast(gates_.b_dtype);
+    float log_decay[] = {a};
+    to_log_decays(log_decay);
+    return {params_.has_channel_decay ? 0 : log_decay[0],
             gates_.beta_scale * (gates_.has_betas ? b : sigmoid(b))};
   }
 
-  // Those of adjacent channels; 0 unless they are `present`.
+  DEVICE const char *address_of(int token, int channel) const {
+    return row_address(gates_.a, token, head_) +
+           i64(channel) * (gates_.a_dtype == CUBINET_FP32 ? 4 : 2);
+  }
+
+  // Of adjacent channels.
   template <int kRun>
-  DEVICE void of_channels(float (&log_decays)[kRun], int token, int channel, bool present) const {
-    Run<kRun> logits, biases;
+  DEVICE ChannelLogits<kRun> fetch_channels(int token, int channel, bool present) const {
+    ChannelLogits<kRun> logits;
     if (present)
-      logits.fetch(row_address(gates_.a, token, head_), gates_.a_dtype, channel);
+      logits.a.fetch(row_address(gates_.a, token, head_), gates_.a_dtype, channel);
     if (present && gates_.dt_bias.data != nullptr)
-      biases.fetch(gates_.dt_bias.data, gates_.dt_bias.dtype, head_ * params_.head_dim + channel);
-    float bias[kRun];
-    logits.upcast(log_decays, gates_.a_dtype);
-    biases.upcast(bias, gates_.dt_bias.dtype);
+      logits.biases.fetch(gates_.dt_bias.data, gates_.dt_bias.dtype,
+                          head_ * params_.head_dim + channel);
+    return logits;
+  }
+
+  template <int kRun>
+  DEVICE void of_channels(float (&log_decays)[kRun], const ChannelLogits<kRun> &logits,
+                          bool present) const {
+    float biases[kRun];
+    logits.a.upcast(log_decays, gates_.a_dtype);
+    logits.biases.upcast(biases, gates_.dt_bias.dtype);
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      log_decays[i] = present ? log_decay(log_decays[i] + bias[i]) : 0;
+      log_decays[i] += biases[i];
+    to_log_decays(log_decays);
+    map_values(log_decays, [&](float value) { return present ? value : 0; });
   }
 
 private:
-  DEVICE float read(const RowParams &rows, int dtype, int token) const {
-    return load_float(row_address(rows, token, head_), dtype, 0);
+  DEVICE float rate() const {
+    const float given = a_log_.upcast(gates_.a_log.dtype);
+    return gates_.has_rates ? -given : ptx::exp2(kLog2E * given);
   }
 
-  DEVICE float log_decay(float a) const {
-    return kLog2E * (gates_.a_log.data == nullptr ? a
-                     : gates_.floor != 0          ? gates_.floor * sigmoid(rate_ * a)
-                                                  : -rate_ * softplus(a));
+  template <int kCount>
+  DEVICE void to_log_decays(float (&values)[kCount]) const {
+    const float own = rate();
+    if (gates_.a_log.data == nullptr)
+      map_values(values, [](float a) { return kLog2E * a; });
+    else if (gates_.floor != 0)
+      map_values(values, [&](float a) { return kLog2E * gates_.floor * sigmoid(own * a); });
+    else
+      map_values(values, [&](float a) { return -kLog2E * own * softplus(a); });
   }
 
   const LinearParams &params_;
   const GateParams &gates_;
   int head_;
-  float bias_;
-  float rate_;
+  Number a_log_, bias_, skip_;
 };

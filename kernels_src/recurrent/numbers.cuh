@@ -3,6 +3,8 @@
 #pragma once
 
 #include "common/formats.cuh"
+#include "common/warp.cuh"
+#include "ptx/streaming.cuh"
 #include "recurrent/params.h"
 
 template <int kWords>
@@ -48,6 +50,22 @@ struct Run {
   }
 };
 
+// One number's bits. It is read as two halves, which takes no branch. A null array has zeros.
+struct Number {
+  u32 low = 0, high = 0;
+
+  DEVICE void fetch(const void *array, int dtype, int index) {
+    const bool is_wide = dtype == CUBINET_FP32;
+    const u16 *halves = static_cast<const u16 *>(array) + (i64(index) << int(is_wide));
+    ptx::load_ahead(low, halves, array != nullptr && is_wide);
+    ptx::load_ahead(high, halves + int(is_wide), array != nullptr);
+  }
+
+  DEVICE float upcast(int dtype) const {
+    return dtype == CUBINET_FP16 ? format::fp16::first(high) : __uint_as_float(high << 16 | low);
+  }
+};
+
 // Makes the choice once, for a function that gets the type as a constant.
 template <class Function>
 DEVICE void with_dtype(int dtype, Function function) {
@@ -81,6 +99,20 @@ DEVICE void store_run(char *array, int dtype, i64 index, const float (&values)[k
   *reinterpret_cast<Words<kRun / 2> *>(array + 2 * index) = pairs;
 }
 
+// Quad i gets the sum of item i over all quads. In each round, lanes trade half of what they have.
+DEVICE float sum_over_quads(float (&items)[8]) {
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2) {
+    const bool is_upper = (quad_index() & half) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (i < half)
+        items[i] = (is_upper ? items[i + half] : items[i]) +
+                   from_partner(is_upper ? items[i] : items[i + half], 4 * half);
+  }
+  return items[0];
+}
+
 // A thread's part of a state: kRows rows, kRowStep apart, each with kRuns runs, kRunStep apart.
 // What lies beyond the state's rows or columns is zero.
 template <int kRows, int kRowStep, int kRuns, int kRunStep, int kRun>
@@ -112,9 +144,9 @@ struct StateTile {
       values[i / (kRuns * kRun)][i / kRun % kRuns][i % kRun] = value;
   }
 
-  // A null state is all zeros.
-  DEVICE void load(const char *state, const StateLayout &layout, Place place) {
-    fill(0);
+  // A null state has `absent` everywhere.
+  DEVICE void load(const char *state, const StateLayout &layout, Place place, float absent = 0) {
+    fill(state != nullptr ? 0 : absent);
     if (state != nullptr && layout.has_vectors)
       with_dtype(layout.dtype, [&](int dtype) INLINED {
         Run<kRun> runs[kRows][kRuns];

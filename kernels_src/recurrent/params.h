@@ -9,7 +9,9 @@ enum {
   MOST_STEPPED_TOKENS = 8, /* longer requests are cut into chunks */
   STEP_ROWS = 8,           /* of a state, in a warp of the step kernel */
   LINK_ROWS = 8,
-  CONV_RUN = 32, /* tokens of a thread */
+  FUSED_TOKENS = 32,     /* in a chunk of a fused kernel */
+  FUSED_GROUP_ROWS = 64, /* of a state, in one of its two warpgroups */
+  CONV_RUN = 32,         /* tokens of a thread */
   MOST_CONV_WIDTH = 4
 };
 
@@ -21,6 +23,9 @@ DECLARE_ROLE(Prepare, PREPARE_ROLE);
 
 #define SCAN_ROLE(X) X(dtype, DTYPE) X(channel_decay, RANGE) X(head_dim, RANGE) X(rows, NUMBER)
 DECLARE_ROLE(Scan, SCAN_ROLE);
+
+#define FUSED_ROLE(X) X(dtype, DTYPE) X(channel_decay, RANGE) X(head_dim, RANGE)
+DECLARE_ROLE(Fused, FUSED_ROLE);
 
 #define CONV_ROLE(X) X(dtype, DTYPE)
 DECLARE_ROLE(Conv, CONV_ROLE);
@@ -124,6 +129,10 @@ typedef struct LinearParams {
   Divisor heads_per_key;
   int head_dim;
   int head_dim_v;
+  Divisor step_slices; /* blocks of a head, in the step kernel */
+  Divisor all_heads;
+  int fused_rows; /* of a block, in a fused kernel */
+  int unused;
   int is_delta_rule;
   int has_channel_decay;
   int normalises;
@@ -146,6 +155,6 @@ typedef struct ConvParams {
   int has_vectors; /* four taps, with weights and bias aligned to 16 bytes */
 } ConvParams;
 
-KERNEL_STATIC_ASSERT(sizeof(LinearParams) == 504 && sizeof(ConvParams) == 264 &&
+KERNEL_STATIC_ASSERT(sizeof(LinearParams) == 536 && sizeof(ConvParams) == 264 &&
                          sizeof(ChunkRecord) % 16 == 0,
                      "host and device must agree on the layout");

@@ -1,21 +1,17 @@
-// The part of linear attention that does not need the state, for all chunks side by side. With
-// X = V - diag(key_factors) K S^T, the record of a chunk gives the scan kernel
-//
-//   out = diag(query_factors) Q S^T + to_output X,   S = S decay + (to_update X)^T K.
-//
-// Where a head has one decay, K and Q are the inputs themselves: all factors stay out of them, so a
-// key that repeats is never rounded in different ways, which would build up in the state.
+// Solves the systems of all chunks side by side (solve.cuh), and leaves their records for the scan
+// kernel.
 //
 // A warp has one chunk: of two heads that share their keys, or of one with a decay for each
 // channel. It forms K K^T and Q K^T by MMAs and leaves them in its own shared memory. Then lane j
-// of a half warp solves for column j of a head's matrices, by forward substitution in fp32. A lane
+// of a half warp solves for column j of a head's matrices. A lane
 // loads eight adjacent channels as the k of two MMAs, which may be in any order that both operands
 // share.
 //
 // A variant defines FORMAT and CHANNEL_DECAY.
 #include "common/kernel.cuh"
+#include "ptx/prefetch.cuh"
 #include "recurrent/chunks.cuh"
-#include "recurrent/gates.cuh"
+#include "recurrent/solve.cuh"
 
 using Format = format::FORMAT;
 
@@ -25,11 +21,10 @@ constexpr int kRegisters = kChannelDecay ? 255 : 128;
 static_assert(kTokens == 16, "a chunk is the m of an MMA");
 
 struct alignas(16) WarpShared {
-  float keys[kTokens][kTokens];    // K K^T
-  float queries[kTokens][kTokens]; // Q K^T
+  Products<kTokens> keys, queries;
   float key_squares[kTokens];
   float query_squares[kTokens];
-  float4 tokens[2][kTokens]; // of each head: strength, key factor, query factor and log of decay
+  float4 tokens[2][kTokens]; // of each head
 };
 
 KERNEL_TRAITS(.op = "linear_attention", .role = "prepare", .backend = PORTABLE_BACKEND,
@@ -95,12 +90,12 @@ struct PlainProducts {
 
   DEVICE void publish(WarpShared &shared) const {
     for_cells(keys, [&](int row, int column, float value) {
-      shared.keys[row][column] = value;
+      shared.keys.at(row, column) = value;
       if (row == column)
         shared.key_squares[row] = value;
     });
     for_cells(queries,
-              [&](int row, int column, float value) { shared.queries[row][column] = value; });
+              [&](int row, int column, float value) { shared.queries.at(row, column) = value; });
     for_cells(squares, [&](int row, int column, float value) {
       if (row == column)
         shared.query_squares[row] = value;
@@ -150,20 +145,47 @@ DEVICE void multiply(Product &product, const SplitRows &left, const SplitRows &r
   multiply(product, left.rounded, right.rounded);
 }
 
-// The decay from token j to a later token i is split at a point between the two, so that no factor
-// exceeds 1, however strong the decay. At level h, that point is the middle of each group of 2h
-// tokens, and the level serves the pairs that lie on both its sides. Meanwhile `since` and `until`
-// grow from a token's own group to the whole chunk.
+// Of 16 tokens by eight channels of the lane.
+struct Decays {
+  Values since, until; // from the chunk's start through the token, and after it to the end
+};
+
+// Of the cells below the diagonal.
 struct DecayedProducts {
   Product keys = {}, queries = {};
-  Values since, until;
 
-  DEVICE void add(const Rows &query, const Rows &key, const Values &log_decays) {
+  // Where no channel decays much, the decay from token j to a later token i is since(i) / since(j).
+  DEVICE void add_mild(const SplitRows &decayed_query, const SplitRows &decayed_key,
+                       const Rows &key, const Values &since) {
+    Values inverses;
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      inverses[i / 8][i % 8] = ptx::reciprocal(since[i / 8][i % 8]);
+    const SplitRows grown_key(key, inverses);
+    multiply(keys, decayed_key, grown_key);
+    multiply(queries, decayed_query, grown_key);
+  }
+
+  // Otherwise it is split at a point between the two, so that no factor exceeds 1. At level h, that
+  // point is the middle of each group of 2h tokens, and the level serves the pairs that lie on both
+  // its sides.
+  DEVICE void add_strong(const Rows &query, const Rows &key, const Values &log_decays) {
+    climb(log_decays, [&](const Values &factors, int half) {
+      const SplitRows scaled_key(key, factors);
+      add_level(keys, scaled_key, scaled_key, half);
+      add_level(queries, SplitRows(query, factors), scaled_key, half);
+    });
+  }
+
+  // The decays grow from a token's own group to the whole chunk.
+  template <class AtLevel>
+  static DEVICE Decays climb(const Values &log_decays, AtLevel at_level) {
+    Decays own;
     Values whole;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      whole[i / 8][i % 8] = since[i / 8][i % 8] = ptx::exp2(log_decays[i / 8][i % 8]);
-      until[i / 8][i % 8] = 1;
+      whole[i / 8][i % 8] = own.since[i / 8][i % 8] = ptx::exp2(log_decays[i / 8][i % 8]);
+      own.until[i / 8][i % 8] = 1;
     }
 #pragma unroll
     for (int half = 1; half < kTokens; half *= 2) {
@@ -173,15 +195,16 @@ struct DecayedProducts {
         const int side = i / 8, c = i % 8;
         const bool is_later = ((quad_index() + 8 * side) & half) != 0;
         const float other = half < 8 ? from_partner(whole[side][c], 4 * half) : whole[1 - side][c];
-        factors[side][c] = is_later ? since[side][c] : until[side][c];
-        since[side][c] *= is_later ? other : 1;
-        until[side][c] *= is_later ? 1 : other;
+        factors[side][c] = is_later ? own.since[side][c] : own.until[side][c];
+        if (is_later)
+          own.since[side][c] *= other;
+        else
+          own.until[side][c] *= other;
         whole[side][c] *= half < 8 ? other : 1;
       }
-      const SplitRows scaled_key(key, factors);
-      add_level(keys, scaled_key, scaled_key, half);
-      add_level(queries, SplitRows(query, factors), scaled_key, half);
+      at_level(factors, half);
     }
+    return own;
   }
 
   static DEVICE void add_level(Product &sums, const SplitRows &left, const SplitRows &right,
@@ -197,10 +220,10 @@ struct DecayedProducts {
 
   // Over the plain products, whose diagonal stays.
   DEVICE void publish(WarpShared &shared) const {
-    for_cells(keys, [&](int row, int column, float value) { shared.keys[row][column] = value; });
+    for_cells(keys, [&](int row, int column, float value) { shared.keys.at(row, column) = value; });
     for_cells(queries, [&](int row, int column, float value) {
       if (row != column)
-        shared.queries[row][column] = value;
+        shared.queries.at(row, column) = value;
     });
   }
 };
@@ -208,97 +231,115 @@ struct DecayedProducts {
 DEVICE void write_tile(const LinearParams &params, char *record, int tile, const Rows &rows,
                        int channel) {
 #pragma unroll
-  for (int side = 0; side < 2; ++side)
+  for (int side = 0; side < 2 && channel < params.head_dim; ++side)
     reinterpret_cast<Words<4> *>(
         record +
         tile_offset(params, tile))[((quad_index() + 8 * side) * params.head_dim + channel) / 8] =
         rows[side];
 }
 
-DEVICE void form_decayed_products(WarpShared &shared, const LinearParams &params,
-                                  const Chunk &chunk, const Gates &gates, char *record) {
-  DecayedProducts decayed;
-  NOT_UNROLLED
-  for (int first = 0; first < params.head_dim; first += kRoundChannels) {
-    const int channel = first + 8 * lane_in_quad();
-    const bool is_inside = channel < params.head_dim;
-    Rows query, key;
-    Values log_decays;
-    chunk.load(query, params.q, channel, params.head_dim);
-    chunk.load(key, params.k, channel, params.head_dim);
+struct RoundLogits {
+  Gates::ChannelLogits<8> sides[2];
+
+  DEVICE RoundLogits(const LinearParams &params, const Chunk &chunk, const Gates &gates,
+                     int channel) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int row = quad_index() + 8 * side;
-      gates.of_channels(log_decays[side], chunk.token(row), channel, is_inside && chunk.has(row));
+      sides[side] = gates.fetch_channels<8>(chunk.token(row), channel,
+                                            channel < params.head_dim && chunk.has(row));
     }
-    // From the sum, since the errors of a product would build up over a long request.
-    float log_decay = 0;
+  }
+};
+
+// The later rounds then wait only for L2.
+DEVICE void prefetch_rows(const LinearParams &params, const Chunk &chunk, const Gates &gates) {
+  const int row = lane_index() / 2, token = chunk.token(row);
+  for (int channel = lane_index() % 2 * 32; channel < params.head_dim && chunk.has(row);
+       channel += 64) {
+    ptx::prefetch_line(row_address(params.q, token, chunk.key_head) + sizeof(u16) * channel);
+    ptx::prefetch_line(row_address(params.k, token, chunk.key_head) + sizeof(u16) * channel);
+    ptx::prefetch_line(gates.address_of(token, channel));
+  }
+}
+
+// Quad c gets the sum of channel c over the chunk.
+DEVICE float sum_over_tokens(const Values &values) {
+  float sums[8];
 #pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      const float sum = sum_over_lanes(log_decays[0][c] + log_decays[1][c], 4, kWarpLanes);
-      log_decay = c == quad_index() ? sum : log_decay;
-    }
-    decayed.add(query, key, log_decays);
-    if (!is_inside)
-      continue;
-    reinterpret_cast<float *>(record + sizeof(ChunkRecord))[channel + quad_index()] =
-        ptx::exp2(log_decay);
-    const SplitRows queries(query, decayed.since);
-    write_tile(params, record, TILE_QUERIES, queries.rounded, channel);
-    write_tile(params, record, TILE_QUERIES_REST, queries.rest, channel);
-    write_tile(params, record, TILE_KEYS, SplitRows(key, decayed.since).rounded, channel);
-    const SplitRows update(key, decayed.until);
+  for (int c = 0; c < 8; ++c)
+    sums[c] = values[0][c] + values[1][c];
+  return sum_over_quads(sums);
+}
+
+DEVICE void form_decayed_products(WarpShared &shared, const LinearParams &params,
+                                  const Chunk &chunk, const Gates &gates, char *record) {
+  // In bits. The rest of a decayed key, and a grown one, must stay far inside the format's range.
+  constexpr float kMildest = Format::kDtype == CUBINET_BF16 ? -80 : -2;
+  PlainProducts plain;
+  DecayedProducts decayed;
+  RoundLogits logits(params, chunk, gates, 8 * lane_in_quad());
+  prefetch_rows(params, chunk, gates);
+  NOT_UNROLLED
+  for (int first = 0; first < params.head_dim; first += kRoundChannels) {
+    const int channel = first + 8 * lane_in_quad();
+    Rows query, key;
+    chunk.load(query, params.q, channel, params.head_dim);
+    chunk.load(key, params.k, channel, params.head_dim);
+    Values log_decays;
+#pragma unroll
+    for (int side = 0; side < 2; ++side)
+      gates.of_channels(log_decays[side], logits.sides[side],
+                        channel < params.head_dim && chunk.has(quad_index() + 8 * side));
+    plain.add(query, key);
+    // From the sum, since the errors of a product would build up over a long request.
+    const float log_decay = sum_over_tokens(log_decays);
+    if (channel < params.head_dim)
+      reinterpret_cast<float *>(record + sizeof(ChunkRecord))[channel + quad_index()] =
+          ptx::exp2(log_decay);
+    const bool is_mild = ptx::ballot(!(log_decay >= kMildest)) == 0;
+    if (!is_mild)
+      decayed.add_strong(query, key, log_decays);
+    const Decays decays = DecayedProducts::climb(log_decays, [](const Values &, int) {});
+    logits = RoundLogits(params, chunk, gates, channel + kRoundChannels);
+    ptx::sync_warp(); // or the loads would sink to the next round
+    const SplitRows update(key, decays.until);
     write_tile(params, record, TILE_UPDATE, update.rounded, channel);
     write_tile(params, record, TILE_UPDATE_REST, update.rest, channel);
+    const SplitRows queries(query, decays.since), keys(key, decays.since);
+    write_tile(params, record, TILE_QUERIES, queries.rounded, channel);
+    write_tile(params, record, TILE_QUERIES_REST, queries.rest, channel);
+    write_tile(params, record, TILE_KEYS, keys.rounded, channel);
+    if (is_mild)
+      decayed.add_mild(queries, keys, key, decays.since);
   }
+  plain.publish(shared);
   decayed.publish(shared);
 }
 
 DEVICE void write_column(u16 (&matrix)[2][kTokens * kTokens], int column,
-                         const float (&values)[kTokens], float factor) {
+                         const float (&values)[kTokens]) {
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    Words<4> rounded, rest;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 8 * side + 2 * i;
-      const SplitPair split = split_pair<Format>(values[row] * factor, values[row + 1] * factor);
-      rounded.of[i] = split.rounded;
-      rest.of[i] = split.rest;
-    }
-    reinterpret_cast<Words<4> *>(matrix[0])[side * kTokens + column] = rounded;
-    reinterpret_cast<Words<4> *>(matrix[1])[side * kTokens + column] = rest;
-  }
+  for (int side = 0; side < 2; ++side)
+    store_split<Format>(reinterpret_cast<uint4 *>(matrix[0])[side * kTokens + column],
+                        reinterpret_cast<uint4 *>(matrix[1])[side * kTokens + column], values,
+                        8 * side);
 }
 
-// A head's one decay can be left out of the system and put back afterwards: it is a similarity
-// transform. Sums of its logarithms start at the column's token, so none cancels.
-DEVICE void solve_column(const WarpShared &shared, const float4 (&tokens)[kTokens], int column,
-                         bool is_delta_rule, float skip, ChunkRecord &record) {
-  float updates[kTokens], outputs[kTokens], log_to_here = 0, log_since = 0;
-#pragma unroll
-  for (int row = 0; row < kTokens; ++row) {
-    const auto [strength, key_factor, query_factor, log_decay] = tokens[row];
-    float known = 0, output = 0;
-#pragma unroll
-    for (int earlier = 0; earlier < row; ++earlier) {
-      known = fmaf(shared.keys[row][earlier], updates[earlier], known);
-      output = fmaf(shared.queries[row][earlier], updates[earlier], output);
-    }
-    const float unit = row == column ? 1 : 0;
-    updates[row] = strength * key_factor * (unit - (is_delta_rule ? key_factor * known : 0));
-    log_to_here += row <= column ? log_decay : 0;
-    log_since += row > column ? log_decay : 0;
-    output = fmaf(shared.queries[row][row], updates[row], output);
-    outputs[row] = fmaf(output * query_factor, ptx::exp2(log_since), unit * skip);
-  }
-  const float from_start = ptx::exp2(log_to_here);
-  write_column(record.to_output, column, outputs, 1);
-  write_column(record.to_update, column, updates, ptx::exp2(log_since));
-  record.key_factors[column] = from_start * tokens[column].y;
-  record.query_factors[column] = from_start * tokens[column].z;
-  if (column == kTokens - 1)
-    record.decay = from_start;
+DEVICE void write_record(ChunkRecord &record, const WarpShared &shared,
+                         const float4 (&tokens)[kTokens], int index, bool is_delta_rule,
+                         float skip) {
+  Column<kTokens> column;
+  if (is_delta_rule)
+    column.solve<true>(shared.keys, shared.queries, tokens, index, skip);
+  else
+    column.solve<false>(shared.keys, shared.queries, tokens, index, skip);
+  write_column(record.to_output, index, column.to_output);
+  write_column(record.to_update, index, column.to_update);
+  record.key_factors[index] = column.from_start * tokens[index].y;
+  record.query_factors[index] = column.from_start * tokens[index].z;
+  if (index == kTokens - 1)
+    record.decay = column.from_start;
 }
 
 KERNEL_ENTRY(LinearParams, kRegisters) {
@@ -316,17 +357,17 @@ KERNEL_ENTRY(LinearParams, kRegisters) {
   char *const record = record_of(params, head, number);
 
   const Gates gates(params, head);
-  const Gates::OfToken own =
-      chunk.has(column) ? gates.of_token(chunk.token(column)) : Gates::OfToken{0, 0};
-  form_plain_products(shared, params, chunk);
+  const Gates::Logits logits = gates.fetch(chunk.token(column), chunk.has(column));
   if (kChannelDecay)
     form_decayed_products(shared, params, chunk, gates, record);
+  else
+    form_plain_products(shared, params, chunk);
   ptx::sync_warp();
-  shared.tokens[half][column] = {own.strength, norm_factor(params, shared.key_squares[column]),
-                                 params.scale * norm_factor(params, shared.query_squares[column]),
-                                 own.log_decay};
+  shared.tokens[half][column] =
+      factors_of_token(params, gates.of_token(logits, chunk.has(column)),
+                       shared.key_squares[column], shared.query_squares[column]);
   ptx::sync_warp();
   if (half < kHeads && member < group)
-    solve_column(shared, shared.tokens[half], column, params.is_delta_rule,
-                 number_or_zero(params.gates.d, head), *reinterpret_cast<ChunkRecord *>(record));
+    write_record(*reinterpret_cast<ChunkRecord *>(record), shared, shared.tokens[half], column,
+                 kChannelDecay || params.is_delta_rule, gates.skip());
 }

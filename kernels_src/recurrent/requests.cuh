@@ -60,6 +60,16 @@ struct Request {
     return number * batch.save_interval.value == since ? save(batch, int(number)) : nullptr;
   }
 
+  // The tokens from `done` to the next save, or `most` if that is less.
+  DEVICE int tokens_to_save(const BatchParams &batch, int done, int most) const {
+    if (batch.save_count == 0 || first_save == 0)
+      return most;
+    const int since = done - first_save;
+    const u32 number = since < 0 ? 0 : divide(since, batch.save_interval) + 1;
+    const i64 ahead = i64(number) * batch.save_interval.value - since;
+    return number < u32(batch.save_count) ? int(min(i64(most), ahead)) : most;
+  }
+
   // The token that `token` follows; below 0 for the starting state.
   DEVICE int parent_of(const BatchParams &batch, int token) const {
     if (batch.parents == nullptr || u32(token) >= u32(batch.save_count))

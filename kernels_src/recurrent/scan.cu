@@ -1,4 +1,4 @@
-// Carries a state through a request's chunks, and writes the outputs. prepare.cu has the formulas.
+// Carries a state through a request's chunks, and writes the outputs. solve.cuh has the formulas.
 //
 // The rows of a state are independent. A warp keeps 16 of them as MMA accumulators in fp32, and a
 // block has WARPS such of one head. Shared memory is a ring of stages, each with a chunk's record
@@ -14,6 +14,7 @@
 // A variant defines FORMAT, CHANNEL_DECAY, HEAD_DIM and WARPS.
 #include "common/kernel.cuh"
 #include "recurrent/chunks.cuh"
+#include "recurrent/slabs.cuh"
 
 using Format = format::FORMAT;
 
@@ -163,12 +164,8 @@ DEVICE SharedAddress slab_of(const u16 (&tile)[kTokens][kPitch], int channel, bo
   return ptx::shared_address(&tile[place.row][channel + 8 * place.chunk]);
 }
 
-// Rows of the state by tokens, as the accumulators of two MMAs, and as their A operand.
-using Slab = float[2][4];
-using Operand = u32[4];
-
 // sums += left matrix^T, for a matrix of the record.
-DEVICE void multiply(Slab &sums, const Operand &left, const u16 (&matrix)[2][kTokens * kTokens]) {
+DEVICE void multiply(Slab sums, const Operand &left, const u16 (&matrix)[2][kTokens * kTokens]) {
 #pragma unroll
   for (const auto &part : matrix) {
     Operand right;
@@ -178,13 +175,8 @@ DEVICE void multiply(Slab &sums, const Operand &left, const u16 (&matrix)[2][kTo
   }
 }
 
-// Of the two tokens that the lane has in fragment f.
-DEVICE float2 factors_of(const float *factors, int f) {
-  return reinterpret_cast<const float2 *>(factors)[4 * f + lane_in_quad()];
-}
-
 // known = S K^T, and output = S Q^T.
-DEVICE void read_state(Slab &known, Slab &output, const State &state, const Stage &stage,
+DEVICE void read_state(Slab known, Slab output, const State &state, const Stage &stage,
                        bool needs_known, bool needs_output) {
 #pragma unroll
   for (int f = 0; f < kFragments; f += 2) {
@@ -195,7 +187,7 @@ DEVICE void read_state(Slab &known, Slab &output, const State &state, const Stag
 #pragma unroll
     for (int which = TILE_QUERIES; which <= (kChannelDecay ? TILE_QUERIES_REST : TILE_KEYS);
          ++which) {
-      Slab &sums = which == TILE_KEYS ? known : output;
+      Slab sums = which == TILE_KEYS ? known : output;
       if (which == TILE_KEYS ? needs_known : needs_output) {
         ptx::ldmatrix(tile, slab_of(stage.tiles[which], 8 * f, false));
         Format::mma(sums[0], rows, {tile[0], tile[1]});
@@ -205,38 +197,19 @@ DEVICE void read_state(Slab &known, Slab &output, const State &state, const Stag
   }
 }
 
-// X^T, from V^T.
-DEVICE void subtract_known(Operand &values, const Slab &known, const ChunkRecord &record) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 factors = factors_of(record.key_factors, i / 2);
-    const int first = i % 2 * 2;
-    values[i] = Format::pack(fmaf(-factors.x, known[i / 2][first], Format::first(values[i])),
-                             fmaf(-factors.y, known[i / 2][first + 1], Format::second(values[i])));
-  }
-}
-
-DEVICE void finish_output(Slab &output, const Operand &values, const ChunkRecord &record) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float2 factors = factors_of(record.query_factors, i / 4);
-    output[i / 4][i % 4] *= i % 2 == 0 ? factors.x : factors.y;
-  }
-  multiply(output, values, record.to_output);
-}
-
-// After the transposes, a lane has four adjacent channels of two tokens.
-DEVICE void write_output(const Slab &output, const LinearParams &params, const Task &task,
-                         int chunk, int warp) {
-  const int channel = task.first_row + 16 * warp + traded_channel(0);
-  const int position = task.request.position_of(chunk) + quad_index();
-  char *target = params.out.data + task.head * params.out.head_stride + sizeof(u16) * channel +
-                 (task.request.first_token + position) * params.out.token_stride;
+// Of the slab's tokens, the call has those from `begin` to `end`. After the transposes, a lane has
+// four adjacent channels of two tokens.
+DEVICE void write_output(Slab output, const LinearParams &params, int head, int first_row,
+                         int first_token, int begin, int end) {
+  const int channel = first_row + traded_channel(0);
+  char *target = params.out.data + head * params.out.head_stride + sizeof(u16) * channel +
+                 (first_token + quad_index()) * params.out.token_stride;
 #pragma unroll
   for (int f = 0; f < 2; ++f, target += 8 * params.out.token_stride) {
     const uint2 cell = trade(ptx::movmatrix(Format::pack(output[f][0], output[f][1])),
                              ptx::movmatrix(Format::pack(output[f][2], output[f][3])));
-    if (task.request.has_token(position + 8 * f) && channel < params.head_dim_v)
+    const int token = quad_index() + 8 * f;
+    if (token >= begin && token < end && channel < params.head_dim_v)
       *reinterpret_cast<uint2 *>(target) = cell;
   }
 }
@@ -248,20 +221,13 @@ DEVICE void multiply_add(State &state, int fragment, const Operand &updates, u32
   upper[0] = sums[0], upper[1] = sums[1], lower[0] = sums[2], lower[1] = sums[3];
 }
 
-// Under the delta rule, the updates of a key that repeats cancel each other. So they keep twice the
-// digits, and so do decayed keys.
+// Decayed keys keep twice the digits, as the updates do.
 template <bool kIsDeltaRule>
 DEVICE void update_state(State &state, const Operand &values, const Stage &stage) {
-  Slab updates = {};
+  float updates[2][4] = {};
   multiply(updates, values, stage.record.to_update);
   Operand rounded, rest;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int first = i % 2 * 2;
-    const SplitPair split = split_pair<Format>(updates[i / 2][first], updates[i / 2][first + 1]);
-    rounded[i] = split.rounded;
-    rest[i] = split.rest;
-  }
+  split_updates<Format>(rounded, rest, updates);
   const auto add = [&](int f, const Operand &left, const Operand &keys) {
     multiply_add(state, f, left, keys[0], keys[1]);
     multiply_add(state, f + 1, left, keys[2], keys[3]);
@@ -292,15 +258,18 @@ DEVICE void take_chunks(State &state, Feed &feed, const LinearParams &params, co
   NOT_UNROLLED
   for (; chunk < end; ++chunk) {
     const Stage &stage = feed.next();
-    Slab known = {}, output = {};
+    float known[2][4] = {}, output[2][4] = {};
     Operand values;
     ptx::ldmatrix_trans(values, slab_of(stage.values, 16 * warp, false));
     read_state(known, output, state, stage, kIsDeltaRule, kHasOutput);
     if (kIsDeltaRule)
-      subtract_known(values, known, stage.record);
+      subtract_known<Format>(values, known, stage.record.key_factors);
     if (kHasOutput) {
-      finish_output(output, values, stage.record);
-      write_output(output, params, task, chunk, warp);
+      const int position = task.request.position_of(chunk);
+      scale_output(output, stage.record.query_factors);
+      multiply(output, values, stage.record.to_output);
+      write_output(output, params, task.head, task.first_row + 16 * warp,
+                   task.request.first_token + position, -position, task.request.length - position);
     }
     update_state<kIsDeltaRule>(state, values, stage);
   }
@@ -308,14 +277,9 @@ DEVICE void take_chunks(State &state, Feed &feed, const LinearParams &params, co
 
 // The chunk before which the state may next have to be stored.
 DEVICE int next_stop(const BatchParams &batch, const Task &task, int chunk) {
-  const ChunkedRequest &request = task.request;
-  if (batch.save_count == 0 || request.first_save == 0 || task.is_summary)
-    return task.end_chunk;
-  const int done = request.position_of(chunk), since = done - request.first_save;
-  const u32 number = since < 0 ? 0 : divide(since, batch.save_interval) + 1;
-  const i64 ahead = i64(number) * batch.save_interval.value - since;
-  return number < u32(batch.save_count) ? int(min(i64(task.end_chunk), chunk + ahead / kTokens))
-                                        : task.end_chunk;
+  const int left = (task.end_chunk - chunk) * kTokens, done = task.request.position_of(chunk);
+  return chunk +
+         (task.is_summary ? left : task.request.tokens_to_save(batch, done, left)) / kTokens;
 }
 
 // A state in a slot, or at a border.

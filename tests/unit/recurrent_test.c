@@ -68,13 +68,14 @@ TEST(decode_is_one_launch_without_a_workspace) {
 }
 
 TEST(only_a_long_request_with_few_heads_is_cut_into_spans) {
+  const int whole = served_device().sm == 90 ? 1 : 2; /* Hopper has one kernel for both jobs */
   cubinet_linear_attention_args args = usual_linear(32, 1024);
-  assert_int_equal(plan_of(&args).launch_count, 2);
+  assert_int_equal(plan_of(&args).launch_count, whole);
   args = usual_linear(1, 32768);
   args.heads = args.key_heads = 4;
   assert_int_equal(plan_of(&args).launch_count, 4);
   args.flags = CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT;
-  assert_int_equal(plan_of(&args).launch_count, 2);
+  assert_int_equal(plan_of(&args).launch_count, whole);
 }
 
 TEST(a_queried_workspace_serves_smaller_batches) {

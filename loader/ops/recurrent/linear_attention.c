@@ -1,6 +1,6 @@
 /* The launches of linear attention. Short requests go token by token through the step kernel.
- * Longer ones are prepared in chunks and then scanned, in spans side by side if that fills the GPU.
- */
+ * Longer ones are prepared in chunks and then scanned, in spans side by side if that fills the GPU;
+ * or a fused kernel does both, if there is one and it is faster. */
 #include <string.h>
 
 #include "match.h"
@@ -9,7 +9,7 @@
 
 enum { MOST_SPANS = 16, FEWEST_SPAN_CHUNKS = 8 };
 
-/* In SM cycles. They are counted from the kernels' instructions, and were never measured. */
+/* In SM cycles, on an H100. */
 static const struct {
   float chunk_alone; /* a warp's dependent MMAs */
   float chunk_share; /* of an SM's tensor cores, for 16 rows of 128 key channels */
@@ -17,12 +17,18 @@ static const struct {
   float summary;     /* relative to a chunk with outputs */
   float link;        /* of one span */
   float launch;
-} cycles = {.chunk_alone = 850,
-            .chunk_share = 115,
-            .block_share = 130,
+  float prepare;        /* a chunk of one head */
+  float fused_chunk[2]; /* for a block of one warpgroup's rows, or of two */
+  float fused_start;
+} cycles = {.chunk_alone = 1250,
+            .chunk_share = 170,
+            .block_share = 400,
             .summary = 0.75F,
-            .link = 4500,
-            .launch = 3000};
+            .link = 16000,
+            .launch = 3000,
+            .prepare = 600,
+            .fused_chunk = {2300, 2800},
+            .fused_start = 10000};
 
 typedef struct Work {
   const Args *args;
@@ -121,9 +127,57 @@ static cubinet_status match_role(const Args *args, const Plan *plan, const char 
 static cubinet_status plan_steps(const Args *args, Plan *plan, LinearParams *params) {
   const KernelRow *row = NULL;
   TRY(match_role(args, plan, "step", &(StepRequest){args->dtype, args->head_dim}, &row));
-  add_launch(plan, row, params, args->states.batch, args->heads,
-             divide_up(args->head_dim_v, STEP_ROWS * row->threads / 32));
+  const int slices = divide_up(args->head_dim_v, STEP_ROWS * row->threads / 32);
+  const int64_t heads = (int64_t)args->states.batch * args->heads;
+  TRY(check_range("states.batch times heads", heads, 1, INT32_MAX / slices));
+  params->step_slices = divisor(slices);
+  add_launch(plan, row, params, (int)heads * slices, 1, 1);
   return CUBINET_OK;
+}
+
+static float fused_cycles(const Work *work, int groups) {
+  const Args *args = work->args;
+  const int64_t blocks = (int64_t)divide_up(args->states.tokens, args->states.max_q_len) *
+                         args->heads * divide_up(args->head_dim_v, groups * FUSED_GROUP_ROWS);
+  return (float)divide_up(blocks, work->sm_count) *
+         (cycles.fused_start +
+          (float)divide_up(args->states.max_q_len, FUSED_TOKENS) * cycles.fused_chunk[groups - 1]);
+}
+
+static int fused_groups(const Work *work) {
+  return fused_cycles(work, 2) < fused_cycles(work, 1) ? 2 : 1;
+}
+
+/* Null unless it beats `scan`. In a batch-invariant call, the batch has no say. */
+static const KernelRow *fused_kernel(const Args *args, const Plan *plan, const KernelRow *scan) {
+  const Work work = {args, plan->device->sm_count};
+  const FusedRequest request = {args->dtype, args->rule == CUBINET_RULE_KDA, args->head_dim};
+  const KernelRow *row =
+      find_kernel(&(KernelQuery){"linear_attention", "fused", &request}, plan->device);
+  const KernelRow *forced = args->kernel_name != NULL ? row_named(args->kernel_name) : NULL;
+  if (forced != NULL && strcmp(forced->group->role, "step") != 0)
+    return forced == row ? row : NULL;
+  const float apart =
+      scan_cost(scan, &work) + cycles.launch +
+      cycles.prepare * (float)chunk_count(args) * (float)args->heads / (float)work.sm_count;
+  const bool is_invariant = args->flags & CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT;
+  return is_invariant || fused_cycles(&work, fused_groups(&work)) < apart ? row : NULL;
+}
+
+static cubinet_status plan_fused(const Args *args, Plan *plan, const KernelRow *row,
+                                 LinearParams *params) {
+  const int64_t heads = (int64_t)args->states.batch * args->heads;
+  TRY(check_range("states.batch times heads", heads, 1, INT32_MAX));
+  params->fused_rows = FUSED_GROUP_ROWS * fused_groups(&(Work){args, plan->device->sm_count});
+  plan->main_launch = plan->launch_count;
+  add_launch(plan, row, params, (int)heads, 1, divide_up(args->head_dim_v, params->fused_rows));
+  return CUBINET_OK;
+}
+
+/* Two blocks on an SM take twice as long as one. */
+static void add_scan(Plan *plan, const KernelRow *row, LinearParams *params, int x, int y, int z) {
+  add_launch(plan, row, params, x, y, z);
+  plan->launches[plan->launch_count - 1].starts_late = true;
 }
 
 static cubinet_status plan_chunks(const Args *args, Plan *plan, Stored *stored) {
@@ -132,8 +186,11 @@ static cubinet_status plan_chunks(const Args *args, Plan *plan, Stored *stored) 
   const KernelRow *prepare = NULL, *scan = NULL, *link = NULL;
   TRY(match_role(args, plan, "prepare", &(PrepareRequest){args->dtype, is_kda}, &prepare));
   TRY(match_role(args, plan, "scan", &(ScanRequest){args->dtype, is_kda, args->head_dim}, &scan));
-  const int rows = PROPERTIES(Scan, scan)->rows.max, slices = divide_up(args->head_dim_v, rows);
   params->batch.lead = MOST_STEPPED_TOKENS;
+  const KernelRow *fused = fused_kernel(args, plan, scan);
+  if (fused != NULL)
+    return plan_fused(args, plan, fused, params);
+  const int rows = PROPERTIES(Scan, scan)->rows.max, slices = divide_up(args->head_dim_v, rows);
   params->record_bytes = record_bytes(args);
   params->chunk_count = chunk_count(args);
   params->spare_chunks = spare_chunks(args);
@@ -145,16 +202,16 @@ static cubinet_status plan_chunks(const Args *args, Plan *plan, Stored *stored) 
              args->key_heads, divide_up(args->heads / args->key_heads, is_kda ? 1 : 2));
   plan->main_launch = plan->launch_count;
   if (params->spans == 1) {
-    add_launch(plan, scan, params, batch, args->heads, slices);
+    add_scan(plan, scan, params, batch, args->heads, slices);
     return CUBINET_OK;
   }
   TRY(match_role(args, plan, "link", NULL, &link));
   stored->second = *params;
   stored->second.is_second_pass = true;
-  add_launch(plan, scan, params, batch + params->spans - 2, args->heads,
-             slices + divide_up(args->head_dim, rows));
+  add_scan(plan, scan, params, batch + params->spans - 2, args->heads,
+           slices + divide_up(args->head_dim, rows));
   add_launch(plan, link, params, args->head_dim_v / LINK_ROWS, args->heads, 1);
-  add_launch(plan, scan, &stored->second, params->spans - 1, args->heads, slices);
+  add_scan(plan, scan, &stored->second, params->spans - 1, args->heads, slices);
   return CUBINET_OK;
 }
 
@@ -197,6 +254,7 @@ static cubinet_status plan_linear_attention(void *resolved, Plan *plan) {
                      .out = row_strides(args->out_token_stride, args->out_head_stride, 2),
                      .state_head_stride = args->state_head_stride * dtype_bits(states->dtype) / 8,
                      .heads = args->heads,
+                     .all_heads = divisor(args->heads),
                      .heads_per_key = divisor(args->heads / args->key_heads),
                      .head_dim = args->head_dim,
                      .head_dim_v = args->head_dim_v,
@@ -249,8 +307,11 @@ static void describe(const void *resolved, const Plan *plan, Explanation *said) 
   phrase_add(&said->request, "%s, %d tokens of %d requests, %d heads of %d x %d", rules[args->rule],
              args->states.tokens, args->states.batch, args->heads, args->head_dim_v,
              args->head_dim);
-  if (has_chunks(args))
-    phrase_add(&said->reason, "chunks, in %d spans", ((const Stored *)plan->storage)->first.spans);
+  const LinearParams *params = &((const Stored *)plan->storage)->first;
+  if (params->fused_rows != 0)
+    phrase_add(&said->reason, "chunks, in blocks of %d rows", params->fused_rows);
+  else if (has_chunks(args))
+    phrase_add(&said->reason, "chunks, in %d spans", params->spans);
   else
     phrase_add(&said->reason, "token by token");
 }

@@ -139,6 +139,7 @@ def vllm_mamba_prefill(layer: Layer) -> Call:
             owners,
             out,
             initial_states=layer.pool[1:],
+            state_dtype=layer.pool.dtype,
             dt_softplus=True,
         )
         return out
@@ -171,6 +172,8 @@ PEERS: dict[tuple[str, bool], dict[str, Callable[[Layer], Call]]] = {
 def _time(peer: Callable[[Layer], Call], request: dict[str, Any], size: int) -> dict[str, Any]:
     """Peers write over their inputs, so each gets its own."""
     layers = [Layer(request) for _ in range(min(copies_for(size), 128))]
+    for layer in layers:  # or peers would plan again, on the host, while a graph is captured
+        layer.offsets = layers[0].offsets
     wanted = layers[0].expected()
 
     def error_of(out: Tensor) -> float:

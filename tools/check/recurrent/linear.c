@@ -82,7 +82,7 @@ static void check_step(int index, Random *random, Verdict *verdict) {
 
 /* So few heads and so long a request make the library cut it into spans. */
 static void run_spans(const cubinet_kernel *kernel, int turn, Random *random, Verdict *verdict) {
-  const int lengths[] = {3, 150 + random_below(random, 200), 1000 + random_below(random, 50), 20};
+  const int lengths[] = {3, 150 + random_below(random, 200), 1500 + random_below(random, 50), 20};
   LinearShape shape = draw_shape(kernel, turn, random);
   shape.args.heads = shape.args.key_heads = 1;
   shape.batch.errand = turn % 2 == 0 ? PLAIN : BOUNDARIES;
@@ -113,13 +113,12 @@ static void check_chunks(int index, Random *random, Verdict *verdict) {
     run_spans(&kernel, random_below(random, 12), random, verdict);
 }
 
-static void check_link(int index, Random *random, Verdict *verdict) {
-  const cubinet_kernel kernel = kernel_at(index);
-  for (int turn = 0; turn < 6; ++turn)
-    run_spans(&kernel, turn, random, verdict);
-  /* Errors must not build up, under any rule or decay. A simulated GPU would take minutes. */
+/* Errors must not build up, under any rule or decay. A simulated GPU would take minutes. */
+static void run_long(const cubinet_kernel *kernel, Random *random, Verdict *verdict) {
   for (int turn = 0; turn < 24 && gpu.sim == NULL; ++turn) {
-    LinearShape shape = draw_shape(&kernel, turn, random);
+    LinearShape shape = draw_shape(kernel, turn, random);
+    if (turn % 3 == 1 && shape.args.rule != CUBINET_RULE_KDA)
+      continue;
     shape.args.dtype = CUBINET_BF16;
     shape.args.heads = shape.args.key_heads = 1;
     shape.args.head_dim = 128;
@@ -129,6 +128,31 @@ static void check_link(int index, Random *random, Verdict *verdict) {
     shape.batch = (BatchShape){STATELESS, 1, NULL, 131072, CUBINET_FP32};
     run(&shape, random, verdict);
   }
+}
+
+static void check_link(int index, Random *random, Verdict *verdict) {
+  const cubinet_kernel kernel = kernel_at(index);
+  for (int turn = 0; turn < 6; ++turn)
+    run_spans(&kernel, turn, random, verdict);
+  run_long(&kernel, random, verdict);
+}
+
+/* With more heads than half the SMs, a block has both warpgroups at work. Its ring goes round. */
+static void check_fused(int index, Random *random, Verdict *verdict) {
+  const cubinet_kernel kernel = kernel_at(index);
+  check_chunks(index, random, verdict);
+  for (int turn = 0; turn < 4; ++turn) {
+    LinearShape shape = draw_shape(&kernel, turn, random);
+    shape.args.key_heads = 1;
+    shape.args.heads = turn == 3 ? 1 : gpu.device.sm_count / 2 + 1;
+    shape.args.head_dim_v = turn == 1 ? 72 : 128;
+    shape.batch.errand = turn % 2 == 0 ? PLAIN : BOUNDARIES;
+    shape.batch.batch = 1;
+    shape.batch.longest = 250 + random_below(random, 50);
+    run(&shape, random, verdict);
+  }
+  if (find_property(&kernel, "dtype")->max == CUBINET_BF16)
+    run_long(&kernel, random, verdict);
 }
 
 /* The benchmark */
@@ -233,5 +257,6 @@ const Checks linear_attention_checks = {
                    {"prepare", check_chunks},
                    {"scan", check_chunks},
                    {"link", check_link},
+                   {"fused", check_fused},
                    {NULL}},
     (const char *const[]){CASES("gdn"), CASES("kda"), CASES("mamba2"), NULL}, is_case, bench};

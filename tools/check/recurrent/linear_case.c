@@ -5,6 +5,7 @@
 #include "check/busy.h"
 #include "check/formats.h"
 #include "check/nonlinearity.h"
+#include "check/operator.h"
 
 typedef cubinet_linear_attention_args Args;
 
@@ -248,7 +249,7 @@ void queue_linear_case(const void *test, Verdict *verdict) {
 void run_linear_case(LinearCase *test, Verdict *verdict) {
   Args *args = &test->args;
   const cubinet_dtype stored = args->states.dtype;
-  const bool has_chunks = args->workspace_bytes != 0;
+  const bool has_chunks = strcmp(main_kernel(&test->plan).role, "step") != 0;
   const double of_state = stored == CUBINET_FP32 ? 1e-5 : row_tolerance(stored);
   const double of_tree = args->states.parents != NULL ? of_state : 0;
   const double of_chunks = has_chunks ? 2 * row_tolerance(args->dtype) : 0;

@@ -88,6 +88,8 @@ typedef struct OutputParams {
 } OutputParams;
 
 /* What the preparing kernel turns into the x of the main kernel. */
+enum { PERMUTE_THREAD_COLUMNS = 32 };
+
 typedef struct PrepareParams {
   MatrixParams x;
   const unsigned short *input_scales; /* [k], or null */

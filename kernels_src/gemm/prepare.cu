@@ -1,16 +1,24 @@
 // Writes x to the workspace as the main kernel needs it: in 16 bits, times its scales, and with its
 // columns in the order of the weights' and zeros where those are padded. A thread has eight columns
-// of one token.
+// of one token at a time. The main kernel may start early (PDL), but waits for this grid before it
+// reads x.
 //
-// There is no shared memory and no barrier. The main kernel may start early (PDL), but waits for
-// this grid before it reads x.
+// L1 serves scattered columns one a cycle. So in the variant that defines STAGED, a block copies a
+// token's row to shared memory, and takes them from there after a barrier.
 #include "common/fp4.cuh"
 #include "gemm/tiles.cuh"
 #include "ptx/memory.cuh"
 
+#ifdef STAGED
+#define ROLE "permute"
+#else
+#define ROLE "prepare"
+#define STAGED 0
+#endif
+
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = STAGED ? 1024 : 128;
 
 template <class T>
 DEVICE T item_at(const void *array, u64 index) {
@@ -32,23 +40,30 @@ DEVICE void read_nvfp4(float (&x)[8], const GemmParams &params, u32 token, u32 c
 template <class Format>
 DEVICE void read_columns(float (&x)[8], const GemmParams &params, const void *row, u32 chunk) {
   const int *order = params.packed.order;
-  if (order == nullptr && params.prepare.columns == params.k)
+  if (!STAGED && order == nullptr && params.prepare.columns == params.k)
     return format::unpack_chunk<Format>(x, item_at<uint4>(row, chunk));
 #pragma unroll
-  for (u32 i = 0; i < 8; ++i) {
+  for (u32 half = 0; half < 2; ++half) {
+    const u32 first = 8 * chunk + 4 * half;
+    const uint4 own = order != nullptr ? item_at<uint4>(order, first / 4)
+                                       : uint4{first, first + 1, first + 2, first + 3};
+    const u32 columns[] = {own.x, own.y, own.z, own.w};
     // The bound also keeps a buffer that is not what its tag says from leading outside x.
-    const u32 column = order != nullptr ? item_at<u32>(order, 8 * chunk + i) : 8 * chunk + i;
-    x[i] = column < u32(params.prepare.columns) ? Format::first(item_at<u16>(row, column)) : 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i)
+      x[4 * half + i] = columns[i] < u32(params.prepare.columns)
+                            ? Format::first(static_cast<const u16 *>(row)[columns[i]])
+                            : 0;
   }
 }
 
 template <class Format>
-DEVICE uint4 prepare_chunk(const GemmParams &params, u32 token, u32 chunk) {
+DEVICE uint4 prepare_chunk(const GemmParams &params, const void *row, u32 token, u32 chunk) {
   float x[8], scales[8];
-  if (params.prepare.nvfp4_scales != nullptr)
+  if (!STAGED && params.prepare.nvfp4_scales != nullptr)
     read_nvfp4(x, params, token, chunk);
   else
-    read_columns<Format>(x, params, params.prepare.x.data + token * params.prepare.x.stride, chunk);
+    read_columns<Format>(x, params, row, chunk);
   if (params.prepare.input_scales != nullptr) {
     read_columns<Format>(scales, params, params.prepare.input_scales, chunk);
 #pragma unroll
@@ -58,19 +73,44 @@ DEVICE uint4 prepare_chunk(const GemmParams &params, u32 token, u32 chunk) {
   return format::pack_chunk<Format>(x);
 }
 
+DEVICE const char *row_of(const GemmParams &params, u32 token) {
+  return params.prepare.x.data + token * params.prepare.x.stride;
+}
+
+DEVICE void write_chunk(const GemmParams &params, const void *row, u32 token, u32 chunk) {
+  reinterpret_cast<uint4 *>(u64(params.x.data))[u64(token) * params.prepare.chunks.value + chunk] =
+      params.out.dtype == CUBINET_FP16 ? prepare_chunk<format::fp16>(params, row, token, chunk)
+                                       : prepare_chunk<format::bf16>(params, row, token, chunk);
+}
+
+// The block has just the warps that the row needs.
+DEVICE void permute_row(const GemmParams &params, u32 token) {
+  const u32 columns = u32(params.prepare.columns);
+  const u32 threads = ((columns - 1) / (kWarpLanes * PERMUTE_THREAD_COLUMNS) + 1) * kWarpLanes;
+  auto *row = reinterpret_cast<uint4 *>(ptx::shared_memory());
+#pragma unroll
+  for (u32 i = 0, chunk = threadIdx.x; i < PERMUTE_THREAD_COLUMNS / 8; ++i, chunk += threads)
+    if (8 * chunk < columns)
+      row[chunk] = item_at<uint4>(row_of(params, token), chunk);
+  ptx::sync_block();
+#pragma unroll 2
+  for (u32 chunk = threadIdx.x; chunk < params.prepare.chunks.value; chunk += threads)
+    write_chunk(params, row, token, chunk);
+}
+
 } // namespace
 
-KERNEL_TRAITS(.op = "gemm", .role = "prepare", .backend = PORTABLE_BACKEND,
-              .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 8,
-              .is_dependent_launch = ptx::kHasDependentLaunch)
+KERNEL_TRAITS(.op = "gemm", .role = ROLE, .backend = PORTABLE_BACKEND,
+              .params_bytes = sizeof(GemmParams), .threads = kThreads,
+              .shared_bytes = STAGED * kThreads * PERMUTE_THREAD_COLUMNS * 2,
+              .blocks_per_sm = STAGED ? 1 : 8, .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(GemmParams, 48) {
   await_previous_kernel();
+  if (STAGED)
+    return permute_row(params, blockIdx.x);
   const u32 index = blockIdx.x * kThreads + threadIdx.x;
   const u32 token = divide(index, params.prepare.chunks);
-  const u32 chunk = index - token * params.prepare.chunks.value;
   if (token < u32(params.m))
-    reinterpret_cast<uint4 *>(u64(params.x.data))[index] =
-        params.out.dtype == CUBINET_FP16 ? prepare_chunk<format::fp16>(params, token, chunk)
-                                         : prepare_chunk<format::bf16>(params, token, chunk);
+    write_chunk(params, row_of(params, token), token, index - token * params.prepare.chunks.value);
 }

@@ -29,7 +29,9 @@ constexpr bool kDense = DENSE != 0;
     .group_size = {SMALL_GROUPS ? LEAST_GROUP : 0, SMALL_GROUPS ? LEAST_GROUP : K_BLOCK,           \
                    least_group},                                                                   \
     .row_alignment = {HAS_BYTE_ROWS(w, x) && (how) != METHOD_TILED ? 16 : 8, 16, 8},               \
-    .sides = {1, (w) == CUBINET_E4M3 && FP8_BLOCK % int(channels) != 0 ? 1 : 2},                   \
+    .sides = {1, ((w) == CUBINET_E4M3 && FP8_BLOCK % int(channels) != 0) ||                        \
+                 ((w) == CUBINET_INT4 && (how) == METHOD_WGMMA && int(channels) == PANEL_CHANNELS) \
+                     ? 1 : 2},                                                                     \
     .method = (how), .tile_m = (tokens), .tile_n = (channels), .stages = (depth))
 // clang-format on
 

@@ -4,6 +4,7 @@
 BRIM := ALLOWED_STACK_BYTES=48
 
 $(call variant,gemm_prepare,gemm/prepare.cu)
+$(call variant,gemm_permute,gemm/prepare.cu,STAGED=1)
 $(call variant,gemm_combine,gemm/combine.cu)
 
 # Packed weights. Each takes the codes, the activations' format and the tokens of a tile.
@@ -12,17 +13,19 @@ packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
 packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
-  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 128 224 256,$3),$(BRIM)))
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 128 208 224 256,$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
   $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
+  $(call variant_for,90a,gemm_hopper_int4_$(format)_m64n64,gemm/packed/sm90.cu,\
+    CODES=int4 FORMAT=$(format) COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=2)\
   $(foreach codes,int4 int8 fp4 mxfp8,\
     $(call packed_narrow,$(codes),$(format),8,16)\
     $(if $(filter %8,$(codes)),,$(call packed_narrow,$(codes),$(format),8,32))\
     $(call packed_narrow,$(codes),$(format),16,16)\
     $(call packed_narrow,$(codes),$(format),16,32)\
     $(foreach tokens,32 64,$(call packed_tiled,$(codes),$(format),$(tokens)))\
-    $(foreach tokens,32 64 96 128 160 192 $(if $(filter int8,$(codes)),224) $(if $(filter %8,$(codes)),,256),\
+    $(foreach tokens,32 64 96 128 160 192 $(if $(filter int8,$(codes)),208 224) $(if $(filter %8,$(codes)),,256),\
       $(call packed_hopper,$(codes),$(format),$(tokens)))))
 
 # Integers in groups of 16 are rare. The narrow kernels serve them, and a few tiles of their own.
@@ -30,7 +33,9 @@ small_groups = CODES=$1 FORMAT=$2 SMALL_GROUPS=1
 $(foreach format,fp16 bf16,$(foreach codes,int4 int8,\
   $(call variant,gemm_tiled_$(codes)_$(format)_g16_m64,gemm/packed/tiled.cu,\
     $(call small_groups,$(codes),$(format)) TOKENS=64)\
-  $(foreach tokens,64 192,\
+  $(if $(filter int4,$(codes)),$(call variant_for,90a,gemm_hopper_int4_$(format)_g16_m64n64,\
+    gemm/packed/sm90.cu,$(call small_groups,int4,$(format)) COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=2))\
+  $(foreach tokens,64 $(if $(filter int4,$(codes)),128 208,192),\
     $(call variant_for,90a,gemm_hopper_$(codes)_$(format)_g16_m$(tokens),gemm/packed/sm90.cu,\
       $(call small_groups,$(codes),$(format)) COLUMNS=$(tokens) GROUPS=2 SLABS=1 BLOCKS=1))))
 
@@ -77,6 +82,7 @@ $(foreach format,fp16 bf16 int8,\
     $(call dense_hopper,$(format),m$(tokens)n64,COLUMNS=$(tokens) GROUPS=1 BLOCKS=2))\
   $(foreach tokens,64 128 192 256,\
     $(call dense_hopper,$(format),m$(tokens)n128,COLUMNS=$(tokens) GROUPS=2 BLOCKS=1)))
+$(foreach format,fp16 bf16,$(call dense_hopper,$(format),m64n192,COLUMNS=64 GROUPS=3 BLOCKS=1))
 
 # The same portable kernels, for a grouped GEMM. It takes the weights, the activations, their folder
 # and its macros.
@@ -99,6 +105,8 @@ grouped_hopper = $(call variant_for,90a,grouped_gemm_hopper_$1_$2_m$4,gemm/$3.cu
 # An expert often has about a power of two of tokens, so a large tile has a few more.
 $(foreach format,fp16 bf16,\
   $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,32,FORMAT=$(format) COLUMNS=32 GROUPS=2 BLOCKS=2 $(BRIM))\
+  $(call grouped_hopper,$(format),$(format),dense/sm90,144n192,\
+    $(call dense_macros,$(format)) COLUMNS=144 GROUPS=3 BLOCKS=1 $(BRIM))\
   $(foreach tokens,64 144,\
     $(call grouped_hopper,e4m3,$(format),fp8/upcast_sm90,$(tokens),FORMAT=$(format))\
     $(call grouped_hopper,$(format),$(format),dense/sm90,$(tokens),$(call dense_macros,$(format)))))

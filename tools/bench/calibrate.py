@@ -129,7 +129,7 @@ def time_shape(shape: Row, kernels: list[Row], device: Any, eviction: torch.Tens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--shapes", type=int, default=303, help="how many to time")
+    parser.add_argument("--shapes", type=int, default=390, help="how many to time")
     parser.add_argument("--output", type=Path, default=GEMM_TIMINGS)
 
 

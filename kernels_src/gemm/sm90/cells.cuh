@@ -85,7 +85,10 @@ public:
   }
 
 private:
-  static constexpr int kRowCells = kChannels <= 32 ? 8 : kChannels <= 64 ? 16 : 32;
+  static constexpr int kRowCells = kChannels <= 32    ? 8
+                                   : kChannels <= 64  ? 16
+                                   : kChannels <= 128 ? 32
+                                                      : 64;
 
   // The cells that a thread works on at once, and the parts of them that it has in flight.
   static constexpr int kCells = kGroupTokens * kGroupChannels >= 4096 ? 4 : 2;
@@ -161,7 +164,8 @@ private:
   }
 
   DEVICE bool has_channel(int channel) const {
-    return channel < kChannels && tile_.channel + channel < params_.n;
+    return channel < (kChannels > 128 ? kChannels >> params_.is_gated : kChannels) &&
+           tile_.channel + channel < params_.n;
   }
 
   DEVICE void finish_rows(const Row *rows, int first, int count) const {

@@ -194,11 +194,30 @@ void fill_gemm_params(const GemmProblem *problem, const GemmLayout *layout, Gemm
 }
 
 static void fill_prepare_params(const GemmProblem *problem, GemmParams *params) {
-  params->prepare = (PrepareParams){.x = params->x,
-                                    .scale_layout = params->prepare.scale_layout,
-                                    .columns = problem->args->k,
-                                    .chunks = divisor(problem->k / 8)};
+  params->prepare.x = params->x;
+  params->prepare.columns = problem->args->k;
+  params->prepare.chunks = divisor(problem->k / 8);
   params->x.stride = 2 * (int64_t)problem->k;
+}
+
+/* A block for each token permutes faster, if there are enough of them and a row fits. */
+static cubinet_status add_preparation(const GemmProblem *problem, const Launch *main, Plan *plan) {
+  enum { FEWEST_PERMUTED_TOKENS = 12 };
+  const cubinet_gemm_args *args = problem->args;
+  const int threads = 32 * divide_up(args->k, 32 * PERMUTE_THREAD_COLUMNS);
+  const KernelRow *row = NULL;
+  if (read_tag(args->w_packing).has_order && args->x_dtype != CUBINET_NVFP4 && args->k % 8 == 0 &&
+      args->m >= FEWEST_PERMUTED_TOKENS)
+    TRY(find_helper(main->row, "permute", plan->device, &row));
+  if (row != NULL && threads <= row->threads) {
+    add_launch(plan, row, main->params, args->m, 1, 1);
+    plan->launches[plan->launch_count - 1].threads = (uint32_t)threads;
+    return CUBINET_OK;
+  }
+  TRY(find_helper(main->row, "prepare", plan->device, &row));
+  add_launch(plan, row, main->params, divide_up((int64_t)args->m * (problem->k / 8), row->threads),
+             1, 1);
+  return CUBINET_OK;
 }
 
 /* On an H200, so many bytes for each SM save up to 0.4 us, and eight times as many delay the first
@@ -265,9 +284,7 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
   const KernelRow *helper = NULL;
   if (call->prepares) {
     fill_prepare_params(&problem, call->params);
-    TRY(find_helper(main.row, "prepare", plan->device, &helper));
-    add_launch(plan, helper, main.params,
-               divide_up((int64_t)args->m * (problem.k / 8), helper->threads), 1, 1);
+    TRY(add_preparation(&problem, &main, plan));
     call->prepared_offset = reserve(plan, prepared_bytes(args));
   }
   plan->main_launch = plan->launch_count;

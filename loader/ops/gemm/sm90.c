@@ -93,12 +93,19 @@ static int count_blocks(const GemmProblem *problem, GemmLayout *layout) {
                       resident >> layout->paired);
 }
 
+/* On an H200, 64 crowded blocks take a third longer over their weights. From so many bytes on, that
+ * outweighs an early start. */
+enum { CROWDED_BYTES = 16 << 20 };
+
 static void shape_launch(const GemmProblem *problem, GemmLayout *layout, Launch *launch) {
   const uint32_t blocks = (uint32_t)count_blocks(problem, layout);
   const uint32_t cluster = layout->paired ? 2 : (uint32_t)layout->parts;
-  *launch =
-      (Launch){layout->row, .grid = {blocks, cluster, 1}, .threads = (uint32_t)layout->row->threads,
-               .cluster = cluster > 1 ? cluster : 0};
+  *launch = (Launch){
+      layout->row, .grid = {blocks, cluster, 1}, .threads = (uint32_t)layout->row->threads,
+      .cluster = cluster > 1 ? cluster : 0,
+      .starts_late = 3 * (int)(blocks * cluster) <= 2 * problem->sm_count &&
+                     (int64_t)problem->n * problem->k * dtype_bits(problem->args->w_dtype) / 8 >=
+                         CROWDED_BYTES};
 }
 
 typedef struct MappedMatrix {

@@ -85,6 +85,7 @@ static bool is_case(const char *name) {
 
 const Checks gemm_checks = {(const Role[]){{"gemm", check_gemm},
                                            {"prepare", check_prepare},
+                                           {"permute", check_permute},
                                            {"combine_parts", check_combine_parts},
                                            {NULL}},
                             usual_gemm_cases, is_case, bench};

@@ -180,11 +180,39 @@ void run_with_helper(int index, GemmSpec spec, Random *random, Verdict *verdict)
   run_gemm_case(&spec, random, verdict);
 }
 
+/* The longest row that fits, one that leaves threads idle, and uneven groups. */
+void check_permute(int index, Random *random, Verdict *verdict) {
+  for (int turn = 0; turn < 8; ++turn) {
+    GemmSpec spec = {turn % 2 ? CUBINET_FP16 : CUBINET_BF16,
+                     0,
+                     CUBINET_INT4,
+                     turn % 4 < 2 ? 13 : 40,
+                     16,
+                     turn == 0  ? 32768
+                     : turn < 4 ? 1152
+                                : 1024,
+                     .input_scales = turn % 3 == 1,
+                     .x_gap = 8 * turn,
+                     .shuffled = turn < 4};
+    draw_weights(&spec, turn, random);
+    if (turn >= 4) {
+      spec.group_size = 16;
+      spec.groups = 7;
+    }
+    run_with_helper(index, spec, random, verdict);
+  }
+}
+
 void check_prepare(int index, Random *random, Verdict *verdict) {
   for (int turn = 0; turn < 12; ++turn) {
-    GemmSpec spec = {
-        turn % 2 ? CUBINET_FP16 : CUBINET_BF16, .m = turn % 4 ? 19 : 131, .n = 64, .k = 208,
-        .input_scales = turn % 3 != 0,          .x_gap = 8 * turn};
+    GemmSpec spec = {turn % 2 ? CUBINET_FP16 : CUBINET_BF16,
+                     .m = turn >= 6 && turn % 3 != 1 ? 11
+                          : turn % 4                 ? 19
+                                                     : 131,
+                     .n = 64,
+                     .k = 208,
+                     .input_scales = turn % 3 != 0,
+                     .x_gap = 8 * turn};
     spec.w_dtype = turn < 6 ? CUBINET_NVFP4 : CUBINET_INT8;
     spec.x_dtype = turn < 6 ? CUBINET_NVFP4 : 0;
     spec.shuffled = turn >= 6 && turn % 3 != 1;

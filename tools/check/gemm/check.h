@@ -4,7 +4,7 @@
 #include "check/gemm/case.h"
 #include "check/operator.h"
 
-Check check_gemm, check_prepare, check_combine_parts;
+Check check_gemm, check_prepare, check_permute, check_combine_parts;
 
 /* One that the kernel's property accepts. */
 int any_value(const cubinet_kernel *kernel, const char *name, Random *random);

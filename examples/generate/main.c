@@ -10,8 +10,9 @@
 #include "rope.h"
 
 static struct {
-  Request *running[MOST_REQUESTS]; /* by their rows of the page table; null where there is none */
-  int admitted, finished;
+  Request *running[MOST_REQUESTS]; /* by their rows of the page table, and of a step */
+  int running_count;
+  int admitted;
   int32_t *free_pages;
   int free_page_count;
   void *graphs[MOST_REQUESTS + 1][STEPS_AHEAD];
@@ -28,27 +29,38 @@ static int pages_of(const Request *request) {
   return divided_up(request->prompt_length + options.max_tokens, PAGE_SIZE);
 }
 
+/* Rows have no gaps, so that attention needs no table of them and takes its shortest path. */
+static void place(Request *request, int row) {
+  server.running[row] = request;
+  copy_to_device(model.page_table + (size_t)row * (size_t)model.table_width, request->pages,
+                 sizeof(int32_t) * (size_t)pages_of(request));
+}
+
 static void admit_requests(void) {
-  for (int row = 0; row < model.table_rows && server.admitted < request_count; ++row) {
+  for (; server.running_count < model.table_rows && server.admitted < request_count;
+       ++server.admitted) {
     Request *next = &requests[server.admitted];
     const size_t bytes = sizeof(int32_t) * (size_t)pages_of(next);
-    if (server.running[row] != NULL || pages_of(next) > server.free_page_count)
-      continue;
+    if (pages_of(next) > server.free_page_count)
+      return;
     server.free_page_count -= pages_of(next);
     next->pages = memcpy(host_memory(bytes), server.free_pages + server.free_page_count, bytes);
-    next->table_row = row;
-    copy_to_device(model.page_table + (size_t)row * (size_t)model.table_width, next->pages, bytes);
-    server.running[row] = next;
-    ++server.admitted;
+    place(next, server.running_count++);
   }
 }
 
-static void retire(Request *request) {
-  for (int i = 0; i < pages_of(request); ++i)
-    server.free_pages[server.free_page_count++] = request->pages[i];
-  free(request->pages);
-  server.running[request->table_row] = NULL;
-  ++server.finished;
+/* The last request moves into the row of one that is done. */
+static void retire_requests(void) {
+  for (int row = server.running_count - 1; row >= 0; --row) {
+    Request *request = server.running[row];
+    if (!request->is_done)
+      continue;
+    for (int i = 0; i < pages_of(request); ++i)
+      server.free_pages[server.free_page_count++] = request->pages[i];
+    free(request->pages);
+    if (row < --server.running_count)
+      place(server.running[server.running_count], row);
+  }
 }
 
 static void add_to_step(Step *step, Shape *shape, Request *request, int tokens) {
@@ -58,7 +70,6 @@ static void add_to_step(Step *step, Shape *shape, Request *request, int tokens) 
   step->q_offsets[i + 1] = shape->tokens += tokens;
   step->last_tokens[i] = shape->tokens - 1;
   step->kv_lens[i] = request->cached += tokens;
-  step->table_rows[i] = request->table_row;
   step->seeds[i] = options.seed << 32 | (uint64_t)(request - requests);
   step->temperatures[i] = options.temperature;
   step->top_k[i] = options.top_k;
@@ -72,11 +83,9 @@ static void add_to_step(Step *step, Shape *shape, Request *request, int tokens) 
 /* Every request gets a token, and prompts share what is left of the step. */
 static Shape plan_step(Step *step) {
   Shape shape = {0};
-  int spare = options.step_tokens - (server.admitted - server.finished);
-  for (int row = 0; row < model.table_rows; ++row) {
+  int spare = options.step_tokens - server.running_count;
+  for (int row = 0; row < server.running_count; ++row) {
     Request *request = server.running[row];
-    if (request == NULL)
-      continue;
     const int wanted = request->length - request->cached - 1,
               more = wanted < spare ? wanted : spare;
     spare -= more;
@@ -122,10 +131,10 @@ static void count_decode_steps(int batch, int count, double duration) {
 }
 
 /* How many steps the same requests can take. One that ends its text sooner wastes the rest. */
-static int count_steps(const Step *step, Shape shape) {
+static int count_steps(Shape shape) {
   int count = shape.is_ragged || server.logits != NULL ? 1 : STEPS_AHEAD;
   for (int i = 0; i < shape.requests; ++i) {
-    const Request *request = server.running[step->table_rows[i]];
+    const Request *request = server.running[i];
     const int left = request->cached < request->length
                          ? 1
                          : request->prompt_length + options.max_tokens - request->length;
@@ -136,25 +145,24 @@ static int count_steps(const Step *step, Shape shape) {
 
 static void take_tokens(const Step *step, Shape shape) {
   for (int i = 0; i < shape.requests; ++i) {
-    Request *request = server.running[step->table_rows[i]];
+    Request *request = server.running[i];
     const int32_t token = step[1].tokens[i];
-    if (request == NULL || step->kv_lens[i] < request->length)
+    if (request->is_done || step->kv_lens[i] < request->length)
       continue;
     if (server.logits != NULL)
       write_logits(request, i);
     request->cached = request->length;
     request->tokens[request->length++] = token;
     totals.first_token = totals.new_tokens++ == 0 ? seconds() : totals.first_token;
-    if (request->length == request->prompt_length + options.max_tokens ||
-        (!options.ignores_end && ends_text(token)))
-      retire(request);
+    request->is_done = request->length == request->prompt_length + options.max_tokens ||
+                       (!options.ignores_end && ends_text(token));
   }
 }
 
 static void run_steps(void) {
   Step steps[STEPS_AHEAD + 1] = {0};
   const Shape shape = plan_step(steps);
-  const int count = count_steps(steps, shape);
+  const int count = count_steps(shape);
   for (int ahead = 1; ahead < count; ++ahead) {
     steps[ahead] = steps[0];
     for (int i = 0; i < shape.requests; ++i)
@@ -226,9 +234,10 @@ int main(int argc, char **argv) {
   prepare_to_serve();
 
   const double ready = seconds();
-  while (server.finished < request_count) {
+  while (server.admitted < request_count || server.running_count > 0) {
     admit_requests();
     run_steps();
+    retire_requests();
   }
   const double serving = seconds() - ready;
   print_tokens();

@@ -15,7 +15,6 @@ typedef struct Step {
   int32_t q_offsets[MOST_REQUESTS + 1];
   int32_t last_tokens[MOST_REQUESTS]; /* their places among `tokens` */
   int32_t kv_lens[MOST_REQUESTS];     /* 0 for padding */
-  int32_t table_rows[MOST_REQUESTS];
   uint64_t seeds[MOST_REQUESTS];
   float temperatures[MOST_REQUESTS], top_p[MOST_REQUESTS], min_p[MOST_REQUESTS];
   int32_t top_k[MOST_REQUESTS];
@@ -183,8 +182,7 @@ static void look_up(const void *table, int rows, const int32_t *ids, void *out, 
   .q_head_stride = config.head_dim, .k = {(layer)->keys, .page_table = model.page_table},          \
   .v = {(layer)->values}, .kv_lens = model.step->kv_lens,                                          \
   .q_offsets = (shape).is_ragged ? model.step->q_offsets : NULL,                                   \
-  .page_table_rows = model.step->table_rows, .page_table_stride = model.table_width,               \
-  .page_table_size = model.table_rows
+  .page_table_stride = model.table_width
 
 static void attend(const Layer *layer, Shape shape) {
   const int64_t dim = config.head_dim, stride = layer->qkv.n;

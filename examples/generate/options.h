@@ -42,7 +42,7 @@ typedef struct Request {
   int32_t *tokens; /* the prompt, and then the new ones */
   int prompt_length, length;
   int cached; /* the tokens that are in the KV cache */
-  int table_row;
+  bool is_done;
   int32_t *pages;
 } Request;
 

@@ -27,15 +27,6 @@ cubinet_status row_at(int32_t index, const KernelRow **row) {
   return CUBINET_OK;
 }
 
-static bool is_proven(const KernelGroup *group) {
-  static const char *const only_simulated[] = {"linear_attention", "causal_conv", "select_keys",
-                                               "write_rows",       "lists",       "sparse_latent"};
-  for (size_t i = 0; i < sizeof only_simulated / sizeof *only_simulated; ++i)
-    if (strcmp(group->op, only_simulated[i]) == 0 || strcmp(group->role, only_simulated[i]) == 0)
-      return false;
-  return group->target.sm == LATEST_PROVEN_BACKEND;
-}
-
 cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
   const KernelRow *row = NULL;
   TRY(row_at(index, &row));
@@ -43,7 +34,7 @@ cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
       .features = (row->backend == PORTABLE_BACKEND ? CUBINET_KERNEL_PORTABLE : 0U) |
                   (row->is_dependent_launch ? CUBINET_KERNEL_DEPENDENT_LAUNCH : 0U) |
                   (row->group->target.is_ptx ? CUBINET_KERNEL_PTX : 0U) |
-                  (is_proven(row->group) ? CUBINET_KERNEL_PROVEN : 0U),
+                  (row->group->target.sm == LATEST_PROVEN_BACKEND ? CUBINET_KERNEL_PROVEN : 0U),
       .name = row->name,
       .op = row->group->op,
       .role = row->group->role,

@@ -59,8 +59,9 @@ class Runner:
             max_num_seqs=max(batch for batch, _ in sizes),
             max_num_batched_tokens=8192,
             language_model_only=True,
+            # With windows in every other layer, one request must fit twice.
             num_gpu_blocks_override=64
-            + max(batch * blocks_of(model, context + spare) for batch, context in sizes),
+            + max(max(batch, 2) * blocks_of(model, context + spare) for batch, context in sizes),
             gpu_memory_utilization=0.01,
             kv_cache_memory_bytes=1 << 36,
             cudagraph_capture_sizes=sorted({batch for batch, _ in sizes}),

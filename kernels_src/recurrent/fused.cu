@@ -179,7 +179,7 @@ DEVICE void solve_chunk(Stage &stage, Factors &factors, float4 (&tokens)[kTokens
   column.solve<kIsDeltaRule>(stage.products[1], stage.products[0], tokens, lane, skip);
   ptx::sync_warp();
   const auto cell = [&](int part, int chunk) -> uint4 & {
-    return *reinterpret_cast<uint4 *>(stage.matrices + part * kTokens * 128 +
+    return *reinterpret_cast<uint4 *>(stage.matrices + i64(part) * kTokens * 128 +
                                       MatrixTile::place(lane, chunk));
   };
 #pragma unroll
@@ -332,7 +332,7 @@ DEVICE void start_reading(Slab products, const Sums &state, const Stage &stage) 
   const u64 inputs = ptx::wgmma_descriptor(ptx::shared_address(stage.inputs), 16);
   u32 rows[kHeadDim / 16][4];
 #pragma unroll
-  for (int i = 0; i < kHeadDim / 4; ++i)
+  for (i64 i = 0; i < kHeadDim / 4; ++i)
     rows[i / 4][i % 4] = Format::pack(state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]);
   ptx::pin(rows);
   ptx::wgmma_fence();
@@ -358,8 +358,8 @@ template <bool kIsDeltaRule>
 DEVICE void scan_chunk(Sums &state, const Stage &stage, const Factors &factors, ValueRing &ring,
                        int position, int tokens) {
   float products[4 * kSlabs][4] = {}; // the outputs, and then what is known or the updates
-  const auto output = [&](int slab) { return products + 2 * slab; };
-  const auto update = [&](int slab) { return products + 2 * (kSlabs + slab); };
+  const auto output = [&](i64 slab) { return products + 2 * slab; };
+  const auto update = [&](i64 slab) { return products + 2 * (kSlabs + slab); };
   ptx::pin(products);
   start_reading<(kIsDeltaRule ? 2 : 1) * kTokens>(products, state, stage);
   const float decay = factors.decay;
@@ -373,8 +373,8 @@ DEVICE void scan_chunk(Sums &state, const Stage &stage, const Factors &factors, 
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     if (kIsDeltaRule)
-      subtract_known<Format>(values[slab], update(slab), factors.of_keys + 16 * slab);
-    scale_output(output(slab), factors.of_queries + 16 * slab);
+      subtract_known<Format>(values[slab], update(slab), factors.of_keys + 16LL * slab);
+    scale_output(output(slab), factors.of_queries + 16LL * slab);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
       update(slab)[i / 4][i % 4] = 0;

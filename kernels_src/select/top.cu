@@ -30,7 +30,7 @@ struct Team {
       uint4 sum = {};
 #pragma unroll
       for (int block = 0; block < TOP_MOST_BLOCKS; ++block) {
-        const uint4 own = block < size() ? read(bins + 4 * threadIdx.x, block) : uint4{};
+        const uint4 own = block < size() ? read(bins + u32(4 * threadIdx.x), block) : uint4{};
         sum = {sum.x + own.x, sum.y + own.y, sum.z + own.z, sum.w + own.w};
       }
       storage().sums[threadIdx.x] = sum;

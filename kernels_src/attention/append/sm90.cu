@@ -66,8 +66,9 @@ using ValueTile = ValueFeed::Tile;
 
 // With one tile of queries, an item's first loads would wait for the last scores of the one before.
 constexpr int kQueryStages =
-    !kHoldsQueries && 2 * QueryTile::kBytes + sizeof(KeyFeed) + sizeof(ValueFeed) <= 224 << 10 ? 2
-                                                                                               : 1;
+    !kHoldsQueries && 2ULL * QueryTile::kBytes + sizeof(KeyFeed) + sizeof(ValueFeed) <= 224 << 10
+        ? 2
+        : 1;
 
 using ScoreMma = ptx::Wgmma<kStepTokens, Operand::kDtype == CUBINET_BF16>;
 

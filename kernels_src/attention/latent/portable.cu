@@ -279,6 +279,7 @@ DEVICE void attend_item(const AttentionParams &params, SharedStorage &shared, Ti
       add_quarters(scores, shared, warp);
       ring.fetch(); // ahead of the loads of K, its copies would hold them up: 10% with e4m3
       Weights weights;
+      // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only for scales of tokens.
       const float own_scale = scales.next();
       float of_columns[2 * kKeyFragments];
 #pragma unroll

@@ -298,6 +298,7 @@ private:
       return;
     const auto *scales = reinterpret_cast<const u32 *>(Codes::from(own, Codes::kPasses + pass));
     const u32 words = kSparseRows ? u32(sparse_->format.scale_bytes) / 8 : 0;
+    // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): within a row.
     ptx::load_ahead(codes.scales[0], scales + half * words, scales != nullptr);
     if (kSparseRows)
       ptx::load_ahead(codes.scales[1], scales + ((half + 1) * words - 1), scales != nullptr);
@@ -322,6 +323,7 @@ private:
   DEVICE void store(const InFlight &codes, int pass, int half) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only sparse rows have groups.
       const int channel = panel * kPanelChannels + 16 * Codes::lane();
       if (half == 0 || panel < kPanels - 1 || codes_last_panel())
         store_panel(ring_.half(), pass, panel, codes.of_panels[panel],

@@ -27,7 +27,7 @@ public:
         items_(reinterpret_cast<const u32 *>(row_address(params.lists, query, int(blockIdx.y)))) {
     const AttentionParams &call = params.call;
     if (threadIdx.x < u32(params.list_count + 31) / 32)
-      ptx::prefetch_line(items_ + 32 * threadIdx.x);
+      ptx::prefetch_line(items_ + u32(32 * threadIdx.x));
     u32 items = params.list_count;
     ptx::load_ahead(items, reinterpret_cast<const u32 *>(params.list_lens) + query,
                     params.list_lens != nullptr);
@@ -36,7 +36,8 @@ public:
       return;
     if (params.is_plain && call.k.page_table != nullptr &&
         i64(32 * threadIdx.x) * call.page_size.value < call.kv_room)
-      ptx::prefetch_line(call.k.page_table + owner * call.page_table_stride + 32 * threadIdx.x);
+      ptx::prefetch_line(call.k.page_table + owner * call.page_table_stride +
+                         u32(32 * threadIdx.x));
     if (params.has_requests) {
       const Request request = read_request(call, owner);
       const int own = query - request.first_query;

@@ -204,7 +204,7 @@ static void fill_prepare_params(const GemmProblem *problem, GemmParams *params) 
 static cubinet_status add_preparation(const GemmProblem *problem, const Launch *main, Plan *plan) {
   enum { FEWEST_PERMUTED_TOKENS = 12 };
   const cubinet_gemm_args *args = problem->args;
-  const int threads = 32 * divide_up(args->k, 32 * PERMUTE_THREAD_COLUMNS);
+  const int threads = 32 * divide_up(args->k, 32LL * PERMUTE_THREAD_COLUMNS);
   const KernelRow *row = NULL;
   if (read_tag(args->w_packing).has_order && args->x_dtype != CUBINET_NVFP4 && args->k % 8 == 0 &&
       args->m >= FEWEST_PERMUTED_TOKENS)

@@ -138,7 +138,8 @@ static cubinet_status plan_steps(const Args *args, Plan *plan, LinearParams *par
 static float fused_cycles(const Work *work, int groups) {
   const Args *args = work->args;
   const int64_t blocks = (int64_t)divide_up(args->states.tokens, args->states.max_q_len) *
-                         args->heads * divide_up(args->head_dim_v, groups * FUSED_GROUP_ROWS);
+                         args->heads *
+                         divide_up(args->head_dim_v, (int64_t)groups * FUSED_GROUP_ROWS);
   return (float)divide_up(blocks, work->sm_count) *
          (cycles.fused_start +
           (float)divide_up(args->states.max_q_len, FUSED_TOKENS) * cycles.fused_chunk[groups - 1]);

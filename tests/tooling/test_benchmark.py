@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import cliffs, compare, series
+from bench.programs import GEMM_TIMINGS
 from programs import BUILD, ROOT, SM, edit, run, simulated, simulates
 
 PAGE = ROOT / "docs/performance.md"
@@ -201,4 +202,9 @@ def test_the_fit_keeps_the_committed_numbers_and_mends_spoilt_ones(tmp_path):
     costs.write_text(committed)
     assert "The numbers stand" in benchmark("fit", "--costs", costs)
     costs.write_text(re.sub(r"\.split = [0-9.]+", ".split = 9000.0", committed))
-    assert "Rewrote" in benchmark("fit", "--costs", costs) and "9000.0" not in costs.read_text()
+    card, *kernels = map(json.loads, GEMM_TIMINGS.read_text().splitlines())
+    kernels = [[name, {i: us[i] for i in us if int(i) < 130}] for name, us in kernels]
+    few = tmp_path / "few.jsonl"
+    few.write_text("\n".join(map(json.dumps, [card, *kernels])))
+    assert "Rewrote" in benchmark("fit", "--costs", costs, "--timings", few)
+    assert "9000.0" not in costs.read_text()

@@ -26,9 +26,10 @@ size_t reserve(Plan *plan, size_t bytes) {
   return offset;
 }
 
-void add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z) {
-  plan->launches[plan->launch_count++] =
-      (Launch){row, params, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
+Launch *add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z) {
+  Launch *launch = &plan->launches[plan->launch_count++];
+  *launch = (Launch){row, params, {(uint32_t)x, (uint32_t)y, (uint32_t)z}, (uint32_t)row->threads};
+  return launch;
 }
 
 static uint32_t shared_bytes_of(const Launch *launch) {

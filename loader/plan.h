@@ -45,7 +45,7 @@ void *store(Plan *plan, size_t bytes);
 size_t reserve(Plan *plan, size_t bytes);
 
 /* Several launches may share their `params`. */
-void add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z);
+Launch *add_launch(Plan *plan, const KernelRow *row, void *params, int x, int y, int z);
 
 cubinet_status report_plan(const Plan *plan, cubinet_plan *result);
 

@@ -261,8 +261,8 @@ static cubinet_status plan_top(const Args *args, Plan *plan, SelectParams *param
   if (has_clusters && plan->scope != NULL)
     TRY(largest_cluster(row, plan->scope, &most));
   blocks = (int)smaller(blocks, most);
-  add_launch(plan, row, params, (int)args->q_count, blocks, lists_of(args));
-  plan->launches[plan->launch_count - 1].cluster = has_clusters ? (uint32_t)blocks : 0;
+  add_launch(plan, row, params, (int)args->q_count, blocks, lists_of(args))->cluster =
+      has_clusters ? (uint32_t)blocks : 0;
   return CUBINET_OK;
 }
 

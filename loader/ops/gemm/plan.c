@@ -210,8 +210,7 @@ static cubinet_status add_preparation(const GemmProblem *problem, const Launch *
       args->m >= FEWEST_PERMUTED_TOKENS)
     TRY(find_helper(main->row, "permute", plan->device, &row));
   if (row != NULL && threads <= row->threads) {
-    add_launch(plan, row, main->params, args->m, 1, 1);
-    plan->launches[plan->launch_count - 1].threads = (uint32_t)threads;
+    add_launch(plan, row, main->params, args->m, 1, 1)->threads = (uint32_t)threads;
     return CUBINET_OK;
   }
   TRY(find_helper(main->row, "prepare", plan->device, &row));

@@ -177,8 +177,7 @@ static cubinet_status plan_fused(const Args *args, Plan *plan, const KernelRow *
 
 /* Two blocks on an SM take twice as long as one. */
 static void add_scan(Plan *plan, const KernelRow *row, LinearParams *params, int x, int y, int z) {
-  add_launch(plan, row, params, x, y, z);
-  plan->launches[plan->launch_count - 1].starts_late = true;
+  add_launch(plan, row, params, x, y, z)->starts_late = true;
 }
 
 static cubinet_status plan_chunks(const Args *args, Plan *plan, Stored *stored) {

@@ -86,13 +86,18 @@ static inline cubinet_status check_16_bits(cubinet_dtype dtype) {
 }
 
 /* Of a table that kernels read item by item. 0 becomes fp32. */
+static inline cubinet_status check_float_dtype(const char *name, cubinet_dtype dtype) {
+  if (dtype == CUBINET_FP32 || dtype == CUBINET_FP16 || dtype == CUBINET_BF16)
+    return CUBINET_OK;
+  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %d (%s); it must be fp32, fp16 or bf16", name, dtype,
+              cubinet_dtype_name(dtype));
+}
+
+/* 0 stands for fp32. */
 static inline cubinet_status resolve_float_dtype(const char *name, cubinet_dtype *dtype) {
   if (*dtype == 0)
     *dtype = CUBINET_FP32;
-  if (*dtype == CUBINET_FP32 || *dtype == CUBINET_FP16 || *dtype == CUBINET_BF16)
-    return CUBINET_OK;
-  return FAIL(CUBINET_INVALID_ARGUMENT, "%s is %d (%s); it must be fp32, fp16 or bf16", name,
-              *dtype, cubinet_dtype_name(*dtype));
+  return check_float_dtype(name, *dtype);
 }
 
 /* Refuses a field that the rest of the call leaves without a meaning. */

@@ -1,9 +1,8 @@
 #include "table.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 #include <zstd.h>
-#include <zstd_errors.h>
 
 #include "sized.h"
 #include "status.h"
@@ -53,14 +52,36 @@ cubinet_status cubinet_kernel_query(int32_t index, cubinet_kernel *result) {
   return write_sized(SIZED_TYPE(cubinet_kernel, embedded_bytes), &kernel, result);
 }
 
-cubinet_status unpack_image(const KernelRow *row, void *buffer) {
-  const size_t size = ZSTD_decompress(buffer, row->image_bytes, row->packed, row->packed_bytes);
-  if (ZSTD_getErrorCode(size) == ZSTD_error_memory_allocation)
-    return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory to unpack %s", row->name);
+static cubinet_status out_of_memory(const KernelRow *row) {
+  return FAIL(CUBINET_OUT_OF_MEMORY, "no host memory to unpack %s", row->name);
+}
+
+static cubinet_status decompress(const KernelRow *row, void *buffer, const void *dictionary,
+                                 size_t dictionary_bytes) {
+  ZSTD_DCtx *context = ZSTD_createDCtx();
+  if (context == NULL)
+    return out_of_memory(row);
+  const size_t size = ZSTD_decompress_usingDict(context, buffer, row->image_bytes, row->packed,
+                                                row->packed_bytes, dictionary, dictionary_bytes);
+  ZSTD_freeDCtx(context);
   if (size != row->image_bytes)
     return FAIL(CUBINET_BAD_IMAGE, "the embedded image of %s is damaged (%s); reinstall cubinet",
                 row->name, ZSTD_isError(size) ? ZSTD_getErrorName(size) : "wrong size");
   return CUBINET_OK;
+}
+
+cubinet_status unpack_image(const KernelRow *row, void *buffer) {
+  if (row->twin < 0)
+    return decompress(row, buffer, NULL, 0);
+  const KernelRow *twin = &kernel_table.rows[row->twin];
+  void *dictionary = malloc(twin->image_bytes);
+  if (dictionary == NULL)
+    return out_of_memory(row);
+  cubinet_status status = decompress(twin, dictionary, NULL, 0);
+  if (status == CUBINET_OK)
+    status = decompress(row, buffer, dictionary, twin->image_bytes);
+  free(dictionary);
+  return status;
 }
 
 cubinet_status cubinet_kernel_image(int32_t index, void *buffer, size_t buffer_bytes) {

@@ -36,6 +36,7 @@ typedef struct KernelRow {
   size_t image_bytes;
   int property_count;
   int variant; /* the index of the variant's first row, whatever its target */
+  int twin;    /* the index of the row whose image is the dictionary of `packed`, or -1 */
   int backend;
   bool is_dependent_launch;
   int threads;

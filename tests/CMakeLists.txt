@@ -17,11 +17,11 @@ add_library(scenario_support OBJECT scenarios/base.c scenarios/runner.c)
 target_link_libraries(scenario_support PUBLIC harness)
 
 file(GLOB scenario_sources CONFIGURE_DEPENDS scenarios/*.c)
-list(FILTER scenario_sources EXCLUDE REGEX "/(base|runner|soak|faults)\\.c$")
+list(FILTER scenario_sources EXCLUDE REGEX "/(base|runner|soak.*|faults)\\.c$")
 add_executable(cubinet-scenarios ${scenario_sources})
 target_link_libraries(cubinet-scenarios PRIVATE scenario_support cubinet Threads::Threads)
 
-add_executable(cubinet-soak scenarios/soak.c)
+add_executable(cubinet-soak scenarios/soak.c scenarios/soak_cases.c)
 target_link_libraries(cubinet-soak PRIVATE scenario_support cubinet Threads::Threads)
 
 add_executable(cubinet-faults scenarios/faults.c)

@@ -11,8 +11,8 @@
 extern "C" {
 #endif
 
-/* The flags CUBINET_QUANTIZE_... are valid too. */
-enum { CUBINET_ACTIVATION_INTERLEAVED = 4 /* x is [m][n][2], each gate followed by its `up` */ };
+/* The flags CUBINET_QUANTIZE_... are valid too. No activation function has this one's value. */
+enum { CUBINET_ACTIVATION_INTERLEAVED = 256 /* x is [m][n][2], each gate followed by its `up` */ };
 
 typedef struct cubinet_activation_args {
   uint32_t size;

@@ -17,8 +17,10 @@
  *   It needs the driver.
  * - cubinet_NAME_match(args, device, plan) says which kernels that call would launch, or why it has
  *   none. It follows no pointer but kernel_name, and those that a launch requires may still be
- * null. With a `device` it needs no driver; null stands for that of the current context, or the
- * only GPU.
+ *   null. With a `device` it needs no driver; null stands for that of the current context, or the
+ *   only GPU.
+ *
+ * One whose arguments have a `workspace` also has cubinet_NAME_workspace(args, device, bytes).
  *
  * Pointers in `args` are to device memory unless their comment says otherwise. Strides count
  * elements, and may not be negative. An option that no kernel serves is refused with
@@ -35,7 +37,7 @@
 extern "C" {
 #endif
 
-#define CUBINET_VERSION "0.1.0"
+#define CUBINET_VERSION "0.2.0"
 #define CUBINET_EXPORT __attribute__((visibility("default")))
 
 typedef int32_t cubinet_status;

@@ -42,8 +42,8 @@ enum {
 };
 
 enum {
-  CUBINET_GROUPED_GEMM_BATCH_INVARIANT =
-      1 /* a row's bits do not depend on the other rows or on m */
+  CUBINET_GROUPED_GEMM_BATCH_INVARIANT = 1, /* a row's bits depend on it alone */
+  CUBINET_GROUPED_GEMM_PORTABLE = 2         /* only kernels that every target has */
 };
 
 typedef struct cubinet_grouped_gemm_args {

@@ -25,7 +25,8 @@ enum {
   CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT = 4, /* a request's bits depend on it alone */
   CUBINET_LINEAR_ATTENTION_NO_NORM = 8,    /* the delta rules take q and k without the L2 norm */
   CUBINET_LINEAR_ATTENTION_B_IS_BETA = 16, /* not its logit */
-  CUBINET_LINEAR_ATTENTION_RATES = 32      /* a_log holds -exp(a_log) */
+  CUBINET_LINEAR_ATTENTION_RATES = 32,     /* a_log holds -exp(a_log) */
+  CUBINET_LINEAR_ATTENTION_PORTABLE = 64   /* only kernels that every target has */
 };
 
 /* The start and the strides of q, k, v, out and workspace are multiples of 16 bytes, and so are

@@ -16,7 +16,8 @@ extern "C" {
 enum {
   CUBINET_MOE_BATCH_INVARIANT = 1, /* a token's bits do not depend on the other tokens or on m */
   CUBINET_MOE_INT64_IDS = 2,       /* ids points to int64_t, not to int32_t */
-  CUBINET_MOE_WEIGHTS_INPUT = 4    /* the weights multiply x, as in Llama 4; up has no bias */
+  CUBINET_MOE_WEIGHTS_INPUT = 4,   /* the weights multiply x, as in Llama 4; up has no bias */
+  CUBINET_MOE_PORTABLE = 8         /* only kernels that every target has */
 };
 
 typedef struct cubinet_moe_args {
@@ -36,11 +37,11 @@ typedef struct cubinet_moe_args {
   const void *addend; /* the same, or null */
   int64_t addend_stride;
 
-  const void *ids;             /* [m][top_k] */
-  const void *weights;         /* the same */
-  cubinet_dtype weights_dtype; /* CUBINET_FP16, _BF16 or _FP32; 0 for the last */
-  int32_t global_experts;      /* the entries of expert_map; 0 without one */
-  const int32_t *expert_map;   /* from an id to a local expert or -1; or null */
+  const void *ids;            /* [m][top_k] */
+  const void *weights;        /* the same */
+  cubinet_dtype weight_dtype; /* CUBINET_FP16, _BF16 or _FP32; 0 for the last */
+  int32_t global_experts;     /* the entries of expert_map; 0 without one */
+  const int32_t *expert_map;  /* from an id to a local expert or -1; or null */
 
   cubinet_expert_weights up;   /* [intermediate][hidden] */
   cubinet_expert_weights down; /* [hidden][intermediate] */

@@ -26,8 +26,8 @@ typedef struct cubinet_quantize_args {
   void *out; /* the same */
   int64_t out_stride;
 
-  cubinet_block_scales
-      scales; /* written for e4m3, and one a row for int8; no two may share a place */
+  /* Written for e4m3, and one a row for int8. No two may share a place. */
+  cubinet_block_scales scales;
 
   /* For NVFP4. The padding of a tiled layout is written too, with zeros. */
   void *nvfp4_scales;

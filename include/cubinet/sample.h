@@ -20,7 +20,7 @@ enum {
 typedef struct cubinet_sample_args {
   uint32_t size;
   uint32_t flags;      /* CUBINET_SAMPLE_... */
-  cubinet_dtype dtype; /* of the logits: CUBINET_FP16, _BF16, or _FP32, for which 0 stands too */
+  cubinet_dtype dtype; /* of the logits: CUBINET_FP16, _BF16 or _FP32 */
   int32_t m;           /* 0 does nothing */
   int32_t n;           /* the vocabulary's size: any, up to 2^24 */
   int32_t unused;      /* must be 0 */

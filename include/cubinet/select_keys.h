@@ -16,7 +16,8 @@ enum {
   CUBINET_SELECT_KEYS_NO_RELU = 1,
   CUBINET_SELECT_KEYS_EACH_HEAD = 2, /* there is no sum: each of up to 8 heads has its own list */
   /* With tokens_per_key, a list's last entry is the query's own group if that has no key yet. */
-  CUBINET_SELECT_KEYS_OPEN_GROUP = 4
+  CUBINET_SELECT_KEYS_OPEN_GROUP = 4,
+  CUBINET_SELECT_KEYS_PORTABLE = 8 /* only kernels that every target has */
 };
 
 /* The requests and the cache are as in cubinet_attention_args, with one KV head. The queries are
@@ -40,8 +41,8 @@ typedef struct cubinet_select_keys_args {
   int64_t q_count;
 
   cubinet_cache k; /* its scales are null, or per token */
-  int32_t
-      row_format;    /* CUBINET_ROWS_INDEX, with k's data, page_table and page_stride alone; or 0 */
+  /* CUBINET_ROWS_INDEX, with k's data, page_table and page_stride alone; or 0. */
+  int32_t row_format;
   int32_t page_size; /* in keys */
   int32_t page_count;
   /* One key stands for so many tokens, and is seen once the last of them is; 0 for 1. */

@@ -44,9 +44,7 @@ static cubinet_status resolve(void *given, bool *is_empty) {
   *is_empty = args->m == 0;
   TRY(check_flags(args->flags, CUBINET_ROUTE_NORMALIZE | CUBINET_ROUTE_GROUPS_BY_MAX |
                                    CUBINET_ROUTE_INT64_LOOKUP));
-  if (args->dtype != CUBINET_FP16 && args->dtype != CUBINET_BF16 && args->dtype != CUBINET_FP32)
-    return FAIL(CUBINET_INVALID_ARGUMENT, "dtype is %d (%s); it must be fp32, fp16 or bf16",
-                args->dtype, cubinet_dtype_name(args->dtype));
+  TRY(check_float_dtype("dtype", args->dtype));
   TRY(resolve_float_dtype("vector_dtype", &args->vector_dtype));
   TRY(check_range("m", args->m, 0, GEMM_MOST_M));
   TRY(check_range("experts", args->experts, 1, MOST_EXPERTS));

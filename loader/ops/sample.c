@@ -22,7 +22,7 @@ static cubinet_status resolve(void *given, bool *is_empty) {
   *is_empty = args->m == 0;
   TRY(check_flags(args->flags, CUBINET_SAMPLE_INT64_TOKENS | CUBINET_SAMPLE_INT64_POSITIONS));
   TRY(CHECK_UNSET(args, unused, "it has no meaning yet"));
-  TRY(resolve_float_dtype("dtype", &args->dtype));
+  TRY(check_float_dtype("dtype", args->dtype));
   TRY(check_range("m", args->m, 0, GEMM_MOST_M));
   TRY(check_range("n", args->n, 1, 1 << 24));
   if (args->temperatures == NULL)

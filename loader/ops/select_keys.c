@@ -124,7 +124,7 @@ static cubinet_status resolve_keys(Args *args, cubinet_attention_args layer) {
 static cubinet_status resolve(void *given, bool *is_empty) {
   Args *args = given;
   *is_empty = args->batch == 0;
-  TRY(check_flags(args->flags, 2 * CUBINET_SELECT_KEYS_OPEN_GROUP - 1));
+  TRY(check_flags(args->flags, 2 * CUBINET_SELECT_KEYS_PORTABLE - 1));
   if (has_given_scores(args)) {
     static const char reason[] = "q is null, so the scores are given";
     TRY(CHECK_UNSET(args, weights, reason));
@@ -212,6 +212,7 @@ static int best_shares(const Args *args, int64_t groups, int sm_count) {
 static cubinet_status match_role(const Args *args, const Plan *plan, KernelQuery query,
                                  const KernelRow **row) {
   query.op = "select_keys";
+  query.portable_only = args->flags & CUBINET_SELECT_KEYS_PORTABLE;
   query.forced_name = forced_in_role(args->kernel_name, query.op, query.role);
   return match_kernel(&query, plan->device, row);
 }

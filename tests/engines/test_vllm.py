@@ -127,7 +127,23 @@ def test_dense_models_with_chunks_and_cached_prefixes(tmp_path, name, cache):
         assert check(llm, checkpoint, [prompt], tolerance)[0].num_cached_tokens >= 16
 
 
-def test_a_real_checkpoint():
+def test_16_bit_linear_layers_take_small_batches(tmp_path):
+    from cubinet.plugins.vllm import dense
+
+    checkpoint = make_checkpoint(tmp_path, "biases", num_hidden_layers=1)
+    options = {"enforce_eager": True, "max_num_batched_tokens": 128}
+    with (
+        engine(checkpoint, **options) as llm,
+        mock.patch.object(dense, "gemm", wraps=dense.gemm) as spy,
+    ):
+        check(llm, checkpoint, prompts(dense.MOST_TOKENS + 1))
+    assert {len(call.args[0]) for call in spy.call_args_list} == {1}
+    assert any(call.args[2] is not None for call in spy.call_args_list)
+
+
+def test_a_real_checkpoint(monkeypatch):
+    if not ON_GPU:  # its linear layers would take the simulator minutes
+        monkeypatch.setattr("cubinet.plugins.vllm.dense.MOST_TOKENS", 0)
     checkpoint, prompt = real_checkpoint()
     with engine(checkpoint, max_num_batched_tokens=8, max_num_seqs=1) as llm:
         assert_on_cubinet(llm)

@@ -55,9 +55,9 @@ static void copy_library(bool damaged) {
 
   /* The magic number, then the descriptor of a single-segment frame with a checksum. */
   int frames = 0;
-  for (size_t at = 0; damaged && at + 1000 < size; ++at)
+  for (size_t at = 0; damaged && at + 40 < size; ++at)
     if (memcmp(bytes + at, "\x28\xb5\x2f\xfd", 4) == 0 && (bytes[at + 4] & 0x3f) == 0x24) {
-      bytes[at + 1000] ^= 4;
+      bytes[at + 40] ^= 4;
       ++frames;
     }
   EXPECT(!damaged || frames == cubinet_kernel_count());

@@ -1,187 +1,92 @@
-/* cubinet-soak: eight threads make random calls, each on its own stream. Every case is first held
- * to the reference; sampled calls must then give the same bits, and memory must not grow. */
+/* cubinet-soak: eight threads make random calls of every operator, each on its own stream. Sampled
+ * calls must give the bits of a quiet run, which is held to the reference, and memory must not
+ * grow.
+ *
+ * Some calls are drawn for the soak. The others are borrowed from cubinet-check's checks: each
+ * check waits in its call while the next starts, and the soak runs inside the last. */
 #include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "check/cache_write/case.h"
-#include "check/experts/moe_case.h"
-#include "check/quantize/case.h"
+#include "check/operator.h"
 #include "scenarios/scenario.h"
+#include "scenarios/soak_cases.h"
 
-enum { THREADS = 8, MOST_BATCH = 24 };
-
-typedef enum Kind { DECODE, APPEND, LATENT, WRITE, GEMM, QUANTIZE, MOE, KINDS } Kind;
+enum { THREADS = 8, MOST_JOBS = 64 };
 
 typedef struct Extent {
-  int jobs;   /* of a thread */
-  int calls;  /* of a thread, after a tenth as many to warm up */
-  int period; /* one call in so many is checked */
-  int batch, keys, tokens, channels;
+  int draws;   /* of each kind, for a thread */
+  int borrows; /* of each operator, over all threads */
+  int calls;   /* of a thread, after a tenth as many to warm up */
+  int period;  /* one call in so many is checked */
 } Extent;
 
-static const Extent on_gpu = {4 * KINDS, 15000, 100, MOST_BATCH, 1500, 150, 2000},
-                    simulated = {KINDS, 150, 4, 2, 70, 20, 200};
+static const Extent on_gpu = {4, 4, 15000, 100}, simulated = {1, 1, 60, 3};
 static Extent extent;
 
 typedef struct Job {
-  Kind kind;
-  int lengths[MOST_BATCH], queries[MOST_BATCH];
-  union {
-    AttentionCase attention;
-    WriteCase write;
-    GemmCase gemm;
-    QuantizeCase quantize;
-    MoeCase moe;
-  };
-  const Buffer *output;
-  unsigned char *bits; /* the right ones, then room for as many */
+  Call call;
+  unsigned char *bits[MOST_OUTPUTS]; /* as they were before, the right ones, and room for more */
 } Job;
 
 typedef struct Worker {
   pthread_t thread;
-  DriverStream stream;
   Random random;
-  Job *jobs;
-  int calls, checked;
+  Job jobs[MOST_JOBS];
+  int job_count, calls, checked;
   Verdict verdict;
 } Worker;
 
-static int up_to(int most) {
-  return 1 + random_below(&draws, most);
-}
+static Worker workers[THREADS];
 
-static cubinet_dtype any_16_bits(void) {
-  return one_in(&draws, 2) ? CUBINET_FP16 : CUBINET_BF16;
-}
+typedef enum Step { SAVE_BEFORE, SAVE_RIGHT, COMPARE, RESTORE } Step;
 
-static AttentionSpec draw_layer(Job *job) {
-  static const int page_sizes[] = {0, 1, 16, 24, 64};
-  const cubinet_dtype dtype = any_16_bits();
-  const cubinet_dtype caches[] = {dtype, CUBINET_E4M3, dtype, CUBINET_INT8, CUBINET_INT4};
-  AttentionSpec spec = {.dtype = dtype, .lengths = job->lengths, .latent = job->kind == LATENT};
-  spec.kv_dtype = caches[random_below(&draws, spec.latent ? 2 : COUNT(caches))];
-  spec.head_dim = spec.latent ? 576 : 32 * up_to(8);
-  spec.head_dim_v = spec.latent ? 512 : 0;
-  spec.kv_heads = spec.latent ? 1 : up_to(2);
-  spec.q_per_kv = up_to(spec.latent ? 5 * extent.batch : 8);
-  spec.page_size = page_sizes[random_below(&draws, COUNT(page_sizes))];
-  spec.batch = up_to(extent.batch);
-  spec.causal = job->kind == APPEND;
-  spec.queries = job->kind == APPEND || job->kind == WRITE ? job->queries : NULL;
-  for (int i = 0; i < spec.batch; ++i) {
-    job->queries[i] = i == 0 ? up_to(extent.tokens) : up_to(3);
-    job->lengths[i] = job->queries[i] + random_below(&draws, extent.keys);
+/* Copies are on the default stream, with which the threads' are ordered. False if bits differ. */
+static bool handle_outputs(const Job *job, Step step) {
+  bool are_right = true;
+  for (int i = 0; i < MOST_OUTPUTS; ++i) {
+    const Buffer *output = job->call.outputs[i];
+    if (job->bits[i] == NULL)
+      continue;
+    if (step == RESTORE)
+      GPU_CALL(cuMemcpyHtoD_v2, output->device, job->bits[i], output->bytes);
+    else
+      GPU_CALL(cuMemcpyDtoH_v2, job->bits[i] + step * output->bytes, output->device, output->bytes);
+    if (step == COMPARE)
+      are_right &= memcmp(job->bits[i] + SAVE_RIGHT * output->bytes,
+                          job->bits[i] + COMPARE * output->bytes, output->bytes) == 0 &&
+                   guards_are_intact(output);
   }
-  return spec;
+  return are_right;
 }
 
-static GemmSpec draw_gemm(void) {
-  static const cubinet_dtype weights[] = {
-      CUBINET_INT4, CUBINET_INT8, CUBINET_E4M3, CUBINET_NVFP4, CUBINET_MXFP4, CUBINET_MXFP8, 0};
-  GemmSpec spec = {.dtype = any_16_bits()};
-  spec.w_dtype = weights[random_below(&draws, COUNT(weights))];
-  spec.w_dtype = spec.w_dtype != 0 ? spec.w_dtype : spec.dtype;
-  spec.x_dtype = spec.w_dtype == CUBINET_E4M3 ? CUBINET_E4M3 : 0;
-  if (spec.w_dtype == CUBINET_INT8 && one_in(&draws, 2)) {
-    spec.x_dtype = CUBINET_INT8;
-    spec.w_scales = spec.x_scales = OF_ROWS;
-  }
-  spec.group_size = spec.w_dtype == CUBINET_INT4 ? 128 : 0;
-  spec.m = up_to(one_in(&draws, 2) ? 4 : extent.tokens);
-  spec.n = 64 + up_to(extent.channels);
-  spec.k = 16 * up_to(extent.channels / 8);
-  return spec;
+static void add_job(Worker *worker, Call call) {
+  EXPECT(worker->job_count < MOST_JOBS);
+  Job *job = &worker->jobs[worker->job_count++];
+  job->call = call;
+  for (int i = 0; i < MOST_OUTPUTS; ++i)
+    if (call.outputs[i] != NULL && call.outputs[i]->bytes > 0)
+      job->bits[i] = allocate(COMPARE + 1, call.outputs[i]->bytes);
+  handle_outputs(job, SAVE_BEFORE);
+  call.queue(call.context, verdict);
+  handle_outputs(job, SAVE_RIGHT);
 }
 
-static cubinet_quantize_args draw_quantize(void) {
-  cubinet_quantize_args args = {
-      .size = sizeof args, .dtype = any_16_bits(), .out_dtype = CUBINET_E4M3};
-  args.m = up_to(extent.tokens);
-  args.x_stride = args.out_stride = args.k = 16 * up_to(extent.channels / 8);
-  args.scales = (cubinet_block_scales){NULL, 1, args.m};
-  return args;
-}
-
-static MoeSpec draw_mixture(void) {
-  MoeSpec spec = {.weights.dtype = any_16_bits(), .kinds = 2, .is_gated = true};
-  spec.weights.w_dtype = one_in(&draws, 2) ? spec.weights.dtype : CUBINET_MXFP4;
-  spec.weights.n = 64 + 8 * up_to(extent.channels / 32);
-  spec.weights.k = 64 + 8 * up_to(extent.channels / 32);
-  spec.args.m = up_to(extent.tokens);
-  spec.args.experts = 1 + up_to(extent.batch);
-  spec.args.top_k = 2;
-  spec.args.activation = CUBINET_ACTIVATION_SILU;
-  return spec;
-}
-
-static cubinet_status launch(const Job *job, DriverStream stream) {
-  return job->kind == WRITE      ? cubinet_cache_write(&job->write.args, stream)
-         : job->kind == GEMM     ? cubinet_gemm(&job->gemm.args, stream)
-         : job->kind == MOE      ? cubinet_moe(&job->moe.args, stream)
-         : job->kind == QUANTIZE ? cubinet_quantize(&job->quantize.args, stream)
-                                 : cubinet_attention(&job->attention.args, stream);
-}
-
-static void create_job(Job *job, Kind kind) {
-  job->kind = kind;
-  if (kind == WRITE) {
-    const WriteSpec spec = {draw_layer(job), .rope_dim = 32, .neox = true};
-    EXPECT(create_write_case(&job->write, &spec, &draws, verdict));
-    EXPECT(launch_write_case(&job->write, verdict) && verify_write_case(&job->write, verdict));
-    job->output = &job->write.layer.q;
-  } else if (kind == GEMM) {
-    const GemmSpec spec = draw_gemm();
-    EXPECT(create_gemm_case(&job->gemm, &spec, &draws, verdict));
-    launch_gemm_case(&job->gemm, verdict);
-    verify_gemm_case(&job->gemm, verdict);
-    job->output = &job->gemm.y;
-  } else if (kind == MOE) {
-    const MoeSpec spec = draw_mixture();
-    EXPECT(create_moe_case(&job->moe, &spec, &draws, verdict));
-    queue_moe(&job->moe.args, verdict);
-    verify_moe_case(&job->moe, 3, verdict);
-    job->output = &job->moe.out;
-  } else if (kind == QUANTIZE) {
-    const cubinet_quantize_args args = draw_quantize();
-    create_quantize_case(&job->quantize, &args, 0, &draws);
-    launch_quantize_case(&job->quantize, verdict);
-    verify_quantize_case(&job->quantize, 1, verdict);
-    job->output = &job->quantize.out;
-  } else {
-    job->attention = make_case(draw_layer(job));
-    EXPECT(launch_attention_case(&job->attention, verdict) &&
-           verify_attention_case(&job->attention, 3, verdict));
-    job->output = &job->attention.out;
-  }
-  EXPECT(verdict->outcome == PASSED);
-  job->bits = allocate(2, job->output->bytes);
-  GPU_CALL(cuMemcpyDtoH_v2, job->bits, job->output->device, job->output->bytes);
-}
-
-/* The fill and the copy are on the default stream, with which the worker's is ordered. */
 static void *make_calls(void *argument) {
   Worker *worker = argument;
   GPU_CALL(cuCtxSetCurrent, gpu.context);
   for (int i = 0; i < worker->calls && worker->verdict.outcome == PASSED; ++i) {
-    const int index = random_below(&worker->random, extent.jobs);
-    const Job *job = &worker->jobs[index];
-    const size_t bytes = job->output->bytes;
+    const Job *job = &worker->jobs[random_below(&worker->random, worker->job_count)];
     const bool is_checked = one_in(&worker->random, extent.period);
     if (is_checked)
-      fill_device(job->output, POISON);
-    if (launch(job, worker->stream) != CUBINET_OK)
-      fail(&worker->verdict, "%s", cubinet_last_error());
-    if (!is_checked)
-      continue;
-    GPU_CALL(cuMemcpyDtoH_v2, job->bits + bytes, job->output->device, bytes);
-    if (memcmp(job->bits, job->bits + bytes, bytes) != 0 || !guards_are_intact(job->output))
-      fail(&worker->verdict, "job %d gave other bits", index);
-    ++worker->checked;
+      handle_outputs(job, RESTORE);
+    job->call.queue(job->call.context, &worker->verdict);
+    if (is_checked && !handle_outputs(job, COMPARE))
+      fail(&worker->verdict, "job %td, %s, gave other bits", job - worker->jobs, job->call.name);
+    worker->checked += is_checked;
   }
-  GPU_CALL(cuStreamSynchronize, worker->stream);
+  GPU_CALL(cuStreamSynchronize, gpu.stream);
   return NULL;
 }
 
@@ -190,7 +95,7 @@ typedef struct Usage {
 } Usage;
 
 /* Measures after the threads have ended, since the blocks that one has cached count as in use. */
-static Usage run_round(Worker workers[THREADS], int calls) {
+static Usage run_round(int calls) {
   for (Worker *worker = workers; worker < workers + THREADS; ++worker) {
     worker->calls = calls;
     worker->checked = 0;
@@ -208,28 +113,71 @@ static Usage run_round(Worker workers[THREADS], int calls) {
   return (Usage){(long)heap.uordblks + (long)heap.hblkhd, (long)(total - available)};
 }
 
-SCENARIO("soak", soak, OPEN_GPU) {
-  static Worker workers[THREADS];
-  extent = gpu.sim != NULL ? simulated : on_gpu;
-  EXPECT(mallopt(M_ARENA_MAX, 1) == 1); /* an arena for a thread would count as growth */
-  for (Worker *worker = workers; worker < workers + THREADS; ++worker) {
-    GPU_CALL(cuStreamCreate, &worker->stream, 0);
-    worker->random.state = random_bits(&draws);
-    worker->jobs = allocate((size_t)extent.jobs, sizeof(Job));
-    for (int i = 0; i < extent.jobs; ++i)
-      create_job(&worker->jobs[i], (Kind)(i % KINDS));
-  }
-  const Usage warm = run_round(workers, extent.calls / 10);
-  const Usage last = run_round(workers, extent.calls);
+static void run_threads(void) {
+  DriverStream own = gpu.stream;
+  gpu.stream = (DriverStream)2; /* CU_STREAM_PER_THREAD */
+  const Usage warm = run_round(extent.calls / 10);
+  const Usage last = run_round(extent.calls);
+  gpu.stream = own;
   int checked = 0;
-  for (int i = 0; i < THREADS; ++i) {
-    EXPECT(workers[i].verdict.outcome == PASSED ||
-           fail(verdict, "thread %d: %s", i, workers[i].verdict.reason));
-    checked += workers[i].checked;
+  for (const Worker *worker = workers; worker < workers + THREADS; ++worker) {
+    EXPECT(worker->verdict.outcome == PASSED ||
+           fail(verdict, "thread %td: %s", worker - workers, worker->verdict.reason));
+    checked += worker->checked;
+    for (int i = 0; i < worker->job_count; ++i)
+      handle_outputs(&worker->jobs[i], RESTORE);
   }
   const long calls = (long)THREADS * extent.calls;
   printf("%ld calls, %d checked; the heap grew by %ld bytes, and device memory by %ld\n", calls,
          checked, last.host - warm.host, last.device - warm.device);
-  /* The driver and libc share the heap. A leak is 32 bytes in a seventh of the calls, or more. */
+  /* The driver and libc share the heap. A leak is 32 bytes in an eighth of the calls, or more. */
   EXPECT(checked > 0 && last.host - warm.host < 4 * calls && last.device <= warm.device);
+}
+
+static int borrowed;
+static void borrow_next(void);
+
+static const char *wanted_operator(void) {
+  return operators[borrowed % OPERATOR_COUNT].name;
+}
+
+/* A GEMM's check packs its weights first. */
+static void borrow(const Call *call) { /* NOLINT(misc-no-recursion) */
+  if (strcmp(call->name, "packing") == 0 && strcmp(wanted_operator(), "pack") != 0)
+    return;
+  call_observer = NULL;
+  add_job(&workers[borrowed++ % THREADS], *call);
+  borrow_next();
+}
+
+static void borrow_next(void) {
+  if (borrowed == extent.borrows * OPERATOR_COUNT) {
+    run_threads();
+    return;
+  }
+  int index = 0;
+  do
+    index = random_below(&draws, cubinet_kernel_count());
+  while (strcmp(kernel_at(index).op, wanted_operator()) != 0 ||
+         cubinet_kernel_runs_on(index, &gpu.device) != CUBINET_OK);
+  const cubinet_kernel kernel = kernel_at(index);
+  Verdict own = {0};
+  call_observer = borrow;
+  check_of (&kernel)(index, &draws, &own);
+  EXPECT(own.outcome == PASSED || fail(verdict, "%s: %s", kernel.name, own.reason));
+  EXPECT(call_observer == NULL);
+}
+
+SCENARIO("soak", soak, OPEN_GPU) {
+  extent = gpu.sim != NULL ? simulated : on_gpu;
+  EXPECT(mallopt(M_ARENA_MAX, 1) == 1); /* an arena for a thread would count as growth */
+  for (Worker *worker = workers; worker < workers + THREADS; ++worker) {
+    worker->random.state = random_bits(&draws);
+    for (int i = 0; i < extent.draws * KINDS; ++i) {
+      const Call call = draw_call((Kind)(i % KINDS));
+      fill_device(call.outputs[0], POISON);
+      add_job(worker, call);
+    }
+  }
+  borrow_next();
 }

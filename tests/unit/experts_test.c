@@ -87,7 +87,7 @@ TEST(a_grouped_gemm_ignores_no_field) {
 
 TEST(a_mixture_ignores_no_field) {
   cubinet_moe_args args = mixture_of(CUBINET_BF16, CUBINET_INT4, 256, 128, 32);
-  assert_changed(moe, flags, 8, UNSUPPORTED);
+  assert_changed(moe, flags, 16, UNSUPPORTED);
   assert_changed(moe, top_k, 33, INVALID_ARGUMENT);
   assert_changed(moe, m, 1 << 21, INVALID_ARGUMENT);
   assert_changed(moe, hidden, 260, UNSUPPORTED);

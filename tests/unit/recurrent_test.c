@@ -41,7 +41,7 @@ static cubinet_status launch_linear(const cubinet_linear_attention_args *args) {
 
 TEST(linear_attention_names_what_it_refuses) {
   cubinet_linear_attention_args args = usual_linear(4, 1);
-  assert_changed(match_linear, flags, 64, UNSUPPORTED);
+  assert_changed(match_linear, flags, 128, UNSUPPORTED);
   assert_changed(match_linear, rule, 3, INVALID_ARGUMENT);
   assert_changed(match_linear, key_heads, 5, INVALID_ARGUMENT);
   assert_changed(match_linear, head_dim, 100, UNSUPPORTED);

@@ -63,7 +63,9 @@ TEST(a_gather_needs_a_table) {
 }
 
 TEST(sampling_ignores_no_field) {
-  cubinet_sample_args args = {sizeof args, .m = 3, .n = 1001, .logits = aligned, .tokens = other};
+  cubinet_sample_args args = {sizeof args, .dtype = CUBINET_FP32, .m = 3,
+                              .n = 1001,   .logits = aligned,     .tokens = other};
+  assert_changed(sample, dtype, 0, INVALID_ARGUMENT);
   assert_changed(sample, dtype, CUBINET_E4M3, INVALID_ARGUMENT);
   assert_changed(sample, n, (1 << 24) + 1, INVALID_ARGUMENT);
   assert_changed(sample, logits_stride, 1000, INVALID_ARGUMENT);

@@ -12,6 +12,7 @@ enum { ROUNDS = 2, CALLS = 6, ROUND_CYCLES = 300000 };
 enum { UNDER_PRODUCER = NEIGHBOUR_COUNT * ROUNDS * CALLS };
 
 bool is_busy_mode;
+void (*call_observer)(const Call *call);
 
 /* Sets *differs unless `output` holds the words of `quiet`, and puts `before` back in it. On the
  * device, so that calls follow each other while the neighbour runs. */
@@ -102,6 +103,8 @@ static void queue_and_compare(const Call *call, Watched *watched, int count, Dri
 }
 
 bool check_when_busy(const Call *call, Verdict *verdict) {
+  if (call_observer != NULL)
+    call_observer(call);
   if (!is_busy_mode)
     return true;
   static Buffer flags; /* one for each call */

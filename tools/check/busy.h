@@ -16,6 +16,9 @@ typedef struct Call {
 
 extern bool is_busy_mode;
 
+/* If set, it sees every check's calls before they run. It must leave their outputs as they are. */
+extern void (*call_observer)(const Call *call);
+
 /* In busy mode, runs the call alone, then many times beside each neighbour, and then as a dependent
  * launch under a late producer, and compares the bits. Every run starts from what the outputs hold
  * now, and they hold that again afterwards. */

@@ -10,7 +10,6 @@
 #include "check/gpu.h"
 #include "check/operator.h"
 #include "check/watchdog.h"
-#include "ops/list.h"
 
 static const char usage[] =
     "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench | --trial FILE] "
@@ -35,15 +34,6 @@ static const char usage[] =
     "there\n"
     "  --watchdog MS  the longest that one kernel's cases may take; with --trial, 40000 by "
     "default\n";
-
-#define DECLARE(name, functions) extern const Checks name##_checks;
-#define ENTRY(name, functions) {#name, &name##_checks},
-
-OPERATORS(DECLARE)
-static const struct {
-  const char *name;
-  const Checks *checks;
-} operators[] = {OPERATORS(ENTRY)};
 
 typedef struct Options {
   const char **filters;
@@ -126,14 +116,6 @@ static bool is_selected(const Options *options, const char *name) {
     if (fnmatch(options->filters[i], name, 0) == 0)
       return true;
   return options->filter_count == 0;
-}
-
-static Check *check_of(const cubinet_kernel *kernel) {
-  for (int i = 0; i < COUNT(operators); ++i)
-    for (const Role *role = operators[i].checks->roles; role->name != NULL; ++role)
-      if (strcmp(operators[i].name, kernel->op) == 0 && strcmp(role->name, kernel->role) == 0)
-        return role->check;
-  give_up("%s has no check for the role %s", kernel->op, kernel->role);
 }
 
 static Outcome check_entry(const Options *options, int index) {
@@ -239,7 +221,7 @@ int main(int argc, char **argv) {
       !start_watchdog(options.watchdog != 0 ? options.watchdog : 40000))
     give_up("cannot start the watchdog");
   begin_report(options.json || is_trial, has_gpu ? gpu.device.name : NULL, options.seed);
-  for (int i = 0; i < COUNT(operators) && options.bench; ++i)
+  for (int i = 0; i < OPERATOR_COUNT && options.bench; ++i)
     if (operators[i].checks->bench != NULL)
       bench_operator(&options, operators[i].checks);
   for (int i = 0; i < cubinet_kernel_count() && !options.bench && !is_trial; ++i)

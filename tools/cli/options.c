@@ -14,11 +14,13 @@ const Flag op_flag = {"op", "OP", NULL, "an operator; or a role, such as decode,
                          &dtypes, "of the queries or rows, or a GEMM's output: fp16 or bf16",
                          true,    "dtype"},
            portable_flag = {"portable", .help = "only kernels that every target has", true},
+           invariant_flag = {"invariant", .help = "batch-invariant"},
            output_flag = {"output", "FILE", NULL,
                           "where to write; also -o, and - for standard output"},
            json_flag = {"json", .help = "prints JSON"}, help_flag = {"help", .help = "prints this"},
            m_flag = {"m", "N", &positives, "rows of a matrix, one for each token", true, "m"},
-           n_flag = {"n", "N", &positives, "their width; of a GEMM, the output's", true, "n"};
+           n_flag = {"n",  "N", &positives, "columns of a matrix; of a GEMM, the output's",
+                     true, "n"};
 
 Option options[MOST_FLAGS + 1];
 

@@ -1,6 +1,8 @@
 /* The command line of `cubinet`. */
 #pragma once
 
+#include <stdint.h>
+
 #include "cli/spellings.h"
 
 enum { EXIT_REFUSED = 1, EXIT_USAGE = 2, MOST_FLAGS = 128 };
@@ -21,7 +23,7 @@ typedef struct Flag {
   }
 
 extern const Flag op_flag, sm_flag, sm_count_flag, kernel_flag, dtype_flag, portable_flag,
-    output_flag, json_flag, help_flag, m_flag, n_flag;
+    invariant_flag, output_flag, json_flag, help_flag, m_flag, n_flag;
 
 enum { USUAL_M = 16, USUAL_SIDE = 4096 };
 
@@ -50,4 +52,9 @@ int value_or(const Flag *flag, int usual);
 
 static inline bool has(const Flag *flag) {
   return text_of(flag) != NULL;
+}
+
+/* `bit`, if the switch was given. */
+static inline uint32_t bit_of(const Flag *flag, uint32_t bit) {
+  return has(flag) ? bit : 0;
 }

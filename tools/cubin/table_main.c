@@ -1,8 +1,9 @@
 /* Writes the C source of the kernel table (loader/table.h) from the cubins themselves.
  *
  * The manifest's first line has the globs that chose the variants, or nothing if all are there.
- * Each other is NAME TARGET CUBIN IMAGE PACKED: the image is what the driver gets (the cubin, or
- * its PTX in a proxy build), and PACKED is the image as embedded. */
+ * Each other is NAME TARGET CUBIN IMAGE PACKED TWIN: the image is what the driver gets (the cubin,
+ * or its PTX in a proxy build), PACKED is the image as embedded, and TWIN names the row whose image
+ * was its dictionary, or is "-". */
 #include <sha2.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 typedef struct Row {
   char name[KERNEL_NAME_SIZE];
   char target[8];
+  const char *twin;
   int order; /* in the manifest */
   bool is_ptx;
   CubinFacts facts;
@@ -22,8 +24,8 @@ typedef struct Row {
 } Row;
 
 static void read_row(Row *row, char *line) {
-  char *words[5];
-  for (int i = 0; i < 5; ++i)
+  char *words[6];
+  for (int i = 0; i < 6; ++i)
     if ((words[i] = strsep(&line, " ")) == NULL)
       die("a line of the manifest has only %d fields", i);
   if (snprintf(row->name, sizeof row->name, "%s", words[0]) >= (int)sizeof row->name ||
@@ -34,6 +36,7 @@ static void read_row(Row *row, char *line) {
   const Bytes packed = read_file(words[4]);
   if (!read_cubin(cubin, row->name, &row->facts))
     die("%s is not the cubin of %s", words[2], row->name);
+  row->twin = words[5];
   row->is_ptx = strcmp(words[2], words[3]) != 0;
   row->image_bytes = image.size;
   row->packed_bytes = packed.size;
@@ -106,9 +109,19 @@ static int variant_of(const Row *rows, const Row *row) {
   return first;
 }
 
-static void print_row(const Row *row, int group, int variant) {
+static int twin_of(const Row *rows, int count, const Row *row) {
+  for (int i = 0; i < count; ++i)
+    if (strcmp(rows[i].name, row->twin) == 0)
+      return i;
+  if (strcmp(row->twin, "-") != 0)
+    die("%s, the twin of %s, is not listed", row->twin, row->name);
+  return -1;
+}
+
+static void print_row(const Row *row, int group, int variant, int twin) {
   const KernelTraits *traits = &row->facts.traits;
-  printf("  {.name = \"%s\", .group = &groups[%d], .variant = %d,\n", row->name, group, variant);
+  printf("  {.name = \"%s\", .group = &groups[%d], .variant = %d, .twin = %d,\n", row->name, group,
+         variant, twin);
   printf("   .properties = %s_properties, .property_count = %d, .backend = %d,\n", row->name,
          row->facts.property_count, traits->backend);
   printf("   .is_dependent_launch = %d, .threads = %d, .shared_bytes = %d, .blocks_per_sm = %d,\n",
@@ -143,7 +156,7 @@ static void print_table(const Row *rows, int count, const char *filter) {
   printf("};\n\nstatic const KernelRow rows[] = {\n");
   for (int i = 0, group = 0; i < count; ++i) {
     group += i > 0 && compare_groups(&rows[i - 1], &rows[i]) != 0;
-    print_row(&rows[i], group, variant_of(rows, &rows[i]));
+    print_row(&rows[i], group, variant_of(rows, &rows[i]), twin_of(rows, count, &rows[i]));
   }
   printf("};\n\nconst KernelTable kernel_table = {rows, %d, groups, %d, \"", count, groups);
   for (; *filter != '\0'; ++filter)

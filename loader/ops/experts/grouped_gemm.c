@@ -57,7 +57,8 @@ static cubinet_status resolve(void *given, bool *is_empty) {
   Args *args = given;
   Projection projection;
   *is_empty = args->m == 0;
-  TRY(check_flags(args->flags, CUBINET_GROUPED_GEMM_BATCH_INVARIANT));
+  TRY(check_flags(args->flags,
+                  CUBINET_GROUPED_GEMM_BATCH_INVARIANT | CUBINET_GROUPED_GEMM_PORTABLE));
   TRY(CHECK_UNSET(args, unused, "it has no meaning yet"));
   TRY(check_range("grouping", args->grouping, 0, CUBINET_GROUPING_MASKED));
   TRY(check_range("experts", args->experts, 1, MOST_EXPERTS));
@@ -91,6 +92,7 @@ static cubinet_status plan_grouped_gemm(void *resolved, Plan *plan) {
                                        ? (float)(smaller(args->expected_m, args->m) * args->experts)
                                        : (float)rows,
                      .is_invariant = (args->flags & CUBINET_GROUPED_GEMM_BATCH_INVARIANT) != 0,
+                     .is_portable = (args->flags & CUBINET_GROUPED_GEMM_PORTABLE) != 0,
                      .kernel_name = args->kernel_name,
                      .sorts = !is_masked(args) && args->grouping != CUBINET_GROUPING_ENDS};
   Projection projection;

@@ -47,11 +47,11 @@ static cubinet_status read_projections(const Args *args, Projection *projections
 static cubinet_status resolve(void *given, bool *is_empty) {
   Args *args = given;
   *is_empty = args->m == 0;
-  TRY(check_flags(args->flags,
-                  CUBINET_MOE_BATCH_INVARIANT | CUBINET_MOE_INT64_IDS | CUBINET_MOE_WEIGHTS_INPUT));
+  TRY(check_flags(args->flags, CUBINET_MOE_BATCH_INVARIANT | CUBINET_MOE_INT64_IDS |
+                                   CUBINET_MOE_WEIGHTS_INPUT | CUBINET_MOE_PORTABLE));
   TRY(CHECK_UNSET(args, unused, "it has no meaning yet"));
   TRY(check_16_bits(args->dtype));
-  TRY(resolve_float_dtype("weights_dtype", &args->weights_dtype));
+  TRY(resolve_float_dtype("weight_dtype", &args->weight_dtype));
   TRY(check_range("experts", args->experts, 1, MOST_EXPERTS));
   TRY(check_range("top_k", args->top_k, 1, MOST_TOP_K));
   TRY(check_range("m", args->m, 0, MOST_SLOTS / args->top_k));
@@ -89,7 +89,7 @@ static cubinet_status check_launch(const void *resolved) {
   if (args->global_experts != 0)
     TRY(check_required("expert_map", args->expert_map, 1));
   TRY(check_aligned("ids", args->ids, args->flags & CUBINET_MOE_INT64_IDS ? 8 : 4));
-  return check_aligned("weights", args->weights, (uintptr_t)dtype_bits(args->weights_dtype) / 8);
+  return check_aligned("weights", args->weights, (uintptr_t)dtype_bits(args->weight_dtype) / 8);
 }
 
 static cubinet_status plan_sum(const Args *args, const ExpertIds *ids, Plan *plan) {
@@ -102,7 +102,7 @@ static cubinet_status plan_sum(const Args *args, const ExpertIds *ids, Plan *pla
                               .out_stride = 2 * args->out_stride,
                               .chunks = args->hidden / 8,
                               .top_k = args->top_k,
-                              .weight_dtype = args->weights_dtype};
+                              .weight_dtype = args->weight_dtype};
   add_launch(plan, row, params, args->m, divide_up(params->chunks, row->threads), 1);
   return CUBINET_OK;
 }
@@ -127,6 +127,7 @@ static cubinet_status plan_moe(void *resolved, Plan *plan) {
                      .most_rows = slots_of(args),
                      .usual_rows = local_share * (float)slots_of(args),
                      .is_invariant = (args->flags & CUBINET_MOE_BATCH_INVARIANT) != 0,
+                     .is_portable = (args->flags & CUBINET_MOE_PORTABLE) != 0,
                      .kernel_name = args->kernel_name,
                      .sorts = true,
                      .has_one_token = args->m == 1};
@@ -140,7 +141,7 @@ static cubinet_status plan_moe(void *resolved, Plan *plan) {
   GroupedParams *up = params[UP];
   up->group.gathers = up->gemm.out.is_fused = true;
   up->group.top_k = divisor(args->top_k);
-  up->group.weight_dtype = args->weights_dtype;
+  up->group.weight_dtype = args->weight_dtype;
   up->gemm.x.stride = 2 * args->x_stride;
   up->gemm.fusion.function = with_limits(NONLINEARITY_OF(args));
   if (!has_schedule(plan))

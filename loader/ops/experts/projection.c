@@ -137,8 +137,13 @@ static float cost(const KernelRow *row, const void *work);
 static KernelQuery query_of(const Work *work, GemmRequest *request) {
   *request = gemm_request(&work->problem);
   request->m = 1; /* an expert has as many tiles as it needs */
-  return (KernelQuery){"grouped_gemm",          "grouped_gemm", request,
-                       work->load->kernel_name, .cost = cost,   .work = work};
+  return (KernelQuery){.op = "grouped_gemm",
+                       .role = "grouped_gemm",
+                       .request = request,
+                       .forced_name = work->load->kernel_name,
+                       .portable_only = work->load->is_portable,
+                       .cost = cost,
+                       .work = work};
 }
 
 static float cost(const KernelRow *row, const void *of_work) { /* NOLINT(misc-no-recursion) */

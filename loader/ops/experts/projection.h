@@ -27,6 +27,7 @@ typedef struct Load {
   int most_rows;
   float usual_rows;
   bool is_invariant;
+  bool is_portable;
   const char *kernel_name; /* or null */
   bool sorts;              /* the rows name their experts */
   bool has_one_token;      /* whose choices are the rows */

@@ -103,10 +103,10 @@ static cubinet_status resolve_state(Args *args) {
 cubinet_status resolve_linear_attention(void *given, bool *is_empty) {
   Args *args = given;
   *is_empty = args->states.batch == 0 || args->states.tokens == 0;
-  TRY(check_flags(args->flags, STATES_FLAGS | CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT |
-                                   CUBINET_LINEAR_ATTENTION_NO_NORM |
-                                   CUBINET_LINEAR_ATTENTION_B_IS_BETA |
-                                   CUBINET_LINEAR_ATTENTION_RATES));
+  TRY(check_flags(args->flags,
+                  STATES_FLAGS | CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT |
+                      CUBINET_LINEAR_ATTENTION_NO_NORM | CUBINET_LINEAR_ATTENTION_B_IS_BETA |
+                      CUBINET_LINEAR_ATTENTION_RATES | CUBINET_LINEAR_ATTENTION_PORTABLE));
   TRY(resolve_shape(args));
   TRY(check_number("scale", args->scale, -1e30F, 1e30F));
   TRY(args->rule == CUBINET_RULE_MAMBA2 ? resolve_mamba(args) : resolve_delta_rule(args));

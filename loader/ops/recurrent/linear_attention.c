@@ -153,8 +153,10 @@ static int fused_groups(const Work *work) {
 static const KernelRow *fused_kernel(const Args *args, const Plan *plan, const KernelRow *scan) {
   const Work work = {args, plan->device->sm_count};
   const FusedRequest request = {args->dtype, args->rule == CUBINET_RULE_KDA, args->head_dim};
-  const KernelRow *row =
-      find_kernel(&(KernelQuery){"linear_attention", "fused", &request}, plan->device);
+  const bool is_portable = args->flags & CUBINET_LINEAR_ATTENTION_PORTABLE;
+  const KernelRow *row = find_kernel(
+      &(KernelQuery){"linear_attention", "fused", &request, .portable_only = is_portable},
+      plan->device);
   const KernelRow *forced = args->kernel_name != NULL ? row_named(args->kernel_name) : NULL;
   if (forced != NULL && strcmp(forced->group->role, "step") != 0)
     return forced == row ? row : NULL;

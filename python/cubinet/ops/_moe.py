@@ -28,7 +28,7 @@ def _describe_gate(call: Description) -> None:
 
 def _describe(call: Description, options: Options) -> None:
     args, x = call.args, call.check("x", shape=(None, None))
-    args.dtype, args.weights_dtype = call.dtype("x", SIXTEEN_BITS), call.dtype("weights", FLOATS)
+    args.dtype, args.weight_dtype = call.dtype("x", SIXTEEN_BITS), call.dtype("weights", FLOATS)
     args.flags = (
         call.dtype("ids", {torch.int32: 0, torch.int64: capi.MOE_INT64_IDS})
         | bool(options.weights_input) * capi.MOE_WEIGHTS_INPUT

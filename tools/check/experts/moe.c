@@ -33,7 +33,7 @@ static void draw_options(MoeSpec *spec, int turn, Random *random) {
   args->up_limit = curve.up_limit;
   args->flags = (one_in(random, 2) ? CUBINET_MOE_INT64_IDS : 0U) |
                 (turn % 4 == 2 ? CUBINET_MOE_WEIGHTS_INPUT : 0U);
-  args->weights_dtype = (cubinet_dtype[]){0, CUBINET_FP16, CUBINET_BF16}[random_below(random, 3)];
+  args->weight_dtype = (cubinet_dtype[]){0, CUBINET_FP16, CUBINET_BF16}[random_below(random, 3)];
   args->global_experts = turn % 3 == 1 ? args->experts + 3 : 0;
 }
 

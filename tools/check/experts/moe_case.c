@@ -63,7 +63,7 @@ static Buffer create_map(const cubinet_moe_args *args) {
 
 /* Those of slots without a local expert are NaN. */
 static Buffer create_weights(const MoeCase *test, Random *random) {
-  const cubinet_dtype dtype = test->args.weights_dtype;
+  const cubinet_dtype dtype = test->args.weight_dtype;
   const size_t slots = (size_t)test->args.m * (size_t)test->args.top_k;
   const Buffer weights = create_input(slots * (dtype == 0 ? 4 : 2));
   for (size_t slot = 0; slot < slots; ++slot) {
@@ -150,9 +150,9 @@ void queue_moe(const void *args, Verdict *verdict) {
 
 static double weight_of(const MoeCase *test, size_t slot) {
   double weight = 0;
-  if (test->args.weights_dtype == 0)
+  if (test->args.weight_dtype == 0)
     return float_at(&test->weights, slot, 0);
-  read_values(&test->weights, test->args.weights_dtype, slot, 1, &weight);
+  read_values(&test->weights, test->args.weight_dtype, slot, 1, &weight);
   return weight;
 }
 

@@ -9,8 +9,7 @@ const Flag head_dim_flag = {"head-dim", "N", &positives, "channels of Q and K", 
            batch_flag = {"batch", "N", &positives, "requests", true},
            ragged_flag = {"ragged", .help = "a mixed batch, in which --q-len is the most"},
            context_flag = {"context", "N", &positives, "tokens in the longest request", true},
-           selected_flag = {"selected", "N", &positives, "keys in each query's list", true},
-           invariant_flag = {"invariant", .help = "batch-invariant"};
+           selected_flag = {"selected", "N", &positives, "keys in each query's list", true};
 
 static const Flag
     kv_dtype_flag = {"kv-dtype",    "TYPE",
@@ -60,8 +59,8 @@ static cubinet_attention_args describe_attention(void) {
   return (cubinet_attention_args){
       .size = sizeof(cubinet_attention_args),
       .flags = (latent ? CUBINET_ATTENTION_LATENT : 0U) |
-               (has(&portable_flag) ? CUBINET_ATTENTION_PORTABLE : 0U) |
-               (has(&invariant_flag) ? CUBINET_ATTENTION_BATCH_INVARIANT : 0U),
+               bit_of(&portable_flag, CUBINET_ATTENTION_PORTABLE) |
+               bit_of(&invariant_flag, CUBINET_ATTENTION_BATCH_INVARIANT),
       .out_dtype = value_or(&out_dtype_flag, 0),
       .k = cache,
       .v = cache,

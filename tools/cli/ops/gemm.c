@@ -85,7 +85,7 @@ static cubinet_status find_packing(Request *request, const cubinet_pack_args *we
 static cubinet_status match_gemm(Request *request) {
   const cubinet_pack_args weights = read_weights(request, USUAL_SIDE, USUAL_SIDE);
   cubinet_gemm_args args = {.size = sizeof args,
-                            .flags = has(&portable_flag) ? CUBINET_GEMM_PORTABLE : 0U,
+                            .flags = bit_of(&portable_flag, CUBINET_GEMM_PORTABLE),
                             .dtype = weights.dtype,
                             .x_dtype = value_or(&act_dtype_flag, weights.dtype),
                             .w_dtype = weights.w_dtype,
@@ -111,14 +111,17 @@ static cubinet_status read_experts(Request *request, const cubinet_pack_args *we
 
 static cubinet_status match_grouped_gemm(Request *request) {
   const cubinet_pack_args weights = read_weights(request, USUAL_SIDE, USUAL_SIDE);
-  cubinet_grouped_gemm_args args = {.size = sizeof args,
-                                    .dtype = weights.dtype,
-                                    .x_dtype = value_or(&act_dtype_flag, weights.dtype),
-                                    .m = value_or(&m_flag, USUAL_M),
-                                    .n = weights.n,
-                                    .k = weights.k,
-                                    .experts = value_or(&experts_flag, USUAL_EXPERTS),
-                                    .kernel_name = text_of(&kernel_flag)};
+  cubinet_grouped_gemm_args args = {
+      .size = sizeof args,
+      .flags = bit_of(&portable_flag, CUBINET_GROUPED_GEMM_PORTABLE) |
+               bit_of(&invariant_flag, CUBINET_GROUPED_GEMM_BATCH_INVARIANT),
+      .dtype = weights.dtype,
+      .x_dtype = value_or(&act_dtype_flag, weights.dtype),
+      .m = value_or(&m_flag, USUAL_M),
+      .n = weights.n,
+      .k = weights.k,
+      .experts = value_or(&experts_flag, USUAL_EXPERTS),
+      .kernel_name = text_of(&kernel_flag)};
   add_text(request, " for each of %d experts, %d rows of %s", args.experts, args.m,
            cubinet_dtype_name(args.x_dtype));
   const cubinet_status status = read_experts(request, &weights, &args.w);
@@ -134,6 +137,8 @@ static cubinet_status match_moe(Request *request) {
   down.n = up.k;
   down.k = up.n;
   cubinet_moe_args args = {.size = sizeof args,
+                           .flags = bit_of(&portable_flag, CUBINET_MOE_PORTABLE) |
+                                    bit_of(&invariant_flag, CUBINET_MOE_BATCH_INVARIANT),
                            .dtype = up.dtype,
                            .m = value_or(&m_flag, USUAL_M),
                            .hidden = up.k,
@@ -210,9 +215,10 @@ static bool passes_for_experts(const cubinet_kernel *kernel, const Flag *flag) {
 const Matcher route_matcher = {
     FLAGS(&dtype_flag, &m_flag, &experts_flag, &top_k_flag, &portable_flag), match_route,
     passes_for_experts};
-const Matcher grouped_gemm_matcher = {FLAGS(WEIGHT_FLAGS, &act_dtype_flag, &m_flag, &experts_flag),
-                                      match_grouped_gemm, passes_for_experts};
+const Matcher grouped_gemm_matcher = {
+    FLAGS(WEIGHT_FLAGS, &act_dtype_flag, &m_flag, &experts_flag, &invariant_flag),
+    match_grouped_gemm, passes_for_experts};
 const Matcher moe_matcher = {FLAGS(&dtype_flag, &weight_flag, &group_size_flag, &m_flag,
                                    &experts_flag, &top_k_flag, &hidden_flag, &intermediate_flag,
-                                   &portable_flag),
+                                   &portable_flag, &invariant_flag),
                              match_moe, passes_for_experts};

@@ -24,7 +24,8 @@ static cubinet_status match(Request *request) {
   const int batch = value_or(&batch_flag, 8), q_len = value_or(&q_len_flag, 1);
   const cubinet_linear_attention_args args = {
       .size = sizeof args,
-      .flags = has(&invariant_flag) ? CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT : 0U,
+      .flags = bit_of(&invariant_flag, CUBINET_LINEAR_ATTENTION_BATCH_INVARIANT) |
+               bit_of(&portable_flag, CUBINET_LINEAR_ATTENTION_PORTABLE),
       .dtype = value_or(&dtype_flag, CUBINET_BF16),
       .rule = rule,
       .heads = product(key_heads, value_or(&q_per_kv_flag, usual[rule].group),

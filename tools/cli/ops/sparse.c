@@ -4,6 +4,8 @@
 
 static cubinet_status match_select_keys(Request *request) {
   const cubinet_select_keys_args args = {.size = sizeof args,
+                                         .flags =
+                                             bit_of(&portable_flag, CUBINET_SELECT_KEYS_PORTABLE),
                                          .dtype = value_or(&dtype_flag, CUBINET_E4M3),
                                          .batch = value_or(&batch_flag, 8),
                                          .q_heads = value_or(&q_per_kv_flag, 64),
@@ -32,6 +34,8 @@ static cubinet_status match_write_rows(Request *request) {
 }
 
 const Matcher select_keys_matcher = {FLAGS(&dtype_flag, &head_dim_flag, &q_per_kv_flag, &q_len_flag,
-                                           &batch_flag, &context_flag, &selected_flag),
+                                           &batch_flag, &context_flag, &selected_flag,
+                                           &portable_flag),
                                      match_select_keys};
-const Matcher write_rows_matcher = {FLAGS(&dtype_flag, &batch_flag), match_write_rows};
+const Matcher write_rows_matcher = {FLAGS(&dtype_flag, &batch_flag, &portable_flag),
+                                    match_write_rows};

@@ -52,6 +52,9 @@ def register(parts: list[str]) -> None:
 
         serve_recurrent_layers()
     if "linear" in parts:
+        from cubinet.plugins.vllm.dense import serve_dense_layers
+
+        serve_dense_layers()
         serve_linear_layers(
             linear.LinearBase,
             linear.LinearMethodBase,

@@ -33,11 +33,8 @@ def _claim_attention(config: Any) -> None:
 def _check_linear(config: Any) -> None:
     from cubinet.plugins.support import refuse
 
-    if (
-        config.quant_config is not None
-        and (backend := config.kernel_config.linear_backend) != "auto"
-    ):
-        raise refuse("quantised layers", f"the arguments ask for {backend}", "attention")
+    if (backend := config.kernel_config.linear_backend) != "auto":
+        raise refuse("linear layers", f"the arguments ask for {backend}", "attention")
 
 
 class OnCubinet:

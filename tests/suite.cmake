@@ -23,10 +23,10 @@ set(pytest python3 -m pytest -q -rs -p no:cacheprovider)
 foreach(part cli interface manual benchmark structure)
   suite(tooling/${part} pytest -- ${pytest} tests/tooling/test_${part}.py)
 endforeach()
-foreach(part cubins packages simulator)
+foreach(part cubins packages release simulator)
   suite(tooling/${part} pytest build-tree nvrtc -- ${pytest} tests/tooling/test_${part}.py)
 endforeach()
-set_tests_properties(tooling/packages PROPERTIES COST 200)
+set_tests_properties(tooling/packages tooling/release PROPERTIES COST 200)
 
 suite(sim/python no-gpu torch build/wheel/*.whl build/sim/libcuda.so.1 -- env CUBINET_SIM_GPUS=${first}
       CUBINET_SIMULATOR=build/sim tests/python_test)

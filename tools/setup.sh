@@ -45,6 +45,7 @@ has_package() {
   libjansson-dev) has_library libjansson.a ;;
   libmd-dev) has_library libmd.so ;;
   libcmocka-dev) has_library libcmocka.so ;;
+  qemu-user) has_command qemu-aarch64 ;;
   python3-pip) python3 -m pip --version >/dev/null 2>&1 ;;
   python3-venv) python3 -m ensurepip --version >/dev/null 2>&1 ;;
   *) has_command "$1" ;;

@@ -7,9 +7,15 @@ TIGHT := ALLOWED_STACK_BYTES=128
 FULL := ALLOWED_STACK_BYTES=256
 CROWDED := ALLOWED_STACK_BYTES=400
 
-# The first two spill only over shared prefixes.
-$(call variant,attention_combine,attention/decode/combine.cu,HAS_OPTIONS=0 $(TIGHT))
-$(call variant,attention_options_combine,attention/decode/combine.cu,HAS_OPTIONS=1 $(FULL))
+# combine(role, options, whether requests may share pages). They spill only over shared prefixes.
+combine = $(call variant,attention_$1,attention/decode/combine.cu,\
+  ROLE=$1 OPTIONS=$2_OPTIONS MAY_SHARE=$3 $(FULL))
+
+$(call combine,combine,NO,1)
+$(call combine,common_combine,COMMON,0)
+$(call combine,shared_common_combine,COMMON,1)
+$(call combine,options_combine,ANY,0)
+$(call combine,shared_options_combine,ANY,1)
 $(call variant,attention_append_schedule,attention/append/schedule.cu)
 $(call variant,attention_append_combine,attention/append/combine.cu)
 $(call variant,attention_latent_combine,attention/latent/combine.cu)
@@ -76,7 +82,7 @@ $(foreach cache,int8 e4m3 int4,$(foreach dim,64 128,$(call for_formats,fine_vari
 latent_name = attention_latent_$(format)_kv$1_d576x512$2
 latent_macros = QUERY_FORMAT=$(format) CACHE_FORMAT=$1 $(if $2,FINE_SCALES=1)
 latent = $(call for_formats,latent_variants,$1,$2)
-latent_variants = $(foreach rows,16 32,\
+latent_variants = $(foreach rows,16 $(if $(filter e4m3,$1),32),\
     $(call variant,$(latent_name)_r$(rows),attention/latent/portable.cu,\
       $(latent_macros) TILE_ROWS=$(rows) $(TIGHT)))\
   $(call variant_for,90a,$(latent_name)_wgmma,attention/latent/sm90.cu,$(latent_macros) $(FULL))

@@ -7,7 +7,6 @@
 namespace {
 
 constexpr int kThreads = 128;
-constexpr u32 kLoads = 8; // that a thread has in flight
 
 struct CellTerms {
   EpilogueTerms of[4];
@@ -23,6 +22,8 @@ struct CellTerms {
   }
 };
 
+// With so many loads in flight.
+template <u32 kLoads>
 DEVICE float4 add_parts(const GemmParams &params, int token, Channel channel) {
   float4 sums = {};
 #pragma unroll 1
@@ -39,21 +40,39 @@ DEVICE float4 add_parts(const GemmParams &params, int token, Channel channel) {
   return sums;
 }
 
+DEVICE void combine_plain(const GemmParams &params, int token, int channel,
+                          const CellTerms &terms) {
+  ptx::griddep_wait();
+  if (channel < params.n)
+    store_cells(params, {token, 0, token + 1}, channel,
+                sums_of_cells<1>({add_parts<8>(params, token, {0, channel})}, terms.of));
+}
+
+DEVICE void combine_fused(const GemmParams &params, int token, int channel,
+                          const CellTerms &terms) {
+  const CellTerms up_terms(params, {params.is_gated, channel});
+  ptx::griddep_wait();
+  if (channel >= params.n)
+    return;
+  const float4 sums = add_parts<4>(params, token, {0, channel});
+  const float4 ups = params.is_gated ? add_parts<4>(params, token, {1, channel}) : float4{};
+  finish_fused(params, {token, 0, token + 1}, channel, sums_of_cells<1>({sums}, terms.of),
+               sums_of_cells<1>({ups}, up_terms.of));
+}
+
 } // namespace
 
 KERNEL_TRAITS(.op = "gemm", .role = "combine_parts", .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(GemmParams), .threads = kThreads, .blocks_per_sm = 6,
               .is_dependent_launch = ptx::kHasDependentLaunch)
 
-KERNEL_ENTRY(GemmParams, 80) {
+// With 64 registers, a block fits beside a narrow kernel's 14 warps.
+KERNEL_ENTRY(GemmParams, 64) {
   ptx::griddep_launch_dependents();
   const int token = int(blockIdx.x), channel = 4 * int(blockIdx.y * kThreads + threadIdx.x);
-  const CellTerms terms(params, {0, channel}), up_terms(params, {params.is_gated, channel});
-  ptx::griddep_wait();
-  if (channel >= params.n)
-    return;
-  const float4 sums = add_parts(params, token, {0, channel});
-  const float4 ups = params.is_gated ? add_parts(params, token, {1, channel}) : float4{};
-  store_cell(params, token, channel, sums_of_cells<1>({sums}, terms.of),
-             sums_of_cells<1>({ups}, up_terms.of));
+  const CellTerms terms(params, {0, channel});
+  if (is_fused(params))
+    combine_fused(params, token, channel, terms);
+  else
+    combine_plain(params, token, channel, terms);
 }

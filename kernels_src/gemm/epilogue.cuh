@@ -107,9 +107,10 @@ DEVICE void store_cells(const GemmParams &params, Tokens tokens, int channel,
       *reinterpret_cast<uint2 *>(target(cell)) = {pairs[cell][0], pairs[cell][1]};
 }
 
-// A portable grouped kernel has no code for the other case.
+// A portable grouped kernel has no code for the other case. With just this comparison, the compiler
+// lays the plain case first.
 DEVICE bool is_fused(const GemmParams &params) {
-  return kGrouped || params.out.is_fused;
+  return kGrouped || params.out.is_fused == 1;
 }
 
 DEVICE void store_cell(const GemmParams &params, int token, int channel, const SideSums<1, 4> &sums,
@@ -129,21 +130,25 @@ DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, Chann
   return reinterpret_cast<float4 *>(partial_sum(params, part, token, channel));
 }
 
-// To y or, if the block has only a part of K, to the workspace.
-DEVICE void deliver_value(const GemmParams &params, int token, int channel,
-                          const SideSums<1, 1> &sum, const SideSums<1, 1> &up) {
+// Both go to y or, if the block has only a part of K, to the workspace.
+DEVICE void deliver_plain_value(const GemmParams &params, int token, int channel, float sum,
+                                EpilogueTerms terms) {
   const OutputParams &out = params.out;
-  if (out.partials != nullptr) {
-    *partial_sum(params, blockIdx.y, token, {0, channel}) = sum.of[0];
-    if (params.is_gated)
-      *partial_sum(params, blockIdx.y, token, {1, channel}) = up.of[0];
-  } else if (is_fused(params)) {
-    finish_fused(params, {token, 0, token + 1}, channel, sum, up);
-  } else {
-    float y = fmaf(sum.of[0], sum.terms->factor, sum.terms->bias);
-    if (out.activation != CUBINET_ACTIVATION_NONE)
-      y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
+  float y = fmaf(sum, terms.factor, terms.bias);
+  if (out.activation != CUBINET_ACTIVATION_NONE)
+    y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
+  if (out.partials != nullptr)
+    *partial_sum(params, blockIdx.y, token, {0, channel}) = sum;
+  else
     reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
         u16(out.dtype == CUBINET_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
-  }
+}
+
+DEVICE void deliver_fused_value(const GemmParams &params, int token, int channel,
+                                const SideSums<1, 1> &sum, const SideSums<1, 1> &up) {
+  if (params.out.partials == nullptr)
+    return finish_fused(params, {token, 0, token + 1}, channel, sum, up);
+  *partial_sum(params, blockIdx.y, token, {0, channel}) = sum.of[0];
+  if (params.is_gated)
+    *partial_sum(params, blockIdx.y, token, {1, channel}) = up.of[0];
 }

@@ -60,20 +60,37 @@ struct WarpSums {
           [strip * STRIP_CHANNELS + i % 4 / 2 * 8 + quad_index()] = sums[strip][i / 4][i % 4];
   }
 
-  // `own` are the terms of the warp's side, for the lane's channel.
+  // `own` are the terms of the warp's side, for the lane's channel. A plain call has its own loop,
+  // since each branch over cold code costs it a miss in the instruction cache.
   static DEVICE void deliver(const GemmParams &params, const NarrowWarp &warp, EpilogueTerms own) {
-    const int tokens = min(params.m - first_token(), kTokens);
-    if (lane_index() < kChannels)
-      of_warp(warp.in_block).terms[lane_index()] = own;
-    ptx::sync_block();
-#pragma unroll 1
-    for (int token = int(threadIdx.x / kChannels); token < tokens && own_channel() < params.n;
-         token += (params.warps << params.is_gated) * (kWarpLanes / kChannels))
-      deliver_value(params, first_token() + token, own_channel(), add_side(params, 0, token),
-                    params.is_gated ? add_side(params, 1, token) : SideSums<1, 1>{});
+    if (is_fused(params)) {
+      if (lane_index() < kChannels)
+        of_warp(warp.in_block).terms[lane_index()] = own;
+      for_own_tokens(params, params.warps << params.is_gated, [&](int token) {
+        deliver_fused_value(params, first_token() + token, own_channel(),
+                            add_side(params, 0, token),
+                            params.is_gated ? add_side(params, 1, token) : SideSums<1, 1>{});
+      });
+    } else {
+      for_own_tokens(params, params.warps, [&](int token) {
+        deliver_plain_value(params, first_token() + token, own_channel(),
+                            add_side(params, 0, token).of[0], own);
+      });
+    }
   }
 
 private:
+  // Once the block's `warps` have all stored their sums.
+  template <class Deliver>
+  static DEVICE void for_own_tokens(const GemmParams &params, int warps, Deliver deliver) {
+    const int tokens = min(params.m - first_token(), kTokens);
+    ptx::sync_block();
+#pragma unroll 1
+    for (int token = int(threadIdx.x / kChannels); token < tokens && own_channel() < params.n;
+         token += warps * (kWarpLanes / kChannels))
+      deliver(token);
+  }
+
   // In the order of the warps.
   static DEVICE SideSums<1, 1> add_side(const GemmParams &params, int side, int token) {
     const int warps = params.warps, channel = lane_index() % kChannels;

@@ -25,10 +25,9 @@
 DECLARE_ROLE(Gemm, GEMM_ROLE);
 
 enum {
-  METHOD_GEMV,   /* warps load straight into registers, four K blocks at a time */
-  METHOD_NARROW, /* the same, one or two at a time; "narrow" below stands for both */
-  METHOD_TILED,  /* a block for each tile and part of K; the combining kernel adds the parts */
-  METHOD_WGMMA   /* a persistent kernel, or for split-K a cluster that adds its parts itself */
+  METHOD_NARROW = 1, /* warps load straight into registers, one or two K blocks at a time */
+  METHOD_TILED,      /* a block for each tile and part of K; the combining kernel adds the parts */
+  METHOD_WGMMA       /* a persistent kernel, or for split-K a cluster that adds its parts itself */
 };
 
 /* Dense weights are those of x's own type, 16 bits or int8, which the tensor cores take as they

@@ -16,7 +16,6 @@ packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu
   CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 128 208 224 256,$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
-  $(call variant,gemm_gemv_int4_$(format),gemm/packed/gemv.cu,FORMAT=$(format))\
   $(call variant_for,90a,gemm_hopper_int4_$(format)_m64n64,gemm/packed/sm90.cu,\
     CODES=int4 FORMAT=$(format) COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=2)\
   $(foreach codes,int4 int8 fp4 mxfp8,\
@@ -76,13 +75,14 @@ dense_hopper = $(call variant_for,90a,gemm_hopper_$1_$1_$2,gemm/dense/sm90.cu,\
 $(foreach format,fp16 bf16 int8,\
   $(call dense,narrow,$(format),m8n16,TOKENS=8 STRIPS=1)\
   $(call dense,narrow,$(format),m16n16,TOKENS=16 STRIPS=1)\
-  $(call dense,narrow,$(format),m16n32,TOKENS=16 STRIPS=2 $(BRIM))\
   $(foreach tokens,32 64,$(call dense,tiled,$(format),m$(tokens),TOKENS=$(tokens)))\
-  $(foreach tokens,16 32 64,\
+  $(foreach tokens,32 64,\
     $(call dense_hopper,$(format),m$(tokens)n64,COLUMNS=$(tokens) GROUPS=1 BLOCKS=2))\
   $(foreach tokens,64 128 192 256,\
     $(call dense_hopper,$(format),m$(tokens)n128,COLUMNS=$(tokens) GROUPS=2 BLOCKS=1)))
-$(foreach format,fp16 bf16,$(call dense_hopper,$(format),m64n192,COLUMNS=64 GROUPS=3 BLOCKS=1))
+$(foreach format,fp16 bf16,\
+  $(call dense,narrow,$(format),m16n32,TOKENS=16 STRIPS=2 $(BRIM))\
+  $(call dense_hopper,$(format),m64n192,COLUMNS=64 GROUPS=3 BLOCKS=1))
 
 # The same portable kernels, for a grouped GEMM. It takes the weights, the activations, their folder
 # and its macros.

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import sys
 from xml.etree import ElementTree
 
@@ -10,9 +9,8 @@ import pytest
 
 from bench import cliffs, compare, series
 from bench.programs import GEMM_TIMINGS
-from programs import BUILD, ROOT, SM, edit, run, simulated, simulates
-
-PAGE = ROOT / "docs/performance.md"
+from bench.tables import PAGE, cells_of, read_page
+from programs import BUILD, CHECK, ROOT, SM, run, simulated, simulates
 
 # Stands in for both programs. $TIMES has each kernel's, by case; "*" stands for the other cases.
 STAND_IN = f"""#!{sys.executable}
@@ -60,10 +58,10 @@ def saved(folder, *rows):
     return folder / "results"
 
 
-def test_the_table_compares_with_the_fastest_peer():
-    peers = {"A": {"us": 30, "error": 0.04}, "B": {"reason": "absent"}, "C": {"us": 15, "error": 0}}
+def test_the_table_compares_with_the_fastest_exact_peer():
+    peers = {"A": {"us": 12, "error": 0.04}, "B": {"reason": "absent"}, "C": {"us": 15, "error": 0}}
     table = compare.format_table([dict(case="x", floor_us=8, us=10, error=0.002, peers=peers)])
-    assert "| 10.0 (2e-03) | 30.0 (4e-02) | - | 15.0 (0e+00) | 1.50 " in table
+    assert "| 10.0 (2e-03) | 12.0 (4e-02) | - | 15.0 (0e+00) | 1.50 " in table
     assert "- B: absent" in table
 
 
@@ -90,67 +88,90 @@ def test_it_explains_why_it_cannot(words, reason):
     assert reason in benchmark(*words, status=1, **simulated())
 
 
+def dots_of(*files):
+    """Each dot's title, colour and the tick on which it stands."""
+    chart = ElementTree.fromstring(benchmark("chart", *files))
+    ticks = {label.get("x"): label.text for label in chart.iterfind("{*}text[@y='70']")}
+    dots = list(chart.iterfind("{*}circle"))
+    legend = {dot.get("fill"): dot[0].text for dot in dots[:3]}
+    return [(dot[0].text, legend[dot.get("fill")], ticks[dot.get("cx")]) for dot in dots[3:]]
+
+
 def test_the_chart_shows_wins_and_losses_on_one_scale(tmp_path):
-    results = saved(tmp_path, ("win", 10, 5, {"A&B": 40, "C": None}), ("loss", 10, 2.5, {"A&B": 5}))
-    chart = ElementTree.fromstring(benchmark("chart", results))
-    labels = {label.text: label.attrib for label in chart.iterfind("{*}text")}
-    markers = [(circle[0].text, circle.get("cx")) for circle in chart.iterfind("{*}circle")]
-    expected = [("floor", "1/2"), ("A&B", "4"), ("floor", "1/4"), ("A&B", "1/2")]
-    assert markers[2:] == [(name, labels[tick]["x"]) for name, tick in expected]
-    assert labels["0.50"]["fill"] != labels["4.00"]["fill"] and "C" not in labels
-    assert ">win<" not in benchmark("chart", results, "--filter=l*")
-    assert "match no case" in benchmark("chart", results, "--filter=none", status=1)
+    rows = ("mla/A&B", 10, 5, {"A": 40, "C": None}), ("fp8/x", 10, 2, {"A": 5}), ("alone", 1, 1, {})
+    expected = [("mla/A&B: 4.00", "faster", "4"), ("fp8/x: 0.50", "slower", "0.5")]
+    assert dots_of(saved(tmp_path, *rows)) == expected
+
+
+def test_the_chart_of_models(tmp_path):
+    def engine(*times):
+        cases = "decode/1x9", "decode/12x9", "prefill/1x9"
+        return dict(device="H1", version="V", ms=dict(zip(cases, times, strict=True)))
+
+    report = {"default": engine([3], [2, 2, 9], [9]), "cubinet": engine([2], [2], [10])}
+    (tmp_path / "model.json").write_text(json.dumps(report))
+    found = [dot[1:] for dot in dots_of(tmp_path / "model.json")]
+    assert found == [("decode, one request", "1.5"), ("decode, a batch", "1"), ("prefill", "0.9")]
+
+
+SKELETON = """Prose stays.
+
+| Family | Cases | Peer | Mean | Least | Most |
+|---|---|---|---|---|---|
+
+| `mla/…` | Floor | cubinet | Fastest peer |
+|---|---|---|---|
+| `a` | ? | ? | ? |
+| `b` | | ? | ? |
+
+| `fp8/…/…` | `m1` | `m2` |
+|---|---|---|
+| `c` | ? | ? |
+| `d` | | ? |
+"""
 
 
 @pytest.fixture
 def tables(tmp_path, stand_in):
-    decode = "decode/bf16/32q8kv/d128/p64/1x1024", 5, 3, {"XQA": 9, "cuDNN (contiguous)": 4}
-    results = saved(tmp_path, decode, ("fp8/2112x7168/m16", 8, 3, {"cuBLASLt FP8": 15}))
-    times = {"*": 7, "append/bf16/32q8kv/d128/p64/1x4096/q4096/portable": 1234.2}
-    times |= {"fp8/7168x16384/m64/rowwise": 64, "fp8/7168x16384/m1024/rowwise": 24}
+    results = saved(tmp_path, ("mla/a", 5, 3, {"X": 9, "Y": 4}), ("fp8/c/m2", 8, 3, {"Z": 16}))
+    times = json.dumps({"usual": {"*": 7, "fp8/d/m2": 1234.2}})
 
-    def rewrite(check=stand_in, **options):
-        page = shutil.copy(PAGE, tmp_path / "page")
+    def rewrite(check=stand_in, text=SKELETON, **options):
+        page = tmp_path / "page"
+        page.write_text(text)
         said = benchmark(
-            "tables",
-            results,
-            "--page",
-            page,
-            "--check",
-            check,
-            TIMES=json.dumps({"usual": times}),
-            **options,
+            "tables", results, "--page", page, "--check", check, TIMES=times, **options
         )
-        assert not said or page.read_text() == PAGE.read_text()
+        assert not said or page.read_text() == text
         return said or page.read_text()
 
     return rewrite
 
 
 def test_each_cell_gets_its_own_case(tables):
-    def prose(text):
-        return [line for line in text.splitlines() if not line.startswith("|")]
-
     page = tables()
-    assert "| `32q8kv/d128/p64/1x1024` | 3.0 | 5.0 | 9.0 | - | 4.0 |\n" in page
-    assert "| `2112x7168` | 2.0 | 7.0 | 8.0 / 15.0 | 7.0 | 7.0 | 7.0 | 7.0 |\n" in page
-    assert "| the same, `rowwise` | | | | 64.0 | | 24.0 | |\n" in page
-    assert "| 7.0 | `bf16/32q8kv/d128/p64`, `portable` | 1234 |" in page
-    assert prose(page) == prose(PAGE.read_text())
-    assert tables("/nowhere") == page
+    assert "| MLA | 1 | Y | 0.80 | 0.80 | 0.80 |\n| FP8 GEMM | 1 | Z | 2.00 | 2.00 | 2.00 |" in page
+    assert "| `a` | 3.0 | 5.0 | 4.0 Y |\n| `b` | | 7.0 | - |\n" in page
+    assert page.endswith("| `c` | 7.0 | 8.0 / 16.0 |\n| `d` | | 1234 |\n")
+    assert tables("/nowhere", page) == page and page.startswith("Prose stays.\n\n| Family")
+
+
+def test_the_manual_names_only_cases_that_exist():
+    parts = [part for part in read_page(PAGE) if not isinstance(part, str)]
+    cases = {cell.case for table in parts for cell in cells_of(table)}
+    words = "--bench", "--json", *(f"--filter={case}" for case in cases)
+    listed = json.loads(run(CHECK, *words, CUDA_VISIBLE_DEVICES=""))["results"]
+    assert len(cases) > 200 and {result["case"] for result in listed} == cases
 
 
 @simulates
 def test_a_refusal_leaves_the_page(tables, tmp_path):
     assert "failed with usual: as asked" in tables(status=1, WRONG="usual")
     assert "of an H1, but this is an H2" in tables(status=1, DEVICE="H2")
-    assert "has no speed" in tables(BUILD / "bin/cubinet-check", status=1, **simulated())
+    assert "has no speed" in tables(CHECK, status=1, **simulated())
+    assert "has the column Roof" in tables(text=SKELETON.replace("Floor", "Roof"), status=1)
     (tmp_path / "results").write_text("[]")
     assert "holds no results" in tables(status=1)
-    edit(tmp_path / "page", "| Case | Time", "| Other | Time")
-    assert "0 tables headed Case" in benchmark(
-        "tables", "none", "--page", tmp_path / "page", status=1
-    )
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_the_table_has_every_row():
         ("--dtype fp16 --kv-dtype any", "fp16|e4m3_e4m3|int8_int8|route", "_fp16_kve4m3_"),
         ("--op gemm --weight mxfp4 --dtype fp16 --m 300", "(tiled|hopper)_fp4_fp16_", "tiled"),
         ("--op gemm --act-dtype nvfp4", "_fp4_", "narrow"),
-        ("--op gemm --weight int4 --group-size 256 --portable", "gemv|narrow|tiled", "gemv"),
+        ("--op gemm --weight int4 --group-size 256 --portable", "narrow|tiled", "narrow"),
     ],
 )
 def test_filters(filters, every, some):

@@ -7,29 +7,34 @@ A peer that is not installed, or that refuses a case, is left out with its reaso
 import argparse
 import json
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import geometric_mean
 
 from bench.programs import DEFAULT_CHECK, Row, markdown_table, require_passed, run_bench
 
-USUAL_FILTERS = [
-    "decode/*",
-    "append/*",
-    "mla/*",
-    "int[48]/*",
-    "nvfp4/*",
-    "fp8/*",
-    "w8a8/*",
-    "bf16/*",
-    "moe/*",
-    "sample/*",
-    "gdn/*",
-    "kda/*",
-    "mamba2/*",
-    "sparse-mla/*",
-    "indexer/*",
-]
+# A case belongs to the first family whose glob it matches.
+FAMILIES = {
+    "decode, 16-bit cache": "decode/??16/*",
+    "decode, 8-bit cache": "decode/*",
+    "prefill": "append/*",
+    "MLA": "mla/*",
+    "sparse MLA": "sparse-mla/*",
+    "indexer": "indexer/*",
+    "GDN": "gdn/*",
+    "KDA": "kda/*",
+    "Mamba-2": "mamba2/*",
+    "W4A16 GEMM": "int4/*",
+    "W8A16 GEMM": "int8/*",
+    "NVFP4 GEMM": "nvfp4/*",
+    "FP8 GEMM": "fp8/*",
+    "int8 W8A8 GEMM": "w8a8/*",
+    "bf16 GEMM": "bf16/*",
+    "MoE experts": "moe/*",
+    "sampling": "sample/*",
+}
 NOISE = 1.02
+EXACT_ERROR = 2e-2  # a peer beyond it rounds queries or activations to 8 bits
 
 
 def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
@@ -42,13 +47,27 @@ def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
     return device, rows
 
 
-def peer_times(row: Row) -> dict[str, float]:
-    """In microseconds, of the peers that ran the case."""
-    return {name: peer["us"] for name, peer in row["peers"].items() if "us" in peer}
+def rival_of(row: Row) -> str | None:
+    """The fastest peer that ran the case. One that is not exact counts only if none is."""
+    ranked = [
+        (peer.get("error", 0) > EXACT_ERROR, peer["us"], name)
+        for name, peer in row.get("peers", {}).items()
+        if "us" in peer
+    ]
+    return min(ranked)[2] if ranked else None
 
 
-def fastest_peer_us(row: Row) -> float | None:
-    return min(peer_times(row).values(), default=None)
+def speed_up(row: Row) -> float:
+    return float(row["peers"][rival_of(row)]["us"] / row["us"])
+
+
+def by_family(rows: list[Row]) -> dict[str, list[Row]]:
+    """Of the cases that a peer ran."""
+    families: dict[str, list[Row]] = {name: [] for name in [*FAMILIES, "others"]}
+    for row in filter(rival_of, rows):
+        names = (name for name, glob in FAMILIES.items() if fnmatchcase(row["case"], glob))
+        families[next(names, "others")].append(row)
+    return {name: members for name, members in families.items() if members}
 
 
 def format_table(rows: list[Row]) -> str:
@@ -60,8 +79,7 @@ def format_table(rows: list[Row]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row["peers"]))
     lines = [["case", "floor", "cubinet", *names, "speed-up"]]
     for row in rows:
-        fastest = fastest_peer_us(row)
-        ratio = "-" if fastest is None else f"{fastest / row['us']:.2f}"
+        ratio = f"{speed_up(row):.2f}" if rival_of(row) else "-"
         peers = [cell(row["peers"].get(name, {})) for name in names]
         lines.append([row["case"], f"{row['floor_us']:.1f}", cell(row), *peers, ratio])
     reasons = dict.fromkeys(
@@ -75,7 +93,7 @@ def format_table(rows: list[Row]) -> str:
 
 def summarise(rows: list[Row]) -> str:
     """Of the cases that a peer ran: the mean speed-up, and the losses, worst first."""
-    ratios = {row["case"]: us / row["us"] for row in rows if (us := fastest_peer_us(row))}
+    ratios = {row["case"]: speed_up(row) for row in filter(rival_of, rows)}
     if not ratios:
         return "No peer ran."
     losses = sorted((ratio, case) for case, ratio in ratios.items() if ratio * NOISE < 1)
@@ -105,7 +123,7 @@ def time_peers(row: Row, wanted: str) -> dict[str, Row]:
 
 
 def run(options: argparse.Namespace) -> None:
-    device, rows = time_cubinet(options.check, options.filter or USUAL_FILTERS)
+    device, rows = time_cubinet(options.check, options.filter or list(FAMILIES.values()))
     try:
         from bench import timing
     except ImportError as error:

@@ -1,147 +1,89 @@
 """Rewrites the tables of kernel times in docs/performance.md from one run of the benchmark.
 
-Cases that the results lack are timed first, and added to that file. The page says which rows a
-table has, and an empty cell stays empty.
+Cases that the results lack are timed first, and added to that file. A table's first heading says
+what it holds, and an empty cell stays empty:
+
+- A case with one … is a list. Each row fills the gap, and the other headings name what to show.
+- A case with two is a grid. The row fills the first gap and the column the second.
+- `Family` is the summary of all cases that a peer ran.
 """
 
 import argparse
 import json
-import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
+from bench.compare import EXACT_ERROR, by_family, rival_of, speed_up
 from bench.programs import DEFAULT_CHECK, ROOT, Row, require_passed, run_bench
 
 PAGE = ROOT / "docs" / "performance.md"
-
-Shower = Callable[[Row], str]
+GAP = "…"
 
 
 def figure(us: float) -> str:
     return f"{us:.1f}" if us < 999.95 else f"{us:.0f}"
 
 
-def time(row: Row) -> str:
-    return figure(row["us"])
+def peer_time(row: Row) -> str:
+    if (name := rival_of(row)) is None:
+        return "-"
+    peer = row["peers"][name]
+    return figure(peer["us"]) + "†" * (peer.get("error", 0) > EXACT_ERROR)
 
 
-def floor(row: Row) -> str:
-    return figure(row["floor_us"])
+def time_and_peer(row: Row) -> str:
+    return f"{figure(row['us'])} / {peer_time(row)}".removesuffix(" / -")
 
 
-def time_and_floor(row: Row) -> str:
-    return f"{time(row)} ({floor(row)})"
-
-
-def peer(name: str) -> Shower:
-    def show(row: Row) -> str:
-        result = row.get("peers", {}).get(name, {})
-        return figure(result["us"]) if "us" in result else "-"
-
-    return show
-
-
-def time_and_peer(name: str) -> Shower:
-    return lambda row: f"{time(row)} / {peer(name)(row)}".removesuffix(" / -")
-
-
-# A column of names, or else how to show which case. The nearest name to the left goes into the
-# braces. A name is `SHAPE`, or "the same" as above, followed by any `OPTION`s.
-Column = tuple[Shower, str] | None
-
-
-def of_one_case(case: str, *showers: Shower) -> list[Column]:
-    return [(show, case) for show in showers]
-
-
-def by_tokens(show: Shower, layer: str, *tokens: int) -> list[Column]:
-    return [(show, f"{layer}/m{m}") for m in tokens]
-
-
-def side_by_side(show: Shower, case: str) -> list[Column]:
-    return [None, (show, case)] * 2
-
-
-LLAMA = "bf16/32q8kv/d128/p64"
-XQA, FLASHINFER, CUDNN = peer("XQA"), peer("FlashInfer"), peer("cuDNN (contiguous)")
-
-# By the first two cells of their headings.
-TABLES: dict[str, list[Column]] = {
-    "`decode/bf16/…` | Floor": [
-        None,
-        *of_one_case("decode/bf16/{}", floor, time, XQA, FLASHINFER, CUDNN),
-    ],
-    "`decode/e4m3/…` | Floor": [None, *of_one_case("decode/e4m3/{}", floor, time, XQA, FLASHINFER)],
-    "`decode/…` | Time": side_by_side(time_and_floor, "decode/{}"),
-    f"`decode/{LLAMA}/…` | Time": side_by_side(time_and_floor, f"decode/{LLAMA}/{{}}"),
-    f"`append/{LLAMA}/…` | cubinet": [
-        None,
-        *of_one_case(f"append/{LLAMA}/{{}}", time, FLASHINFER, CUDNN),
-    ],
-    "Others of those | Time": side_by_side(time, f"append/{LLAMA}/{{}}"),
-    "`1x4096/q4096` with | Time": side_by_side(time, "append/{}/1x4096/q4096"),
-    "`mla/…` | bf16 cache": [
-        None,
-        *of_one_case("mla/bf16/{}", time_and_floor, FLASHINFER),
-        (time_and_floor, "mla/e4m3/{}"),
-    ],
-    "`mla/…` | Time": side_by_side(time, "mla/{}"),
-    "Case | Time": [None, (time_and_floor, "{}")],
-    "`int4/g128/…` | Floor": [
-        None,
-        (floor, "int4/g128/{}/m1"),
-        *by_tokens(time, "int4/g128/{}", 1, 4, 16, 64),
-        (peer("cuBLAS bf16"), "int4/g128/{}/m1"),
-        *by_tokens(peer("PyTorch int4"), "int4/g128/{}", 1, 16),
-    ],
-    "n x k | `int8/channel`: floor": [
-        None,
-        (floor, "int8/channel/{}/m1"),
-        *by_tokens(time, "int8/channel/{}", 1, 4, 16, 64),
-        (floor, "nvfp4/{}/m1"),
-        *by_tokens(time, "nvfp4/{}", 1, 16),
-    ],
-    "Other cases of `28672x4096` | m1": [None, *by_tokens(time, "{}/28672x4096", 1, 16, 64, 1024)],
-    "`fp8/…` | Floor": [
-        None,
-        (floor, "fp8/{}/m1"),
-        *by_tokens(time_and_peer("cuBLASLt FP8"), "fp8/{}", 1, 16, 64, 128, 1024, 4096),
-    ],
+COLUMNS: dict[str, Callable[[Row], str]] = {
+    "Floor": lambda row: figure(row["floor_us"]),
+    "Copy": lambda row: figure(row["floor_us"]),
+    "cubinet": lambda row: figure(row["us"]),
+    "Fastest peer": lambda row: f"{peer_time(row)} {rival_of(row) or ''}".strip(),
 }
 
 
 @dataclass
 class Cell:
-    line: int
+    cells: list[str]  # of its row
     column: int
-    show: Shower
+    show: Callable[[Row], str]
     case: str
 
 
-def split_row(line: str) -> list[str]:
-    return [cell.strip() for cell in line.split("|")[1:-1]]
+Table = list[list[str]]
 
 
-def cells_of(lines: list[str], heading: str, columns: list[Column]) -> Iterator[Cell]:
-    starts = [i for i, line in enumerate(lines) if line.startswith(f"| {heading} |")]
-    if len(starts) != 1:
-        sys.exit(f"the page has {len(starts)} tables headed {heading}, and should have one")
-    shapes: dict[int, str] = {}
-    for i in range(starts[0] + 2, len(lines)):
-        if not lines[i].startswith("|"):
-            return
-        texts = split_row(lines[i])
-        if len(texts) != len(columns):
-            sys.exit(f"line {i + 1} has {len(texts)} cells, and should have {len(columns)}")
-        for j, (text, column) in enumerate(zip(texts, columns, strict=True)):
-            if text and column is None:
-                options = re.findall("`(.*?)`", text)
-                shapes[j] = shape = shapes[j] if text.startswith("the same") else options.pop(0)
-            elif text and column:
-                yield Cell(i, j, column[0], "/".join([column[1].format(shape), *options]))
+def cells_of(table: Table) -> Iterator[Cell]:
+    heading, _, *rows = table
+    if not (heading[0].startswith("`") and GAP in heading[0]):
+        return
+    for cells in rows:
+        if len(cells) != len(heading):
+            sys.exit(f"the row {cells[0]} has {len(cells)} cells, and should have {len(heading)}")
+        case = heading[0].replace(GAP, cells[0], 1)
+        for column, title in enumerate(heading[1:], 1):
+            if GAP not in case and title not in COLUMNS:
+                sys.exit(f"a list has the column {title}; accepted: {', '.join(COLUMNS)}")
+            if cells[column]:
+                show = time_and_peer if GAP in case else COLUMNS[title]
+                yield Cell(cells, column, show, case.replace(GAP, title).replace("`", ""))
+
+
+def summary(rows: list[Row]) -> Table:
+    def line(name: str, members: list[Row]) -> list[str]:
+        ratios = [speed_up(row) for row in members]
+        peer = Counter(map(rival_of, members)).most_common(1)[0][0]
+        numbers = geometric_mean(ratios), min(ratios), max(ratios)
+        return [name, str(len(members)), str(peer), *(f"{number:.2f}" for number in numbers)]
+
+    return [line(*family) for family in by_family(rows).items()]
 
 
 def time_missing(report: dict[str, Any], cases: list[str], check: Path) -> dict[str, Row]:
@@ -149,13 +91,13 @@ def time_missing(report: dict[str, Any], cases: list[str], check: Path) -> dict[
     others = report.setdefault("without_peers", [])
     known = {row["case"] for row in report["results"] + others}
     if missing := [case for case in dict.fromkeys(cases) if case not in known]:
-        device, results = run_bench(check, missing)
-        if unknown := set(missing) - {result["case"] for result in results}:
-            sys.exit(f"{check} does not know the case {min(unknown)}")
-        require_passed(results)
+        device, rows = run_bench(check, missing)
+        require_passed(rows)
         if device != report["device"]:
             sys.exit(f"the results are of an {report['device']}, but this is an {device}")
-        others += results
+        if unknown := set(missing) - {row["case"] for row in rows}:
+            sys.exit(f"{check} does not know the case {min(unknown)}")
+        others += rows
     return {row["case"]: row for row in others + report["results"]}
 
 
@@ -165,9 +107,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", type=Path, default=DEFAULT_CHECK, help="path of cubinet-check")
 
 
+def read_page(page: Path) -> list[str | Table]:
+    parts: list[str | Table] = []
+    lines = page.read_text(encoding="utf-8").split("\n")
+    for is_table, run in groupby(lines, lambda line: line.startswith("|")):
+        if is_table:
+            parts.append([[cell.strip() for cell in line.split("|")[1:-1]] for line in run])
+        else:
+            parts += run
+    return parts
+
+
+def format_part(part: str | Table) -> str:
+    if isinstance(part, str):
+        return part
+    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in cells) for cells in part]
+    return "\n".join([lines[0], lines[1].replace(" ", ""), *lines[2:]])
+
+
 def run(options: argparse.Namespace) -> None:
-    lines = options.page.read_text(encoding="utf-8").split("\n")
-    cells = [cell for table in TABLES.items() for cell in cells_of(lines, *table)]
+    parts = read_page(options.page)
+    tables = [part for part in parts if not isinstance(part, str)]
+    cells = [cell for table in tables for cell in cells_of(table)]
     try:
         report = json.loads(options.results.read_text())
         rows = time_missing(report, [cell.case for cell in cells], options.check)
@@ -176,7 +137,8 @@ def run(options: argparse.Namespace) -> None:
     options.results.write_text(json.dumps(report, indent=1) + "\n")
 
     for cell in cells:
-        texts = split_row(lines[cell.line])
-        texts[cell.column] = cell.show(rows[cell.case])
-        lines[cell.line] = "|" + "".join(f" {text} |" if text else " |" for text in texts)
-    options.page.write_text("\n".join(lines), encoding="utf-8")
+        cell.cells[cell.column] = cell.show(rows[cell.case])
+    for table in tables:
+        if table[0][0] == "Family":
+            table[2:] = summary(report["results"])
+    options.page.write_text("\n".join(map(format_part, parts)), encoding="utf-8")

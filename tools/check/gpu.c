@@ -63,6 +63,7 @@ bool open_gpu(void) {
   DRIVER_FUNCTIONS(BIND_FUNCTION)
   HARNESS_FUNCTIONS(BIND_FUNCTION)
   gpu.sim = dlsym(library, SIM_CONTROL_SYMBOL);
+  gpu.is_slow |= gpu.sim != NULL;
   if (gpu.sim == NULL) {
     TIMING_FUNCTIONS(BIND_FUNCTION)
   }

@@ -12,6 +12,7 @@ typedef struct Gpu {
   HARNESS_FUNCTIONS(DRIVER_MEMBER)
   TIMING_FUNCTIONS(DRIVER_MEMBER)
   const SimControl *sim; /* null on a real driver */
+  bool is_slow;          /* simulated, or under a sanitizer: the checks keep to their small cases */
   cubinet_device device;
   int handle;
   DriverContext context; /* the primary one */

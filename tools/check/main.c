@@ -12,7 +12,8 @@
 #include "check/watchdog.h"
 
 static const char usage[] =
-    "usage: cubinet-check [--filter GLOB]... [--seed N] [--busy | --bench | --trial FILE] "
+    "usage: cubinet-check [--filter GLOB]... [--seed N] [--small] [--busy | --bench | --trial "
+    "FILE] "
     "[--json]\n"
     "\n"
     "Launches every kernel in the table that the first GPU can run, and compares its results\n"
@@ -20,6 +21,7 @@ static const char usage[] =
     "\n"
     "  --filter GLOB  only the kernels, or benchmark cases, whose names match\n"
     "  --seed N       repeats a run; by default it is $CUBINET_SEED, or else new. It is printed\n"
+    "  --small        only the small cases, as on the simulated driver; for compute-sanitizer\n"
     "  --json         prints {\"device\": ..., \"results\": [...]}\n"
     "  --busy         also repeats each case while other streams load the same SMs, L2 and\n"
     "                 DRAM, and under a kernel that writes its operands late. It must give the\n"
@@ -76,12 +78,17 @@ static int parse_watchdog(const char *text) {
 }
 
 static void parse_options(int argc, char **argv, Options *options) {
-  static const struct option flags[] = {
-      {"filter", required_argument, NULL, 'f'}, {"seed", required_argument, NULL, 's'},
-      {"kernel", required_argument, NULL, 'k'}, {"bench", no_argument, NULL, 'b'},
-      {"busy", no_argument, NULL, 'u'},         {"json", no_argument, NULL, 'j'},
-      {"trial", required_argument, NULL, 't'},  {"watchdog", required_argument, NULL, 'w'},
-      {"help", no_argument, NULL, 'h'},         {0}};
+  static const struct option flags[] = {{"filter", required_argument, NULL, 'f'},
+                                        {"seed", required_argument, NULL, 's'},
+                                        {"kernel", required_argument, NULL, 'k'},
+                                        {"bench", no_argument, NULL, 'b'},
+                                        {"busy", no_argument, NULL, 'u'},
+                                        {"json", no_argument, NULL, 'j'},
+                                        {"trial", required_argument, NULL, 't'},
+                                        {"watchdog", required_argument, NULL, 'w'},
+                                        {"small", no_argument, NULL, 'm'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {0}};
   for (int flag; (flag = getopt_long(argc, argv, "h", flags, NULL)) != -1;) {
     if (flag == 'f')
       options->filters[options->filter_count++] = optarg;
@@ -94,6 +101,7 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 'w')
       options->watchdog = parse_watchdog(optarg);
     options->bench |= flag == 'b';
+    gpu.is_slow |= flag == 'm';
     is_busy_mode |= flag == 'u';
     options->json |= flag == 'j';
     if (flag == 'h')
@@ -105,8 +113,8 @@ static void parse_options(int argc, char **argv, Options *options) {
     misused("unexpected argument", argv[optind]);
   if (!options->bench && options->kernel_name != NULL)
     misused("--kernel needs", "--bench");
-  if (options->bench && is_busy_mode)
-    misused("--busy does not go with", "--bench");
+  if (options->bench && (is_busy_mode || gpu.is_slow))
+    misused("--bench does not go with", is_busy_mode ? "--busy" : "--small");
   if (options->trial_file != NULL && (options->bench || is_busy_mode))
     misused("--trial does not go with", options->bench ? "--bench" : "--busy");
 }

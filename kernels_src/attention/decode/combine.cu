@@ -2,8 +2,9 @@
 // There is no shared memory, and no barrier but those of sharing.cuh. A thread waits for the decode
 // kernel before it reads a split, and writes only rows that the decode kernel does not.
 //
-// A variant defines HAS_OPTIONS. With both paths in one kernel, short plain calls take 0.25 us
-// more.
+// A variant defines ROLE, the OPTIONS of its calls, and whether they MAY_SHARE pages. It runs
+// beside the decode kernel's start, and more code slows both: on an H100 by up to 2 us, even if
+// none of it is executed.
 #include "attention/decode/sharing.cuh"
 #include "attention/decode/task.cuh"
 #include "common/kernel.cuh"
@@ -14,6 +15,11 @@ constexpr int kWarps = 4; // 2 and 8 measured the same, within 0.5 us
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
 constexpr int kRegisters = ptx::kHasDependentLaunch ? 56 : 64; // to fit beside the decode kernel
+
+DEVICE AttentionParams knowing_own_options(const AttentionParams &params) {
+  return OPTIONS == COMMON_OPTIONS ? knowing_common_options(params)
+                                   : knowing_options(params, OPTIONS != NO_OPTIONS);
+}
 
 DEVICE void combine(const AttentionParams &params) {
   const Task task = find_task(params);
@@ -76,7 +82,7 @@ DEVICE void combine_members(const AttentionParams &params, u32 worker_steps) {
 }
 
 DEVICE void combine_with_prefixes(const AttentionParams &params) {
-  const AttentionParams known = knowing_options(params, HAS_OPTIONS);
+  const AttentionParams known = knowing_own_options(params);
   const int worker_steps = plan_prefixes(known, kWarps);
   combine(knowing_prefixes(known, worker_steps != 0));
   if (worker_steps != 0)
@@ -85,20 +91,17 @@ DEVICE void combine_with_prefixes(const AttentionParams &params) {
 
 } // namespace
 
-#if HAS_OPTIONS
-#define ROLE "options_combine"
-#else
-#define ROLE "combine"
-#endif
+#define QUOTED(word) #word
+#define TEXT_OF(macro) QUOTED(macro)
 
-KERNEL_TRAITS(.op = "attention", .role = ROLE, .backend = PORTABLE_BACKEND,
+KERNEL_TRAITS(.op = "attention", .role = TEXT_OF(ROLE), .backend = PORTABLE_BACKEND,
               .params_bytes = sizeof(AttentionParams), .threads = kThreads,
               .blocks_per_sm = kBlocksPerSm, .is_dependent_launch = ptx::kHasDependentLaunch)
 
 KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::griddep_launch_dependents();
-  const AttentionParams known = knowing_options(params, HAS_OPTIONS);
-  if (params.sharers > 0 && may_share_pages(known, kWarps))
+  const AttentionParams known = knowing_own_options(params);
+  if (MAY_SHARE && params.sharers > 0 && may_share_pages(known, kWarps))
     combine_with_prefixes(params);
   else
     combine(known);

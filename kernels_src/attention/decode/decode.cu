@@ -275,7 +275,7 @@ DEVICE bool may_share(const AttentionParams &params) {
 // A call without options comes here only if it may share pages.
 DEVICE void attend_with_options(const AttentionParams &params, Carries &carries) {
   constexpr bool kHasCommonCopy =
-      Cache::kBits == 8 && kColumns == 1 && kHeadDim <= 256; // wider tiles would spill more
+      !kNibbles && kColumns == 1 && kHeadDim <= 256; // wider tiles would spill more
   const AttentionParams known = knowing_options(params, true);
   const bool looks = kSharesPages && (params.has_options == NO_OPTIONS || may_share(known));
   if (kHasCommonCopy && !looks && params.has_options == COMMON_OPTIONS)

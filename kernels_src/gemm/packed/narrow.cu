@@ -1,10 +1,12 @@
-// Packed weights times a few tokens (direct.cuh), with the weights as the wide operand.
+// Packed weights times a few tokens (narrow.cuh), with the weights as the wide operand. In each
+// slice, lane t of a quad has columns 16t to 16t + 15.
 //
 // A warp has STRIPS strips of 16 channels. Warps take the K blocks in turn, and each loads several
 // slices ahead.
 //
 // A variant defines FORMAT, CODES, TOKENS and STRIPS.
-#include "gemm/packed/direct.cuh"
+#include "gemm/narrow.cuh"
+#include "gemm/packed/slices.cuh"
 
 namespace {
 
@@ -101,10 +103,32 @@ private:
   int x_end_[kColumns];
 };
 
+// Eight columns of x, from `column` on. Those beyond the last become zeros.
+DEVICE void scale_inputs(uint4 &x, const GemmParams &params, int column) {
+  uint4 by = {};
+  ptx::load_ahead(by, params.input_scales + column, column < params.k);
+  x = {format::multiply<Format>(x.x, by.x), format::multiply<Format>(x.y, by.y),
+       format::multiply<Format>(x.z, by.z), format::multiply<Format>(x.w, by.w)};
+}
+
+// Word w of a chunk of codes has the lane's columns 2w and 2w + 1, and 8 further on. Words `word`
+// and `word + 1` make the operands of two MMAs, which leaves each pair of x in adjacent registers.
+DEVICE void multiply_words(float (&sums)[kColumns][4], const u32 (&weights)[2][4],
+                           const uint4 (&x)[kColumns][2], int word) {
+#pragma unroll
+  for (int i = 0; i < 2 * kColumns; ++i) {
+    const int pair = i / kColumns * 2;
+    const uint4 &chunk = x[i % kColumns][i / kColumns];
+    Format::mma(sums[i % kColumns],
+                {weights[0][pair], weights[0][pair + 1], weights[1][pair], weights[1][pair + 1]},
+                {word_of(chunk, word), word_of(chunk, word + 1)});
+  }
+}
+
 DEVICE void scale_slice(Slice &slice, const GemmParams &params, int column) {
 #pragma unroll
   for (int i = 0; i < 2 * kColumns; ++i)
-    scale_inputs<Format>(slice.x[i / 2][i % 2], params, column + 16 * lane_in_quad() + i % 2 * 8);
+    scale_inputs(slice.x[i / 2][i % 2], params, column + 16 * lane_in_quad() + i % 2 * 8);
 }
 
 DEVICE void multiply_slice(Sums &sums, const Slice &slice, const GroupEntries (&entries)[kStrips],
@@ -122,7 +146,7 @@ DEVICE void multiply_slice(Sums &sums, const Slice &slice, const GroupEntries (&
           words[plane] = word_of(slice.codes[strip][plane], word + i);
         upcast_operand(weights[i], Codes(entries[strip], packed), words);
       }
-      multiply_words<Format>(sums[strip], weights, slice.x, word);
+      multiply_words(sums[strip], weights, slice.x, word);
     }
 }
 

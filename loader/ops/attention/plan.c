@@ -165,7 +165,7 @@ static int options_of(const Planner *planner) {
       planner->params->shaping.scale != 0 || planner->params->cut == CUT_BY_LENGTH)
     return ANY_OPTIONS;
   if (several_queries || tables || args->window || args->tree_mask || args->sinks)
-    return dtype_bits(args->kv_dtype) == 8 ? COMMON_OPTIONS : ANY_OPTIONS;
+    return COMMON_OPTIONS;
   return NO_OPTIONS;
 }
 
@@ -191,12 +191,15 @@ static cubinet_status limit_room(const Planner *planner, int64_t requests) {
  * threads can load. */
 static cubinet_status plan_combine(const Planner *planner) {
   enum { FEWEST_ROWS = 8 };
+  static const char *const roles[][2] = {
+      [NO_OPTIONS] = {"combine", "combine"},
+      [COMMON_OPTIONS] = {"common_combine", "shared_common_combine"},
+      [ANY_OPTIONS] = {"options_combine", "shared_options_combine"}};
   AttentionParams *params = planner->params;
   const KernelRow *main = planner->choice.decode, *helper = NULL;
   const int rows = params->group_rows;
   if (!planner->choice.is_latent)
-    return add_helper(planner, main,
-                      params->has_options != NO_OPTIONS ? "options_combine" : "combine",
+    return add_helper(planner, main, roles[params->has_options][params->sharers > 0],
                       divide_up(rows, tile_rows(main)), planner->args->kv_heads, planner->combined);
   TRY(find_helper(main, "latent_combine", planner->plan->device, &helper));
   const int fitting =

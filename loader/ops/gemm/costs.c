@@ -4,8 +4,6 @@
 
 /* clang-format off */
 GemmCosts gemm_costs = {
-    .gemv = {.start = 2100.0F, .step = 1360.0F, .channel = 1.17F, .product = 0.0201F,
-        .w_byte = 0.014F, .x_byte = 0.008F, .result = 1.0F, .split = 1280.0F, .token = 0.0F},
     .narrow_packed = {.start = 2230.0F, .step = 773.0F, .channel = 0.986F, .product = 0.019F,
         .w_byte = 0.0156F, .x_byte = 0.00548F, .result = 2.9F, .split = 1360.0F, .token = 0.0F},
     .narrow_fp8 = {.start = 2370.0F, .step = 883.0F, .channel = 1.18F, .product = 0.0284F,

@@ -91,7 +91,7 @@ static inline int batch_of(const cubinet_gemm_args *args) {
 }
 
 static inline bool is_narrow(const KernelRow *row) {
-  return properties_of(row)->method.max <= METHOD_NARROW;
+  return properties_of(row)->method.max == METHOD_NARROW;
 }
 
 /* Such kernels are laid out and launched as the portable tiled ones are. */

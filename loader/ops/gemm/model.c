@@ -22,8 +22,7 @@ static float chain_length(const cubinet_gemm_args *args, const GemmLayout *layou
     return (float)k_blocks;
   const GemmProperties *kernel = properties_of(layout->row);
   const int own = divide_up(k_blocks, layout->warps), stages = kernel->stages.max;
-  const bool streams = kernel->method.max == METHOD_NARROW && is_packed(args);
-  return streams ? (float)own / (float)stages : (float)divide_up(own, stages);
+  return is_packed(args) ? (float)own / (float)stages : (float)divide_up(own, stages);
 }
 
 /* How the blocks fall on the SMs. */
@@ -72,12 +71,11 @@ static float body_time(const GemmProblem *problem, const GemmLayout *layout, con
   const float l2 = layout->warps > 0 ? 0
                                      : spread->blocks * (float)k_blocks *
                                            (w_block + tokens * x_row) / (gemm_costs.l2_rate * sms);
-  const int multiplied = kernel->method.max == METHOD_GEMV ? (k_blocks + 3) & -4 : k_blocks;
   const float channel =
       costs->channel * (problem->group_size < K_BLOCK ? gemm_costs.small_group_factor : 1) +
       costs->product * (float)tile_m;
   const float arithmetic =
-      spread->per_sm * ((float)multiplied * channels * channel / spread->efficiency +
+      spread->per_sm * ((float)k_blocks * channels * channel / spread->efficiency +
                         (float)k_blocks * (float)tile_m * costs->token +
                         gemm_costs.warp_start * (float)layout->warps);
   /* Blocks that load unpacked weights straight into registers find some of each other's x in L1. */

@@ -16,7 +16,7 @@ typedef struct KernelCosts {
 } KernelCosts;
 
 typedef struct GemmCosts {
-  KernelCosts gemv, narrow_packed, narrow_fp8, tiled_packed, tiled_fp8, wgmma_packed, wgmma_fp8;
+  KernelCosts narrow_packed, narrow_fp8, tiled_packed, tiled_fp8, wgmma_packed, wgmma_fp8;
   KernelCosts narrow_dense, tiled_dense, wgmma_dense, wgmma_int8;
   float memory_rate; /* bytes a ns, for each SM */
   float without_tma; /* how much longer the memory then takes */

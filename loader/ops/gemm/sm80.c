@@ -1,13 +1,11 @@
-/* The portable GEMM kernels (GEMV, narrow and tiled), and those for Blackwell. The parts of split-K
+/* The portable GEMM kernels (narrow and tiled), and those for Blackwell. The parts of split-K
  * go through the workspace. */
 #include "ops/gemm/model.h"
 
 static KernelCosts costs_of(const GemmProblem *problem, const KernelRow *row) {
   const int method = properties_of(row)->method.max;
   if (is_packed(problem->args))
-    return method == METHOD_GEMV     ? gemm_costs.gemv
-           : method == METHOD_NARROW ? gemm_costs.narrow_packed
-                                     : gemm_costs.tiled_packed;
+    return method == METHOD_NARROW ? gemm_costs.narrow_packed : gemm_costs.tiled_packed;
   if (method == METHOD_NARROW)
     return is_dense(problem->args) ? gemm_costs.narrow_dense : gemm_costs.narrow_fp8;
   return has_16_bit_weights(problem->args) ? gemm_costs.tiled_dense : gemm_costs.tiled_fp8;

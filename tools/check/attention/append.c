@@ -109,7 +109,7 @@ static void check_schedule(const Entry *entry) {
  * much for the simulated driver, which has no timing to get wrong. */
 static void check_at_scale(const Entry *entry) {
   const int lengths[] = {1500, 4000, 700, 2100}, queries[] = {1500, 300, 9, 1};
-  if (gpu.sim == NULL)
+  if (!gpu.is_slow)
     run_case(entry, "at scale",
              (AttentionSpec){LENGTHS(lengths), .queries = queries, .kv_heads = 4, .q_per_kv = 6,
                              .page_size = 16, .causal = true, .peaked = true, .timed = true});

@@ -74,15 +74,19 @@ static void bench(const char *kernel_name, Random *random, Result *result) {
   bench_layer(shape.spec, random, result);
 }
 
-const Checks attention_checks = {(const Role[]){{"decode", check_decode},
-                                                {"combine", check_combine},
-                                                {"options_combine", check_options_combine},
-                                                {"latent", check_latent},
-                                                {"latent_combine", check_latent_combine},
-                                                {"append", check_append},
-                                                {"schedule", check_append_helper},
-                                                {"append_combine", check_append_helper},
-                                                {"lists", check_lists},
-                                                {"sparse_latent", check_sparse_latent},
-                                                {NULL}},
-                                 usual_attention_cases, is_case, bench};
+const Checks attention_checks = {
+    (const Role[]){{"decode", check_decode},
+                   {"combine", check_combine},
+                   {"common_combine", check_common_combine},
+                   {"shared_common_combine", check_shared_common_combine},
+                   {"options_combine", check_options_combine},
+                   {"shared_options_combine", check_shared_options_combine},
+                   {"latent", check_latent},
+                   {"latent_combine", check_latent_combine},
+                   {"append", check_append},
+                   {"schedule", check_append_helper},
+                   {"append_combine", check_append_helper},
+                   {"lists", check_lists},
+                   {"sparse_latent", check_sparse_latent},
+                   {NULL}},
+    usual_attention_cases, is_case, bench};

@@ -68,7 +68,7 @@ static void check_plain_splits(const Entry *entry) {
                            .scales = PER_HEAD,
                            .padded = true,
                            .peaked = true});
-  check_prefixes(entry, false);
+  check_plain_prefixes(entry);
 }
 
 static void check_splits_with_options(const Entry *entry) {
@@ -94,12 +94,22 @@ static void check_splits_with_options(const Entry *entry) {
                            .alibi = true,
                            .scales = PER_TOKEN,
                            .out_dtype = CUBINET_E4M3});
-  check_prefixes(entry, true);
+}
+
+static void check_splits_with_common_options(const Entry *entry) {
+  const int step = entry->tile_tokens, lengths[] = {9 * step - 1, 0, 5 * step};
+  run_case(entry, "drafts in a window",
+           (AttentionSpec){LENGTHS(lengths), .queries = (int[]){3, 0, 2}, .kv_heads = 2,
+                           .q_per_kv = 3, .page_size = 16, .sm_budget = 6, .window = 7 * step,
+                           .causal = true, .sinks = true, .peaked = true});
 }
 
 static void check_splits(const Entry *entry) {
   check_plain_splits(entry);
+  check_splits_with_common_options(entry);
   check_splits_with_options(entry);
+  check_prefixes_with_common_options(entry);
+  check_prefixes_with_any_options(entry);
 }
 
 /* Enough requests for three levels of the search for a share. */
@@ -132,7 +142,7 @@ static void check_at_scale(const Entry *entry) {
     lengths[i] = 1 + random_below(entry->random, i % 20 == 0 ? 20000 : 1500);
     queries[i] = 1 + random_below(entry->random, 2);
   }
-  if (gpu.sim == NULL)
+  if (!gpu.is_slow)
     run_case(entry, "at scale",
              (AttentionSpec){LENGTHS(lengths), .queries = queries, .kv_heads = 1, .q_per_kv = 48,
                              .page_size = 16, .causal = true, .peaked = true, .timed = true});
@@ -173,6 +183,18 @@ void check_latent_combine(int index, Random *random, Verdict *verdict) {
 
 void check_combine(int index, Random *random, Verdict *verdict) {
   check_helper(index, "decode", check_plain_splits, random, verdict);
+}
+
+void check_common_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "decode", check_splits_with_common_options, random, verdict);
+}
+
+void check_shared_common_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "decode", check_prefixes_with_common_options, random, verdict);
+}
+
+void check_shared_options_combine(int index, Random *random, Verdict *verdict) {
+  check_helper(index, "decode", check_prefixes_with_any_options, random, verdict);
 }
 
 void check_options_combine(int index, Random *random, Verdict *verdict) {

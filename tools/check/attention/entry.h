@@ -34,7 +34,8 @@ typedef void Change(AttentionCase *test);
 void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, Change *change,
                       int samples);
 
-Check check_decode, check_combine, check_options_combine, check_latent, check_latent_combine,
+Check check_decode, check_combine, check_common_combine, check_shared_common_combine,
+    check_options_combine, check_shared_options_combine, check_latent, check_latent_combine,
     check_append, check_append_helper, check_lists;
 
 void bench_host_time(const char *kernel_name, Random *random, Result *result);
@@ -42,8 +43,10 @@ void bench_host_time(const char *kernel_name, Random *random, Result *result);
 /* Head dims, each option alone, and options at random. */
 void check_shared_cases(const Entry *entry);
 
-/* With options or without, which decides the combining kernel. */
-void check_prefixes(const Entry *entry, bool has_options);
+/* Each has its own combining kernel. */
+void check_plain_prefixes(const Entry *entry);
+void check_prefixes_with_common_options(const Entry *entry);
+void check_prefixes_with_any_options(const Entry *entry);
 
 void check_bounds(const Entry *entry);
 void check_long_contexts(const Entry *entry);

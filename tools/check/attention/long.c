@@ -33,7 +33,7 @@ static void run_long_case(const Entry *entry, const char *name, AttentionSpec sp
 }
 
 void check_long_contexts(const Entry *entry) {
-  if (gpu.sim != NULL) {
+  if (gpu.is_slow) {
     /* Just enough for each accumulator to start afresh twice: decode's warps share the keys. */
     const int sharers = has_role(entry, "decode") ? entry->tile_tokens / 16 : 1;
     run_long_case(entry, "a long context",

@@ -65,11 +65,25 @@ static void check_at_scale(const Entry *entry) {
                .kv_heads = 1, .q_per_kv = 1, .page_size = 64, .sm_budget = 1, .timed = true});
 }
 
-void check_prefixes(const Entry *entry, bool has_options) {
-  if (property(entry, "prefix_rows") == 0)
+static bool shares_pages(const Entry *entry) {
+  return property(entry, "prefix_rows") > 0;
+}
+
+void check_plain_prefixes(const Entry *entry) {
+  if (!shares_pages(entry))
     return;
-  check_groups(entry, has_options);
-  check_tiles(entry, has_options);
-  if (gpu.sim == NULL && !has_options)
+  check_groups(entry, false);
+  check_tiles(entry, false);
+  if (!gpu.is_slow)
     check_at_scale(entry);
+}
+
+void check_prefixes_with_common_options(const Entry *entry) {
+  if (shares_pages(entry))
+    check_tiles(entry, true);
+}
+
+void check_prefixes_with_any_options(const Entry *entry) {
+  if (shares_pages(entry))
+    check_groups(entry, true);
 }

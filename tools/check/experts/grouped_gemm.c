@@ -144,14 +144,14 @@ static void run(cubinet_grouped_gemm_args shape, GemmSpec spec, int tile, Random
 }
 
 static void check_grouped_gemm(int index, Random *random, Verdict *verdict) {
-  enum { SIMULATED = 6 };
+  enum { FEW = 6 };
   static const struct {
     int n, k;
   } shapes[] = {{128, 128}, {136, 272},   {127, 112},  {200, 16},  {129, 656},
                 {264, 144}, {1536, 2048}, {2880, 720}, {520, 7168}};
   const cubinet_kernel kernel = kernel_at(index);
   const cubinet_dtype x_dtype = find_property(&kernel, "act_dtype")->max;
-  for (int turn = 0; turn < (gpu.sim != NULL ? SIMULATED : COUNT(shapes)); ++turn)
+  for (int turn = 0; turn < (gpu.is_slow ? FEW : COUNT(shapes)); ++turn)
     run((cubinet_grouped_gemm_args){.x_dtype = x_dtype,
                                     .experts = turn == 0 ? 6 : 3 + turn % 2,
                                     .grouping = turn % 3,

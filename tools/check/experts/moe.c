@@ -38,14 +38,14 @@ static void draw_options(MoeSpec *spec, int turn, Random *random) {
 }
 
 void check_moe_with(const cubinet_kernel *kernel, Random *random, Verdict *verdict) {
-  enum { SIMULATED = 5 };
+  enum { FEW = 5 };
   static const struct {
     int m, top_k, experts, intermediate, hidden;
   } shapes[] = {{1, 2, 5, 96, 256},      {9, 3, 4, 272, 208},       {70, 1, 2, 256, 144},
                 {3, 2, 3, 304, 192},     {1, 7, 9, 256, 128},       {16, 8, 128, 768, 2048},
                 {700, 4, 32, 720, 2880}, {4099, 8, 256, 256, 1024}, {1, 8, 32, 768, 2048}};
   const bool is_main = find_property(kernel, "weight") != NULL;
-  for (int turn = 0; turn < (gpu.sim != NULL ? SIMULATED : COUNT(shapes)); ++turn) {
+  for (int turn = 0; turn < (gpu.is_slow ? FEW : COUNT(shapes)); ++turn) {
     MoeSpec spec = {{.m = shapes[turn].m,
                      .experts = shapes[turn].experts,
                      .top_k = shapes[turn].top_k,

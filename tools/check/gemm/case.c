@@ -381,7 +381,7 @@ void run_gemm_case(const GemmSpec *spec, Random *random, Verdict *verdict) {
     check_when_busy(&(Call){name, queue_gemm, &test, &test.args.flags, {&test.y}}, verdict);
     launch_gemm_case(&test, verdict);
     verify_gemm_case(&test, verdict);
-    if (gpu.sim == NULL || test.args.workspace != NULL)
+    if (!gpu.is_slow || test.args.workspace != NULL)
       check_repetition(&test, verdict);
   }
   destroy_gemm_case(&test);

@@ -105,7 +105,7 @@ void fit_groups(GemmSpec *spec, const cubinet_kernel *kernel, int turn) {
 /* Below, at and above the edges of a tile and of a K block; then several tiles for each of a few
  * blocks, which may be paired. The shapes after that would be too slow to simulate. */
 void check_gemm(int index, Random *random, Verdict *verdict) {
-  enum { PERSISTENT = 10, SIMULATED };
+  enum { PERSISTENT = 10, FEW };
   const cubinet_kernel kernel = kernel_at(index);
   const int tokens = find_property(&kernel, "tile_m")->max,
             channels = find_property(&kernel, "tile_n")->max;
@@ -131,7 +131,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
                 {2502, 4360, 528},
                 {3 * tokens + 5, 4 * wide - 8, 1296},
                 {4500, 2120, 1168}};
-  for (int i = 0; i < (gpu.sim != NULL ? SIMULATED : 2 * COUNT(shapes)); ++i) {
+  for (int i = 0; i < (gpu.is_slow ? FEW : 2 * COUNT(shapes)); ++i) {
     const int turn = i % COUNT(shapes);
     GemmSpec spec = {.dtype = any_value(&kernel, "dtype", random),
                      .x_dtype = find_property(&kernel, "act_dtype")->max,
@@ -153,7 +153,7 @@ void check_gemm(int index, Random *random, Verdict *verdict) {
     if (spec.k % 16 != 0 && !property_accepts(find_property(&kernel, "row_alignment"), 8))
       spec.x_gap = spec.w_gap = 8;
     run_gemm_case(&spec, random, verdict);
-    if (gpu.sim != NULL && turn % 2 == 1)
+    if (gpu.is_slow && turn % 2 == 1)
       continue;
     draw_fusion(&spec,
                 property_accepts(find_property(&kernel, "sides"), 2) ? (Gating)(i % 3) : NOT_GATED,

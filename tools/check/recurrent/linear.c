@@ -115,7 +115,7 @@ static void check_chunks(int index, Random *random, Verdict *verdict) {
 
 /* Errors must not build up, under any rule or decay. A simulated GPU would take minutes. */
 static void run_long(const cubinet_kernel *kernel, Random *random, Verdict *verdict) {
-  for (int turn = 0; turn < 24 && gpu.sim == NULL; ++turn) {
+  for (int turn = 0; turn < 24 && !gpu.is_slow; ++turn) {
     LinearShape shape = draw_shape(kernel, turn, random);
     if (turn % 3 == 1 && shape.args.rule != CUBINET_RULE_KDA)
       continue;

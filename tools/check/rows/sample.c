@@ -213,7 +213,7 @@ static void check_distribution(cubinet_sample_args shape, Random *random, Verdic
   const double temperature = 0.8, most_of_chi_squared = 63;
   double expected[BINS] = {0}, counts[BINS] = {0}, total = 0, chi_squared = 0;
   RowCase test;
-  shape.m = gpu.sim != NULL ? 1000 : 50000;
+  shape.m = gpu.is_slow ? 1000 : 50000;
   shape.logits_stride = shape.n = APART * (BINS - 1);
   create(&test, shape, NULL, random, &(cubinet_plan){.size = sizeof(cubinet_plan)});
   const uint64_t seed = random_bits(random);

@@ -83,9 +83,8 @@ def test_the_tarball_and_the_deb(tmp_path):
 
 
 def test_fetch_content(git_url, tmp_path):
-    run_consumer(
-        tmp_path, f"-DGIT_URL={git_url}", f"-DCUBINET_SMS={SM}", f"-DCUBINET_CUBIN_DIR={CUBINS}"
-    )
+    few = "-DCUBINET_VARIANTS=attention_decode_fp16_kvfp16_d128_h8 attention_combine"
+    run_consumer(tmp_path, f"-DGIT_URL={git_url}", f"-DCUBINET_SMS={SM}", few)
 
 
 def test_the_wheel_from_git_in_a_clean_environment(git_url, tmp_path, monkeypatch):

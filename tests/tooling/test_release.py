@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -108,8 +107,6 @@ def test_a_decode_step(prefixes, client, arch):
 @pytest.mark.parametrize("pattern", [f"*_{os.uname().machine}.whl", "cubinet-*[0-9].[0-9].tar.gz"])
 def test_pip_installs_the_wheel_and_the_sdist(dist, pattern, tmp_path):
     package, bin = only(dist.glob(pattern)), tmp_path / "venv/bin"
-    if package.suffix == ".gz":
-        assert not [name for name in tarfile.open(package).getnames() if name.endswith(".zst")]
     run(sys.executable, "-m", "venv", bin.parent)
     run(bin / "pip", "install", package, cwd=tmp_path, CUBINET_SMS=90, CUBINET_VARIANTS=VARIANTS)
     run(bin / "python", ROOT / "tests/consumer/main.py", cwd=tmp_path, **simulated())

@@ -1,7 +1,7 @@
 """Draws cubinet's speed-ups as an SVG chart.
 
 The results of `compare --json` give a line for each family of kernels, with a dot for each case.
-Those of `engine --json` give a line for each file, named after it, with a dot for each kind of step.
+Those of `engine --json` give a line for each file, named after it, with a dot for each step.
 """
 
 import argparse

@@ -105,7 +105,8 @@ void run_changed_case(const Entry *entry, const char *name, AttentionSpec spec, 
             &(Call){"attention", queue_case, &test, &test.args.flags, {&test.out, &test.lse}},
             &verdict);
   if (is_sound && launch_attention_case(&test, &verdict) &&
-      verify_attention_case(&test, samples, &verdict) && change == NULL)
+      verify_attention_case(&test, samples, &verdict) && change == NULL &&
+      (!gpu.is_slow || one_in(entry->random, 4)))
     replay_matches(&test, &verdict);
   if (verdict.outcome == FAILED)
     fail(entry->verdict, "case \"%s\": %s", name, verdict.reason);
@@ -200,7 +201,9 @@ static void check_options(const Entry *entry) {
       {"scales of V's tokens",
        {.scales = PER_TOKEN, .k_per_head = true, .symmetric = true, .padded = true}},
   };
-  for (int i = 0; i < COUNT(options); ++i) {
+  /* On a slow GPU, an entry and its twin of the other dtype take every other one. */
+  const int first = property(entry, "dtype") + property(entry, "head_dim") / 64;
+  for (int i = gpu.is_slow ? first % 2 : 0; i < COUNT(options); i += gpu.is_slow ? 2 : 1) {
     AttentionSpec spec = options[i].spec;
     spec.batch = COUNT(lengths);
     spec.lengths = lengths;

@@ -19,7 +19,7 @@ from bench.compare import NOISE, by_family, speed_up
 PLOT_START, PLOT_END, WIDTH, LINE = 250, 780, 800, 22  # in pixels
 INK, GRID = "#222", "#ddd"
 COLOURS = ["#0072b2", "#999999", "#d55e00"]
-TICKS = [0.25, 0.35, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3, 4, 6, 8]
+TICKS = [0.25, 0.35, 0.5, 0.7, 0.8, 0.9, 1, 1.1, 1.3, 1.5, 2, 3, 4, 6, 8]
 OUTCOMES = ["faster", "level", "slower"]
 STEPS = ["decode, one request", "decode, a batch", "prefill"]
 

@@ -64,14 +64,6 @@ static float latent_cost(const KernelRow *row, const void *request) {
                  (16 + (backend->mma_rows != 0 ? backend->latent_cost : tile_rows(row))));
 }
 
-/* As in decode, two of the smallest blocks both wait for a 16-bit cache's memory. */
-static float dense_latent_cost(const KernelRow *row, const void *request) {
-  const bool waits = divide_up(rows_demanded(request), tile_rows(row)) == 2 &&
-                     backend_of(row)->mma_rows == 0 &&
-                     dtype_bits(PROPERTIES(Attention, row)->kv_dtype.max) == 16;
-  return latent_cost(row, request) / (waits ? 2 : 1);
-}
-
 /* Dequantising the rows outweighs the MMAs, unless it runs beside them. */
 static float scaled_rows_cost(const KernelRow *row, const void *request) {
   const int blocks = divide_up(rows_demanded(request), tile_rows(row));
@@ -113,7 +105,7 @@ static cubinet_status choose_append(const Chooser *chooser, int queries) {
 static cubinet_status choose_decode(const Chooser *chooser, int queries) {
   AttentionChoice *choice = chooser->choice;
   choice->decode_queries = queries;
-  return choice->is_latent ? choose(chooser, "latent", dense_latent_cost, queries, &choice->decode)
+  return choice->is_latent ? choose(chooser, "latent", latent_cost, queries, &choice->decode)
                            : choose(chooser, "decode", decode_cost, queries, &choice->decode);
 }
 

@@ -170,9 +170,11 @@ static cubinet_status choose(const Args *args, Args *inner, const Plan *plan,
   TRY((has_sparse_rows(args) ? choose_sparse_latent_kernel
                              : choose_attention_kernels)(inner, plan->device, choice));
   choice->has_lists = true;
-  return match_kernel(
-      &(KernelQuery){"attention", "lists", NULL, forces_lists ? forced->name : NULL}, plan->device,
-      lists);
+  if (forces_lists)
+    return match_kernel(&(KernelQuery){"attention", "lists", NULL, forced->name}, plan->device,
+                        lists);
+  return find_helper(choice->decode != NULL ? choice->decode : choice->append, "lists",
+                     plan->device, lists);
 }
 
 cubinet_status plan_sparse(Args *args, Plan *plan) {

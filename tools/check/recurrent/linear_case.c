@@ -9,7 +9,7 @@
 
 typedef cubinet_linear_attention_args Args;
 
-enum { LARGEST_HEAD_DIM = 256 };
+enum { LARGEST_HEAD_DIM = 256, KEYLESS_TOKEN = 5 };
 
 /* The reference */
 
@@ -144,6 +144,16 @@ static double draw_b(const Draw *draw, size_t place) {
   return is_beta ? random_fraction(draw->random) : 2 * draw_normal(draw, place);
 }
 
+/* After the token without a key, a state is only what its decay has left. No fp32 exponent fixes a
+ * remainder such as exp(-30) to five digits, so there a total decay is made to leave nothing. */
+static void wipe_at_keyless_token(const LinearCase *test) {
+  const size_t width = (size_t)test->args.a_token_stride,
+               count = test->a.period / (test->args.a_dtype == CUBINET_FP32 ? 4 : 2);
+  for (size_t i = KEYLESS_TOKEN * width; i < (KEYLESS_TOKEN + 1) * width && i < count; ++i)
+    set_number(&test->a, test->args.a_dtype, i, 8);
+  upload(&test->a);
+}
+
 static void create_gates(LinearCase *test, const Draw *draw) {
   Args *args = &test->args;
   const bool is_mamba = args->rule == CUBINET_RULE_MAMBA2;
@@ -154,6 +164,8 @@ static void create_gates(LinearCase *test, const Draw *draw) {
   args->a_token_stride = args->heads * args->a_head_stride;
   test->a = create_numbers(draw, args->a_dtype, args->states.tokens, args->a_token_stride,
                            has_logits ? draw_normal : draw_log_decay);
+  if (has_logits && draw->shape->decay == TOTAL_DECAY && !draw->shape->repeats_keys)
+    wipe_at_keyless_token(test);
   if (has_logits)
     test->a_log = create_numbers(draw, args->a_log_dtype, 1, args->heads, draw_a_log);
   if (has_logits && (gap == 0 || one_in(draw->random, 2)))
@@ -184,8 +196,8 @@ static void shape_keys(const LinearCase *test, const LinearShape *shape) {
   const size_t bytes = 2 * (size_t)((args->key_heads - 1) * args->k_head_stride + args->head_dim);
   for (size_t at = row; at + bytes <= period && shape->repeats_keys; at += row)
     memcpy(test->k.host + at, test->k.host, bytes);
-  if (5 * row + bytes <= period && !shape->repeats_keys)
-    memset(test->k.host + 5 * row, 0, bytes);
+  if (KEYLESS_TOKEN * row + bytes <= period && !shape->repeats_keys)
+    memset(test->k.host + KEYLESS_TOKEN * row, 0, bytes);
   upload(&test->k);
 }
 

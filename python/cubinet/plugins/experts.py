@@ -59,7 +59,7 @@ def refuse_experts(name: str, reason: str) -> ValueError:
     return refuse(name, reason, "attention,linear")
 
 
-def bind_16_bits(shard: Shard, first: Tensor, down: Tensor, *biases: Tensor | None) -> Run:
+def _bind_16_bits(shard: Shard, first: Tensor, down: Tensor, *biases: Tensor | None) -> Run:
     """`first` has the gates and the ups. The biases are its own, and down's."""
     bias, down_bias = (None if each is None else each.to(shard.dtype) for each in biases)
     ups = {"gate": None, "up": first, "up_bias": bias}
@@ -69,7 +69,7 @@ def bind_16_bits(shard: Shard, first: Tensor, down: Tensor, *biases: Tensor | No
     )
 
 
-def pack_gpt_oss(shard: Shard, layer: Any, bias_name: str) -> Run:
+def _pack_gpt_oss(shard: Shard, layer: Any, bias_name: str) -> Run:
     tensors = {}
     for own, stored in (("w13", "gate_up_proj"), ("w2", "down_proj")):
         for end, kind in (("weight", "blocks"), ("weight_scale", "scales"), (bias_name, "bias")):
@@ -78,6 +78,15 @@ def pack_gpt_oss(shard: Shard, layer: Any, bias_name: str) -> Run:
     run: Run = shard.make_experts(tensors, Scheme())
     layer.cubinet = run
     return run
+
+
+def bind_stacked(shard: Shard, layer: Any, is_mxfp4: bool, bias_name: str) -> Run:
+    """Of a layer whose parameters the engine's own method has made."""
+    if is_mxfp4:
+        return _pack_gpt_oss(shard, layer, bias_name)
+    names = "w13_weight", "w2_weight", f"w13_{bias_name}", f"w2_{bias_name}"
+    found: list[Any] = [getattr(getattr(layer, name, None), "data", None) for name in names]
+    return _bind_16_bits(shard, *found)
 
 
 def scheme_of(name: str, method: str, model_config: Any) -> Scheme:
@@ -128,7 +137,7 @@ class Collector:
             return torch.cat(rows).to(shard.dtype).unflatten(0, (shard.experts, -1))
 
         first = stack("w1", "w3") if shard.has_gate else stack("w3")
-        return bind_16_bits(shard, first, stack("w2"), None, None)
+        return _bind_16_bits(shard, first, stack("w2"), None, None)
 
     def _load(
         self,

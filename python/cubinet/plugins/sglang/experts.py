@@ -94,12 +94,9 @@ class Method(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._collector is not None:
             self._run = self._collector.finish(layer)
-        elif self._quantisation:
-            self._run = experts.pack_gpt_oss(self._shard, layer, "weight_bias")
         else:
-            names = "w13_weight", "w2_weight", "w13_weight_bias", "w2_weight_bias"
-            found = (getattr(getattr(layer, name, None), "data", None) for name in names)
-            self._run = experts.bind_16_bits(self._shard, *found)
+            is_mxfp4 = bool(self._quantisation)
+            self._run = experts.bind_stacked(self._shard, layer, is_mxfp4, "weight_bias")
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         """The dispatcher has made the ids local."""

@@ -102,12 +102,10 @@ class Method(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._collector is not None:
             self._run = self._collector.finish(layer)
-        elif self.weight_dtype:
-            self._run = experts.pack_gpt_oss(_shard_of(layer), layer, "bias")
         else:
-            names = "w13_weight", "w2_weight", "w13_bias", "w2_bias"
-            found = (getattr(getattr(layer, name, None), "data", None) for name in names)
-            self._run = experts.bind_16_bits(_shard_of(layer), *found)
+            self._run = experts.bind_stacked(
+                _shard_of(layer), layer, bool(self.weight_dtype), "bias"
+            )
 
     def apply(
         self,

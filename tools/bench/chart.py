@@ -53,7 +53,7 @@ def draw(title: str, legend: list[str], lines: dict[str, list[Dot]]) -> str:
 
     parts, top, bottom = [text(10, LINE, title)], 3 * LINE, (4 + len(lines)) * LINE
     for kind, name in enumerate(legend):
-        x = PLOT_START + 160 * kind
+        x = PLOT_START + 160.0 * kind
         parts += [marker(x, 2 * LINE, kind, name), text(x + 10, 2 * LINE, name)]
     for tick in (tick for tick in TICKS if least <= tick <= most):
         x = x_of(tick)

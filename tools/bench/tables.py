@@ -34,7 +34,7 @@ def peer_time(row: Row) -> str:
     if (name := rival_of(row)) is None:
         return "-"
     peer = row["peers"][name]
-    return figure(peer["us"]) + "†" * (peer.get("error", 0) > EXACT_ERROR)
+    return figure(peer["us"]) + ("†" if peer.get("error", 0) > EXACT_ERROR else "")
 
 
 def time_and_peer(row: Row) -> str:

@@ -16,7 +16,7 @@ _LIBRARY = torch.library.Library("cubinet", "FRAGMENT")
 
 
 def _has_aligned_rows(matrix: Tensor) -> bool:
-    return matrix.is_contiguous() and matrix.data_ptr() % 16 == 0 == matrix.shape[-1] % 8
+    return bool(matrix.is_contiguous() and matrix.data_ptr() % 16 == 0 == matrix.shape[-1] % 8)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

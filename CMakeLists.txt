@@ -68,7 +68,7 @@ target_include_directories(cubinet PUBLIC ${public_includes})
 target_link_libraries(cubinet PRIVATE cubinet-loader)
 target_link_options(cubinet PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/loader/exports.map LINKER:-Bsymbolic-functions)
-set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+set_target_properties(cubinet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 INSTALL_RPATH ""
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/loader/exports.map)
 
 if(NOT CUBINET_PROGRAMS)

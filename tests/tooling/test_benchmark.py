@@ -168,7 +168,8 @@ def test_the_manual_names_only_cases_that_exist():
 def test_a_refusal_leaves_the_page(tables, tmp_path):
     assert "failed with usual: as asked" in tables(status=1, WRONG="usual")
     assert "of an H1, but this is an H2" in tables(status=1, DEVICE="H2")
-    assert "has no speed" in tables(CHECK, status=1, **simulated())
+    real = SKELETON.replace("`b`", "`bf16/16q/p64/1x64`")
+    assert "has no speed" in tables(CHECK, real, status=1, **simulated())
     assert "has the column Roof" in tables(text=SKELETON.replace("Floor", "Roof"), status=1)
     (tmp_path / "results").write_text("[]")
     assert "holds no results" in tables(status=1)

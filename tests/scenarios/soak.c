@@ -47,7 +47,7 @@ static bool handle_outputs(const Job *job, Step step) {
   bool are_right = true;
   for (int i = 0; i < MOST_OUTPUTS; ++i) {
     const Buffer *output = job->call.outputs[i];
-    if (job->bits[i] == NULL)
+    if (output == NULL || output->bytes == 0)
       continue;
     if (step == RESTORE)
       GPU_CALL(cuMemcpyHtoD_v2, output->device, job->bits[i], output->bytes);

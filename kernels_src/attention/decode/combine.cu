@@ -12,13 +12,14 @@
 namespace {
 
 constexpr int kWarps = 4; // 2 and 8 measured the same, within 0.5 us
+constexpr int kOptions = OPTIONS;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
 constexpr int kRegisters = ptx::kHasDependentLaunch ? 56 : 64; // to fit beside the decode kernel
 
 DEVICE AttentionParams knowing_own_options(const AttentionParams &params) {
-  return OPTIONS == COMMON_OPTIONS ? knowing_common_options(params)
-                                   : knowing_options(params, OPTIONS != NO_OPTIONS);
+  return kOptions == COMMON_OPTIONS ? knowing_common_options(params)
+                                    : knowing_options(params, kOptions != NO_OPTIONS);
 }
 
 DEVICE void combine(const AttentionParams &params) {

@@ -15,7 +15,7 @@ enum { LATENT_HEAD_DIM = 576, LATENT_HEAD_DIM_V = 512 };
 enum {
   NO_OPTIONS,
   ANY_OPTIONS,
-  COMMON_OPTIONS /* more queries, other tables, a window, a tree or sinks, over an 8-bit cache */
+  COMMON_OPTIONS /* more queries, other tables, a window, a tree or sinks */
 };
 
 /* K or V. */

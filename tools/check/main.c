@@ -12,9 +12,8 @@
 #include "check/watchdog.h"
 
 static const char usage[] =
-    "usage: cubinet-check [--filter GLOB]... [--seed N] [--small] [--busy | --bench | --trial "
-    "FILE] "
-    "[--json]\n"
+    "usage: cubinet-check [--filter GLOB]... [--seed N] [--small] [--json]\n"
+    "                     [--busy | --bench | --trial FILE]\n"
     "\n"
     "Launches every kernel in the table that the first GPU can run, and compares its results\n"
     "with an fp64 reference. Fails if one is wrong, or if there is a GPU and nothing ran.\n"

@@ -8,14 +8,14 @@ namespace sim {
 template <unsigned kDepth>
 void multiply_tiles(float (&products)[16][8], const float (&a)[16][kDepth],
                     const float (&b)[kDepth][8]) {
-  using Quarter = float __attribute__((vector_size(16)));
-  for (unsigned row = 0; row < 16; row += 4) {
-    Quarter sums[4][2] = {}, right[2];
+  using Row = float __attribute__((vector_size(32)));
+  for (unsigned row = 0; row < 16; row += 8) {
+    Row sums[8] = {}, right;
     for (unsigned k = 0; k < kDepth; ++k) {
-      memcpy(right, b[k], sizeof right);
+      memcpy(&right, b[k], sizeof right);
 #pragma GCC unroll 8
       for (unsigned i = 0; i < 8; ++i)
-        sums[i / 2][i % 2] += a[row + i / 2][k] * right[i % 2];
+        sums[i] += a[row + i][k] * right;
     }
     memcpy(products[row], sums, sizeof sums);
   }
@@ -29,10 +29,14 @@ inline float truncated(double sum) {
 }
 
 inline void accumulate(float *fragment, const float (&products)[16][8], unsigned lane, bool adds) {
-#pragma GCC unroll 4
+  float sums[4] = {}, own[4];
+  if (adds)
+    memcpy(sums, fragment, sizeof sums);
+  for (size_t half = 0; half < 2; ++half)
+    memcpy(&own[2 * half], &products[lane / 4 + 8 * half][lane % 4 * size_t(2)], sizeof own / 2);
   for (unsigned i = 0; i < 4; ++i)
-    fragment[i] = truncated((adds ? double(fragment[i]) : 0) +
-                            products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+    sums[i] = truncated(double(sums[i]) + own[i]);
+  memcpy(fragment, sums, sizeof sums);
 }
 
 // Of int8, whose 32 products are exact in a float.

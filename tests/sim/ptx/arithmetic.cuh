@@ -22,11 +22,11 @@ inline u32 shift_rounding_to_even(u32 bits, int shift) {
 }
 
 inline u32 bf16_code(float value) {
-  return std::isnan(value) ? 0x7fff : shift_rounding_to_even(__float_as_uint(value), 16);
+  return __builtin_isnan(value) ? 0x7fff : shift_rounding_to_even(__float_as_uint(value), 16);
 }
 
 inline u32 fp16_code(float value) {
-  if (std::isnan(value))
+  if (__builtin_isnan(value))
     return 0x7fff;
   const float magnitude = fabsf(value);
   const u32 sign = __float_as_uint(value) >> 16 & 0x8000;
@@ -36,13 +36,15 @@ inline u32 fp16_code(float value) {
 }
 
 inline u32 e4m3_as_fp16(u32 code) {
-  return (code & 0x7f) == 0x7f
-             ? 0x7fff
-             : fp16_code(256 * fp16_value(u16((code & 0x80) << 8 | (code & 0x7f) << 7)));
+  constexpr u16 kSubnormals[] = {0, 0x1800, 0x1c00, 0x1e00, 0x2000, 0x2100, 0x2200, 0x2300};
+  const u32 magnitude = code & 0x7f;
+  if (magnitude == 0x7f)
+    return 0x7fff;
+  return (code & 0x80) << 8 | (magnitude < 8 ? kSubnormals[magnitude] : (magnitude << 7) + 0x2000);
 }
 
 inline u32 e4m3_code(float value) {
-  if (std::isnan(value))
+  if (__builtin_isnan(value))
     return 0x7f;
   const float magnitude = fminf(fabsf(value), 448);
   const u32 sign = __float_as_uint(value) >> 24 & 0x80;
@@ -125,7 +127,7 @@ inline u32 prmt(u32 low, u32 high, u32 selector) {
 }
 
 inline float max_or_nan(float a, float b) {
-  return std::isnan(a) || std::isnan(b) ? __uint_as_float(0x7fffffff) : std::fmax(a, b);
+  return __builtin_isnan(a) || __builtin_isnan(b) ? __uint_as_float(0x7fffffff) : fmaxf(a, b);
 }
 
 inline u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {

@@ -2,7 +2,6 @@
 // a kernel is compiled for the host. This one also supplies what NVRTC has built in.
 #pragma once
 
-#include <cmath>
 #include <cstring>
 
 #include "engine/block.hpp"
@@ -40,6 +39,24 @@ inline int __popc(u32 bits) {
   return __builtin_popcount(bits);
 }
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+// Reading <cmath> would take a fifth of the time to compile a variant.
+extern "C" {
+float ceilf(float) noexcept;
+float copysignf(float, float) noexcept;
+float cosf(float) noexcept;
+double exp2(double) noexcept;
+float exp2f(float) noexcept;
+float fabsf(float) noexcept;
+float fmaf(float, float, float) noexcept;
+float fmaxf(float, float) noexcept;
+float fminf(float, float) noexcept;
+float log2f(float) noexcept;
+float nearbyintf(float) noexcept;
+double rint(double) noexcept;
+float sinf(float) noexcept;
+float sqrtf(float) noexcept;
+}
 
 static constexpr const sim::Index &threadIdx = sim::thread_index;
 static constexpr const sim::Index &blockIdx = sim::block_index;

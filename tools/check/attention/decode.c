@@ -126,7 +126,8 @@ void check_decode(int index, Random *random, Verdict *verdict) {
   Entry entry = make_entry(index, random, verdict);
   check_edges(&entry);
   check_splits(&entry);
-  check_large_batch(&entry);
+  if (!leaves_to_twin(&entry, 1))
+    check_large_batch(&entry);
   check_bounds(&entry);
   check_long_contexts(&entry);
   check_shared_cases(&entry);

@@ -63,6 +63,11 @@ bool has_role(const Entry *entry, const char *role) {
   return strcmp(entry->kernel.role, role) == 0;
 }
 
+bool leaves_to_twin(const Entry *entry, int number) {
+  return gpu.is_slow &&
+         (property(entry, "dtype") + property(entry, "head_dim") / 64 + number) % 2 != 0;
+}
+
 /* Leaves out of the case what the entry cannot have. */
 static void fit_case(const Entry *entry, AttentionSpec *spec) {
   const int widest_v = property(entry, "head_dim_v");
@@ -201,9 +206,9 @@ static void check_options(const Entry *entry) {
       {"scales of V's tokens",
        {.scales = PER_TOKEN, .k_per_head = true, .symmetric = true, .padded = true}},
   };
-  /* On a slow GPU, an entry and its twin of the other dtype take every other one. */
-  const int first = property(entry, "dtype") + property(entry, "head_dim") / 64;
-  for (int i = gpu.is_slow ? first % 2 : 0; i < COUNT(options); i += gpu.is_slow ? 2 : 1) {
+  for (int i = 0; i < COUNT(options); ++i) {
+    if (leaves_to_twin(entry, i))
+      continue;
     AttentionSpec spec = options[i].spec;
     spec.batch = COUNT(lengths);
     spec.lengths = lengths;

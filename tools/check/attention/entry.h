@@ -23,6 +23,9 @@ int property(const Entry *entry, const char *name);
 
 bool has_role(const Entry *entry, const char *role);
 
+/* On a slow GPU, an entry and its twin of the other dtype take every other one of some cases. */
+bool leaves_to_twin(const Entry *entry, int number);
+
 /* Forces the entry, with its own data types and, unless the case has others, head dims. It checks
  * the result, and replays the call in a graph. */
 void run_case(const Entry *entry, const char *name, AttentionSpec spec);

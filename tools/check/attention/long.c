@@ -33,6 +33,8 @@ static void run_long_case(const Entry *entry, const char *name, AttentionSpec sp
 }
 
 void check_long_contexts(const Entry *entry) {
+  if (leaves_to_twin(entry, 0))
+    return;
   if (gpu.is_slow) {
     /* Just enough for each accumulator to start afresh twice: decode's warps share the keys. */
     const int sharers = has_role(entry, "decode") ? entry->tile_tokens / 16 : 1;

@@ -1,6 +1,7 @@
 #include "check/attention/reference.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static bool tree_hides(const ReferenceMask *mask, long key) {
   const long bit = key - mask->first_new_key;
@@ -76,24 +77,28 @@ static double score(const ReferenceQuery *query, const ReferenceKeys *keys, long
 }
 
 double reference_attention(const ReferenceQuery *query, const ReferenceKeys *keys, double *out) {
+  double *scores = calloc((size_t)keys->length + 1, sizeof *scores);
+  if (scores == NULL)
+    abort();
   double largest = query->sink != NULL ? *query->sink : -INFINITY;
-  for (long key = 0; key < keys->length; ++key)
-    if (reference_sees(&query->mask, key))
-      largest = fmax(largest, score(query, keys, key));
+  for (long key = 0; key < keys->length; ++key) {
+    scores[key] = reference_sees(&query->mask, key) ? score(query, keys, key) : -INFINITY;
+    largest = fmax(largest, scores[key]);
+  }
   for (size_t d = 0; d < keys->head_dim_v; ++d)
     out[d] = 0;
-  if (largest == -INFINITY)
-    return largest;
-
   double sum = query->sink != NULL ? exp(*query->sink - largest) : 0;
   for (long key = 0; key < keys->length; ++key) {
-    if (!reference_sees(&query->mask, key))
+    if (scores[key] == -INFINITY)
       continue;
-    const double weight = exp(score(query, keys, key) - largest);
+    const double weight = exp(scores[key] - largest);
     sum += weight;
     for (size_t d = 0; d < keys->head_dim_v; ++d)
       out[d] += weight * keys->v[(size_t)key * keys->head_dim_v + d];
   }
+  free(scores);
+  if (largest == -INFINITY)
+    return largest;
   for (size_t d = 0; d < keys->head_dim_v; ++d)
     out[d] /= sum;
   return largest + log(sum);

@@ -21,9 +21,13 @@ endif()
 file(RELATIVE_PATH work_dir ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/kernels)
 string(REPLACE ";" "," sms "${CUBINET_SMS}")
 string(REPLACE ";" "," globs "${CUBINET_VARIANTS}")
+set(spare_tiles 0)
+if(CUBINET_SPARE_TILES)
+  set(spare_tiles 1)
+endif()
 set(make_cubins ${CMAKE_COMMAND} -E env --unset=MAKEFLAGS --unset=MAKELEVEL ${nvrtc_variable}
     ${GNU_MAKE} --silent -f Makefile.cubin WORK_DIR=${work_dir} CUBIN_DIR=${CUBINET_CUBIN_DIR}
-    VARIANTS=${globs})
+    VARIANTS=${globs} SPARE_TILES=${spare_tiles})
 
 execute_process(COMMAND ${make_cubins} SMS=${sms} targets
                 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} RESULT_VARIABLE failed

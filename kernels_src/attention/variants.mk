@@ -1,4 +1,5 @@
-# The attention kernels, one line each. Makefile.cubin defines `variant` and `variant_for`.
+# The attention kernels, one line each. Makefile.cubin defines `variant`, `variant_for` and
+# `spare_on`.
 
 # Bytes that a variant may spill, on the target where it spills most. The compiler works out the
 # addresses of a tile's output ahead of the main loop, and these kernels have no registers to keep
@@ -70,6 +71,11 @@ hopper_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$3_w
 $(call hopper,T,192,128)
 $(foreach dim,80 96 160 192 320,$(call hopper,T,$(dim),$(dim)))
 $(foreach cache,T int8 e4m3,$(foreach dim,64 128 256 512,$(call hopper,$(cache),$(dim),$(dim))))
+
+# Hopper has its own kernel wherever these serve, and a wider portable one for a call that asks.
+$(call spare_on,90a,$(foreach tile,d64x64_r64 d64x64_r128 d128x128_r128 d192x128_r64,\
+  $(filter attention_append_%_$(tile),$(LISTED)))\
+  $(foreach format,fp16 bf16,attention_append_$(format)_kv$(format)_d512x512_r64))
 
 # fine(cache format, largest head dim): for scales of channels or tokens, and for int4
 fine_variant = $(call variant_for,90a,attention_append_$(format)_kv$1_d$2x$2_fine_wgmma,\

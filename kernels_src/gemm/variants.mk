@@ -1,4 +1,4 @@
-# The GEMM kernels. Makefile.cubin defines `variant` and `variant_for`.
+# The GEMM kernels. Makefile.cubin defines `variant`, `variant_for` and `spare_on`.
 
 # For variants that fill their registers, and spill a few values on some target.
 BRIM := ALLOWED_STACK_BYTES=48
@@ -115,6 +115,12 @@ $(foreach format,fp16 bf16,$(foreach codes,int4 int8 fp4,$(foreach tokens,32 96 
     CODES=$(codes) FORMAT=$(format) $(BRIM)))))
 $(call grouped_hopper,e4m3,e4m3,fp8/sm90,32,COLUMNS=32 GROUPS=1 BLOCKS=2)
 $(call grouped_hopper,e4m3,e4m3,fp8/sm90,128,TOKEN_ROWS=1 COLUMNS=128 GROUPS=2 BLOCKS=1)
+
+# On an H200, another kernel is faster than these GEMMs on every shape of the calibration. The
+# grouped ones have the same loops.
+$(call spare_on,90a,$(foreach format,fp16 bf16,gemm_narrow_$(format)_$(format)_m16n32\
+  $(foreach codes,int4 int8 fp4 mxfp8,gemm_tiled_$(codes)_$(format)_m64)\
+  $(foreach codes,int4 int8 fp4,grouped_gemm_tiled_$(codes)_$(format)_m64)))
 
 # Blackwell's own tensor cores. It takes the operator, the weights, the activations, the tokens of a
 # tile, the source and its macros.

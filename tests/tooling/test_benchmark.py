@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import cliffs, compare, series
-from bench.programs import GEMM_TIMINGS
 from bench.tables import PAGE, cells_of, read_page
 from programs import BUILD, CHECK, ROOT, SM, run, simulated, simulates
 
@@ -216,7 +215,10 @@ def test_a_cliff_is_what_the_work_does_not_explain(power, expected):
 
 
 @pytest.mark.skipif(
-    SM != 90 or not (BUILD / "lib/libcubinet-model.so").exists(), reason="needs the model for sm_90"
+    SM != 90
+    or not (BUILD / "lib/libcubinet-model.so").exists()
+    or "CUBINET_SPARE_TILES:BOOL=ON" not in (BUILD / "CMakeCache.txt").read_text(),
+    reason="needs the model for sm_90, with its spare tiles",
 )
 def test_the_fit_keeps_the_committed_numbers_and_mends_spoilt_ones(tmp_path):
     pytest.importorskip("scipy")
@@ -224,9 +226,5 @@ def test_the_fit_keeps_the_committed_numbers_and_mends_spoilt_ones(tmp_path):
     costs.write_text(committed)
     assert "The numbers stand" in benchmark("fit", "--costs", costs)
     costs.write_text(re.sub(r"\.split = [0-9.]+", ".split = 9000.0", committed))
-    card, *kernels = map(json.loads, GEMM_TIMINGS.read_text().splitlines())
-    kernels = [[name, {i: us[i] for i in us if int(i) < 130}] for name, us in kernels]
-    few = tmp_path / "few.jsonl"
-    few.write_text("\n".join(map(json.dumps, [card, *kernels])))
-    assert "Rewrote" in benchmark("fit", "--costs", costs, "--timings", few)
+    assert "Rewrote" in benchmark("fit", "--costs", costs)
     assert "9000.0" not in costs.read_text()

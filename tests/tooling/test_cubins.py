@@ -148,6 +148,17 @@ def test_a_variant_may_be_for_several_targets(tree):
     assert 'toy_lost is for "90"' in tree.refusal()
 
 
+def test_a_spare_tile_is_built_only_when_asked_for(tree):
+    tree.add("variant,toy_spare", 3)
+    with (tree.toy / "variants.mk").open("a") as variants:
+        variants.write("$(call spare_on,90a,toy_spare)\n")
+    said = tree.build("SMS=80 90")
+    assert "toy_spare_sm80" in said and "toy_spare_sm90a" not in said
+    assert "toy_spare_sm90a" in tree.build("SPARE_TILES=1")
+    edit(tree.toy / "variants.mk", "90a,toy_spare", "90a,toy_lost")
+    assert "the spare toy_lost is no variant" in tree.refusal()
+
+
 def test_a_filter_chooses_variants(tree):
     tree.add("variant,toy_three", 3)
     assert compiled(tree.build("VARIANTS=*_one,toy_t?o")) == ["toy_one", "toy_two"]

@@ -115,14 +115,22 @@ static const char *role_of(const cubinet_plan *plan, int launch) {
 }
 
 TEST(the_tile_follows_the_queries) {
-  static const int cases[][2] = {{1, 8},  {2, 8},   {4, 8},    {8, 16},
-                                 {9, 64}, {16, 64}, {17, 128}, {4096, 128}};
+  static const int cases[][2] = {{1, 8}, {2, 8}, {4, 8}, {8, 16}, {9, 64}, {16, 64}};
   cubinet_attention_args args = usual_request();
   args.flags = CUBINET_ATTENTION_PORTABLE;
   for (int i = 0; i < COUNT(cases); ++i) {
     args.max_q_len = cases[i][0];
     assert_int_equal(chosen(&args, "tile_rows"), cases[i][1]);
   }
+}
+
+TEST(many_queries_get_the_taller_portable_tile) {
+  cubinet_attention_args args = usual_request();
+  args.flags = CUBINET_ATTENTION_PORTABLE;
+  const bool lacks_it = served_device().sm == 90 &&
+                        row_named("attention_append_bf16_kvbf16_d128x128_r128_sm90a") == NULL;
+  for (args.max_q_len = 17; args.max_q_len <= 4096; args.max_q_len *= 15)
+    assert_int_equal(chosen(&args, "tile_rows"), lacks_it ? 64 : 128);
 }
 
 TEST(only_a_mixed_batch_gets_both_kernels) {

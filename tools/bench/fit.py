@@ -19,6 +19,7 @@ from scipy.optimize import least_squares
 from bench.programs import GEMM_TIMINGS, ROOT
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 NUMBER = re.compile(r"(?<== )[0-9.e-]+(?=F)")
@@ -48,7 +49,12 @@ class Model:
                 for parts, us in enumerate(times, 1):
                     rows.append(Timing(*texts, *map(shape.get, ("group_size", *"mnk")), parts))
                     facts.append((int(index), "hopper" not in kernel, us))
-        self.rows = (Timing * len(rows))(*rows)
+        array = (Timing * len(rows))(*rows)
+        if self.library.load_timings(self.card["sm"], self.card["sm_count"], array, len(rows)):
+            sys.exit(
+                "this build refuses a timed layout; build it for that GPU with "
+                "CUBINET_SPARE_TILES=ON, or calibrate again"
+            )
         shapes, portable, self.us = map(np.array, zip(*facts, strict=True))
         self.shapes = np.unique(shapes).repeat(2)
         self.contests = [
@@ -56,17 +62,14 @@ class Model:
             for i, shape in enumerate(self.shapes)
         ]
 
-    def predict(self, numbers: Floats) -> Floats:
-        times = (ctypes.c_float * len(self.rows))()
-        costs = (ctypes.c_float * len(numbers))(*numbers)
-        if self.library.predict(
-            costs, self.card["sm"], self.card["sm_count"], self.rows, len(times), times
-        ):
-            sys.exit("this build refuses a timed layout; build it for that GPU, or calibrate again")
-        return np.array(times, dtype=np.float64) / 1e3
+    def predict(self, numbers: Floats, rows: Indices) -> Floats:
+        costs, indices = numbers.astype(np.float32), rows.astype(np.intc)
+        times = np.empty(len(rows), dtype=np.float32)
+        self.library.predict(costs.ctypes, indices.ctypes, len(rows), times.ctypes)
+        return times.astype(np.float64) / 1e3
 
     def regrets(self, numbers: Floats) -> Floats:
-        predicted = self.predict(numbers)
+        predicted = self.predict(numbers, np.arange(len(self.us)))
         return np.array(
             [self.us[c[predicted[c].argmin()]] / self.us[c].min() - 1 for c in self.contests]
         )
@@ -78,11 +81,14 @@ class Model:
             for c, s in zip(self.contests, seen, strict=True)
             if s
         ]
+        rows, sizes = np.concatenate(groups), np.array([len(group) for group in groups])
+        group_of = np.arange(len(groups)).repeat(sizes)
 
         def residuals(changes: Floats) -> Floats:
-            errors = np.log(self.predict(start * np.exp(changes)) / self.us)
-            spread = [(errors[g] - 0.8 * errors[g].mean()) / len(g) ** 0.5 for g in groups]
-            return np.concatenate([*spread, PULL * changes])
+            errors = np.log(self.predict(start * np.exp(changes), rows) / self.us[rows])
+            means = np.bincount(group_of, errors) / sizes
+            spread = (errors - 0.8 * means[group_of]) / np.sqrt(sizes)[group_of]
+            return np.concatenate([spread, PULL * changes])
 
         # The model works in single precision, so differences need a step well above its rounding.
         found = least_squares(

@@ -51,6 +51,7 @@ void check_previous_kernel_awaited();
 // Declared at namespace scope, it makes a variant known to find_host_kernel.
 struct Registration : HostKernel {
   Registration(const char *name, void (*entry)(const void *), size_t bytes) noexcept;
+  Registration(const Registration &) = delete; // the list holds its address
 };
 
 template <class Params>

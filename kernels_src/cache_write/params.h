@@ -65,4 +65,4 @@ typedef struct WriteParams {
   AttentionParams layer; /* only what describe_request and look_up_token read */
 } WriteParams;
 
-KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1432, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(WriteParams) == 1456, "host and device must agree on the layout");

@@ -29,6 +29,11 @@
   extern "C" __global__ void __maxnreg__(registers)                                                \
       KERNEL_NAME(const __grid_constant__ Params params)
 
+// Lays this case after its `else`, if the condition is an inequality. A kernel's first instructions
+// are at hand when it starts, but a miss on later ones waits behind its own loads: on an H200, that
+// costs a short call up to 3 us.
+#define LAID_LAST(condition) __builtin_expect(condition, 0)
+
 // A kernel that can be the first of a call does this in all threads before it touches global
 // memory, since it may have started under any kernel of the caller's (PDL). It lets the next one
 // start only now, so that a combining kernel can read the call's inputs before its own wait.

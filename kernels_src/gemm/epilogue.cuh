@@ -130,20 +130,21 @@ DEVICE float4 *partial_cell(const GemmParams &params, u32 part, int token, Chann
   return reinterpret_cast<float4 *>(partial_sum(params, part, token, channel));
 }
 
-// Both go to y or, if the block has only a part of K, to the workspace.
+// Whether a narrow kernel has nothing to do with a sum but scale it and store it.
+DEVICE bool is_plain_value(const GemmParams &params) {
+  return !is_fused(params) && params.out.activation == CUBINET_ACTIVATION_NONE &&
+         params.out.partials == nullptr;
+}
+
 DEVICE void deliver_plain_value(const GemmParams &params, int token, int channel, float sum,
                                 EpilogueTerms terms) {
   const OutputParams &out = params.out;
-  float y = fmaf(sum, terms.factor, terms.bias);
-  if (out.activation != CUBINET_ACTIVATION_NONE)
-    y = out.activation == CUBINET_ACTIVATION_RELU ? relu(y) : gelu(y);
-  if (out.partials != nullptr)
-    *partial_sum(params, blockIdx.y, token, {0, channel}) = sum;
-  else
-    reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
-        u16(out.dtype == CUBINET_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
+  const float y = fmaf(sum, terms.factor, terms.bias);
+  reinterpret_cast<u16 *>(out.y + token * out.stride)[channel] =
+      u16(out.dtype == CUBINET_FP16 ? format::fp16::pack(y, 0) : format::bf16::pack(y, 0));
 }
 
+// To y or, if the block has only a part of K, to the workspace.
 DEVICE void deliver_fused_value(const GemmParams &params, int token, int channel,
                                 const SideSums<1, 1> &sum, const SideSums<1, 1> &up) {
   if (params.out.partials == nullptr)

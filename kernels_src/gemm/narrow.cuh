@@ -47,6 +47,14 @@ struct WarpSums {
 
   static DEVICE int first_token() { return kMostTokens > kTokens ? int(blockIdx.z) * kTokens : 0; }
 
+  // Before anything else. A block has its channels on both sides.
+  template <bool kPacked>
+  static DEVICE void prefetch(const GemmParams &params) {
+    const u32 round = threadIdx.x / kChannels;
+    prefetch_weights<kPacked>(params, {int(round) & params.is_gated, own_channel()},
+                              round >> params.is_gated);
+  }
+
   // The channel that a lane delivers.
   static DEVICE int own_channel() { return first_channel() + lane_index() % kChannels; }
 
@@ -63,7 +71,7 @@ struct WarpSums {
   // `own` are the terms of the warp's side, for the lane's channel. A plain call has its own loop,
   // since each branch over cold code costs it a miss in the instruction cache.
   static DEVICE void deliver(const GemmParams &params, const NarrowWarp &warp, EpilogueTerms own) {
-    if (is_fused(params)) {
+    if (!is_plain_value(params)) {
       if (lane_index() < kChannels)
         of_warp(warp.in_block).terms[lane_index()] = own;
       for_own_tokens(params, params.warps << params.is_gated, [&](int token) {

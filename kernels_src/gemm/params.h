@@ -136,7 +136,7 @@ typedef struct GemmParams {
   Divisor parts;
   int warps;      /* narrow: of a block, for each side */
   int paired;     /* sm90: two blocks share their loads of x */
-  int prefetched; /* K blocks of weights that a block asks for while the previous kernel runs */
+  int prefetched; /* lines of each row of the weights, that a block first asks L2 for */
   int is_batched; /* portable, with 16-bit weights: block y has a matrix, not a part of K */
   int is_gated;
   MatrixParams x;

@@ -131,7 +131,7 @@ struct TiledStorage {
 template <bool kPacked, int kTokens>
 DEVICE Tile start_tile(const GemmParams &params) {
   const Tile tile = locate_tile(params.tiles, blockIdx.x, kTokens, kChannels >> params.is_gated);
-  prefetch_and_await<kPacked>(params, tile.channel, kChannels >> params.is_gated);
+  prefetch_and_await<kPacked, kChannels>(params, tile.channel);
   return tile;
 }
 

@@ -4,6 +4,7 @@
 #include "common/kernel.cuh"
 #include "common/warp.cuh"
 #include "gemm/grouped/product.cuh"
+#include "ptx/prefetch.cuh"
 
 // A variant for dense weights defines this as the bytes of one.
 #ifndef DENSE
@@ -102,37 +103,32 @@ DEVICE int strip_of(int channel) {
   return int(u32(channel) % PANEL_CHANNELS / STRIP_CHANNELS);
 }
 
-// A thread asks for a row of the weights. Of packed ones, a strip stands for a quarter of its
-// panel.
+// A thread asks L2 for line `line` of a row of the weights, which then arrives while the kernel
+// finds its bearings. A panel of packed ones counts as 64 rows, whose lines alternate.
 template <bool kPacked>
-DEVICE void prefetch_weights(const GemmParams &params, int first_channel, int side_channels) {
-  const int own = int(threadIdx.x) * (kPacked ? STRIP_CHANNELS : 1),
-            side = int(own >= side_channels);
-  const Channel channel = {side, first_channel + own - side * side_channels};
-  if (own >= side_channels << params.is_gated || channel.index >= params.n)
-    return;
-  const KBlocks k_blocks = own_k_blocks(params);
-  const int count = min(k_blocks.end - k_blocks.first, params.prefetched);
-  if constexpr (kPacked) {
-    const u32 quarter = u32(count * params.packed.k_block_bytes) / 4;
-    ptx::prefetch_l2(locate_k_block(params, channel, k_blocks.first) +
-                         u64(strip_of(channel.index)) * quarter,
-                     quarter);
-  } else {
-    const int first = k_blocks.first * K_BLOCK,
-              bytes = min(count * K_BLOCK, (DENSE == 2 ? 2 : 1) * params.k - first) & -16;
-    const char *start = weights_of(params, side).data + channel.index * params.w.stride + first;
-    if (bytes > 0)
-      ptx::prefetch_l2(start - u64(start) % 16, u32(bytes));
-  }
+DEVICE void prefetch_weights(const GemmParams &params, Channel channel, u32 line) {
+  constexpr u32 kLineBytes = 128;
+  const u32 row = u32(min(channel.index, params.n - 1));
+  const int first = own_k_blocks(params).first;
+  const char *address = kPacked ? locate_k_block(params, channel, first) +
+                                      (line * PANEL_CHANNELS + row % PANEL_CHANNELS) * kLineBytes
+                                : weights_of(params, channel.side).data + row * params.w.stride +
+                                      (u32(first) + line) * kLineBytes;
+  if (!kGrouped)
+    ptx::prefetch_line(address, line < u32(params.prefetched));
 }
 
-// How every main kernel starts. The block's first tile has these channels of each side.
-template <bool kPacked>
-DEVICE void prefetch_and_await(const GemmParams &params, int first_channel, int channels) {
-  if (kGrouped)
-    return; // it has waited, to learn its expert
-  if (ptx::kHasDependentLaunch && params.prefetched != 0)
-    prefetch_weights<kPacked>(params, first_channel, channels);
-  await_previous_kernel();
+// A portable grouped kernel has waited already, to learn its expert.
+DEVICE void await_operands() {
+  if (!kGrouped)
+    await_previous_kernel();
+}
+
+// How a kernel starts whose first tile has kChannels, from `first_channel` on.
+template <bool kPacked, int kChannels>
+DEVICE void prefetch_and_await(const GemmParams &params, int first_channel) {
+  prefetch_weights<kPacked>(
+      params, channel_of_tile<kChannels>(params, first_channel, int(threadIdx.x % kChannels)),
+      threadIdx.x / kChannels);
+  await_operands();
 }

@@ -5,8 +5,10 @@
 
 namespace ptx {
 
-DEVICE void prefetch_line(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// Like that, it is safe before the wait for the previous kernel.
+DEVICE void prefetch_line(const void *address, bool present = true) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(u32(present)));
 }
 
 } // namespace ptx

@@ -15,6 +15,8 @@ namespace ptx {
                  : "memory");                                                                      \
   }
 PTX_LOAD_CHUNK(load_ahead, "")
+// Its lines are the first to leave L2.
+PTX_LOAD_CHUNK(load_streaming, ".cs")
 // For data that is read once: it takes no room in L1.
 PTX_LOAD_CHUNK(load_once, ".L1::no_allocate")
 // The same, and L2 fetches the 256 bytes around it.

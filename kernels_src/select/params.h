@@ -51,4 +51,4 @@ typedef struct SelectParams {
   int group;            /* of queries, which a block scores together */
 } SelectParams;
 
-KERNEL_STATIC_ASSERT(sizeof(SelectParams) == 896, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(SelectParams) == 920, "host and device must agree on the layout");

@@ -564,14 +564,14 @@ KERNEL_ENTRY(AttentionParams, kRegisters) {
   ptx::sync_block();
   await_previous_kernel();
   const int warp = find_warp_index();
-  if (warp < 4) {
-    ptx::setmaxnreg_dec<kProducerRegisters>();
-    load_items(params, shared, warp);
-  } else {
+  if (LAID_LAST(warp > 3)) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     if (!kSharesRows && params.append.is_plain)
       work_on_items(knowing_plain(params), shared, warp - 4);
     else
       work_on_items(params, shared, warp - 4);
+  } else {
+    ptx::setmaxnreg_dec<kProducerRegisters>();
+    load_items(params, shared, warp);
   }
 }

@@ -56,7 +56,8 @@ DEVICE void combine_members(const AttentionParams &params, u32 worker_steps) {
     const TilePlace place = scan.next(params, window);
     const int member = place.first_member + rank_among(place.prefix.members);
     const int own_steps =
-        sum_steps(params, window + lane_index(), min(window + lane_index() + 1, params.sharers));
+        count_steps(params, window + lane_index(), min(window + lane_index() + 1, params.sharers))
+            .sum;
     const int through_own = steps_before + running_sum(own_steps);
     steps_before = from_lane(through_own, kWarpLanes - 1);
 #pragma unroll 1

@@ -275,13 +275,14 @@ DEVICE bool may_share(const AttentionParams &params) {
 // A call without options comes here only if it may share pages.
 DEVICE void attend_with_options(const AttentionParams &params, Carries &carries) {
   constexpr bool kHasCommonCopy =
-      !kNibbles && kColumns == 1 && kHeadDim <= 256; // wider tiles would spill more
+      !kNibbles && kColumns * kHeadDim <= 256; // wider tiles would spill more
   const AttentionParams known = knowing_options(params, true);
   const bool looks = kSharesPages && (params.has_options == NO_OPTIONS || may_share(known));
-  if (kHasCommonCopy && !looks && params.has_options == COMMON_OPTIONS)
-    attend_share(knowing_common_options(params), carries);
-  else
+  const int obstacles = (params.has_options ^ COMMON_OPTIONS) | int(looks) | int(!kHasCommonCopy);
+  if (LAID_LAST(obstacles > 0))
     attend_share(knowing_prefixes(known, looks && attend_prefixes(params, carries)), carries);
+  else
+    attend_share(knowing_common_options(params), carries);
 }
 
 } // namespace

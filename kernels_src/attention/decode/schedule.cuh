@@ -4,6 +4,10 @@
 // steps of all requests, laid end to end, are cut into gridDim.z equal shares. Blocks with the same
 // z take the same share for different rows, so they read the same pages at about the same time.
 //
+// Moving on to another request takes time, so each is followed by switch_steps that hold no keys.
+// Where all requests have the same steps, it can be faster to leave some blocks idle: each share
+// then has an equal part of one request, or some whole ones.
+//
 // A block works through its share in splits, each within one request. Usually a split is all that
 // the share has of that request. In a batch-invariant call a request's length alone decides its
 // splits, and a share takes those that start in it.
@@ -111,53 +115,67 @@ DEVICE int split_shift(int steps) {
   return max(32 - __clz(steps - 1) - SPLIT_COUNT_SHIFT, int(SPLIT_STEPS_SHIFT));
 }
 
-// A request's laps all have the same steps, as far as it has rows.
-DEVICE int sum_steps_of_laps(const AttentionParams &params, int begin, int end) {
+// Of some requests, each with its switch_steps.
+struct StepCount {
   int sum = 0;
+  int most = 0;
+
+  DEVICE void add(int steps) {
+    sum += steps;
+    most = max(most, steps);
+  }
+};
+
+// A request's laps all have the same steps, as far as it has rows.
+DEVICE StepCount count_steps_of_laps(const AttentionParams &params, int begin, int end) {
+  StepCount count;
 #pragma unroll 1
   while (begin < end) {
     const Request request = own_request(params, begin);
     const int next = min((begin | ((1 << params.lap_shift) - 1)) + 1, end);
     const u32 rows = u32(rows_of(params, request.queries) - request.first_row);
     const u32 laps = min((rows - 1) / u32(params.group_rows) + 1, u32(next - begin));
-    sum += int(laps) * steps_of(params, request);
+    count.add(int(laps) * steps_of(params, request));
     begin = next;
   }
-  return sum;
+  return count;
 }
 
-DEVICE int sum_steps(const AttentionParams &params, int begin, int end) {
+DEVICE StepCount count_steps(const AttentionParams &params, int begin, int end) {
   if (params.lap_shift != 0)
-    return sum_steps_of_laps(params, begin, end);
-  int sum = 0;
+    return count_steps_of_laps(params, begin, end);
+  StepCount count;
   if (params.has_options || params.sharing.is_in_use) {
 #pragma unroll 1
     for (int request = begin; request < end; ++request)
-      sum += steps_of(params, own_request(params, request));
-    return sum;
+      count.add(steps_of(params, own_request(params, request)) + params.switch_steps);
+    return count;
   }
   const auto steps = [&](int request) {
-    return steps_for(params, clamped(stored_length(&params, request), 0, params.kv_room));
+    return steps_for(params, clamped(stored_length(&params, request), 0, params.kv_room)) +
+           params.switch_steps;
   };
-  if (end - begin <= 1)
-    return begin < end ? steps(begin) : 0;
-    // Four loads at a time, so that they wait for memory together.
+  if (end - begin <= 1) {
+    count.add(begin < end ? steps(begin) : 0);
+    return count;
+  }
+  // Four loads at a time, so that they wait for memory together.
 #pragma unroll 1
   for (int base = begin; base < end; base += 4) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int own = steps(min(base + i, end - 1));
-      sum += base + i < end ? own : 0;
+      count.add(base + i < end ? own : 0);
     }
   }
-  return sum;
+  return count;
 }
 
 struct Share {
   int request;    // where the share starts
-  int first_step; // within that request
+  int first_step; // within that request; negative among the switch_steps before it
   int steps;      // zero or less when the batch ran out before this share
-  int full_steps; // of every share but the last
+  int full_steps; // of every share but the last, as far as they have this request
 };
 
 DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
@@ -166,6 +184,24 @@ DEVICE Share cut_share(const AttentionParams &params, int total_steps) {
       int(divide(u32(total_steps << int(spares)) + params.shares.value - 1, params.shares));
   const int first = int(blockIdx.z) * full;
   return {0, first, min(full, total_steps - first), full};
+}
+
+// If every request has so many steps, with those of its switch.
+DEVICE Share even_share(const AttentionParams &params, int steps) {
+  const Divisor splits = params.even_splits;
+  const int group = int(divide(blockIdx.z, splits)), request = group * params.even_requests;
+  const int full = int(
+      divide(u32(params.even_requests * steps - params.switch_steps) + splits.value - 1, splits));
+  const int first = (int(blockIdx.z) - group * int(splits.value)) * full;
+  const int all = min(params.even_requests, params.batch - request) * steps - params.switch_steps;
+  return {request, first, min(full, all - first), full};
+}
+
+// Even shares that leave nothing to combine may take a switch longer.
+DEVICE bool is_faster(const AttentionParams &params, const Share &even, const Share &usual) {
+  return params.even_requests != 0 && !params.sharing.is_in_use &&
+         even.full_steps <=
+             usual.full_steps + (params.even_splits.value == 1 ? params.switch_steps : 0);
 }
 
 // Each warp finds its block's share alone, by a 32-way search over the sums of steps. A short call
@@ -179,28 +215,37 @@ DEVICE Share find_share(const AttentionParams &params) {
   }
 
   Share share = {};
+  int left = 0; // of the steps of those candidates
   do {
     const int per_lane = int((u32(candidates) + kWarpLanes - 1) / kWarpLanes);
     const int begin = lane_index() * per_lane;
-    const int own =
-        sum_steps(params, share.request + begin, share.request + min(begin + per_lane, candidates));
-    const int through_own = running_sum(own);
+    const StepCount own = count_steps(params, share.request + begin,
+                                      share.request + min(begin + per_lane, candidates));
+    const int through_own = running_sum(own.sum);
     if (share.full_steps == 0) {
-      share = cut_share(params, from_lane(through_own, kWarpLanes - 1));
+      const int total = from_lane(through_own, kWarpLanes - 1);
+      const Share even = even_share(params, from_lane(own.most, 0));
+      share = cut_share(params, total);
+      if (ptx::ballot(!is_faster(params, even, share) || own.most * params.batch > total) == 0)
+        return even;
       if (share.steps <= 0)
-        break;
+        return share;
     }
     const int owner = __popc(ptx::ballot(through_own <= share.first_step));
-    share.first_step -= from_lane(through_own - own, owner);
+    left = from_lane(through_own, owner) - share.first_step;
+    share.first_step -= from_lane(through_own - own.sum, owner);
     share.request += owner * per_lane;
     candidates = min(per_lane, candidates - owner * per_lane);
   } while (candidates > 1);
-  return share;
+  return left > params.switch_steps
+             ? share
+             : Share{share.request + 1, -left, share.steps - left, share.full_steps};
 }
 
 // The share or, for CUT_BY_LENGTH, what is left of it after a split that an earlier one started.
 DEVICE Share find_own_splits(const AttentionParams &params) {
   Share share = find_share(params);
+  share.first_step = max(share.first_step, 0);
   if (!cuts_by_length(params) || share.steps <= 0)
     return share;
   const int steps = steps_of(params, own_request(params, share.request));
@@ -240,7 +285,7 @@ public:
     const int all = steps_of(params, request);
     const int most = cuts_by_length(params) ? 1 << split_shift(all) : steps_left_;
     const Split split = {index_, request, all, step_, min(all - step_, most)};
-    steps_left_ -= split.steps;
+    steps_left_ -= split.steps + params.switch_steps;
     step_ += split.steps;
     if (step_ == all && !done()) {
       step_ = 0;

@@ -36,7 +36,7 @@ DEVICE Task find_task(const AttentionParams &params) {
     return {request, ((steps - 1) >> split_shift(steps)) + 1, slot, 1, slot, 1, 0};
   }
   const Share share = find_share(params);
-  if (share.steps <= 0)
+  if (share.steps <= 0 || share.first_step < 0)
     return {};
   const u32 full = u32(share.full_steps);
   return task_of(params, own_request(params, share.request),

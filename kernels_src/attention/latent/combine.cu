@@ -120,9 +120,9 @@ KERNEL_TRAITS(.op = "attention", .role = "latent_combine", .backend = PORTABLE_B
 
 KERNEL_ENTRY(AttentionParams, 128) {
   ptx::griddep_launch_dependents();
-  if (params.has_options == 0)
-    combine(knowing_options(params, false));
-  else
+  if (LAID_LAST(params.has_options > NO_OPTIONS))
     combine(knowing_options(params, true, true));
+  else
+    combine(knowing_options(params, false));
   end_after_splits();
 }

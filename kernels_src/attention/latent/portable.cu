@@ -344,7 +344,7 @@ KERNEL_ENTRY(LatentParams, kRegisters) {
   const AttentionParams &call = attention_of(params);
   await_previous_kernel();
   WarpCarry carry;
-  if (call.has_options != 0)
+  if (LAID_LAST(call.has_options > NO_OPTIONS))
     attend_share(knowing_options(call, true, true), sparse_rows_of(params), carry);
   else
     attend_share(knowing_options(call, false), sparse_rows_of(params), carry);

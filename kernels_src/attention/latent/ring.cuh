@@ -145,8 +145,6 @@ public:
         return Values::known_row() < item.rows ? u64(row_address(rows, query.token, query.head))
                                                : 0;
       };
-      if (kUpcasts && !kSparseRows) // the ring has yet to make room for the queries
-        prefetch_codes(keys.address(sparse_, false), 0);
       copy_step(source(params_.q), source(params_.q_tail));
       if (kUpcasts && has_codes)
         upcast_keys(keys, from_lane(item.steps, 0));
@@ -168,6 +166,8 @@ private:
     u32 scales[2];
   };
 
+  // Only listed rows are prefetched. Others would lose this policy, and push the kernel's own code
+  // out of L2, which costs a call up to 5 us.
   DEVICE u64 policy() const {
     return has_lists(params_) ? ptx::usual_policy() : ptx::evict_first_policy();
   }
@@ -183,13 +183,10 @@ private:
   }
 
   DEVICE void copy_step(u64 own_row, u64 own_tail) {
-    // Only the first stage has time to wait for DRAM, so the second is asked for with it.
     const char *rows[Values::kPasses];
 #pragma unroll
-    for (int pass = 0; pass < Values::kPasses; ++pass) {
+    for (int pass = 0; pass < Values::kPasses; ++pass)
       rows[pass] = Values::from(own_row, pass);
-      Values::prefetch(rows[pass], 2 * kHalfChannels, 2 * kValueChannels);
-    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       ring_.await_space();
@@ -246,22 +243,22 @@ private:
       }
   }
 
-  // It also asks L2 for the rows, since the registers have no time to wait for DRAM. Listed rows
-  // are scattered, so they are asked for whole, with their scales, and a step earlier.
+  // Listed rows are scattered, so it asks L2 for them and their scales.
   DEVICE u64 next_address(KeyCursor &keys) const {
     const u64 own = keys.address(sparse_, Codes::lane() >= Codes::kPasses);
     keys.advance();
-    if (kSparseRows)
-      prefetch_codes(own, 0);
-    prefetch_codes(own, kSparseRows ? 512 : kHalfChannels);
-    if (kSparseRows && own != 0 && Codes::lane() >= Codes::kPasses)
+    if (!kSparseRows)
+      return own;
+    prefetch_codes(own, 0);
+    prefetch_codes(own, 512);
+    if (own != 0 && Codes::lane() >= Codes::kPasses)
       ptx::prefetch_line(reinterpret_cast<const char *>(own));
     return own;
   }
 
   // Four lines of each row.
   DEVICE void prefetch_codes(u64 own, int first_byte) const {
-    const RowFormat &format = kSparseRows ? sparse_->format : RowFormat{kKeyChannels, kKeyChannels};
+    const RowFormat &format = sparse_->format;
 #pragma unroll
     for (int pass = 0; pass < Codes::kPasses; ++pass)
       Codes::prefetch(Codes::from(own, pass), first_byte,
@@ -290,10 +287,12 @@ private:
     codes = {};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel)
-      ptx::load_ahead(codes.of_panels[panel], first + i64(half * kPanels + panel) * kPanelChannels,
-                      row != nullptr);
+      if (const char *source = first + i64(half * kPanels + panel) * kPanelChannels; kSparseRows)
+        ptx::load_ahead(codes.of_panels[panel], source, row != nullptr);
+      else
+        ptx::load_streaming(codes.of_panels[panel], source, row != nullptr);
     if (!kSparseRows && half == 0)
-      ptx::load_ahead(codes.of_tail, first + kValueChannels, row != nullptr);
+      ptx::load_streaming(codes.of_tail, first + kValueChannels, row != nullptr);
     if (!kSparseRows && !(kFineScales && half == 1))
       return;
     const auto *scales = reinterpret_cast<const u32 *>(Codes::from(own, Codes::kPasses + pass));

@@ -388,7 +388,7 @@ KERNEL_ENTRY(LatentParams, kRegisters) {
   }
   await_previous_kernel();
   GatherCarry carry;
-  if (call.has_options != 0)
+  if (LAID_LAST(call.has_options > NO_OPTIONS))
     attend_share(knowing_options(call, true, true), sparse_rows_of(params), shared, carry);
   else
     attend_share(knowing_options(call, false), sparse_rows_of(params), shared, carry);

@@ -54,5 +54,5 @@ typedef struct ListParams {
   char *queries;      /* with a list for each KV head: a packed copy */
 } ListParams;
 
-KERNEL_STATIC_ASSERT(sizeof(SparseLatentParams) == 904 && sizeof(ListParams) == 928,
+KERNEL_STATIC_ASSERT(sizeof(SparseLatentParams) == 928 && sizeof(ListParams) == 952,
                      "host and device must agree on the layout");

@@ -135,10 +135,10 @@ typedef struct AttentionParams {
   int batch;
   int kv_room; /* the most keys that a request may have */
   int cut;
-  int step_shift;  /* log2 of the tokens in a step */
-  int has_options; /* ..._OPTIONS */
-  int sharers;     /* how many of the first requests may share pages */
-  int prefix_cost; /* of a step over shared pages, in halves of a request's own */
+  int step_shift;   /* log2 of the tokens in a step */
+  int has_options;  /* ..._OPTIONS */
+  int sharers;      /* how many of the first requests may share pages */
+  int switch_steps; /* as long as it takes a block to move on to another request */
   Divisor shares;
 
   long long page_table_stride; /* in entries */
@@ -157,6 +157,13 @@ typedef struct AttentionParams {
   const float *alibi_slopes; /* or null */
   float score_scale;         /* the softmax scale times log2(e) */
   float soft_cap;            /* times log2(e); 0 for none */
+
+  /* Where all requests have the same steps, a share may have so many of them, or one that is cut
+   * into so many splits. With 0 requests it never does; see decode/schedule.cuh. */
+  int even_requests;
+  Divisor even_splits;
+  int prefix_cost; /* of a step over shared pages, in halves of a request's own */
+  int unused_too;
 
   /* Results of the splits of requests. */
   float *partial_values; /* [slots][rows][head_dim_v] */
@@ -188,4 +195,4 @@ typedef struct AttentionParams {
   SharingParams sharing;
 } AttentionParams;
 
-KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 784, "host and device must agree on the layout");
+KERNEL_STATIC_ASSERT(sizeof(AttentionParams) == 808, "host and device must agree on the layout");

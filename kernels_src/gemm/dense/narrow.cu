@@ -84,10 +84,11 @@ NARROW_TRAITS(Shared, Format::kDtype, Format::kDtype, Shared::kMostTokens, K_BLO
               TOKENS, Shared::kChannels, kBatchBlocks / kValueBytes)
 
 GEMM_ENTRY(128) {
+  Shared::prefetch<false>(params);
   const NarrowWarp warp(params);
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params, warp.side);
-  prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
+  await_operands();
   const Accumulation<STRIPS, kColumns> accumulation(
       params, Shared::first_token(), k_blocks.first + warp.in_side == 0, [&](int i) {
         return Channel{warp.side, Shared::first_channel() + 8 * i + quad_index()};

@@ -116,10 +116,11 @@ NARROW_TRAITS(Shared, CUBINET_E4M3, Format::kDtype, Shared::kMostTokens, FP8_BLO
               TOKENS, Shared::kChannels, kBatch)
 
 GEMM_ENTRY(128) {
+  Shared::prefetch<false>(params);
   const NarrowWarp warp(params);
   const KBlocks k_blocks = own_k_blocks(params);
   const Operands operands(params, warp.side);
-  prefetch_and_await<false>(params, Shared::first_channel(), Shared::kChannels);
+  await_operands();
   const EpilogueInputs inputs(params, {warp.side, Shared::own_channel()});
   Sums sums = {};
 #pragma unroll 1

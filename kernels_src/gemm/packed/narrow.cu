@@ -26,6 +26,10 @@ struct Slice {
 // In flight for each warp: as many as the registers hold.
 constexpr int kBlocksAhead = sizeof(Slice) <= 80 ? 2 : 1;
 
+// Where that is the fewest bytes, L2 is asked for one more, which saves up to 6%. It slows the
+// others.
+constexpr bool kPrefetches = kColumns == 2 && Codes::kPlanes == 1;
+
 using Shared = WarpSums<TOKENS, kStrips>;
 using Sums = float[kStrips][kColumns][4];
 
@@ -92,6 +96,10 @@ private:
 #pragma unroll
     for (const char *&x : x_)
       x += k_blocks * u64(2 * K_BLOCK);
+    const int plane = lane_index() / 2 % kStrips, half = lane_index() % 2;
+    if (kPrefetches)
+      ptx::prefetch_line(codes_ + (half * kSliceBytes<Codes> + plane * PLANE_BYTES),
+                         column_ < end_);
   }
 
   const GemmParams &params_;
@@ -202,12 +210,13 @@ NARROW_TRAITS(Shared, Codes::kDtype, Format::kDtype, Shared::kMostTokens, LEAST_
               METHOD_NARROW, TOKENS, Shared::kChannels, kBlocksAhead)
 
 GEMM_ENTRY(128) {
+  Shared::prefetch<true>(params);
+  await_operands();
   const NarrowWarp warp(params);
   KBlocks k_blocks = own_k_blocks(params);
   k_blocks.first += warp.in_side;
   Stream stream(params, {warp.side, Shared::first_channel()}, k_blocks.first, k_blocks.end);
   Slice slices[2 * kBlocksAhead] = {};
-  prefetch_and_await<true>(params, Shared::first_channel(), Shared::kChannels);
 #pragma unroll
   for (int i = 0; i < 2 * kBlocksAhead; ++i) {
 #pragma unroll

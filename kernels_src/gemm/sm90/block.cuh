@@ -169,17 +169,21 @@ private:
   const GemmParams &params_;
 };
 
+DEVICE Tile own_tile(const GemmParams &params, u32 index) {
+  const int channels = kChannels >> params.is_gated;
+  const Tile tile = locate_tile(params.tiles, index, kTokens, channels << is_paired(params));
+  return {tile.token, tile.channel + is_paired(params) * int(blockIdx.y) * channels};
+}
+
 // TMA takes longer to fill a row with zeros than to load one. So the last of several tiles of
 // tokens starts early enough to end with a whole box, and repeats some results. A residual may be
 // y itself, and must not be added twice.
 template <class Use>
 DEVICE void for_each_own_tile(const GemmParams &params, Use use) {
   const bool may_repeat = params.fusion.residual.data == nullptr;
-  const int channels = kChannels >> params.is_gated;
 #pragma unroll 1
   for (u32 index = blockIdx.x; index < u32(params.tiles.count); index += gridDim.x) {
-    Tile tile = locate_tile(params.tiles, index, kTokens, channels << is_paired(params));
-    tile.channel += is_paired(params) * int(blockIdx.y) * channels;
+    Tile tile = own_tile(params, index);
     if (tile.token > 0 && tile.token + kTokens > params.m)
       tile.token -= may_repeat ? int(u32(tile.token + kTokens - params.m) % kBoxTokens) : 0;
     use(params, tile);

@@ -91,13 +91,13 @@ private:
                                                       : 64;
 
   // The cells that a thread works on at once, and the parts of them that it has in flight.
-  static constexpr int kCells = kGroupTokens * kGroupChannels >= 4096 ? 4 : 2;
-  static constexpr int kParts = kRegisters >= 128 ? 3 : 2;
+  static constexpr int kCells = kTokens * kChannels > 4096 ? 4 : 2;
+  static constexpr int kParts = kRegisters >= 128 ? 4 : 2;
 
   // The same where something is fused. The sums are then still in registers.
   static constexpr int kFusedCells =
       kTokens >= 128 && (kDense || kTokenRows || kTokens <= 144) ? 4 : 2;
-  static constexpr int kFusedParts = kTokens >= 128 ? 1 : kParts;
+  static constexpr int kFusedParts = kTokens >= 128 ? 1 : kRegisters >= 128 ? 3 : 2;
 
   using FusedSums = SideSums<kFusedCells, 4>;
 

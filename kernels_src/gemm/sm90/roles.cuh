@@ -78,8 +78,8 @@ DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply mu
     ptx::prefetch_tensormap(&params.x);
   if (!Loader::kPacked && params.gemm.is_gated && threadIdx.x == kConsumerThreads + 2 * kWarpLanes)
     ptx::prefetch_tensormap(&params.ups);
-  const int channels = kChannels >> params.gemm.is_gated;
-  prefetch_and_await<Loader::kPacked>(params.gemm, int(blockIdx.x) * channels, channels);
+  prefetch_and_await<Loader::kPacked, kChannels>(params.gemm,
+                                                 own_tile(params.gemm, blockIdx.x).channel);
   if (kGrouped)
     await_previous_kernel();
   if (warp >= 4 * kGroups) {

@@ -221,6 +221,31 @@ static bool has_waves_of_lists(const Planner *planner, int wave) {
          batch <= MOST_BLOCKS_Z;
 }
 
+/* On an H200, a block takes about 2 us to move on to another request, in which its SM would have
+ * read 64 KB. A latent kernel takes 5 to 7. */
+static int switch_steps(const Planner *planner) {
+  const cubinet_attention_args *args = planner->args;
+  const KernelRow *row = planner->choice.decode;
+  const int blocks = resident_blocks(row, planner->plan->device);
+  if (planner->choice.is_latent)
+    return blocks == 1 ? 3 : 1;
+  const int step_bytes = blocks * step_tokens(row) * (args->head_dim + args->head_dim_v) *
+                         dtype_bits(args->kv_dtype) / 8;
+  return clamped(((64 << 10) + step_bytes / 2) / step_bytes, 1, 3);
+}
+
+/* See decode/schedule.cuh. A share of one step never moves on. */
+static void plan_switches(const Planner *planner, int shares, int request_steps) {
+  AttentionParams *params = planner->params;
+  const int batch = planner->args->batch;
+  if (params->cut != CUT_AT_SHARES || params->lap_shift != 0 || batch < 2 ||
+      (int64_t)batch * request_steps <= shares)
+    return;
+  params->switch_steps = switch_steps(planner);
+  params->even_requests = divide_up(batch, shares);
+  params->even_splits = divisor(shares > batch ? shares / batch : 1);
+}
+
 static cubinet_status plan_decode(Planner *planner) {
   const cubinet_attention_args *args = planner->args;
   const AttentionChoice *choice = &planner->choice;
@@ -263,6 +288,7 @@ static cubinet_status plan_decode(Planner *planner) {
   }
   params->step_shift = __builtin_ctz((unsigned)step_tokens(row));
   params->shares = divisor(shares);
+  plan_switches(planner, shares, request_steps);
   params->rows_per_block =
       choice->is_latent ? tile_rows(row) : divide_up(params->group_rows, blocks_per_head);
   params->slot_rows = params->group_rows * args->kv_heads;

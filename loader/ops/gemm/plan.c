@@ -219,17 +219,28 @@ static cubinet_status add_preparation(const GemmProblem *problem, const Launch *
   return CUBINET_OK;
 }
 
-/* On an H200, so many bytes for each SM save up to 0.4 us, and eight times as many delay the first
- * loads. Several tiles of tokens are bound by their arithmetic. */
-static int prefetched_k_blocks(const GemmProblem *problem, const GemmLayout *layout) {
-  enum { BYTES_PER_SM = 32 << 10 };
+/* On an H200, so many bytes for each SM save up to 0.5 us, and more delay the first loads. A narrow
+ * kernel soon asks for packed weights itself, and often for all of them. */
+static int64_t prefetched_bytes(const GemmProblem *problem, const GemmLayout *layout,
+                                bool starts_early) {
+  if (starts_early)
+    return 32 << 10;
+  if (layout->warps == 0 || !is_packed(problem->args))
+    return 16 << 10;
+  const int at_once = layout->parts * layout->warps * properties_of(layout->row)->stages.max;
+  return problem->k > at_once * K_BLOCK ? 8 << 10 : 0;
+}
+
+static int prefetched_lines(const GemmProblem *problem, const GemmLayout *layout,
+                            bool starts_early) {
+  enum { LINE_BYTES = 128 };
   const cubinet_gemm_args *args = problem->args;
-  const int64_t bytes =
-      (int64_t)args->n * layout->parts * k_block_of(args) * dtype_bits(args->w_dtype) / 8;
-  const int k_blocks = (int)((int64_t)problem->sm_count * BYTES_PER_SM / bytes);
-  return layout->token_tiles > 1 || args->batch > 1 ? 0
-         : layout->stages > 0                       ? (int)smaller(k_blocks, layout->stages)
-                                                    : k_blocks;
+  const int64_t bytes = problem->sm_count * prefetched_bytes(problem, layout, starts_early);
+  const int64_t shortest_part = (int64_t)problem->k / k_block_of(args) / layout->parts *
+                                k_block_of(args) * dtype_bits(args->w_dtype) / 8;
+  return args->batch > 1
+             ? 0
+             : (int)(smaller(bytes / args->n / layout->parts, shortest_part) / LINE_BYTES);
 }
 
 static size_t prepared_bytes(const cubinet_gemm_args *args) {
@@ -278,7 +289,7 @@ cubinet_status plan_gemm(void *resolved, Plan *plan) {
                      .combines = layout.parts > 1 && main.cluster == 0,
                      .nanoseconds = layout.nanoseconds};
   fill_gemm_params(&problem, &layout, call->params);
-  call->params->prefetched = plan->starts_early ? prefetched_k_blocks(&problem, &layout) : 0;
+  call->params->prefetched = prefetched_lines(&problem, &layout, plan->starts_early);
   call->params->prepare.scale_layout = args->x_scale_layout;
   const KernelRow *helper = NULL;
   if (call->prepares) {

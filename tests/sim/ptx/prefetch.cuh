@@ -4,8 +4,9 @@
 
 namespace ptx {
 
-inline void prefetch_line(const void *address) {
-  sim::check_global(address, 1);
+inline void prefetch_line(const void *address, bool present = true) {
+  if (present)
+    sim::check_global(address, 1);
 }
 
 } // namespace ptx

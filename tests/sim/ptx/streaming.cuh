@@ -9,6 +9,10 @@ inline void load_ahead(uint4 &value, const void *address, bool present) {
     value = load_constant(static_cast<const uint4 *>(address));
 }
 
+inline void load_streaming(uint4 &value, const void *address, bool present) {
+  load_ahead(value, address, present);
+}
+
 inline void load_once(uint4 &value, const void *address, bool present) {
   load_ahead(value, address, present);
 }

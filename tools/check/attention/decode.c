@@ -43,10 +43,25 @@ static void check_edges(const Entry *entry) {
                            .page_size = 128, .max_kv_len = 131072, .scales = NO_SCALES});
 }
 
+/* Requests of equal steps, in equal parts and whole, where the last share has fewer of them. */
+static void check_even_shares(const Entry *entry, int queries) {
+  const int step = entry->tile_tokens;
+  int lengths[7];
+  for (int i = 0; i < COUNT(lengths); ++i)
+    lengths[i] = 4 * step + 1 + random_below(entry->random, step);
+  AttentionSpec spec = {LENGTHS(lengths), .q_len = queries,        .kv_heads = 1, .q_per_kv = 2,
+                        .page_size = 16,  .max_kv_len = 30 * step, .sm_budget = 2};
+  run_case(entry, "whole requests in even shares", spec);
+  spec.batch = 3;
+  spec.sm_budget = 7;
+  run_case(entry, "equal parts of requests", spec);
+}
+
 /* Requests in two splits, in a few, and in more than a warp has lanes to load at once. */
 static void check_plain_splits(const Entry *entry) {
   const int step = entry->tile_tokens;
   const int lengths[] = {step + 1, 140 * step + 5, 0, 5 * step, 9 * step - 1, 33 * step};
+  check_even_shares(entry, 1);
   run_case(entry, "long request",
            (AttentionSpec){LENGTHS(lengths), .kv_heads = 1, .q_per_kv = 3, .page_size = 544});
   run_case(entry, "one request in many splits",
@@ -98,6 +113,7 @@ static void check_splits_with_options(const Entry *entry) {
 
 static void check_splits_with_common_options(const Entry *entry) {
   const int step = entry->tile_tokens, lengths[] = {9 * step - 1, 0, 5 * step};
+  check_even_shares(entry, 2);
   run_case(entry, "drafts in a window",
            (AttentionSpec){LENGTHS(lengths), .queries = (int[]){3, 0, 2}, .kv_heads = 2,
                            .q_per_kv = 3, .page_size = 16, .sm_budget = 6, .window = 7 * step,

@@ -30,12 +30,15 @@ DEVICE Partial merge_splits(const AttentionParams &params, const List &splits, i
     };
     const PartialCell cells[kSplitsPerLoad] = {cell(0), cell(1), cell(2), cell(3)};
     Partial parts[kSplitsPerLoad + 1] = {total};
+    ptx::sync_warp(); // these keep the loads together, straight after the wait
     ptx::griddep_wait();
 #pragma unroll
-    for (int i = 0; i < kSplitsPerLoad; ++i) {
+    for (int i = 0; i < kSplitsPerLoad; ++i)
       parts[i + 1] = cells[i].load();
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < kSplitsPerLoad; ++i)
       parts[i + 1].base = split(i) < splits.count ? parts[i + 1].base : minus_infinity();
-    }
     total = merge(parts);
   }
   return total;

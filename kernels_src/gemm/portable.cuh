@@ -131,7 +131,8 @@ struct TiledStorage {
 template <bool kPacked, int kTokens>
 DEVICE Tile start_tile(const GemmParams &params) {
   const Tile tile = locate_tile(params.tiles, blockIdx.x, kTokens, kChannels >> params.is_gated);
-  prefetch_and_await<kPacked, kChannels>(params, tile.channel);
+  prefetch_tile<kPacked, kChannels>(params, tile.channel);
+  await_operands();
   return tile;
 }
 

@@ -124,11 +124,10 @@ DEVICE void await_operands() {
     await_previous_kernel();
 }
 
-// How a kernel starts whose first tile has kChannels, from `first_channel` on.
+// Of a tile that has kChannels, from `first_channel` on.
 template <bool kPacked, int kChannels>
-DEVICE void prefetch_and_await(const GemmParams &params, int first_channel) {
+DEVICE void prefetch_tile(const GemmParams &params, int first_channel) {
   prefetch_weights<kPacked>(
       params, channel_of_tile<kChannels>(params, first_channel, int(threadIdx.x % kChannels)),
       threadIdx.x / kChannels);
-  await_operands();
 }

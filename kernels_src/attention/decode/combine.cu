@@ -11,11 +11,12 @@
 
 namespace {
 
-constexpr int kWarps = 4; // 2 and 8 measured the same, within 0.5 us
+// So few warps have the registers for all their loads at once, and still fit beside the decode
+// kernel.
+constexpr int kWarps = 2, kRegisters = 80;
 constexpr int kOptions = OPTIONS;
 constexpr int kThreads = kWarps * kWarpLanes;
 constexpr int kBlocksPerSm = 4;
-constexpr int kRegisters = ptx::kHasDependentLaunch ? 56 : 64; // to fit beside the decode kernel
 
 DEVICE AttentionParams knowing_own_options(const AttentionParams &params) {
   return kOptions == COMMON_OPTIONS ? knowing_common_options(params)
@@ -55,9 +56,7 @@ DEVICE void combine_members(const AttentionParams &params, u32 worker_steps) {
   for (int window = 0, steps_before = 0; window < params.sharers; window += kWarpLanes) {
     const TilePlace place = scan.next(params, window);
     const int member = place.first_member + rank_among(place.prefix.members);
-    const int own_steps =
-        count_steps(params, window + lane_index(), min(window + lane_index() + 1, params.sharers))
-            .sum;
+    const int own_steps = count_steps(params, window + lane_index(), 1, params.sharers).sum;
     const int through_own = steps_before + running_sum(own_steps);
     steps_before = from_lane(through_own, kWarpLanes - 1);
 #pragma unroll 1

@@ -141,34 +141,29 @@ DEVICE StepCount count_steps_of_laps(const AttentionParams &params, int begin, i
   return count;
 }
 
-DEVICE StepCount count_steps(const AttentionParams &params, int begin, int end) {
+// Of `count` requests from `begin` on, as far as they come before `end`. All lanes have that count.
+DEVICE StepCount count_steps(const AttentionParams &params, int begin, int count, int end) {
   if (params.lap_shift != 0)
-    return count_steps_of_laps(params, begin, end);
-  StepCount count;
+    return count_steps_of_laps(params, begin, min(begin + count, end));
+  StepCount steps;
+  const auto add = [&](int i) {
+    const int own = steps_of(params, own_request(params, min(begin + i, params.batch - 1)));
+    steps.add(i < count && begin + i < end ? own + params.switch_steps : 0);
+  };
   if (params.has_options || params.sharing.is_in_use) {
 #pragma unroll 1
-    for (int request = begin; request < end; ++request)
-      count.add(steps_of(params, own_request(params, request)) + params.switch_steps);
-    return count;
+    for (int i = 0; i < count; ++i)
+      add(i);
+    return steps;
   }
-  const auto steps = [&](int request) {
-    return steps_for(params, clamped(stored_length(&params, request), 0, params.kv_room)) +
-           params.switch_steps;
-  };
-  if (end - begin <= 1) {
-    count.add(begin < end ? steps(begin) : 0);
-    return count;
-  }
+  add(0);
   // Four loads at a time, so that they wait for memory together.
 #pragma unroll 1
-  for (int base = begin; base < end; base += 4) {
+  for (int first = 1; first < count; first += 4)
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int own = steps(min(base + i, end - 1));
-      count.add(base + i < end ? own : 0);
-    }
-  }
-  return count;
+    for (int i = 0; i < 4; ++i)
+      add(first + i);
+  return steps;
 }
 
 struct Share {
@@ -214,32 +209,30 @@ DEVICE Share find_share(const AttentionParams &params) {
     return params.cut == CUT_NOWHERE ? Share{request, 0, steps, steps} : cut_share(params, steps);
   }
 
-  Share share = {};
+  Share share = {}, even = {};
+  bool is_even = false;
   int left = 0; // of the steps of those candidates
   do {
     const int per_lane = int((u32(candidates) + kWarpLanes - 1) / kWarpLanes);
-    const int begin = lane_index() * per_lane;
-    const StepCount own = count_steps(params, share.request + begin,
-                                      share.request + min(begin + per_lane, candidates));
+    const StepCount own = count_steps(params, share.request + lane_index() * per_lane, per_lane,
+                                      share.request + candidates);
     const int through_own = running_sum(own.sum);
     if (share.full_steps == 0) {
       const int total = from_lane(through_own, kWarpLanes - 1);
-      const Share even = even_share(params, from_lane(own.most, 0));
       share = cut_share(params, total);
-      if (ptx::ballot(!is_faster(params, even, share) || own.most * params.batch > total) == 0)
-        return even;
-      if (share.steps <= 0)
-        return share;
+      even = even_share(params, from_lane(own.most, 0));
+      is_even =
+          ptx::ballot(!is_faster(params, even, share) || own.most * params.batch > total) == 0;
     }
     const int owner = __popc(ptx::ballot(through_own <= share.first_step));
-    left = from_lane(through_own, owner) - share.first_step;
+    left = max(from_lane(through_own, owner) - share.first_step, 0);
     share.first_step -= from_lane(through_own - own.sum, owner);
     share.request += owner * per_lane;
     candidates = min(per_lane, candidates - owner * per_lane);
-  } while (candidates > 1);
-  return left > params.switch_steps
-             ? share
-             : Share{share.request + 1, -left, share.steps - left, share.full_steps};
+  } while (candidates > 1 && !is_even);
+  if (left <= params.switch_steps)
+    share = {share.request + 1, -left, share.steps - left, share.full_steps};
+  return is_even ? even : share;
 }
 
 // The share or, for CUT_BY_LENGTH, what is left of it after a split that an earlier one started.

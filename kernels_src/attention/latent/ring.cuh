@@ -166,8 +166,7 @@ private:
     u32 scales[2];
   };
 
-  // Only listed rows are prefetched. Others would lose this policy, and push the kernel's own code
-  // out of L2, which costs a call up to 5 us.
+  // A prefetch has no policy, and on an H200 one of unlisted rows costs a call up to 5 us.
   DEVICE u64 policy() const {
     return has_lists(params_) ? ptx::usual_policy() : ptx::evict_first_policy();
   }

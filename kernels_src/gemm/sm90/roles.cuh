@@ -78,11 +78,8 @@ DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply mu
     ptx::prefetch_tensormap(&params.x);
   if (!Loader::kPacked && params.gemm.is_gated && threadIdx.x == kConsumerThreads + 2 * kWarpLanes)
     ptx::prefetch_tensormap(&params.ups);
-  prefetch_and_await<Loader::kPacked, kChannels>(params.gemm,
-                                                 own_tile(params.gemm, blockIdx.x).channel);
-  if (kGrouped)
-    await_previous_kernel();
   if (warp >= 4 * kGroups) {
+    await_previous_kernel();
     if constexpr (kMovesRegisters)
       ptx::setmaxnreg_dec<kProducerRegisters>();
     if constexpr (kGrouped)
@@ -92,6 +89,8 @@ DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply mu
     ptx::cp_async_commit();
     return ptx::cp_async_wait<0>();
   }
+  // The producer would start its loads later for this.
+  prefetch_tile<Loader::kPacked, kChannels>(params.gemm, own_tile(params.gemm, blockIdx.x).channel);
   // With a barrier for each lane, the compiler would loop over them, at a fence each.
   if (warp < 2 && ptx::elect_sync()) {
     const SharedAddress first =
@@ -105,6 +104,7 @@ DEVICE void run_roles(Storage &shared, const Sm90GemmParams &params, Multiply mu
   }
   ptx::sync_warp();
   await_barriers(params.gemm);
+  await_previous_kernel();
   if constexpr (kMovesRegisters)
     ptx::setmaxnreg_inc<kConsumerRegisters>();
   multiply(warp);

@@ -234,12 +234,13 @@ static int switch_steps(const Planner *planner) {
   return clamped(((64 << 10) + step_bytes / 2) / step_bytes, 1, 3);
 }
 
-/* See decode/schedule.cuh. A share of one step never moves on. */
+/* See decode/schedule.cuh. A share of one step never moves on, and the steps of a vast batch
+ * leave no room for those of its switches. */
 static void plan_switches(const Planner *planner, int shares, int request_steps) {
   AttentionParams *params = planner->params;
   const int batch = planner->args->batch;
   if (params->cut != CUT_AT_SHARES || params->lap_shift != 0 || batch < 2 ||
-      (int64_t)batch * request_steps <= shares)
+      batch > ATTENTION_MAX_INDEX / 8 || (int64_t)batch * request_steps <= shares)
     return;
   params->switch_steps = switch_steps(planner);
   params->even_requests = divide_up(batch, shares);

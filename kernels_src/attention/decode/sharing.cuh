@@ -238,8 +238,10 @@ DEVICE bool has_prefix(const AttentionParams &params, const Request &request) {
   return params.sharing.is_in_use && request.keys.begin != 0;
 }
 
+// Suffixes are short and often alike, so that switch_steps would only cut more of them in two.
 DEVICE AttentionParams knowing_prefixes(const AttentionParams &params, bool are_in_use) {
   AttentionParams known = params;
   known.sharing.is_in_use = int(are_in_use);
+  known.switch_steps = are_in_use ? 0 : params.switch_steps;
   return known;
 }

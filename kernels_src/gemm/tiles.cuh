@@ -110,10 +110,12 @@ DEVICE void prefetch_weights(const GemmParams &params, Channel channel, u32 line
   constexpr u32 kLineBytes = 128;
   const u32 row = u32(min(channel.index, params.n - 1));
   const int first = own_k_blocks(params).first;
+  // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): within a row or a panel.
   const char *address = kPacked ? locate_k_block(params, channel, first) +
                                       (line * PANEL_CHANNELS + row % PANEL_CHANNELS) * kLineBytes
                                 : weights_of(params, channel.side).data + row * params.w.stride +
                                       (u32(first) + line) * kLineBytes;
+  // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
   if (!kGrouped)
     ptx::prefetch_line(address, line < u32(params.prefetched));
 }

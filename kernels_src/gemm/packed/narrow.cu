@@ -96,6 +96,7 @@ private:
 #pragma unroll
     for (const char *&x : x_)
       x += k_blocks * u64(2 * K_BLOCK);
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only for the prefetch.
     const int plane = lane_index() / 2 % kStrips, half = lane_index() % 2;
     if (kPrefetches)
       ptx::prefetch_line(codes_ + (half * kSliceBytes<Codes> + plane * PLANE_BYTES),

@@ -43,7 +43,7 @@ static void time_layout(const GemmProblem *problem, GemmLayout *best) {
   for (GemmLayout next = *best; ++next.warps <= most_warps;)
     if ((next.nanoseconds = time_of(problem, &next)) < best->nanoseconds)
       *best = next;
-  if (most_warps == 0 || is_packed(problem->args))
+  if (best->warps == 0 || is_packed(problem->args))
     return;
   /* On an H200, unpacked weights come up to 14% faster if all warps take equally many batches. */
   const int batches = divide_up(divide_up(divide_up(problem->k, K_BLOCK), best->parts),

@@ -13,7 +13,8 @@ packed_narrow = $(call variant,gemm_narrow_$1_$2_m$3n$4,gemm/packed/narrow.cu,\
   CODES=$1 FORMAT=$2 TOKENS=$3 STRIPS=$(if $(filter 16,$4),1,2) $(BRIM))
 packed_tiled = $(call variant,gemm_tiled_$1_$2_m$3,gemm/packed/tiled.cu,CODES=$1 FORMAT=$2 TOKENS=$3)
 packed_hopper = $(call variant_for,90a,gemm_hopper_$1_$2_m$3,gemm/packed/sm90.cu,\
-  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1 $(if $(filter 128 192 208 224 256,$3),$(BRIM)))
+  CODES=$1 FORMAT=$2 COLUMNS=$3 GROUPS=2 SLABS=1 BLOCKS=1\
+  $(if $(filter %_128 int8_192 %_208 %_224 %_256,$1_$3),$(BRIM)))
 
 $(foreach format,fp16 bf16,\
   $(call variant_for,90a,gemm_hopper_int4_$(format)_m64n64,gemm/packed/sm90.cu,\
@@ -36,7 +37,8 @@ $(foreach format,fp16 bf16,$(foreach codes,int4 int8,\
     gemm/packed/sm90.cu,$(call small_groups,int4,$(format)) COLUMNS=64 GROUPS=1 SLABS=1 BLOCKS=2))\
   $(foreach tokens,64 $(if $(filter int4,$(codes)),128 208,192),\
     $(call variant_for,90a,gemm_hopper_$(codes)_$(format)_g16_m$(tokens),gemm/packed/sm90.cu,\
-      $(call small_groups,$(codes),$(format)) COLUMNS=$(tokens) GROUPS=2 SLABS=1 BLOCKS=1 $(BRIM)))))
+      $(call small_groups,$(codes),$(format)) COLUMNS=$(tokens) GROUPS=2 SLABS=1 BLOCKS=1\
+      $(if $(filter 192,$(tokens)),$(BRIM))))))
 
 # e4m3 weights. The first two take the activations' format.
 fp8_narrow = $(call variant,gemm_narrow_e4m3_$1_m$2n16,gemm/fp8/narrow.cu,FORMAT=$1 TOKENS=$2)

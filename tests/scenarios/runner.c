@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "check/arguments.h"
 #include "scenarios/scenario.h"
 
 enum { SECONDS_ALLOWED = 300 };
@@ -76,9 +77,9 @@ static void run_body(void) {
   running->run();
 }
 
-static void run_one(const Scenario *scenario) {
+static void run_one(const Scenario *scenario, uint64_t seed) {
   running = scenario;
-  draws = random_for(0, scenario->name);
+  draws = random_for(seed, scenario->name);
   *verdict = shared->absence;
   if (scenario->needs == COLD_SIM && !shared->is_simulated)
     skip(verdict, "needs the simulated driver");
@@ -87,20 +88,34 @@ static void run_one(const Scenario *scenario) {
   report(&(Result){.name = scenario->name, .verdict = *verdict});
 }
 
+static bool matches_a_scenario(const char *glob) {
+  for (int i = 0; i < scenario_count; ++i)
+    if (fnmatch(glob, scenarios[i].name, 0) == 0)
+      return true;
+  return false;
+}
+
 int main(int argc, char **argv) {
+  const uint64_t seed = environment_seed(1);
+  for (int i = 1; i < argc; ++i)
+    if (!matches_a_scenario(argv[i])) {
+      fprintf(stderr, "%s: no scenario's name matches \"%s\"\n", program_invocation_short_name,
+              argv[i]);
+      return 2;
+    }
   shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED)
     give_up("cannot map shared memory");
   verdict = &shared->verdict;
   if (!children_succeed(look_for_gpu, 1))
     give_up("looking for a GPU ended with: %s", verdict->reason);
-  begin_report(false, shared->absence.outcome == SKIPPED ? NULL : shared->device.name, 0);
+  begin_report(false, shared->absence.outcome == SKIPPED ? NULL : shared->device.name, seed);
   for (const Scenario *scenario = scenarios; scenario < scenarios + scenario_count; ++scenario) {
     bool selected = argc == 1;
     for (int i = 1; i < argc; ++i)
       selected |= fnmatch(argv[i], scenario->name, 0) == 0;
     if (selected)
-      run_one(scenario);
+      run_one(scenario, seed);
   }
   return end_report();
 }

@@ -7,7 +7,9 @@ import subprocess
 
 import pytest
 
-from programs import CHECK, CLI, SM, cubinet, rows, run, simulated, simulates
+from programs import BUILD, CHECK, CLI, SM, cubinet, rows, run, simulated, simulates
+
+SCENARIOS = BUILD / "bin/cubinet-scenarios"
 
 
 def names(filters):
@@ -171,3 +173,25 @@ def test_the_checks_json(seed):
     )
     assert (int(report["seed"]), report["passed"], report["failed"]) == (seed, 2, 0)
     assert all(0 < result["error"] < 1e-2 for result in report["results"])
+
+
+@simulates
+def test_the_seed_picks_a_scenarios_draws():
+    def error(seed):
+        output = run(SCENARIOS, "option/window", CUBINET_SEED=seed, **simulated())
+        assert f"seed {seed}\n" in output
+        return output.split("error")[1]
+
+    errors = [error(seed) for seed in range(5)]
+    assert len(set(errors)) > 1 and error(0) == errors[0]
+
+
+@simulates
+@pytest.mark.parametrize("program", [CHECK, SCENARIOS])
+def test_a_bad_seed_is_refused(program):
+    assert 'a whole number, not "-1"' in run(program, status=2, CUBINET_SEED=-1)
+
+
+@simulates
+def test_a_glob_that_names_no_scenario_is_refused():
+    assert '"--seed"' in run(SCENARIOS, "option/window", "--seed", status=2, **simulated())

@@ -110,30 +110,29 @@ TEST(a_mixture_ignores_no_field) {
 /* Beside the two matrices of activations, the schedule takes a few bytes for each slot and expert.
  */
 TEST(every_mixture_is_served_within_the_workspace_of_a_larger_one) {
-  Random random = {7};
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
   for (int draw = 0; draw < 24 * cubinet_kernel_count(); ++draw) {
-    const cubinet_kernel any = kernel_at(random_below(&random, cubinet_kernel_count()));
+    const cubinet_kernel any = kernel_at(random_below(&draws, cubinet_kernel_count()));
     cubinet_device device = model_of(kernel_capability(&any));
-    if (one_in(&random, 3))
+    if (one_in(&draws, 3))
       device.shared_bytes_per_block = 99 << 10; /* too little for most of Hopper's own kernels */
-    const cubinet_dtype dtype = CUBINET_FP16 + random_below(&random, 2),
+    const cubinet_dtype dtype = CUBINET_FP16 + random_below(&draws, 2),
                         w_dtype =
-                            one_in(&random, 6) ? dtype : CUBINET_INT8 + random_below(&random, 5);
+                            one_in(&draws, 6) ? dtype : CUBINET_INT8 + random_below(&draws, 5);
     cubinet_moe_args args =
-        mixture_of(dtype, w_dtype, 8 * up_to_power(&random, 10), 8 * up_to_power(&random, 9),
-                   w_dtype < CUBINET_NVFP4 ? 32 * random_below(&random, 5) : 0);
-    args.flags = one_in(&random, 4) ? CUBINET_MOE_BATCH_INVARIANT : 0;
-    args.experts = up_to_power(&random, 12);
-    args.top_k = up_to_power(&random, 5);
-    args.m = up_to_power(&random, 15);
+        mixture_of(dtype, w_dtype, 8 * up_to_power(&draws, 10), 8 * up_to_power(&draws, 9),
+                   w_dtype < CUBINET_NVFP4 ? 32 * random_below(&draws, 5) : 0);
+    args.flags = one_in(&draws, 4) ? CUBINET_MOE_BATCH_INVARIANT : 0;
+    args.experts = up_to_power(&draws, 12);
+    args.top_k = up_to_power(&draws, 5);
+    args.m = up_to_power(&draws, 15);
     size_t bytes = 0;
     assert_ok(cubinet_moe_workspace(&args, &device, &bytes));
     assert_in_range(bytes, 0,
                     (size_t)(args.m * args.top_k) *
                             (size_t)(2 * (args.hidden + args.intermediate) + 10) +
                         16 * (size_t)args.experts + 32);
-    args.m = 1 + random_below(&random, args.m);
+    args.m = 1 + random_below(&draws, args.m);
     cubinet_plan plan = {.size = sizeof plan};
     assert_ok(cubinet_moe_match(&args, &device, &plan));
     mark_chosen(CUBINET_OK, &plan, chosen);

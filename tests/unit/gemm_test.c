@@ -290,13 +290,12 @@ static void assert_launchable(const cubinet_plan *plan, const cubinet_device *de
 }
 
 TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
-  Random random = {7};
   for (int draw = 0; draw < 20000; ++draw) {
-    const cubinet_device device = random_device(&random);
-    cubinet_gemm_args args = random_gemm(&random);
+    const cubinet_device device = random_device(&draws);
+    cubinet_gemm_args args = random_gemm(&draws);
     size_t bytes = 0;
     assert_ok(cubinet_gemm_workspace(&args, &device, &bytes));
-    args.m = one_in(&random, 2) ? args.m : 1 + random_below(&random, args.m);
+    args.m = one_in(&draws, 2) ? args.m : 1 + random_below(&draws, args.m);
     cubinet_plan plan = {.size = sizeof plan};
     assert_ok(cubinet_gemm_match(&args, &device, &plan));
     assert_launchable(&plan, &device);
@@ -305,11 +304,10 @@ TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
 }
 
 TEST(every_row_of_linear_layers_is_chosen_for_some_request) {
-  Random random = {7};
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
-  for (int draw = 0; draw < 200 * cubinet_kernel_count(); ++draw) {
-    const cubinet_device device = random_device(&random);
-    const cubinet_gemm_args gemm = random_gemm(&random);
+  for (int draw = 0; draw < 800 * cubinet_kernel_count(); ++draw) {
+    const cubinet_device device = random_device(&draws);
+    const cubinet_gemm_args gemm = random_gemm(&draws);
     const cubinet_pack_args pack = {sizeof pack,
                                     0,
                                     gemm.dtype,

@@ -1,4 +1,7 @@
 /* cubinet-unit */
+#include <inttypes.h>
+
+#include "check/arguments.h"
 #include "unit/unit.h"
 
 cubinet_device model_of(int sm) {
@@ -56,12 +59,23 @@ bool is_of(int row, const char *operators) {
 
 static struct CMUnitTest tests[500];
 static size_t test_count;
+static uint64_t seed;
+Random draws;
+
+static int seed_draws(void **name) {
+  draws = random_for(seed, *name);
+  return 0;
+}
 
 void add_test(struct CMUnitTest test) {
   assert_true(test_count < COUNT(tests));
+  test.setup_func = seed_draws;
+  test.initial_state = (void *)test.name;
   tests[test_count++] = test;
 }
 
 int main(void) {
+  seed = environment_seed(1);
+  printf("Seed %" PRIu64 "\n", seed);
   return _cmocka_run_group_tests("unit", tests, test_count, NULL, NULL) > 0;
 }

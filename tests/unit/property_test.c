@@ -1,4 +1,4 @@
-/* What must hold for every request, tried on seeded random ones. CUBINET_SEED picks others. */
+/* What must hold for every request, tried on seeded random ones. */
 #include <stdbool.h>
 #include <stdio.h>
 
@@ -7,15 +7,12 @@
 
 enum { DRAWS = 40000 };
 
-static Random random_source;
-
 #define PICK(...)                                                                                  \
-  ((const int64_t[]){                                                                              \
-      __VA_ARGS__}[random_below(&random_source, COUNT(((const int64_t[]){__VA_ARGS__})))])
+  ((const int64_t[]){__VA_ARGS__}[random_below(&draws, COUNT(((const int64_t[]){__VA_ARGS__})))])
 
 /* Mostly `usual`, sometimes a value at the edge of a type. */
 static int64_t or_wild(int64_t usual, bool is_wide) {
-  if (random_below(&random_source, 40) != 0)
+  if (random_below(&draws, 40) != 0)
     return usual;
   const int64_t top = is_wide ? INT64_MAX : INT32_MAX;
   return PICK(-1, 0, 7, top, top - 15, top / 2, top / 2 + 1, top / 2 + 2, -top - 1, 65535, 65536);
@@ -31,31 +28,31 @@ static cubinet_attention_args random_request(void) {
                               CUBINET_ATTENTION_BATCH_INVARIANT);
   args.dtype = field(PICK(CUBINET_FP16, CUBINET_BF16));
   args.kv_dtype = field(PICK(0, 0, CUBINET_INT8, CUBINET_E4M3, CUBINET_INT4));
-  if (args.kv_dtype >= CUBINET_INT8 && one_in(&random_source, 3))
+  if (args.kv_dtype >= CUBINET_INT8 && one_in(&draws, 3))
     args.k.scale_mode = args.v.scale_mode = CUBINET_SCALE_PER_TOKEN;
-  args.batch = field(1 + random_below(&random_source, (int)PICK(2, 64, 100000)));
+  args.batch = field(1 + random_below(&draws, (int)PICK(2, 64, 100000)));
   const int64_t kv_heads = PICK(1, 2, 3, 8, 32, 1000);
   args.kv_heads = field(kv_heads);
-  args.q_heads = field(kv_heads * (1 + random_below(&random_source, (int)PICK(8, 20, 130))));
+  args.q_heads = field(kv_heads * (1 + random_below(&draws, (int)PICK(8, 20, 130))));
   args.head_dim =
-      field(PICK(64, 128, 192, 256, 512, 576, 8 + 8 * (int64_t)random_below(&random_source, 72)));
+      field(PICK(64, 128, 192, 256, 512, 576, 8 + 8 * (int64_t)random_below(&draws, 72)));
   args.head_dim_v = field(PICK(0, 0, 0, 64, 128));
-  if (one_in(&random_source, 6)) {
+  if (one_in(&draws, 6)) {
     args.flags |= CUBINET_ATTENTION_LATENT;
     args.kv_heads = field(1);
-    args.q_heads = field(1 + random_below(&random_source, (int)PICK(16, 130)));
+    args.q_heads = field(1 + random_below(&draws, (int)PICK(16, 130)));
     args.head_dim = field(PICK(576, 576, 576, 192));
     args.head_dim_v = field(PICK(512, 512, 512, 128));
     args.v = (cubinet_cache){0};
   }
-  args.max_q_len = field(PICK(1, 1, 2, 4, 12, 1 + random_below(&random_source, 100000)));
-  if (one_in(&random_source, 3)) {
+  args.max_q_len = field(PICK(1, 1, 2, 4, 12, 1 + random_below(&draws, 100000)));
+  if (one_in(&draws, 3)) {
     args.q_offsets = args.kv_lens;
     args.q_count = or_wild(100000, true);
   }
   args.window = field(PICK(0, 0, 128, 4096));
   args.chunk = field(PICK(0, 0, 8192));
-  args.max_kv_len = field(1 + random_below(&random_source, (int)PICK(100, 5000, 2000000)));
+  args.max_kv_len = field(1 + random_below(&draws, (int)PICK(100, 5000, 2000000)));
   args.page_size = field(PICK(0, 1, 16, 64, 544));
   args.page_count = field(1000);
   args.sm_budget = field(PICK(0, 0, 1, 20));
@@ -66,11 +63,11 @@ static cubinet_attention_args random_request(void) {
 }
 
 static cubinet_device random_device(void) {
-  const cubinet_kernel kernel = kernel_at(random_below(&random_source, cubinet_kernel_count()));
+  const cubinet_kernel kernel = kernel_at(random_below(&draws, cubinet_kernel_count()));
   const int own = kernel_capability(&kernel);
   cubinet_device device = model_of((int)PICK(own, own, own, PICK(75, 86, 87, 103, 110, 121)));
   device.sm_count = (int)PICK(device.sm_count, 1, 7, 4096);
-  if (device.sm >= 80 && random_below(&random_source, 8) == 0)
+  if (device.sm >= 80 && random_below(&draws, 8) == 0)
     device.shared_bytes_per_block = (int)PICK(16 << 10, 48 << 10, 64 << 10);
   return device;
 }
@@ -134,7 +131,7 @@ TEST(a_request_gets_a_kernel_that_fits_or_a_reason) {
 static cubinet_attention_args with_lists(cubinet_attention_args args) {
   static const int32_t unread;
   args.selected = &unread;
-  args.selected_count = 1 + random_below(&random_source, 3000);
+  args.selected_count = 1 + random_below(&draws, 3000);
   if (args.flags & CUBINET_ATTENTION_LATENT)
     args.head_dim = args.head_dim_v = 512;
   return args;
@@ -175,13 +172,12 @@ TEST(a_workspace_serves_all_smaller_calls) {
     cubinet_plan large, small;
     if (match_on(&args, device, &large) != CUBINET_OK || args.batch == 0)
       continue;
-    args.batch = 1 + random_below(&random_source, args.batch);
+    args.batch = 1 + random_below(&draws, args.batch);
     if (args.max_q_len > 0)
       args.max_q_len =
-          1 + random_below(&random_source,
-                           one_in(&random_source, 2) || args.max_q_len < 8 ? args.max_q_len : 8);
-    args.max_kv_len = 1 + random_below(&random_source, args.max_kv_len);
-    args.sm_budget = 1 + random_below(&random_source, args.sm_budget > 0 ? args.sm_budget : 200);
+          1 + random_below(&draws, one_in(&draws, 2) || args.max_q_len < 8 ? args.max_q_len : 8);
+    args.max_kv_len = 1 + random_below(&draws, args.max_kv_len);
+    args.sm_budget = 1 + random_below(&draws, args.sm_budget > 0 ? args.sm_budget : 200);
     /* With fewer queries it may go to decode, which has a limit of its own, and may not fit a GPU
      * with less shared memory than any real one. */
     if (match_on(&args, device, &small) == CUBINET_OK)

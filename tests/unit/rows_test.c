@@ -89,21 +89,20 @@ static void mark_served(cubinet_status status, const cubinet_plan *plan, bool *c
 }
 
 TEST(every_size_of_rows_is_served_and_every_kernel_chosen) {
-  Random random = {7};
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
   for (int draw = 0; draw < 40 * cubinet_kernel_count(); ++draw) {
-    const cubinet_kernel any = kernel_at(random_below(&random, cubinet_kernel_count()));
+    const cubinet_kernel any = kernel_at(random_below(&draws, cubinet_kernel_count()));
     const cubinet_device device = model_of(kernel_capability(&any));
     const cubinet_dtype dtype = CUBINET_FP16 + draw % 2;
-    const int m = 1 + random_below(&random, 1 << draw % 19),
-              n = 8 + 8 * random_below(&random, 1 << draw % 13);
-    const cubinet_dtype out_dtype = one_in(&random, 2) ? CUBINET_E4M3 : 0;
+    const int m = 1 + random_below(&draws, 1 << draw % 19),
+              n = 8 + 8 * random_below(&draws, 1 << draw % 13);
+    const cubinet_dtype out_dtype = one_in(&draws, 2) ? CUBINET_E4M3 : 0;
     const cubinet_norm_args to_norm = {sizeof to_norm, 0, dtype, out_dtype, .m = m, .n = n};
     const cubinet_activation_args to_activate = {sizeof to_activate, 0, dtype, out_dtype, m, n};
     const cubinet_gather_args to_gather = {sizeof to_gather,       0, dtype, m, n,
                                            .table_rows = INT32_MAX};
     const cubinet_sample_args to_sample = {
-        sizeof to_sample, 0, one_in(&random, 3) ? CUBINET_FP32 : dtype, m, 512 * n - draw % 2};
+        sizeof to_sample, 0, one_in(&draws, 3) ? CUBINET_FP32 : dtype, m, 512 * n - draw % 2};
     cubinet_plan plan = {.size = sizeof plan};
     mark_served(cubinet_norm_match(&to_norm, &device, &plan), &plan, chosen);
     mark_served(cubinet_activation_match(&to_activate, &device, &plan), &plan, chosen);

@@ -23,6 +23,9 @@ void add_test(struct CMUnitTest test);
   }                                                                                                \
   static void name(void **state __attribute__((unused)))
 
+/* Seeded for each test, from its name and CUBINET_SEED. */
+extern Random draws;
+
 #define assert_contains(text, words)                                                               \
   do {                                                                                             \
     if (strstr(text, words) == NULL)                                                               \

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "check/arguments.h"
 #include "check/busy.h"
 #include "check/gpu.h"
 #include "check/operator.h"
@@ -55,27 +56,6 @@ static _Noreturn void misused(const char *problem, const char *word) {
   exit(2);
 }
 
-static uint64_t parse_number(const char *text, const char *complaint) {
-  char *end = NULL;
-  errno = 0;
-  const uint64_t number = strtoull(text, &end, 10);
-  if (*text < '0' || *text > '9' || *end != '\0' || errno != 0)
-    misused(complaint, text);
-  return number;
-}
-
-static uint64_t parse_seed(const char *text) {
-  return parse_number(text, "a seed is a whole number, not");
-}
-
-static int parse_watchdog(const char *text) {
-  static const char complaint[] = "--watchdog takes milliseconds from 1 to 2^31 - 1, not";
-  const uint64_t number = parse_number(text, complaint);
-  if (number == 0 || number > INT32_MAX)
-    misused(complaint, text);
-  return (int)number;
-}
-
 static void parse_options(int argc, char **argv, Options *options) {
   static const struct option flags[] = {{"filter", required_argument, NULL, 'f'},
                                         {"seed", required_argument, NULL, 's'},
@@ -98,7 +78,8 @@ static void parse_options(int argc, char **argv, Options *options) {
     if (flag == 't')
       options->trial_file = optarg;
     if (flag == 'w')
-      options->watchdog = parse_watchdog(optarg);
+      options->watchdog = (int)parse_number(
+          optarg, 1, INT32_MAX, "--watchdog takes milliseconds from 1 to 2^31 - 1, not");
     options->bench |= flag == 'b';
     gpu.is_slow |= flag == 'm';
     is_busy_mode |= flag == 'u';
@@ -208,8 +189,7 @@ static void run_trial(Options options) {
 int main(int argc, char **argv) {
   static Options options;
   options.filters = allocate((size_t)argc, sizeof(char *));
-  const char *seed = getenv("CUBINET_SEED");
-  options.seed = seed != NULL ? parse_seed(seed) : (uint64_t)time(NULL);
+  options.seed = environment_seed((uint64_t)time(NULL));
   parse_options(argc, argv, &options);
   live_buffers.is_on = is_busy_mode;
   const bool has_gpu = open_gpu();

@@ -11,9 +11,10 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("CUBINET_BUILD", "build")
-CLI, CHECK, LIBRARY = (
+CLI, CHECK, SCENARIOS, LIBRARY = (
     BUILD / "bin/cubinet",
     BUILD / "bin/cubinet-check",
+    BUILD / "bin/cubinet-scenarios",
     BUILD / "lib/libcubinet.so",
 )
 JOBS = f"-j{os.cpu_count()}"

@@ -7,9 +7,7 @@ import subprocess
 
 import pytest
 
-from programs import BUILD, CHECK, CLI, SM, cubinet, rows, run, simulated, simulates
-
-SCENARIOS = BUILD / "bin/cubinet-scenarios"
+from programs import CHECK, CLI, SCENARIOS, SM, cubinet, rows, run, simulated, simulates
 
 
 def names(filters):

@@ -119,13 +119,12 @@ TEST(every_mixture_is_served_within_the_workspace_of_a_larger_one) {
     const cubinet_dtype dtype = CUBINET_FP16 + random_below(&draws, 2),
                         w_dtype =
                             one_in(&draws, 6) ? dtype : CUBINET_INT8 + random_below(&draws, 5);
-    cubinet_moe_args args =
-        mixture_of(dtype, w_dtype, 8 * up_to_power(&draws, 10), 8 * up_to_power(&draws, 9),
-                   w_dtype < CUBINET_NVFP4 ? 32 * random_below(&draws, 5) : 0);
+    cubinet_moe_args args = mixture_of(dtype, w_dtype, 8 * up_to_power(10), 8 * up_to_power(9),
+                                       w_dtype < CUBINET_NVFP4 ? 32 * random_below(&draws, 5) : 0);
     args.flags = one_in(&draws, 4) ? CUBINET_MOE_BATCH_INVARIANT : 0;
-    args.experts = up_to_power(&draws, 12);
-    args.top_k = up_to_power(&draws, 5);
-    args.m = up_to_power(&draws, 15);
+    args.experts = up_to_power(12);
+    args.top_k = up_to_power(5);
+    args.m = up_to_power(15);
     size_t bytes = 0;
     assert_ok(cubinet_moe_workspace(&args, &device, &bytes));
     assert_in_range(bytes, 0,

@@ -245,34 +245,34 @@ TEST(quantising_needs_room_for_every_scale) {
   assert_changed(launch_quantize, nvfp4_scales, NULL, INVALID_ARGUMENT);
 }
 
-static cubinet_gemm_args random_gemm(Random *random) {
-  cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_FP16 + random_below(random, 2),
-                            .w_dtype = CUBINET_INT8 + random_below(random, 5),
-                            .n = up_to_power(random, 18), .k = 8 * up_to_power(random, 13)};
-  pack.w_dtype = one_in(random, 5) ? pack.dtype : one_in(random, 6) ? CUBINET_MXFP8 : pack.w_dtype;
+static cubinet_gemm_args random_gemm(void) {
+  cubinet_pack_args pack = {sizeof pack, .dtype = CUBINET_FP16 + random_below(&draws, 2),
+                            .w_dtype = CUBINET_INT8 + random_below(&draws, 5), .n = up_to_power(18),
+                            .k = 8 * up_to_power(13)};
+  pack.w_dtype = one_in(&draws, 5) ? pack.dtype : one_in(&draws, 6) ? CUBINET_MXFP8 : pack.w_dtype;
   if (pack.w_dtype == CUBINET_INT4 || pack.w_dtype == CUBINET_INT8) {
-    pack.group_size = 16 * random_below(random, 3) << random_below(random, 4);
-    pack.k -= one_in(random, 8) ? random_below(random, 8) : 0;
-    pack.group_index = one_in(random, 4) ? aligned : NULL;
+    pack.group_size = 16 * random_below(&draws, 3) << random_below(&draws, 4);
+    pack.k -= one_in(&draws, 8) ? random_below(&draws, 8) : 0;
+    pack.group_index = one_in(&draws, 4) ? aligned : NULL;
   }
-  cubinet_gemm_args args = gemm_of(&pack, up_to_power(random, 16));
-  if (one_in(random, 2) &&
+  cubinet_gemm_args args = gemm_of(&pack, up_to_power(16));
+  if (one_in(&draws, 2) &&
       (pack.w_dtype == CUBINET_E4M3 || (pack.w_dtype == CUBINET_NVFP4 && pack.k % 16 == 0)))
     args.x_dtype = pack.w_dtype;
-  if (pack.w_dtype == CUBINET_INT8 && pack.k % 8 == 0 && one_in(random, 3)) {
+  if (pack.w_dtype == CUBINET_INT8 && pack.k % 8 == 0 && one_in(&draws, 3)) {
     args.x_dtype = CUBINET_INT8;
     args.w_packing = 0;
   }
-  args.input_scales = args.w_packing != 0 && one_in(random, 4) ? aligned : NULL;
-  args.flags = one_in(random, 4) ? CUBINET_GEMM_PORTABLE : 0;
-  args.k_parts = pack.k > 256 && one_in(random, 8) ? 3 : 0;
+  args.input_scales = args.w_packing != 0 && one_in(&draws, 4) ? aligned : NULL;
+  args.flags = one_in(&draws, 4) ? CUBINET_GEMM_PORTABLE : 0;
+  args.k_parts = pack.k > 256 && one_in(&draws, 8) ? 3 : 0;
   return args;
 }
 
-static cubinet_device random_device(Random *random) {
-  const cubinet_kernel any = kernel_at(random_below(random, cubinet_kernel_count()));
+static cubinet_device random_device(void) {
+  const cubinet_kernel any = kernel_at(random_below(&draws, cubinet_kernel_count()));
   cubinet_device device = model_of(kernel_capability(&any));
-  device.sm_count = one_in(random, 4) ? up_to_power(random, 8) : device.sm_count;
+  device.sm_count = one_in(&draws, 4) ? up_to_power(8) : device.sm_count;
   return device;
 }
 
@@ -291,8 +291,8 @@ static void assert_launchable(const cubinet_plan *plan, const cubinet_device *de
 
 TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
   for (int draw = 0; draw < 20000; ++draw) {
-    const cubinet_device device = random_device(&draws);
-    cubinet_gemm_args args = random_gemm(&draws);
+    const cubinet_device device = random_device();
+    cubinet_gemm_args args = random_gemm();
     size_t bytes = 0;
     assert_ok(cubinet_gemm_workspace(&args, &device, &bytes));
     args.m = one_in(&draws, 2) ? args.m : 1 + random_below(&draws, args.m);
@@ -306,8 +306,8 @@ TEST(every_shape_is_served_within_the_workspace_of_a_larger_one) {
 TEST(every_row_of_linear_layers_is_chosen_for_some_request) {
   bool *chosen = calloc((size_t)cubinet_kernel_count(), sizeof *chosen);
   for (int draw = 0; draw < 800 * cubinet_kernel_count(); ++draw) {
-    const cubinet_device device = random_device(&draws);
-    const cubinet_gemm_args gemm = random_gemm(&draws);
+    const cubinet_device device = random_device();
+    const cubinet_gemm_args gemm = random_gemm();
     const cubinet_pack_args pack = {sizeof pack,
                                     0,
                                     gemm.dtype,

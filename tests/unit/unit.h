@@ -59,8 +59,8 @@ extern Random draws;
   }
 
 /* From 1 to 2^bits, with each power of two about as likely as another. */
-static inline int up_to_power(Random *random, int bits) {
-  return 1 + random_below(random, 1 << random_below(random, bits + 1));
+static inline int up_to_power(int bits) {
+  return 1 + random_below(&draws, 1 << random_below(&draws, bits + 1));
 }
 
 cubinet_device model_of(int sm);

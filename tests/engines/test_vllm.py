@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 from importlib import import_module
 from unittest import mock
 
@@ -266,6 +267,19 @@ def test_recurrent_layers(tmp_path, name):
     with hybrid_engine(checkpoint, enable_prefix_caching=False) as llm, operators_run() as calls:
         check(llm, checkpoint, prompts(3, 61, 1))
     assert calls
+
+
+def test_the_replaced_recurrent_kernels_are_not_warmed_up(tmp_path):
+    """A GPU's worker does this at start-up. One of them cannot compile for K and V that differ."""
+    warm_up = import_module("vllm.model_executor.warmup.qwen_triton_warmup").qwen_triton_warmup
+    kernels = import_module("triton.runtime.jit").KernelInterface
+    with (
+        hybrid_engine(hybrid_checkpoint(tmp_path, "gdn"), enforce_eager=True) as llm,
+        mock.patch.object(kernels, "__getitem__", autospec=True) as launch,
+    ):
+        llm.collective_rpc(lambda worker: warm_up(worker.model_runner, worker.model_config))
+    names = {call.args[0].fn.__name__ for call in launch.call_args_list}
+    assert not [name for name in names if re.search("conv|delta_rule|states", name)]
 
 
 @contextlib.contextmanager

@@ -13,12 +13,21 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.warmup import qwen_triton_warmup
 
 from cubinet.plugins.recurrent import Layer, Requests, delta_gates, mamba_gates, saves
 from cubinet.plugins.support import refuse
 
 # Slot 0 is the null block, which padded requests have.
 _FIRST_SLOT = 1
+
+# vLLM would compile these for its own GDN core at start-up, which fails if K and V differ in size.
+_NEEDLESS_WARM_UPS = (
+    "_warm_causal_conv1d_fwd_kernel",
+    "_warm_fused_post_conv_kernel",
+    "_warm_fused_sigmoid_gating_delta_rule_update_kernel",
+    "_warm_state_gather_scatter_kernels",
+)
 
 
 def _metadata_of(module: Any) -> Any:
@@ -179,6 +188,8 @@ def _replace_core(kind: Any, name: str, core: Any) -> None:
 
 def serve_recurrent_layers() -> None:
     _replace_core(QwenGatedDeltaNetAttention, "_forward_core", _qwen_core)
+    for name in _NEEDLESS_WARM_UPS:
+        setattr(qwen_triton_warmup, name, lambda *arguments: None)
     _replace_core(MambaMixer2, "conv_ssm_forward", _mamba_core)
     kimi_core: Any = _kimi_core_of_three
     if "mixed_qkv" in signature(KimiGatedDeltaNetAttention._forward).parameters:

@@ -57,10 +57,10 @@ def saved(folder, *rows):
     return folder / "results"
 
 
-def test_the_table_compares_with_the_fastest_exact_peer():
+def test_the_table_compares_with_the_fastest_peer_however_inexact():
     peers = {"A": {"us": 12, "error": 0.04}, "B": {"reason": "absent"}, "C": {"us": 15, "error": 0}}
     table = compare.format_table([dict(case="x", floor_us=8, us=10, error=0.002, peers=peers)])
-    assert "| 10.0 (2e-03) | 12.0 (4e-02) | - | 15.0 (0e+00) | 1.50 " in table
+    assert "| 10.0 (2e-03) | 12.0 (4e-02) | - | 15.0 (0e+00) | 1.20 " in table
     assert "- B: absent" in table
 
 

@@ -34,7 +34,6 @@ FAMILIES = {
     "sampling": "sample/*",
 }
 NOISE = 1.02
-EXACT_ERROR = 2e-2  # a peer beyond it rounds queries or activations to 8 bits
 
 
 def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
@@ -48,13 +47,9 @@ def time_cubinet(check: Path, filters: list[str]) -> tuple[str, list[Row]]:
 
 
 def rival_of(row: Row) -> str | None:
-    """The fastest peer that ran the case. One that is not exact counts only if none is."""
-    ranked = [
-        (peer.get("error", 0) > EXACT_ERROR, peer["us"], name)
-        for name, peer in row.get("peers", {}).items()
-        if "us" in peer
-    ]
-    return min(ranked)[2] if ranked else None
+    """The fastest peer that ran the case, even if it is less accurate."""
+    times = {name: peer["us"] for name, peer in row.get("peers", {}).items() if "us" in peer}
+    return min(times, key=times.__getitem__, default=None)
 
 
 def speed_up(row: Row) -> float:

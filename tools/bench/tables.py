@@ -19,11 +19,12 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from bench.compare import EXACT_ERROR, by_family, rival_of, speed_up
+from bench.compare import by_family, rival_of, speed_up
 from bench.programs import DEFAULT_CHECK, ROOT, Row, require_passed, run_bench
 
 PAGE = ROOT / "docs" / "performance.md"
 GAP = "…"
+EXACT_ERROR = 2e-2  # a peer beyond it rounds queries or activations to 8 bits
 
 
 def figure(us: float) -> str:
